@@ -1,0 +1,1 @@
+"""Private inference that a device can verify."""

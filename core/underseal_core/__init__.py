@@ -1,0 +1,1 @@
+"""Formats and verifiers. Nothing here does I/O or reads a clock."""

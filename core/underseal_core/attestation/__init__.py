@@ -1,0 +1,1 @@
+"""Offline verification of TDX, SEV-SNP, NVIDIA and SecretVM evidence."""

@@ -1,0 +1,50 @@
+"""Typed records: JSON on the wire, TOML in files that people write. Unknown keys are refused."""
+
+import re
+import tomllib
+from typing import Annotated, TypeVar, dataclass_transform
+
+import msgspec
+
+from underseal_core.errors import ConfigError, FormatError
+
+T = TypeVar("T")
+
+Sha256 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Sha384 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{96}\Z")]
+# A node's name is a path segment at the relay.
+NodeName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,62}\Z")]
+# Names reach terminals and reports, so they are printable ASCII.
+Label = Annotated[str, msgspec.Meta(pattern=r"\A[!-~]{1,200}\Z")]
+Time = Annotated[int, msgspec.Meta(ge=0, le=253402300799)]  # POSIX seconds, up to the year 9999.
+
+
+@dataclass_transform(frozen_default=True)
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+def to_json(record: object) -> bytes:
+    return msgspec.json.encode(record)
+
+
+def from_json(data: bytes, kind: type[T], what: str) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        # The message can quote a key that the peer chose.
+        raise FormatError(f"{what} is malformed: {str(error)[:200]!a}") from None
+
+
+def from_toml(data: bytes, kind: type[T], source: str) -> T:
+    """A `ValueError` from a record's `__post_init__` is reported with its place in the file."""
+    try:
+        return msgspec.convert(tomllib.loads(data.decode("utf-8-sig")), kind)
+    except UnicodeDecodeError:
+        raise ConfigError(f"{source}: not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{source}: not valid TOML: {error}") from None
+    except msgspec.ValidationError as error:
+        problem, _, key = re.sub(r"\\[AZ]", "", str(error)).partition(" - at `$.")
+        place = f"{source}: {key.rstrip('`')}" if key else source
+        raise ConfigError(f"{place}: {problem}") from None

@@ -1,0 +1,1 @@
+"""The I/O that more than one component needs."""

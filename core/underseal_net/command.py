@@ -1,0 +1,35 @@
+"""What every command shares: one-line errors, and naming the extra that is missing."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+from underseal_core.errors import ConfigError, Error
+
+
+def new_app(help: str) -> typer.Typer:
+    # Typer's own tracebacks can print local variables, which may hold prompts or keys.
+    return typer.Typer(
+        help=help,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def run(module: str, extra: str) -> None:
+    """Runs `module.app`. Exits with 2 for bad input and 1 for any other failure."""
+    try:
+        app = import_module(module).app
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"error: this command needs the `{extra}` extra, as {error.name} is not installed\n"
+            f"hint: in Underseal's source folder, run: pip install '.[{extra}]'"
+        )
+    try:
+        app()
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,1 @@
+"""The attested gateway: it learns what is asked, never by whom."""

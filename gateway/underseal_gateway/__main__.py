@@ -1,0 +1,9 @@
+from underseal_net import command
+
+
+def main() -> None:
+    command.run("underseal_gateway.cli", extra="gateway")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The release log, its witness and monitor, and the token issuer."""

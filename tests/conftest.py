@@ -1,0 +1,21 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("UNDERSEAL_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.delenv("UNDERSEAL_API_KEY", raising=False)
+
+
+def pytest_sessionfinish(session):
+    # A skip in CI means that vectors or a peer went missing.
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("UNDERSEAL_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nskipped tests count as failures in this run", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
