@@ -1,0 +1,162 @@
+"""The part of YAML that every parser reads alike, with the line of each key.
+
+What is checked here must be what Docker Compose runs, and the two use different parsers. So
+whatever YAML's versions or parsers treat differently is refused instead of interpreted.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from underseal_core.errors import ConfigError
+
+Place = tuple[str | int, ...]
+
+MAX_SIZE = 100 << 10  # The configuration is one variable, and Linux allows one 128 KiB.
+MAX_DEPTH = 12
+
+_INTEGER = re.compile(r"0|[1-9][0-9]{0,8}")
+_TEXT = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)\Z)(-{0,2}[a-z]|[/$]).*", re.IGNORECASE)
+_ADDRESS = re.compile(r"[0-9]+(\.[0-9]+){3}(/[0-9]+)?")
+
+
+def _plain_text(text: str) -> bool:
+    """Whether no parser takes this, unquoted, for a boolean, a number, a date or null."""
+    return bool(_TEXT.fullmatch(text) or _ADDRESS.fullmatch(text))
+
+
+class Document:
+    def __init__(self, data: bytes, source: str) -> None:
+        self._source = source
+        self._lines: dict[Place, int] = {(): 1}
+        self._text = _decode(data, source)
+        try:
+            self.root = self._read(yaml.parse(self._text, yaml.SafeLoader))
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise ConfigError(f"{source}:{line}: not valid YAML: {error.problem}") from None
+
+    def get(self, place: Place) -> Any:
+        """The value at a place, or None."""
+        value = self.root
+        for key in place:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    def name(self, place: Place) -> str:
+        """`file:line: key.key[index]`. A missing key has the line of its nearest parent."""
+        known = place
+        while known not in self._lines:
+            known = known[:-1]
+        keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place)
+        return f"{self._source}:{self._lines[known]}" + (f": {keys[1:]:.200}" if keys else "")
+
+    def refusal(self, place: Place, reason: str) -> ConfigError:
+        return ConfigError(f"{self.name(place)}: {reason}")
+
+    def _read(self, events: Iterator[Any]) -> Any:
+        next(events)
+        start = next(events)
+        if not isinstance(start, yaml.DocumentStartEvent):
+            raise self.refusal((), "the file is empty")
+        if start.version or start.tags:
+            raise self.refusal((), "YAML directives are not allowed")
+        root = self._value(next(events), events, (), False)
+        next(events)
+        if not isinstance(event := next(events), yaml.StreamEndEvent):
+            raise self._at(event, (), "only one YAML document is allowed: Compose would merge them")
+        if not isinstance(root, dict):
+            raise self.refusal((), "not a compose file: it must be a mapping with `services`")
+        return root
+
+    def _at(self, event: Any, place: Place, reason: str) -> ConfigError:
+        self._lines[place] = event.start_mark.line + 1
+        return self.refusal(place, reason)
+
+    def _value(self, event: Any, events: Iterator[Any], place: Place, flow: bool) -> Any:
+        self._lines.setdefault(place, event.start_mark.line + 1)
+        if event.anchor is not None:
+            raise self._at(event, place, "anchors and aliases are not allowed; write the value out")
+        if event.tag is not None:
+            raise self._at(event, place, "YAML tags are not allowed")
+        if isinstance(event, yaml.ScalarEvent):
+            return self._scalar(event, place, flow)
+        if len(place) >= MAX_DEPTH:
+            raise self._at(event, place, "nested too deeply")
+        flow = bool(event.flow_style)
+        if isinstance(event, yaml.SequenceStartEvent):
+            items: list[Any] = []
+            while not isinstance(event := next(events), yaml.SequenceEndEvent):
+                items.append(self._value(event, events, (*place, len(items)), flow))
+            return items
+        mapping: dict[str, Any] = {}
+        while not isinstance(event := next(events), yaml.MappingEndEvent):
+            if isinstance(event, yaml.CollectionStartEvent):
+                raise self._at(event, place, "a key must be text")
+            key = self._value(event, events, place, flow)
+            if not isinstance(key, str) or "\n" in key:
+                raise self._at(event, place, "a key must be text")
+            if key in mapping:
+                raise self._at(event, (*place, key), "this key is given twice")
+            self._lines[*place, key] = event.start_mark.line + 1
+            mapping[key] = self._value(next(events), events, (*place, key), flow)
+        return mapping
+
+    def _scalar(self, event: Any, place: Place, flow: bool) -> str | int | bool | None:
+        text: str = event.value
+        if event.style == "|":
+            return text
+        if event.style == ">" or event.start_mark.line != event.end_mark.line:
+            raise self._at(event, place, "folded text is not allowed; use one line, or `|`")
+        if event.style == '"' and "\\" in self._text[event.start_mark.index : event.end_mark.index]:
+            raise self._at(event, place, "escapes are not allowed; write the characters out")
+        if event.style:
+            return text
+        if text == "<<":
+            raise self._at(event, place, "merge keys (`<<`) are not allowed; write the keys out")
+        if text in ("", "true", "false"):
+            return {"true": True, "false": False}.get(text)
+        if _INTEGER.fullmatch(text):
+            return int(text)
+        if not _plain_text(text) or (flow and ":" in text):
+            reason = f"parsers differ on `{text:.80}`; quote it, or write true or false"
+            raise self._at(event, place, reason)
+        return text
+
+
+def _decode(data: bytes, source: str) -> str:
+    if len(data) > MAX_SIZE:
+        raise ConfigError(f"{source}: larger than {MAX_SIZE:,} bytes")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{source}: not UTF-8 text; save it as UTF-8") from None
+    # YAML 1.1 has more line breaks than editors show, and one in a comment would hide a key.
+    for number, line in enumerate(re.split(r"\r?\n", text), 1):
+        if not line.isprintable():
+            found = next(character for character in line if not character.isprintable())
+            name = "a tab" if found == "\t" else f"the invisible character U+{ord(found):04X}"
+            raise ConfigError(f"{source}:{number}: {name} is not allowed")
+    return text
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+
+def _represent(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    style = "|" if "\n" in text else None if _plain_text(text) else "'"
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _represent)
+
+
+def dump(root: dict[str, Any]) -> str:
+    return yaml.dump(root, Dumper=_Dumper, sort_keys=False, width=MAX_SIZE, allow_unicode=True)

@@ -1,0 +1,53 @@
+"""Why a key is refused or required. These only explain: the layout decides."""
+
+_OUTSIDE = "brings in content that is not measured"
+_SHARED = "would share a namespace with the VM or another container"
+_CODE = "would change what the pinned image runs"
+
+# No service has these keys, whatever else the file says.
+NEVER = {
+    "build": "builds an image that no digest pins",
+    "include": _OUTSIDE,
+    "extends": _OUTSIDE,
+    "env_file": _OUTSIDE,
+    "label_file": _OUTSIDE,
+    "configs": "files are not measured, and inline ones fail on a read-only root",
+    "secrets": _OUTSIDE,
+    "profiles": "lets the unmeasured environment choose which services run",
+    "privileged": "gives a container the whole VM",
+    "cap_add": "no service needs a capability",
+    "use_api_socket": "the Docker socket gives a container the whole VM",
+    "network_mode": _SHARED,
+    "pid": _SHARED,
+    "ipc": _SHARED,
+    "uts": _SHARED,
+    "cgroup": _SHARED,
+    "userns_mode": _SHARED,
+    "volumes_from": "would share another container's storage",
+    "entrypoint": _CODE,
+    "post_start": _CODE,
+    "pre_stop": _CODE,
+    "healthcheck": _CODE,
+}
+
+# These have one right value in each service, or are absent.
+FIXED = {
+    "ports": "only the gateway may publish a port, and only its own",
+    "devices": "only the gateway gets a device, the one that its provider quotes with",
+    "deploy": "only a model server gets GPUs, and only with hardware.gpu, which attests them",
+    "volumes": "no bind mount or writable storage beyond quoting, weights and the spent store",
+    "networks": "a model server is alone with the gateway on an internal network",
+    "dns": "a model server must not reach a name server",
+    "logging": "a model server's logs can hold prompts, and SecretVM publishes logs",
+    "read_only": "a container must not keep what it sees",
+    "tmpfs": "a container must not keep what it sees",
+    "ulimits": "a core dump would hold prompts",
+    "command": "other arguments could log prompts, share a cache or load unchecked weights",
+    "environment": "other variables could log prompts, load code or come from the host",
+    "depends_on": "a model server starts only after its weights are checked",
+    "restart": "a model server starts only after its weights are checked",
+    "image": "weights are checked by the gateway's own image",
+    "user": "each service runs with the fewest privileges",
+    "cap_drop": "each service runs with the fewest privileges",
+    "security_opt": "each service runs with the fewest privileges",
+}

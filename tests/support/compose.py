@@ -1,0 +1,55 @@
+"""Compose files that the release check accepts, and a registry to release them on."""
+
+import hashlib
+
+from underseal_core.attestation.types import SnpImage, TdxImage
+from underseal_core.gateway_config import GatewayConfig, HardwareConfig, LogConfig, ModelConfig
+from underseal_publisher.compose import layout
+from underseal_publisher.compose.generate import generate
+
+
+def digest(text, algorithm="sha256"):
+    return hashlib.new(algorithm, text.encode()).hexdigest()
+
+
+COMMIT = digest("commit", "sha1")
+GATEWAY_IMAGE = f"registry.example/underseal-gateway@sha256:{digest('gateway')}"
+SERVER_IMAGE = f"registry.example/server@sha256:{digest('server')}"
+FILES = f"{digest('config')}  config.json\n{digest('tensors')}  model.safetensors\n"
+
+
+def tdx_image(vm_type="prod", version="v0.0.34", template="small"):
+    registers = (digest(f"{n} {version} {template}", "sha384") for n in range(4))
+    return TdxImage(template, vm_type, version, *registers, digest(vm_type + version))
+
+
+def snp_image(vm_type="prod", version="v0.0.34"):
+    hashes = (digest(f"{n} {vm_type} {version}") for n in range(3))
+    return SnpImage(vm_type, version, *hashes, digest("ovmf", "sha384"), 0x80FC00, 0x80B004, ())
+
+
+REGISTRY = (
+    tdx_image(),
+    tdx_image("dev"),
+    tdx_image("prod-gcp"),
+    tdx_image("dev-gcp"),
+    *(snp_image(kind) for kind in ("prod", "dev", "gpu_prod", "gpu_dev")),
+)
+
+
+def node_compose(
+    name="smol:135m", server="llama.cpp", provider="tdx-guest", gpu=False, tokens=None, more=()
+):
+    """A node with one local model, and then the models in `more`."""
+    files = FILES if server == "vllm" else None
+    model = ModelConfig(name, layout.api_url(1), digest(files or "weights"), server)
+    config = GatewayConfig(
+        version=1,
+        listen=layout.LISTEN,
+        hardware=HardwareConfig(provider, "https://172.17.0.1:29343", gpu),
+        log=LogConfig("https://log.example", "log.example+00000000+AQ=="),
+        models=(model, *more),
+        tokens=tokens,
+    )
+    local = layout.LocalServer(SERVER_IMAGE, "https://models.example/smol", files)
+    return generate(GATEWAY_IMAGE, config, [local] * len(layout.local_models(config)))
