@@ -1,0 +1,292 @@
+"""Accepting connections for aiohttp, and deciding which to let go.
+
+A connection is either being served or waiting on its peer: for a handshake, a head, more of a
+body, or room to write. When a limit is reached, the one that has kept the server waiting longest
+makes room, so holding connections open starves nobody.
+"""
+
+import asyncio
+import errno
+import logging
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, cast
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http import StreamWriter
+
+from underseal_core import ohttp_media
+from underseal_core.errors import Refusal
+from underseal_core.schema import to_json
+from underseal_net import sockets
+from underseal_net.events import ServerEvent, emit
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+_SILENT = logging.Logger("silent", logging.CRITICAL + 1)
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_BUSY = Refusal(503, "overloaded", "the server has too many requests in flight")
+_MALFORMED = Refusal(400, "bad_request", "the request is not valid HTTP/1.1, or its head too large")
+_FAILED = Refusal(500, "internal_error", "the server failed")
+
+
+@dataclass(frozen=True)
+class Limits:
+    connections: int
+    requests: int
+    head_time: float
+    idle_time: float
+    stall_time: float
+
+
+def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.Response:
+    """An RFC 9457 answer in the clear."""
+    status = refusal.status
+    document = {
+        "title": HTTPStatus(status).phrase,
+        "status": status,
+        "code": refusal.code,
+        "detail": refusal.message,
+    }
+    fields = {"Content-Type": ohttp_media.PROBLEM, "Cache-Control": "no-store", **(headers or {})}
+    return web.Response(status=status, body=to_json(document), headers=fields)
+
+
+def abort(request: web.BaseRequest) -> None:
+    """Ends the connection so that the peer cannot take what it got for a whole answer.
+
+    The handler may then return its response as usual: nothing more is written.
+    """
+    transport = request.transport
+    if transport is None or transport.is_closing():
+        return
+    if request.version >= HttpVersion11:
+        transport.close()
+    else:  # In HTTP/1.0 an orderly close is how a body ends.
+        with suppress(OSError):
+            sockets.reset_on_close(transport.get_extra_info("socket"))
+        transport.abort()
+
+
+class Connection(web.RequestHandler):
+    def __init__(self, listener: "Listener") -> None:
+        super().__init__(
+            listener.manager,
+            loop=listener.loop,
+            keepalive_timeout=1e9,  # The listener's sweep does this.
+            tcp_keepalive=False,
+            logger=_SILENT,
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            max_headers=64,
+            max_line_size=8190,
+            max_field_size=8190,
+            read_bufsize=128 << 10,
+        )
+        self.listener = listener
+        self.patience = listener.limits.head_time
+        self.opening: asyncio.Task[None] | None = None
+        # aiohttp forgets its transport on closing, though the socket may stay open for long.
+        self.wire: asyncio.Transport | None = None
+        self.answering = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.wire = cast(asyncio.Transport, transport)
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.listener.forget(self)
+        super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.wait_since(self.listener.loop.time())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.stop_waiting()
+
+    def wait_since(self, since: float) -> None:
+        if self in self.listener.active:
+            self.listener.lagging[self] = since
+
+    def stop_waiting(self) -> None:
+        self.listener.lagging.pop(self, None)
+
+    def has_unsent(self) -> bool:
+        if self.wire is None:
+            return False
+        sock = self.wire.get_extra_info("socket")
+        return self.wire.get_write_buffer_size() > 0 or bool(sock and sockets.has_unsent(sock))
+
+    def drop(self) -> None:
+        self.listener.forget(self)
+        if self.wire is not None:
+            if self.answering and (sock := self.wire.get_extra_info("socket")):
+                with suppress(OSError):
+                    sockets.reset_on_close(sock)
+            self.wire.abort()
+        elif self.opening is not None:
+            self.opening.cancel()
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        """aiohttp's own page would quote the request."""
+        response = self.listener.refuse(_MALFORMED if status == 400 else _FAILED)
+        response.force_close()
+        return response
+
+
+class _Writer(StreamWriter):
+    async def write_headers(self, status_line: str, headers: Any) -> None:
+        connection = cast(Connection, self.protocol)
+        connection.answering = True
+        del headers["Server"]
+        if connection.listener.draining:
+            headers["Connection"] = "close"
+        await super().write_headers(status_line, headers)
+
+
+class Listener:
+    """Setting `tls` changes the certificate for the connections that come after."""
+
+    def __init__(
+        self,
+        handler: Handler,
+        sock: socket.socket,
+        tls: ssl.SSLContext | None,
+        limits: Limits,
+        refuse: Callable[[Refusal], web.StreamResponse],
+    ) -> None:
+        host, self.port = cast(tuple[str, int], sock.getsockname()[:2])
+        self.url = f"{'https' if tls else 'http'}://{sockets.join_address(host, self.port)}"
+        self.tls = tls
+        self.limits = limits
+        self.refuse = refuse
+        self.loop = asyncio.get_running_loop()
+        self.manager = web.Server(
+            self._serve, request_factory=self._request, handler_cancellation=True
+        )
+        self.draining = False
+        # Each connection is idle or active. The times say since when it has kept us waiting.
+        self.idle: dict[Connection, float] = {}
+        self.active: set[Connection] = set()
+        self.lagging: dict[Connection, float] = {}
+        self._handler = handler
+        self._socket = sock
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._reported = False
+        sock.setblocking(False)
+        self._sweep()
+
+    def forget(self, connection: Connection) -> None:
+        self.idle.pop(connection, None)
+        self.active.discard(connection)
+        self.lagging.pop(connection, None)
+
+    async def drain(self, seconds: float) -> None:
+        self.draining = True
+        self._sweeper.cancel()
+        self.loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+        deadline = self.loop.time() + seconds
+        try:
+            while True:
+                for connection in [each for each in self.idle if not each.has_unsent()]:
+                    connection.drop()
+                if not (self.idle or self.active) or self.loop.time() >= deadline:
+                    break
+                await asyncio.sleep(0.02)
+        finally:
+            for connection in [*self.idle, *self.active]:
+                connection.drop()
+        # The handlers that were just cut off get a moment to clean up.
+        await asyncio.sleep(0)
+        await self.manager.shutdown(1.0)
+
+    def _sweep(self) -> None:
+        now = self.loop.time()
+        for connection in [c for c, since in self.idle.items() if now - since > c.patience]:
+            if connection.has_unsent():  # A slow reader; the kernel drops one that has stopped.
+                del self.idle[connection]
+                self.idle[connection] = now
+            else:
+                connection.drop()
+        self.loop.add_reader(self._socket.fileno(), self._accept)
+        period = min(1.0, self.limits.head_time / 4, self.limits.idle_time / 4)
+        self._sweeper = self.loop.call_later(period, self._sweep)
+
+    def _accept(self) -> None:
+        for _ in range(16):
+            try:
+                sock = self._socket.accept()[0]
+            except OSError as error:
+                if error.errno in _OUT_OF_RESOURCES:
+                    if self.idle:
+                        next(iter(self.idle)).drop()
+                    else:  # Rather than spin, wait for the next sweep.
+                        self.loop.remove_reader(self._socket.fileno())
+                return
+            # There are fewer requests than connections, so some connection is idle.
+            if len(self.idle) + len(self.active) >= self.limits.connections:
+                next(iter(self.idle)).drop()
+            connection = Connection(self)
+            self.idle[connection] = self.loop.time()
+            task = connection.opening = self.loop.create_task(self._open(connection, sock))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    async def _open(self, connection: Connection, sock: socket.socket) -> None:
+        try:
+            sockets.drop_when_stalled(sock, self.limits.stall_time)
+            await self.loop.connect_accepted_socket(lambda: connection, sock, ssl=self.tls)
+        except OSError:
+            self.forget(connection)
+        finally:
+            connection.opening = None
+
+    def _request(
+        self, message: Any, payload: Any, protocol: Any, _: Any, task: Any
+    ) -> web.BaseRequest:
+        writer = _Writer(protocol, self.loop)
+        return web.BaseRequest(message, payload, protocol, writer, task, self.loop)
+
+    async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = cast(Connection, request.protocol)
+        if connection not in self.idle:
+            raise asyncio.CancelledError  # It was dropped while this request was on its way.
+        if len(self.active) >= self.limits.requests:
+            if not self.lagging:
+                return self.refuse(_BUSY)
+            min(self.lagging, key=self.lagging.__getitem__).drop()
+        del self.idle[connection]
+        self.active.add(connection)
+        connection.answering = False
+        try:
+            return await self._handler(request)
+        except BaseException as error:
+            expected = isinstance(error, Refusal | web.HTTPException | ConnectionError)
+            if isinstance(error, Exception) and not expected and not self._reported:
+                self._reported = True  # Once only, so that the log gives no request's time.
+                emit(ServerEvent.INTERNAL_ERROR)
+            if connection.answering or not isinstance(error, Exception):
+                abort(request)
+                raise asyncio.CancelledError from None
+            if isinstance(error, web.HTTPException):
+                raise
+            return self.refuse(error if isinstance(error, Refusal) else _FAILED)
+        finally:
+            if connection in self.active:
+                self.forget(connection)
+                connection.answering = False
+                connection.patience = self.limits.idle_time
+                self.idle[connection] = self.loop.time()

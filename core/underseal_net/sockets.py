@@ -1,0 +1,65 @@
+"""Listening addresses and socket options."""
+
+import fcntl
+import re
+import socket
+import struct
+import termios
+
+from underseal_core.errors import ConfigError
+
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9.-]+)):([0-9]{1,5})")
+
+
+def split_address(listen: str, what: str = "the listening address") -> tuple[str, int]:
+    """Returns host and port, or raises `ValueError`."""
+    match = _ADDRESS.fullmatch(listen)
+    if not match or int(match[3]) > 65535:
+        raise ValueError(f"{what} must be HOST:PORT, like 127.0.0.1:8080 or [::]:443")
+    return match[1] or match[2], int(match[3])
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def bind(listen: str, *, reuse_port: bool = False) -> socket.socket:
+    """A listening socket. `[::]` takes IPv4 as well."""
+    try:
+        host, port = split_address(listen)
+        return socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+            backlog=4096,
+            reuse_port=reuse_port,
+            dualstack_ipv6=host == "::",
+        )
+    except (OSError, ValueError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise ConfigError(f"cannot listen on {listen!a}: {reason}") from None
+
+
+def drop_when_stalled(sock: socket.socket, seconds: float) -> None:
+    """Has Linux end the connection once the peer has vanished, or taken no byte, for so long.
+
+    Only the kernel can tell a slow reader from one that has stopped. A peer that is merely
+    silent answers the probes and stays.
+    """
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        probe = max(1, int(seconds / 4))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
+
+
+def has_unsent(sock: socket.socket) -> bool:
+    """Whether Linux holds bytes that the peer has yet to acknowledge."""
+    try:
+        return any(fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4)))
+    except (OSError, ValueError):
+        return False
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

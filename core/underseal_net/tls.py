@@ -1,0 +1,38 @@
+"""A server's TLS context, from a key that need never touch a disk."""
+
+import os
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from underseal_core.errors import ConfigError
+
+
+def tls_context(certificate_pem: bytes, key_pem: bytes) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.set_alpn_protocols(["http/1.1"])
+    try:
+        with _piped(certificate_pem) as certificate, _piped(key_pem) as key:
+            # Given no password, OpenSSL would ask for one at the terminal.
+            context.load_cert_chain(certificate, key, password=b"")
+    except OSError:
+        raise ConfigError(
+            "the TLS certificate and key cannot be used: both must be PEM, the key must have no "
+            "password, and it must belong to the first certificate"
+        ) from None
+    return context
+
+
+@contextmanager
+def _piped(data: bytes) -> Iterator[str]:
+    """The `ssl` module reads keys from paths only."""
+    reader, writer = os.pipe()
+    try:
+        os.set_blocking(writer, False)
+        with open(writer, "wb", buffering=0) as pipe:
+            if pipe.write(data) != len(data):
+                raise ConfigError("the TLS certificate or key is too large")
+        yield f"/dev/fd/{reader}"
+    finally:
+        os.close(reader)
