@@ -1,0 +1,10 @@
+"""Minimal requests: a model server gets what it needs to answer, and nothing that tells who asked.
+
+The client applies the table in `routes` before it seals, and the gateway applies it again.
+"""
+
+from underseal_core.minimal.answers import AnswerFilter
+from underseal_core.minimal.call import MAX_REQUEST_BYTES, Call, parse
+from underseal_core.minimal.replies import error_body, listing
+
+__all__ = ["MAX_REQUEST_BYTES", "AnswerFilter", "Call", "error_body", "listing", "parse"]

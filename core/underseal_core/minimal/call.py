@@ -1,0 +1,145 @@
+"""One request: read once, checked against the table, and written again from what was checked."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from underseal_core.errors import Refusal
+from underseal_core.manifest import Model
+from underseal_core.minimal import document, form, rules
+from underseal_core.minimal.routes import GUARDED, LISTINGS, ONE_MODEL, ROUTES, Route
+
+MAX_REQUEST_BYTES = 36 << 20
+
+Fields = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    model: str | None = None  # None for a model listing.
+    stream: bool = False
+    _document: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def minimal(self, model: Model) -> tuple[Fields, bytes]:
+        """What the client seals. None of the app's headers is among the fields."""
+        if self.model is None:
+            return [], b""
+        return self._write(self._checked(model))
+
+    def for_backend(
+        self, model: Model, max_output_tokens: int | None = None
+    ) -> tuple[Fields, bytes]:
+        """What the gateway sends on: the same, kept out of shared caches and within the cap."""
+        if self.model is None:
+            return [], b""
+        route = ROUTES[self.path]
+        checked = self._checked(model)
+        if max_output_tokens is not None and route.limits:
+            _cap(checked, route, max_output_tokens)
+        # A form has only strings, and llama.cpp would not read one as a flag.
+        if model.server == "llama.cpp" and not route.form:
+            checked["cache_prompt"] = False
+        elif model.server == "vllm" and not route.form:
+            checked["cache_salt"] = secrets.token_hex(32)
+        return self._write(checked)
+
+    def _checked(self, model: Model) -> dict[str, Any]:
+        route = ROUTES[self.path]
+        try:
+            checked = _shape(self.path, model.extra_fields)(self._document)
+        except rules.Unfit as unfit:
+            raise Refusal(400, unfit.code, f"`{_place(unfit.place)}` {unfit.reason}") from None
+        checked.update(route.forced)
+        if route.streams is not None:
+            checked["stream"] = self.stream
+        return checked
+
+    def _write(self, checked: dict[str, Any]) -> tuple[Fields, bytes]:
+        ordered = {name: checked[name] for name in sorted(checked)}
+        if ROUTES[self.path].form:
+            content_type, body = form.write(ordered)
+        else:
+            content_type, body = "application/json", msgspec.json.encode(ordered)
+        return [("content-type", content_type)], body
+
+
+def parse(method: str, target: str, fields: Sequence[tuple[str, str]], body: bytes) -> Call:
+    path, _, query = target.partition("?")
+    if method == "GET" and (path in LISTINGS or path.startswith(ONE_MODEL)):
+        return Call(path)
+    route = ROUTES.get(path) if method == "POST" else None
+    if route is None:
+        raise Refusal(
+            404,
+            "unknown_route",
+            f"no such route; this service takes POST {', '.join(ROUTES)} "
+            f"and GET {', '.join(LISTINGS)}",
+        )
+    # The Anthropic SDK adds this to each call under `client.beta`.
+    if query not in ("", "beta=true"):
+        raise Refusal(400, "unknown_field", f"{path} takes no query parameters")
+    if len(body) > MAX_REQUEST_BYTES:
+        raise Refusal(413, "too_large", f"the request is over {MAX_REQUEST_BYTES >> 20} MiB")
+    headers = {name.lower(): value for name, value in fields}
+    if headers.get("content-encoding", "identity") != "identity":
+        raise Refusal(415, "compressed", "send the request without a Content-Encoding")
+    if route.form:
+        content = form.read(headers.get("content-type", ""), body, route.shape.rules)
+    else:
+        content = document.read(body)
+    model = content.get("model")
+    if type(model) is not str:
+        raise Refusal(400, "invalid_field", "`model` must be the name of a model")
+    stream = content.get("stream")
+    if type(stream) is not bool or route.streams is None:
+        stream = bool(route.streams)
+    return Call(path, model, stream, content)
+
+
+@lru_cache(maxsize=256)
+def _shape(path: str, extra_fields: tuple[str, ...]) -> rules.Shape:
+    """The route's fields with a release's own, which cannot be another spelling of any of ours."""
+    shape = ROUTES[path].shape
+    extra = {
+        name: rules.data
+        for name in extra_fields
+        if name.replace("_", "").isalnum()
+        and name.lower() not in shape.rules
+        and name.lower() not in GUARDED
+    }
+    return rules.Shape({**extra, **shape.rules}, nullable=shape.nullable)
+
+
+def _place(steps: list[str | int]) -> str:
+    """The caller chose these names, so they are cut short and escaped."""
+    return "".join(
+        f"[{step}]" if isinstance(step, int) else "." + ascii(step[:64])[1:-1]
+        for step in reversed(steps)
+    ).removeprefix(".")
+
+
+def _cap(checked: dict[str, Any], route: Route, max_output_tokens: int) -> None:
+    """Shares the cap among all the sequences that the request would have the server generate."""
+    sequences = max(checked.get("n", 1), checked.get("best_of", 1))
+    batch = checked.get("prompt")
+    if type(batch) is list and batch and type(batch[0]) is not int:
+        sequences *= len(batch)
+    share = max_output_tokens // sequences
+    if not share:
+        raise Refusal(
+            400,
+            "too_much_work",
+            f"`n`, `best_of` and `prompt` ask for more than {max_output_tokens} answers",
+        )
+    parent = route.limits[0].rpartition(".")[0]
+    holder = checked.setdefault(parent, {}) if parent else checked
+    names = [limit.rpartition(".")[2] for limit in route.limits]
+    asked = next((holder[name] for name in names if holder.get(name) is not None), -1)
+    # Servers read a negative limit as none, and Ollama reads zero so too. They differ in which
+    # name they read, so each gets the value.
+    holder.update(dict.fromkeys(names, share if asked < 0 else min(max(asked, 1), share)))
