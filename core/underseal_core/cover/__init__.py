@@ -1,0 +1,19 @@
+"""Cover: a content coding that hides the sizes and times of an answer's pieces.
+
+docs/traffic-shape.md gives the format, and what an observer still learns.
+"""
+
+from underseal_core.cover.coding import CODING, Mode, request_field, requested_mode
+from underseal_core.cover.shaper import FRAME, TICK, Shaper
+from underseal_core.cover.unshaper import Unshaper
+
+__all__ = [
+    "CODING",
+    "FRAME",
+    "TICK",
+    "Mode",
+    "Shaper",
+    "Unshaper",
+    "request_field",
+    "requested_mode",
+]

@@ -1,0 +1,146 @@
+"""The gateway's side of cover: what leaves at each tick."""
+
+from underseal_core import bhttp, varint
+from underseal_core.cover import coding
+from underseal_core.cover.coding import Mode
+from underseal_core.ohttp_framing import MAX_CHUNK
+from underseal_core.padding import FLOOR, Classes
+
+TICK = 0.04  # Seconds.
+FRAME = 1024  # Bytes of plaintext in a sealed chunk.
+
+_START = bhttp.encode_head(bhttp.ResponseHead(200, [("content-encoding", coding.CODING)]))
+_END = bhttp.encode_end()
+_LENGTH_SIZE = len(varint.encode_wide(0))
+
+_COUNTS = Classes(1, 1)
+_STREAM_COUNTS = Classes(8, 8)  # A client waits out the last ticks, so the steps are small.
+
+_RATES = (1, 4, 16, 64)  # Frames in a tick.
+_MAX_STEADY_RATE = 16
+_EPOCH = 32  # Ticks.
+
+
+class _Pace:
+    """The frames in each tick of a stream.
+
+    A tick gets the lowest rate that holds its data, but no less than the steady rate. That rises
+    by one step whenever it falls short, so that a stream on the edge of two rates does not show
+    which of its ticks were the fuller ones. It falls only at the end of an epoch, to the most
+    that the epoch needed. One burst therefore buys little filler, and not for long.
+    """
+
+    def __init__(self) -> None:
+        self._steady = 1
+        self._peak = 1
+
+    def frames(self, needed: int) -> int:
+        if needed > self._peak:
+            self._peak = next((rate for rate in _RATES if rate >= needed), _RATES[-1])
+        if needed <= self._steady:
+            return self._steady
+        self._steady = min(4 * self._steady, _MAX_STEADY_RATE)
+        return next((rate for rate in _RATES if rate >= needed), _COUNTS.round_up(needed))
+
+    def end_epoch(self) -> None:
+        self._steady = min(self._steady, self._peak)
+        self._peak = 1
+
+
+class Shaper:
+    """Turns one answer into a Binary HTTP response that leaves a tick at a time.
+
+    Until `finished`, seal what each `tick()` returns with `seal_frames(..., frame_size)`. Then
+    send the empty final chunk.
+    """
+
+    def __init__(self, mode: Mode) -> None:
+        self.finished = False
+        self.frame_size = FRAME  # For the latest tick.
+        self._holding = mode is Mode.HOLD
+        self._head: bytes | None = None  # The HEAD record, and empty once that has left.
+        self._data = bytearray()
+        self._last_type: int | None = None
+        self._last_sent = False
+        self._pace = _Pace()
+        self._ticks = 0
+        self._frames = 0
+
+    @property
+    def backlog(self) -> int:
+        """Bytes of data that have not left. When holding, that is the whole answer so far."""
+        return len(self._data)
+
+    def head(self, status: int, content_type: str) -> None:
+        if self._head is not None or self._last_type is not None:
+            raise RuntimeError("an answer has one head, at its start")
+        self._head = coding.encode_head(status, content_type)
+
+    def data(self, data: bytes) -> None:
+        if self._head is None or self._last_type is not None:
+            raise RuntimeError("data belongs between an answer's head and its end")
+        self._data += data
+
+    def end(self) -> None:
+        """The answer is whole."""
+        if self._head is None or self._last_type is not None:
+            raise RuntimeError("an answer has one end, after its head")
+        self._last_type = coding.END
+
+    def abort(self) -> None:
+        """The answer broke off. This does nothing to one that has ended."""
+        if self._last_type is None:
+            self._last_type = coding.ABORT
+
+    def tick(self) -> bytes:
+        """Return the plaintext for this tick, a whole number of frames."""
+        if self.finished:
+            raise RuntimeError("the answer has left")
+        start = b"" if self._ticks else _START
+        self._ticks += 1
+        if self._last_type is not None:
+            classes = _COUNTS if self._holding else _STREAM_COUNTS
+            self.finished = self._ticks == classes.round_up(self._ticks)
+
+        records = self._take_records() if self.finished or not self._holding else []
+        size = sum(map(len, records))
+        # Every tick has room for the end, or the last one could need a frame more than the others.
+        needed = -(-(len(start) + _LENGTH_SIZE + size + len(_END)) // FRAME)
+        frames = self._held_frames(needed) if self._holding else self._streamed_frames(needed)
+
+        end = _END if self.finished else b""
+        length = frames * FRAME - len(start) - _LENGTH_SIZE - len(end)
+        return b"".join([start, varint.encode_wide(length), *records, bytes(length - size), end])
+
+    def _held_frames(self, needed: int) -> int:
+        if not self.finished:
+            return 1
+        self.frame_size = MAX_CHUNK  # The burst shows its class and no more, however it is cut.
+        return _COUNTS.round_up(max(needed, FLOOR // FRAME))
+
+    def _streamed_frames(self, needed: int) -> int:
+        frames = self._pace.frames(needed)
+        # After the end the rate stays, since a fall would show that the rest is filler.
+        if self._ticks % _EPOCH == 0 and self._last_type is None:
+            self._pace.end_epoch()
+        if self.finished:
+            frames = _STREAM_COUNTS.round_up(self._frames + frames) - self._frames
+        self._frames += frames
+        return frames
+
+    def _take_records(self) -> list[bytes | memoryview]:
+        records: list[bytes | memoryview] = []
+        if self._head:
+            records.append(self._head)
+            self._head = b""
+        if self._last_sent or not (self._data or self._last_type):
+            return records
+        data, self._data = memoryview(self._data), bytearray()
+        # The last record is the full one, so that a closing event is never split from END.
+        last = max(len(data) - coding.MAX_PAYLOAD, 0)
+        for start in range(0, last, coding.MAX_PAYLOAD):
+            payload = data[start : min(start + coding.MAX_PAYLOAD, last)]
+            records += coding.RECORD.pack(coding.DATA, len(payload)), payload
+        records += coding.RECORD.pack(self._last_type or coding.DATA, len(data) - last), data[last:]
+        self._last_sent = self._last_type is not None
+        return records

@@ -1,0 +1,76 @@
+"""The client's side of cover: the answer, out of its records."""
+
+import re
+
+from underseal_core.cover import coding
+from underseal_core.errors import FormatError, Truncated
+
+_FILLER = re.compile(rb"\0*+")
+
+
+class Unshaper:
+    """Holds less than one record. Once `ended`, only filler is left to read."""
+
+    def __init__(self) -> None:
+        self.head: tuple[int, str] | None = None  # The real status and content type.
+        self.ended = False
+        self._aborted = False
+        self._live = True
+        self._pending = b""
+
+    def feed(self, content: bytes) -> bytes:
+        """Return the data in `content`. If that comes with ABORT, the next call raises."""
+        self._enter()
+        content = self._pending + content
+        parts = []
+        offset = _skip_filler(content, 0)
+        while (start := offset + coding.RECORD.size) <= len(content):
+            record_type, length = coding.RECORD.unpack_from(content, offset)
+            if start + length > len(content):
+                break
+            parts.append(self._record(record_type, content[start : start + length]))
+            offset = _skip_filler(content, start + length)
+        self._pending = content[offset:]
+        data = b"".join(parts)
+        if not data:
+            self._raise_if_aborted()
+        self._live = True
+        return data
+
+    def finish(self) -> None:
+        """Call when the Binary HTTP response has ended. Raises unless the answer is whole."""
+        self._enter()
+        if not self.ended or self._pending:
+            raise Truncated("the covered answer ends early")
+
+    def _enter(self) -> None:
+        self._raise_if_aborted()
+        if not self._live:
+            raise FormatError("the covered answer has already ended or failed")
+        self._live = False
+
+    def _raise_if_aborted(self) -> None:
+        if self._aborted:
+            raise Truncated("the model server broke off before the answer was whole")
+
+    def _record(self, record_type: int, payload: bytes) -> bytes:
+        if self.ended or self._aborted:
+            raise FormatError("a covered answer goes on after its last record")
+        if self.head is None:
+            if record_type == coding.HEAD:
+                self.head = coding.decode_head(payload)
+                return b""
+            if record_type != coding.ABORT or payload:
+                raise FormatError("a covered answer does not start with its head")
+        if record_type == coding.END:
+            self.ended = True
+        elif record_type == coding.ABORT:
+            self._aborted = True
+        elif record_type != coding.DATA:
+            raise FormatError("a covered answer has a record of an unexpected type")
+        return payload
+
+
+def _skip_filler(content: bytes, offset: int) -> int:
+    filler = _FILLER.match(content, offset)
+    return filler.end() if filler else offset

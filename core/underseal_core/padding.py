@@ -1,0 +1,33 @@
+"""Classes that hide an exact size or count among its neighbours."""
+
+import bisect
+
+from underseal_core import varint
+
+# A chat request spends a few hundred bytes on its head and JSON, and about 500 on a token. This
+# leaves room for some 200 words, and still costs less than the TLS handshake that precedes it.
+FLOOR = 2048
+
+
+class Classes:
+    """Multiples of `step` from `floor` up, each as far above the last as 12% allows."""
+
+    def __init__(self, floor: int, step: int) -> None:
+        self._classes = [floor]
+        while (last := self._classes[-1]) < varint.MAX:
+            self._classes.append(last + max(1, last * 12 // 100 // step) * step)
+
+    def round_up(self, count: int) -> int:
+        return self._classes[bisect.bisect_left(self._classes, count)]
+
+
+_SIZES = Classes(FLOOR, 16)
+
+
+def size_class(size: int) -> int:
+    return _SIZES.round_up(size)
+
+
+def pad(message: bytes) -> bytes:
+    """Fill a complete Binary HTTP message with zeros up to its class."""
+    return message.ljust(size_class(len(message)), b"\0")
