@@ -54,3 +54,6 @@ class Manifest(Record):
     releases: tuple[Release, ...] = ()
     nodes: tuple[Node, ...] = ()
     tokens: TokenKeys | None = None
+
+    def compose_digests(self) -> frozenset[str]:
+        return frozenset(release.compose_sha256 for release in self.releases)
