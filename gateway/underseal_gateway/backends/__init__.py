@@ -1,0 +1,110 @@
+"""The model servers behind a gateway. A prompt's only way to one is `Backends.verified`."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from underseal_core.errors import ConfigError
+from underseal_core.evidence import BackendEvidence
+from underseal_core.gateway_config import ENV_BACKEND_API_KEY, GatewayConfig, ModelConfig
+from underseal_gateway.attester import Platform
+from underseal_gateway.backends.failure import Failure
+from underseal_gateway.backends.full import Appraiser
+from underseal_gateway.backends.local import ROUTES, Local
+from underseal_gateway.backends.remote import Remote
+from underseal_gateway.backends.status import Monitor
+from underseal_net.attest_server import PORTS
+from underseal_net.upstream import Response
+
+__all__ = ["Backends", "Upstream"]
+
+
+class Upstream(Protocol):
+    @property
+    def digest(self) -> str | None:
+        """The digest of the one boot quote that this is bound to; None for a local server."""
+
+    async def post(self, path: str, headers: Sequence[tuple[str, str]], body: bytes) -> Response:
+        """Raises `Refusal` if the backend is no longer the verified one, or `NetworkError`."""
+
+
+class Backends:
+    """`on_change` is called whenever the set of models or a backend's quote changes."""
+
+    def __init__(
+        self,
+        config: GatewayConfig,
+        platform: Platform,
+        api_key: str | None,
+        on_change: Callable[[], None],
+        *,
+        ports: Sequence[int] = PORTS,
+        routes: Path = ROUTES,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise ConfigError(f"{ENV_BACKEND_API_KEY} must be one line of printable ASCII")
+        self._names = [model.name for model in config.models]
+        self._local: dict[str, Local] = {}
+        self._remote: dict[str, Remote] = {}
+        self._monitors: list[Monitor] = []
+
+        sharing: dict[object, list[ModelConfig]] = {}
+        for model in config.models:
+            if urlsplit(model.api_url).path not in ("", "/"):
+                raise ConfigError(f"model {model.name}: api_url must have no path, not even /v1")
+            if model.backend is None:
+                self._local[model.name] = Local(model, routes)
+            else:
+                machine = replace(model.backend, pins_weights=False)
+                place = (model.api_url.rstrip("/"), model.attest_port, machine)
+                sharing.setdefault(place, []).append(model)
+        for models in sharing.values():
+            appraiser = Appraiser(models[0], ports, platform, config.policy, clock)
+            remote = Remote(models, appraiser, api_key, on_change, clock)
+            self._remote |= {model.name: remote for model in models}
+            self._monitors.append(Monitor(remote, clock))
+
+    async def start(self) -> None:
+        """Attests each remote backend. One that fails is left out until it passes."""
+        await self.refresh()
+
+    async def refresh(self) -> None:
+        await asyncio.gather(*(monitor.refresh() for monitor in self._monitors))
+
+    async def maintain(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for monitor in self._monitors:
+                group.create_task(monitor.maintain())
+            await asyncio.Future()
+
+    def close(self) -> None:
+        for backend in (*self._local.values(), *self._remote.values()):
+            backend.close()
+
+    def models(self) -> tuple[str, ...]:
+        stapled = self.evidence()
+        return tuple(name for name in self._names if name in self._local or name in stapled)
+
+    def evidence(self) -> dict[str, BackendEvidence]:
+        return {
+            name: remote.evidence
+            for name, remote in self._remote.items()
+            if remote.evidence and name in remote.offered
+        }
+
+    async def verified(self, model: str) -> Upstream:
+        """The check before each prompt. Raises `Refusal`."""
+        if model in self._local:
+            return self._local[model]
+        if model not in self._remote:
+            raise Failure.UNKNOWN_MODEL.refusal()
+        return await self._remote[model].verified(model)
+
+    def status(self) -> list[dict[str, str]]:
+        return [entry for monitor in self._monitors for entry in monitor.entries]

@@ -1,0 +1,46 @@
+"""Scheduled attestations, which renew the evidence and are all that the public status shows.
+
+A check that a prompt set off never reaches the status: its time would tell when the prompt came.
+"""
+
+import asyncio
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from underseal_gateway.backends.remote import Remote
+
+INTERVAL = 30.0
+FIRST_RETRY = 1.0
+
+
+class Monitor:
+    def __init__(self, remote: Remote, clock: Callable[[], float]) -> None:
+        self._remote = remote
+        self._clock = clock
+        self._verified_at: dict[str, str] = {}
+        self._retry = FIRST_RETRY
+        self._wait = 0.0
+        self.entries = [{"modelId": model.name, "status": "pending"} for model in remote.models]
+
+    async def maintain(self) -> None:
+        while True:
+            await asyncio.sleep(self._wait)
+            await self.refresh()
+
+    async def refresh(self) -> None:
+        began = datetime.fromtimestamp(self._clock(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        outcome = await self._remote.attest()
+        self.entries = []
+        for model in self._remote.models:
+            entry = {"modelId": model.name, "status": "verified", **outcome.found}
+            if failure := outcome.failure or outcome.missing.get(model.name):
+                entry |= {"status": "failed", "error": failure.value}
+            else:
+                self._verified_at[model.name] = began
+            if model.name in self._verified_at:
+                entry["verifiedAt"] = self._verified_at[model.name]
+            self.entries.append(entry)
+        if outcome.failure:
+            self._wait, self._retry = self._retry, min(2 * self._retry, INTERVAL)
+        else:
+            self._wait, self._retry = INTERVAL, FIRST_RETRY
