@@ -50,6 +50,11 @@ def _address(number: int, host: int) -> str:
     return f"10.213.{number}.{host}"
 
 
+def _volume(model: ModelConfig, number: int) -> str:
+    """New weights get a new volume, since the fetch step refuses to find other files in it."""
+    return f"weights-{number}-{model.weights_sha256[:16]}"
+
+
 def layout(plan: Plan) -> dict[str, Any]:
     gateway = _gateway(plan)
     services = {"gateway": gateway}
@@ -63,7 +68,7 @@ def layout(plan: Plan) -> dict[str, Any]:
         services[name] = _server(plan, model, server, number)
         subnet = f"{_address(number, 0)}/29"
         networks[name] = {"internal": True, "ipam": {"config": [{"subnet": subnet}]}}
-        volumes[weights] = {}
+        volumes[_volume(model, number)] = {}
         gateway["networks"][name] = {"ipv4_address": _address(number, 2)}
         gateway.setdefault("depends_on", {})[name] = {"condition": "service_started"}
     if plan.config.tokens and plan.config.tokens.sqlite:
@@ -123,7 +128,7 @@ def _fetcher(plan: Plan, model: ModelConfig, server: LocalServer, number: int) -
         "restart": "no",
         "command": command,
         "networks": {"outside": {}},
-        "volumes": [f"weights-{number}:{WEIGHTS}"],
+        "volumes": [f"{_volume(model, number)}:{WEIGHTS}"],
     }
 
 
@@ -144,7 +149,7 @@ def _server(plan: Plan, model: ModelConfig, server: LocalServer, number: int) ->
         "networks": {f"model-{number}": {"ipv4_address": _address(number, 3)}},
         # Docker before 26 forwards the DNS queries of an internal network (CVE-2024-29018).
         "dns": ["127.0.0.1"],
-        "volumes": [f"weights-{number}:{WEIGHTS}:ro"],
+        "volumes": [f"{_volume(model, number)}:{WEIGHTS}:ro"],
         "tmpfs": ["/tmp:exec"],  # Memory only. GPU kernels are compiled and loaded there.
     }
     if model.server == "vllm":

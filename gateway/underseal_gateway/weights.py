@@ -1,0 +1,207 @@
+"""Fetches a local model's weights and checks them, before its server may start.
+
+The measured compose file holds one digest per model. It is the SHA-256 of
+- llama.cpp: the GGUF file;
+- vLLM: a listing, as `sha256sum` prints it, of every file in the model's folder;
+- Ollama: the model's manifest, which lists its blobs. `/api/tags` shows the same digest.
+"""
+
+import enum
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, BinaryIO
+from urllib.parse import quote
+
+import httpx
+import msgspec
+import typer
+
+from underseal_core.errors import ConfigError, NetworkError, StateError, TooLarge, VerificationError
+from underseal_core.schema import from_json
+from underseal_core.urls import require_https
+
+PARTIAL = ".partial"
+MAX_MANIFEST = 1 << 20
+PAUSES = (1, 2, 4, 8, 16, 32)  # Seconds between attempts that bring nothing new.
+
+
+class Kind(enum.StrEnum):
+    LLAMA_CPP = "llama.cpp"
+    VLLM = "vllm"
+    OLLAMA = "ollama"
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    url: str
+    sha256: str
+    limit: int | None = None
+
+
+class _Blob(msgspec.Struct):
+    digest: Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+    size: int
+
+
+class _OllamaManifest(msgspec.Struct):
+    config: _Blob
+    layers: list[_Blob]
+
+
+def fetch_weights(
+    server: Annotated[Kind, typer.Option(help="The server that will load them.")],
+    url: Annotated[str, typer.Option(help="The GGUF file, the folder or the Ollama manifest.")],
+    sha256: Annotated[str, typer.Option(help="The model's weights_sha256.")],
+    into: Annotated[Path, typer.Option(help="A folder that holds nothing else.")],
+    name: Annotated[str, typer.Option(help="For Ollama: the model, as model:tag.")] = "",
+    files: Annotated[str, typer.Option(help="For vLLM: the text of the listing.")] = "",
+) -> None:
+    """Fetch a model's weights. Succeeds only if the folder then holds exactly them."""
+    if not re.fullmatch(r"[0-9a-f]{64}", sha256):
+        raise ConfigError("--sha256 must be 64 hex digits in lower case")
+    try:
+        require_https(url, "--url")
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    try:
+        into.mkdir(parents=True, exist_ok=True)
+        (into / PARTIAL).unlink(missing_ok=True)
+        _contents(into)  # Nothing below may follow a link that an earlier boot left.
+        with httpx.Client(follow_redirects=True, timeout=60) as client:
+            if server is Kind.OLLAMA:
+                manifest = File(_manifest_path(name), url, sha256, MAX_MANIFEST)
+                _ensure(client, into, manifest)
+                wanted = [manifest, *_blobs(url, (into / manifest.path).read_bytes())]
+            elif server is Kind.VLLM:
+                wanted = _listed(url, files, sha256)
+            else:
+                wanted = [File("model.gguf", url, sha256)]
+            _refuse_others(into, [file.path for file in wanted])
+            for file in wanted:
+                _ensure(client, into, file)
+    except OSError as error:
+        raise StateError(f"cannot keep the weights in {into}: {error.strerror}") from None
+    typer.echo(f"the weights match {sha256}", err=True)
+
+
+def _listed(url: str, listing: str, sha256: str) -> list[File]:
+    if not listing or hashlib.sha256(os.fsencode(listing)).hexdigest() != sha256:
+        raise ConfigError("--files must be the listing whose SHA-256 is --sha256")
+    files: dict[str, File] = {}
+    for number, line in enumerate(listing.splitlines(), 1):
+        found = re.fullmatch(r"([0-9a-f]{64})  ([^./][^/]*(?:/[^./][^/]*)*)", line)
+        if not found or found[2] in files or not line.isprintable():
+            raise ConfigError(
+                f"line {number} of --files must be a digest, two spaces and a new relative path, "
+                "no part of which starts with a dot"
+            )
+        files[found[2]] = File(found[2], f"{url.rstrip('/')}/{quote(found[2])}", found[1])
+    return list(files.values())
+
+
+def _manifest_path(name: str) -> str:
+    found = re.fullmatch(r"(?:(\w[\w-]*)/)?(\w[\w.-]*):(\w[\w.-]*)", name, re.ASCII)
+    if not found:
+        raise ConfigError("--name must have the form model:tag")
+    # Ollama files a name without a host under this one, wherever the bytes came from.
+    return f"manifests/registry.ollama.ai/{found[1] or 'library'}/{found[2]}/{found[3]}"
+
+
+def _blobs(url: str, data: bytes) -> list[File]:
+    repository, found, _ = url.rpartition("/manifests/")
+    if not found:
+        raise ConfigError("--url of an Ollama model must end in /manifests/<tag>")
+    manifest = from_json(data, _OllamaManifest, "the Ollama manifest")
+    return [
+        File(f"blobs/sha256-{b.digest[7:]}", f"{repository}/blobs/{b.digest}", b.digest[7:], b.size)
+        for b in (manifest.config, *manifest.layers)
+    ]
+
+
+def _contents(directory: Path) -> list[Path]:
+    paths = []
+    for path in directory.iterdir():
+        if path.is_symlink() or not (path.is_file() or path.is_dir()):
+            raise StateError(f"{str(path)!a} is not a plain file; start with an empty folder")
+        paths += [path, *_contents(path)] if path.is_dir() else [path]
+    return paths
+
+
+def _refuse_others(directory: Path, paths: Iterable[str]) -> None:
+    """A server would load an adapter, a template or a second model that lay beside the weights."""
+    allowed = {directory / part for path in paths for part in (path, *Path(path).parents)}
+    for path in _contents(directory):
+        if path not in allowed:
+            raise StateError(f"{str(path)!a} is no part of the weights; start with an empty folder")
+
+
+def _ensure(client: httpx.Client, directory: Path, file: File) -> None:
+    path, partial = directory / file.path, directory / PARTIAL
+    if path.exists():
+        with path.open("rb") as kept:
+            if hashlib.file_digest(kept, "sha256").hexdigest() == file.sha256:
+                return
+        path.unlink()
+    # No fsync: what a power cut damages fails the check above at the next boot.
+    try:
+        with partial.open("xb") as output:
+            found = _Download(file, output).run(client)
+        if found != file.sha256:
+            raise VerificationError("model", f"{file.url} has SHA-256 {found}, not {file.sha256}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class _Download:
+    """Weights are large and nobody can restart this step, so it resumes where it broke off."""
+
+    def __init__(self, file: File, output: BinaryIO) -> None:
+        self._file = file
+        self._output = output
+        self._hash = hashlib.sha256()
+
+    def run(self, client: httpx.Client) -> str:
+        pauses, furthest = iter(PAUSES), 0
+        while (problem := self._attempt(client)) is not None:
+            if self._output.tell() > furthest:
+                pauses, furthest = iter(PAUSES), self._output.tell()
+            if (pause := next(pauses, None)) is None:
+                raise NetworkError(f"cannot fetch {self._file.url}: {problem}")
+            time.sleep(pause)
+        return self._hash.hexdigest()
+
+    def _attempt(self, client: httpx.Client) -> str | None:
+        """Returns a problem that may pass, or None at the file's end."""
+        headers = {"accept-encoding": "identity"}
+        if self._output.tell():
+            headers["range"] = f"bytes={self._output.tell()}-"
+        try:
+            with client.stream("GET", self._file.url, headers=headers) as response:
+                status = response.status_code
+                if status == 429 or status >= 500:
+                    return f"status {status}"
+                if status not in (200, 206):
+                    raise NetworkError(f"cannot fetch {self._file.url}: status {status}")
+                if status == 200:  # The server ignored the range.
+                    self._output.seek(0)
+                    self._output.truncate()
+                    self._hash = hashlib.sha256()
+                self._write(response.iter_raw())
+        except httpx.RequestError as error:
+            return f"{type(error).__name__} {str(error)[:200]!a}"
+        return None
+
+    def _write(self, pieces: Iterable[bytes]) -> None:
+        for piece in pieces:
+            self._hash.update(piece)
+            self._output.write(piece)
+            if self._file.limit is not None and self._output.tell() > self._file.limit:
+                raise TooLarge(f"{self._file.url} is larger than {self._file.limit:,} bytes")
