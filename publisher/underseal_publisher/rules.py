@@ -1,0 +1,24 @@
+"""What may follow a manifest. The publisher keeps to it, and the monitor checks that it did."""
+
+from collections import Counter
+from collections.abc import Iterator, Set
+
+from underseal_core.manifest import Manifest
+
+
+def breaches(manifest: Manifest, revoked: Set[str]) -> Iterator[str]:
+    for release in manifest.releases:
+        if release.compose_sha256 in revoked:
+            yield (
+                f"release {release.name} has a compose file that was revoked, "
+                "and a revoked one never comes back"
+            )
+    for what, keys in (
+        ("compose file", [release.compose_sha256 for release in manifest.releases]),
+        ("node", [node.name for node in manifest.nodes]),
+    ):
+        yield from (f"{what} {key} is listed twice" for key, n in Counter(keys).items() if n > 1)
+
+
+def revoked_after(before: Manifest, after: Manifest, revoked: frozenset[str]) -> frozenset[str]:
+    return revoked | (before.compose_digests() - after.compose_digests())

@@ -1,0 +1,48 @@
+"""Manifests and their changes in plain words."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from underseal_core.evidence import digest
+from underseal_core.manifest import Manifest, Release
+
+
+def when(time: int) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def changes(before: Manifest, after: Manifest) -> Iterator[str]:
+    """A line for each thing that `after` adds (+), changes (~) or withdraws (-)."""
+    old, new = _items(before), _items(after)
+    for key, (value, words) in new.items():
+        if key not in old:
+            yield f"+ {words}"
+        elif old[key][0] != value:
+            yield f"~ {words}"
+    yield from (f"- {words}" for key, (_, words) in old.items() if key not in new)
+
+
+def contents(manifest: Manifest) -> list[str]:
+    return [words for _, words in _items(manifest).values()]
+
+
+def _items(manifest: Manifest) -> dict[object, tuple[object, str]]:
+    items: dict[object, tuple[object, str]] = {}
+    for release in manifest.releases:
+        items[release.compose_sha256] = release, _release(release)
+    for node in manifest.nodes:
+        items[node] = node, f"node {node.name} on hardware {node.hardware_id}"
+    if tokens := manifest.tokens:
+        items["challenge"] = tokens.challenge, f"token challenge {digest(tokens.challenge)}"
+        for key in tokens.keys:
+            items[key.spki] = key, f"token key {digest(key.spki)}, from {when(key.not_before)}"
+    return items
+
+
+def _release(release: Release) -> str:
+    models = ", ".join(model.name for model in release.models)
+    images = ", ".join(dict.fromkeys(f"{i.platform} {i.artifacts_ver}" for i in release.images))
+    return (
+        f"release {release.name}, compose {release.compose_sha256}, models {models or 'none'}, "
+        f"on {images}, until {when(release.expires)}"
+    )
