@@ -81,7 +81,9 @@ class Backends:
         async with asyncio.TaskGroup() as group:
             for monitor in self._monitors:
                 group.create_task(monitor.maintain())
-            await asyncio.Future()
+            for remote in set(self._remote.values()):
+                group.create_task(remote.watch())
+            await asyncio.Future()  # Also with no remote backend, this never returns.
 
     def close(self) -> None:
         for backend in (*self._local.values(), *self._remote.values()):

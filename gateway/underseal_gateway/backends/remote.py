@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from underseal_core.errors import FormatError, NetworkError
+from underseal_core.errors import FormatError, NetworkError, Refusal
 from underseal_core.evidence import BackendEvidence
 from underseal_core.gateway_config import ModelConfig
 from underseal_gateway.backends import listing
@@ -13,9 +14,11 @@ from underseal_gateway.backends.full import Appraiser, Findings
 from underseal_gateway.backends.pinned import Pinned
 from underseal_gateway.backends.shared import Shared
 from underseal_net.attest_server import AttestServer, NotBound, body_of, key_of
+from underseal_net.upstream_connection import IDLE_TIME
 
 # After a failed attestation, prompts start no other for this long. The pause doubles each time.
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
+HEARTBEAT = 0.75 * IDLE_TIME  # Often enough to keep the connection to the attest server alive.
 
 
 @dataclass
@@ -65,6 +68,13 @@ class Remote:
     async def attest(self) -> Outcome:
         """A full attestation, whatever the back-off."""
         return await self._attestations.fresh()
+
+    async def watch(self) -> None:
+        """Checks as a prompt would, so that a reboot or a recovery does not wait for one."""
+        while True:
+            await asyncio.sleep(HEARTBEAT)
+            with suppress(Refusal):
+                await self._confirmed()
 
     def close(self) -> None:
         self._checks.close()

@@ -9,8 +9,7 @@ from datetime import UTC, datetime
 
 from underseal_gateway.backends.remote import Remote
 
-INTERVAL = 30.0
-FIRST_RETRY = 1.0
+INTERVAL = 15.0
 
 
 class Monitor:
@@ -18,13 +17,11 @@ class Monitor:
         self._remote = remote
         self._clock = clock
         self._verified_at: dict[str, str] = {}
-        self._retry = FIRST_RETRY
-        self._wait = 0.0
         self.entries = [{"modelId": model.name, "status": "pending"} for model in remote.models]
 
     async def maintain(self) -> None:
         while True:
-            await asyncio.sleep(self._wait)
+            await asyncio.sleep(INTERVAL)
             await self.refresh()
 
     async def refresh(self) -> None:
@@ -40,7 +37,3 @@ class Monitor:
             if model.name in self._verified_at:
                 entry["verifiedAt"] = self._verified_at[model.name]
             self.entries.append(entry)
-        if outcome.failure:
-            self._wait, self._retry = self._retry, min(2 * self._retry, INTERVAL)
-        else:
-            self._wait, self._retry = INTERVAL, FIRST_RETRY
