@@ -1,0 +1,72 @@
+"""Honours each token once, or not at all if the spent store cannot say."""
+
+from enum import StrEnum
+from hashlib import sha256
+from pathlib import Path
+
+from underseal_core.errors import ConfigError, FormatError, Refusal, StateError
+from underseal_core.gateway_config import ENV_SPENT_STORE, TokenConfig
+from underseal_core.token_keys import TokenKeys
+from underseal_core.tokens import headers, type2
+from underseal_gateway.tokens.sqlite_store import SqliteStore
+from underseal_gateway.tokens.store import Outcome, Store
+from underseal_net import events
+
+
+class Event(StrEnum):
+    STORE_FAILING = "spent_store_failing"
+    STORE_RECOVERED = "spent_store_recovered"
+
+
+class Redeemer:
+    def __init__(self, config: TokenConfig, store_address: str | None) -> None:
+        self._store = _store_for(config, store_address)
+        self._tidied_for: TokenKeys | None = None
+        self._failing = False
+
+    async def start(self) -> None:
+        await self._store.start()
+
+    async def close(self) -> None:
+        await self._store.close()
+
+    async def redeem(self, authorization: str | None, keys: TokenKeys | None) -> None:
+        if keys is None:
+            raise Refusal(503, "tokens_unavailable", "this node's manifest has no token keys")
+        if not authorization:
+            raise Refusal(401, "token_required", "this service needs a Privacy Pass token")
+        try:
+            key, digest = type2.verify(headers.token_in(authorization), keys)
+        except FormatError as error:
+            raise Refusal(401, "token_invalid", str(error)) from None
+        scope = sha256(keys.challenge).digest()
+        try:
+            if keys != self._tidied_for:
+                await self._store.retire(scope, below=min(live.serial for live in keys.keys))
+                self._tidied_for = keys
+            outcome = await self._store.spend(scope, key, digest)
+        except StateError:
+            self._note(failing=True)
+            raise Refusal(503, "tokens_unavailable", "the spent store does not answer") from None
+        self._note(failing=False)
+        if outcome is Outcome.RETIRED:
+            raise Refusal(401, "token_invalid", "the token's key has been retired")
+        if outcome is not Outcome.FRESH:
+            raise Refusal(401, "token_spent", "this token has been spent")
+
+    def _note(self, *, failing: bool) -> None:
+        if failing != self._failing:
+            self._failing = failing
+            events.emit(Event.STORE_FAILING if failing else Event.STORE_RECOVERED)
+
+
+def _store_for(config: TokenConfig, address: str | None) -> Store:
+    if config.sqlite and address:
+        raise ConfigError(f"tokens.sqlite and {ENV_SPENT_STORE} both name a spent store; keep one")
+    if config.sqlite:
+        return SqliteStore(Path(config.sqlite))
+    if not address:
+        raise ConfigError(f"tokens need a spent store: set tokens.sqlite or {ENV_SPENT_STORE}")
+    from underseal_gateway.tokens.valkey_store import ValkeyStore  # Slow to import.
+
+    return ValkeyStore(address)

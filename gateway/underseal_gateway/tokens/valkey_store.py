@@ -1,0 +1,88 @@
+"""Spent tokens of a fleet, in one Valkey (or Redis) server."""
+
+import asyncio
+from typing import Any
+from urllib.parse import urlsplit
+
+from valkey.asyncio import BlockingConnectionPool, Valkey
+from valkey.asyncio.retry import Retry
+from valkey.backoff import NoBackoff
+from valkey.exceptions import ValkeyError
+
+from underseal_core.errors import ConfigError, StateError
+from underseal_core.gateway_config import ENV_SPENT_STORE
+from underseal_core.token_keys import TokenKey
+from underseal_gateway.tokens.store import Outcome
+
+_TIMEOUT = 5
+_CONNECTIONS = 32
+
+# KEYS[1] maps each key's id to its serial or to "retired". A key's tokens are a sorted set with
+# equal scores, which is ordered by digest; a small plain set would keep the order of arrival.
+_SPEND = """
+redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])
+if redis.call('HGET', KEYS[1], ARGV[1]) == 'retired' then return -1 end
+return redis.call('ZADD', KEYS[2], 'NX', 0, ARGV[3])
+"""
+_RETIRE = """
+redis.call('HSET', KEYS[1], ARGV[1], 'retired')
+return redis.call('UNLINK', KEYS[2])
+"""
+
+
+class ValkeyStore:
+    def __init__(self, address: str) -> None:
+        try:
+            parts = urlsplit(address)
+            # The address is unmeasured, and a query would set any of the library's options.
+            if parts.scheme not in ("valkey", "valkeys", "redis", "rediss") or "?" in address:
+                raise ValueError
+            if not parts.hostname or not (parts.path.removeprefix("/") or "0").isdecimal():
+                raise ValueError
+            # A repeat of a command that did arrive would report a fresh token as spent.
+            pool = BlockingConnectionPool.from_url(
+                address, max_connections=_CONNECTIONS, timeout=None, retry=Retry(NoBackoff(), 0)
+            )
+        except ValueError:
+            raise ConfigError(
+                f"{ENV_SPENT_STORE} must look like valkeys://[user:password@]host[:port][/database]"
+            ) from None
+        self._server = Valkey.from_pool(pool)
+
+    async def start(self) -> None:
+        memory = await self._call("INFO", "memory")
+        if str(memory.get("maxmemory_policy")).startswith("allkeys"):
+            raise ConfigError(
+                "the spent store forgets tokens when it is full; set its maxmemory-policy to "
+                "noeviction"
+            )
+
+    async def spend(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
+        answer = await self._run(_SPEND, scope, key.id.hex(), key.serial, digest)
+        if answer not in tuple(Outcome):
+            raise StateError("the spent store gave an answer that makes no sense")
+        return Outcome(answer)
+
+    async def retire(self, scope: bytes, below: int) -> None:
+        for key_id, serial in (await self._call("HGETALL", _name(scope, "keys"))).items():
+            if serial.isdigit() and int(serial) < below:
+                await self._run(_RETIRE, scope, key_id.decode())
+
+    async def close(self) -> None:
+        await self._server.aclose()
+
+    async def _run(self, script: str, scope: bytes, key_id: str, *arguments: int | bytes) -> Any:
+        names = _name(scope, "keys"), _name(scope, key_id)
+        return await self._call("EVAL", script, len(names), *names, key_id, *arguments)
+
+    async def _call(self, *command: str | int | bytes) -> Any:
+        try:
+            async with asyncio.timeout(_TIMEOUT):
+                return await self._server.execute_command(*command)  # type: ignore[no-untyped-call]
+        except (ValkeyError, OSError) as error:
+            # The library's own message can hold the address, and that a password.
+            raise StateError(f"the spent store failed ({type(error).__name__})") from None
+
+
+def _name(scope: bytes, what: str) -> str:
+    return f"underseal:1:{scope.hex()}:{what}"
