@@ -13,7 +13,7 @@ import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from http import HTTPStatus
+from http.client import responses
 from typing import Any, cast
 
 from aiohttp import HttpVersion11, web
@@ -47,7 +47,7 @@ def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.R
     """An RFC 9457 answer in the clear."""
     status = refusal.status
     document = {
-        "title": HTTPStatus(status).phrase,
+        "title": responses.get(status, "Error"),
         "status": status,
         "code": refusal.code,
         "detail": refusal.message,
@@ -61,19 +61,15 @@ def abort(request: web.BaseRequest) -> None:
 
     The handler may then return its response as usual: nothing more is written.
     """
-    transport = request.transport
-    if transport is None or transport.is_closing():
-        return
+    connection = cast(Connection, request.protocol)
     if request.version >= HttpVersion11:
-        transport.close()
+        connection.force_close()
     else:  # In HTTP/1.0 an orderly close is how a body ends.
-        with suppress(OSError):
-            sockets.reset_on_close(transport.get_extra_info("socket"))
-        transport.abort()
+        connection.drop()
 
 
 class Connection(web.RequestHandler):
-    def __init__(self, listener: "Listener") -> None:
+    def __init__(self, listener: "Listener", sock: socket.socket) -> None:
         super().__init__(
             listener.manager,
             loop=listener.loop,
@@ -88,6 +84,7 @@ class Connection(web.RequestHandler):
             read_bufsize=128 << 10,
         )
         self.listener = listener
+        self.sock = sock
         self.patience = listener.limits.head_time
         self.opening: asyncio.Task[None] | None = None
         # aiohttp forgets its transport on closing, though the socket may stay open for long.
@@ -120,15 +117,14 @@ class Connection(web.RequestHandler):
     def has_unsent(self) -> bool:
         if self.wire is None:
             return False
-        sock = self.wire.get_extra_info("socket")
-        return self.wire.get_write_buffer_size() > 0 or bool(sock and sockets.has_unsent(sock))
+        return sockets.has_unsent(self.sock) or self.wire.get_write_buffer_size() > 0
 
     def drop(self) -> None:
         self.listener.forget(self)
         if self.wire is not None:
-            if self.answering and (sock := self.wire.get_extra_info("socket")):
+            if self.answering:
                 with suppress(OSError):
-                    sockets.reset_on_close(sock)
+                    sockets.reset_on_close(self.sock)
             self.wire.abort()
         elif self.opening is not None:
             self.opening.cancel()
@@ -167,8 +163,8 @@ class Listener:
         limits: Limits,
         refuse: Callable[[Refusal], web.StreamResponse],
     ) -> None:
-        host, self.port = cast(tuple[str, int], sock.getsockname()[:2])
-        self.url = f"{'https' if tls else 'http'}://{sockets.join_address(host, self.port)}"
+        self.port: int = sock.getsockname()[1]
+        self.url = f"{'https' if tls else 'http'}://{sockets.address_of(sock)}"
         self.tls = tls
         self.limits = limits
         self.refuse = refuse
@@ -214,6 +210,9 @@ class Listener:
         await self.manager.shutdown(1.0)
 
     def _sweep(self) -> None:
+        period = min(1.0, self.limits.head_time / 4, self.limits.idle_time / 4)
+        self._sweeper = self.loop.call_later(period, self._sweep)
+        self.loop.add_reader(self._socket.fileno(), self._accept)
         now = self.loop.time()
         for connection in [c for c, since in self.idle.items() if now - since > c.patience]:
             if connection.has_unsent():  # A slow reader; the kernel drops one that has stopped.
@@ -221,9 +220,6 @@ class Listener:
                 self.idle[connection] = now
             else:
                 connection.drop()
-        self.loop.add_reader(self._socket.fileno(), self._accept)
-        period = min(1.0, self.limits.head_time / 4, self.limits.idle_time / 4)
-        self._sweeper = self.loop.call_later(period, self._sweep)
 
     def _accept(self) -> None:
         for _ in range(16):
@@ -239,16 +235,21 @@ class Listener:
             # There are fewer requests than connections, so some connection is idle.
             if len(self.idle) + len(self.active) >= self.limits.connections:
                 next(iter(self.idle)).drop()
-            connection = Connection(self)
+            connection = Connection(self, sock)
             self.idle[connection] = self.loop.time()
-            task = connection.opening = self.loop.create_task(self._open(connection, sock))
+            task = connection.opening = self.loop.create_task(self._open(connection))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    async def _open(self, connection: Connection, sock: socket.socket) -> None:
+    async def _open(self, connection: Connection) -> None:
         try:
-            sockets.drop_when_stalled(sock, self.limits.stall_time)
-            await self.loop.connect_accepted_socket(lambda: connection, sock, ssl=self.tls)
+            sockets.drop_when_stalled(connection.sock, self.limits.stall_time)
+            await self.loop.connect_accepted_socket(
+                lambda: connection,
+                connection.sock,
+                ssl=self.tls,
+                ssl_shutdown_timeout=self.limits.stall_time if self.tls else None,
+            )
         except OSError:
             self.forget(connection)
         finally:

@@ -55,7 +55,8 @@ def prepare() -> None:
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     sys.excepthook = lambda *_: emit(ServerEvent.CRASHED)
-    sys.unraisablehook = threading.excepthook = lambda _: None
+    sys.unraisablehook = lambda _: None
+    threading.excepthook = lambda _: None
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":

@@ -94,19 +94,13 @@ class Body:
             piece = self._content.read_nowait()
         except (web.RequestPayloadError, HttpProcessingError):
             raise Refusal(400, "bad_request", "the body's framing is broken") from None
-        self.size += len(piece)
-        if self.size > self._limit:
-            raise self._too_large()
-        return piece
+        return self._count(piece)
 
     async def read(self) -> bytes:
         """All that has arrived, or nothing at the end."""
         while not (piece := self.read_nowait()) and not self.done:
             if piece := await self._wait():
-                self.size += len(piece)
-                if self.size > self._limit:
-                    raise self._too_large()
-                break
+                return self._count(piece)
         return piece
 
     async def read_all(self) -> bytes:
@@ -115,13 +109,14 @@ class Body:
             body += piece
         return bytes(body)
 
-    def __aiter__(self) -> "Body":
-        return self
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self.starting_with(b"")
 
-    async def __anext__(self) -> bytes:
-        if piece := await self.read():
-            return piece
-        raise StopAsyncIteration
+    async def starting_with(self, piece: bytes) -> AsyncIterator[bytes]:
+        """Yields a piece that was already read, and then the rest."""
+        while piece := piece or await self.read():
+            yield piece
+            piece = b""
 
     async def _wait(self) -> bytes:
         request = self._request
@@ -145,6 +140,12 @@ class Body:
         finally:
             self._lag += clock() - start
             connection.stop_waiting()
+
+    def _count(self, piece: bytes) -> bytes:
+        self.size += len(piece)
+        if self.size > self._limit:
+            raise self._too_large()
+        return piece
 
     def _too_large(self) -> Refusal:
         return Refusal(413, "too_large", f"the body is larger than {self._limit:,} bytes")

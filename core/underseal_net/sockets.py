@@ -19,7 +19,8 @@ def split_address(listen: str, what: str = "the listening address") -> tuple[str
     return match[1] or match[2], int(match[3])
 
 
-def join_address(host: str, port: int) -> str:
+def address_of(sock: socket.socket) -> str:
+    host, port = sock.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

@@ -30,7 +30,7 @@ def _piped(data: bytes) -> Iterator[str]:
     reader, writer = os.pipe()
     try:
         os.set_blocking(writer, False)
-        with open(writer, "wb", buffering=0) as pipe:
+        with os.fdopen(writer, "wb", buffering=0) as pipe:
             if pipe.write(data) != len(data):
                 raise ConfigError("the TLS certificate or key is too large")
         yield f"/dev/fd/{reader}"

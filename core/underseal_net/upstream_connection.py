@@ -43,6 +43,11 @@ class UpstreamError(NetworkError):
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def maybe_sent(self) -> bool:
+        """False only if the server cannot have seen the request."""
+        return self.failure == "connection_terminated" or self.failure.startswith("http_")
+
 
 class Response:
     """Has one reader at a time. What arrived before a cut is read before the cut is raised."""

@@ -1,0 +1,158 @@
+"""The relay's configuration, and the files that it names."""
+
+import re
+import ssl
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from underseal_core import urls
+from underseal_core.errors import ConfigError
+from underseal_core.schema import NodeName, Record
+from underseal_net import files, sockets
+from underseal_net.tls import tls_context
+
+MAX_WORKERS = 256
+MAX_RATE = 1_000_000
+
+
+class TlsFiles(Record):
+    certificate: str
+    key: str
+
+
+class RelayConfig(Record):
+    version: Literal[1]
+    nodes: dict[str, str]
+    listen: str = "127.0.0.1:8080"
+    workers: int = 1
+    rate: float = 200  # Requests a second from one address; 0 lifts the limit.
+    trusted_proxies: tuple[str, ...] = ()
+    metrics_listen: str | None = None
+    credential_file: str | None = None
+    gateway_ca_file: str | None = None
+    tls: TlsFiles | None = None
+
+    def __post_init__(self) -> None:
+        if not self.nodes:
+            raise ValueError('nodes is empty; add a line like NAME = "https://..." under [nodes]')
+        for name, url in self.nodes.items():
+            _check_node(name, url)
+        if not 1 <= self.workers <= MAX_WORKERS:
+            raise ValueError(f"workers must be from 1 to {MAX_WORKERS}")
+        if not 0 <= self.rate <= MAX_RATE:
+            raise ValueError(f"rate must be from 0 (no limit) to {MAX_RATE} requests a second")
+        for proxy in self.trusted_proxies:
+            _check_proxy(proxy)
+        if self.metrics_listen is not None:
+            sockets.split_address(self.metrics_listen, "metrics_listen")
+        if self.needs_proxy() and not self.trusted_proxies:
+            raise ValueError(
+                "listen is not a loopback address, so it needs TLS: in a configuration file, add a "
+                "[tls] table with certificate and key, or list the proxies that end TLS in "
+                "trusted_proxies"
+            )
+
+    def needs_proxy(self) -> bool:
+        """Whether plain HTTP could reach the relay from another machine."""
+        host = sockets.split_address(self.listen, "listen")[0]
+        return self.tls is None and not urls.is_loopback(host)
+
+
+def _check_node(name: str, url: str) -> None:
+    try:
+        msgspec.convert(name, NodeName)
+    except msgspec.ValidationError:
+        raise ValueError(
+            f"nodes: {name!a} cannot be a name; use up to 63 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit"
+        ) from None
+    urls.require_https(url, f"nodes.{name}")
+
+
+def _check_proxy(proxy: str) -> None:
+    try:
+        network = ip_network(proxy)
+    except ValueError:
+        raise ValueError(
+            f"trusted_proxies: {proxy!a} must be an address, or a network like 10.0.0.0/8"
+        ) from None
+    if not network.prefixlen:
+        raise ValueError(
+            f"trusted_proxies: {proxy} would let anyone claim any address; list only your proxies"
+        )
+
+
+class Settings(Record):
+    """A configuration with the contents of its files, so that every worker gets the same."""
+
+    config: RelayConfig
+    certificate_and_key: tuple[bytes, bytes] | None
+    gateway_ca: bytes | None
+    credential: str | None
+
+    def __repr__(self) -> str:
+        return "Settings(...)"
+
+    def server_tls(self) -> ssl.SSLContext | None:
+        return tls_context(*self.certificate_and_key) if self.certificate_and_key else None
+
+    def gateway_tls(self) -> ssl.SSLContext | None:
+        if self.gateway_ca is None:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        # Bundles name their authorities in comments, and `ssl` takes nothing but ASCII.
+        context.load_verify_locations(cadata=self.gateway_ca.decode("ascii", "ignore"))
+        return context
+
+    def can_replace(self, old: "Settings") -> bool:
+        """Sockets and workers are set up once, at the start."""
+        before, after = (
+            (config.listen, config.metrics_listen, config.workers, config.tls is None)
+            for config in (old.config, self.config)
+        )
+        return before == after
+
+
+def load(path: Path) -> Settings:
+    config = files.load_toml(path, RelayConfig)
+    try:
+        return resolve(config, path.parent)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def resolve(config: RelayConfig, directory: Path = Path()) -> Settings:
+    """Reads and checks the files that `config` names. Relative paths start at `directory`."""
+
+    def read(key: str, name: str) -> bytes:
+        try:
+            return files.read(directory / name)
+        except (ConfigError, ValueError) as error:
+            raise ConfigError(f"{key}: {error}") from None
+
+    pair = authorities = credential = None
+    if config.tls is not None:
+        pair = read("tls.certificate", config.tls.certificate), read("tls.key", config.tls.key)
+    if config.gateway_ca_file is not None:
+        authorities = read("gateway_ca_file", config.gateway_ca_file)
+    if config.credential_file is not None:
+        text = read("credential_file", config.credential_file).decode("utf-8-sig", "replace")
+        credential = text.strip()
+        if not re.fullmatch(r"[!-~]{1,1024}", credential):
+            raise ConfigError(
+                "credential_file: must hold one word of up to 1,024 ASCII characters, saved as "
+                "UTF-8; `openssl rand -hex 32` makes one"
+            )
+    settings = Settings(config, pair, authorities, credential)
+    try:
+        settings.server_tls()
+    except ConfigError as error:
+        raise ConfigError(f"tls: {error}") from None
+    try:
+        settings.gateway_tls()
+    except (ssl.SSLError, ValueError):
+        raise ConfigError("gateway_ca_file: must hold certificates in PEM form") from None
+    return settings

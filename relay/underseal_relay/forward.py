@@ -1,0 +1,196 @@
+"""Carrying one request to its node and the answer back (RFC 9458, section 6.2).
+
+No field crosses the relay. Each side gets fields chosen from the fixed tables below.
+"""
+
+import asyncio
+import math
+import ssl
+import time
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from underseal_core import ohttp_media as media
+from underseal_core.errors import Refusal
+from underseal_net import server, upstream
+from underseal_relay import addresses
+from underseal_relay.config import Settings
+from underseal_relay.metrics import IN_FLIGHT, Outcome
+from underseal_relay.rate import RateTable
+
+MAX_BODY = 40 << 20
+
+_INCREMENTAL = ("Incremental", "?1")
+_PRIVATE = {"Cache-Control": "private, no-store"}
+
+_FOR_KEYS = (("Accept", media.KEYS),)
+_TO_GATEWAY = {
+    media.REQUEST: (("Content-Type", media.REQUEST),),
+    media.CHUNKED_REQUEST: (("Content-Type", media.CHUNKED_REQUEST), _INCREMENTAL),
+}
+_TO_CLIENT = {
+    ("GET", media.KEYS): {"Content-Type": media.KEYS, **_PRIVATE},
+    ("POST", media.RESPONSE): {"Content-Type": media.RESPONSE, **_PRIVATE},
+    ("POST", media.CHUNKED_RESPONSE): {
+        "Content-Type": media.CHUNKED_RESPONSE,
+        **_PRIVATE,
+        "Incremental": "?1",
+    },
+}
+_PROBLEM_TO_CLIENT = {"Content-Type": media.PROBLEM, **_PRIVATE}
+
+# The error types of RFC 9209 for the relay's own refusals; the rest are `http_request_error`.
+_PROXY_ERRORS = {
+    Outcome.UNKNOWN_NODE: "destination_not_found",
+    Outcome.UNTRUSTED_PROXY: "http_request_denied",
+    Outcome.OVERLOADED: "connection_limit_reached",
+    Outcome.INTERNAL_ERROR: "proxy_internal_error",
+}
+_LOOPBACK = ("127.0.0.0/8", "::1")
+
+
+class Node:
+    def __init__(self, url: str, tls: ssl.SSLContext | None) -> None:
+        self.pool = upstream.Pool(url, tls=tls)
+        self.target = urlsplit(url).path or "/"
+
+
+class Forwarder:
+    def __init__(self, settings: Settings, rates: RateTable, counts: "memoryview[int]") -> None:
+        self._rates = rates
+        self._counts = counts
+        self._nodes: dict[str, Node] = {}
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """Requests under way keep the connections that they have."""
+        config, tls = settings.config, settings.gateway_tls()
+        nodes = {f"/{name}": Node(url, tls) for name, url in config.nodes.items()}
+        self.close()
+        self._nodes = nodes
+        self._rate = config.rate
+        proxies = config.trusted_proxies
+        self._proxies = addresses.Proxies(proxies) if proxies else None
+        self._peers = addresses.Proxies((*proxies, *_LOOPBACK)) if config.needs_proxy() else None
+        credential = settings.credential
+        self._credential = (("Authorization", f"Bearer {credential}"),) if credential else ()
+
+    def close(self) -> None:
+        for node in self._nodes.values():
+            node.pool.close()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if self._rate or self._peers is not None:
+            self._admit(request)
+        node = self._nodes.get(request.raw_path)
+        if node is None:
+            raise Refusal(404, "unknown_node", "the relay has no node of this name")
+        counts = self._counts
+        counts[IN_FLIGHT] += 1
+        try:
+            with await self._ask(node, request) as answer:
+                return await self._reply(request, answer)
+        except upstream.UpstreamError as error:
+            return self._gateway_failed(error)
+        except (asyncio.CancelledError, ConnectionError):
+            counts[Outcome.CLIENT_LEFT] += 1
+            raise asyncio.CancelledError from None
+        finally:
+            counts[IN_FLIGHT] -= 1
+
+    def _admit(self, request: web.BaseRequest) -> None:
+        address = addresses.pack(request.remote or "") or b""
+        if self._peers is not None and address not in self._peers:
+            raise Refusal(403, "untrusted_proxy", "plain HTTP is taken from trusted proxies only")
+        if not self._rate:
+            return
+        if self._proxies is not None:
+            address = self._proxies.client(address, request.headers.getall("X-Forwarded-For", ()))
+        if not self._rates.admit(addresses.subscriber(address), self._rate, time.monotonic()):
+            raise Refusal(429, "rate_limited", "too many requests from this address")
+
+    async def _ask(self, node: Node, request: web.BaseRequest) -> upstream.Response:
+        if request.method == "GET":
+            return await node.pool.request("GET", node.target, _FOR_KEYS + self._credential)
+        if request.method != "POST":
+            raise Refusal(405, "bad_method", "a node takes POST, or GET for its keys")
+        fields = _TO_GATEWAY.get(_media_type(request.headers.get("Content-Type", "")))
+        if fields is None:
+            message = f"the content type must be {media.REQUEST} or {media.CHUNKED_REQUEST}"
+            raise Refusal(415, "bad_media_type", message)
+        body = server.Body(request, MAX_BODY)
+        # A head alone does not cost the gateway a connection.
+        first = await body.read()
+        if not first:
+            raise Refusal(400, "bad_request", "the body is empty")
+        length = request.content_length
+        content = first if len(first) == length else body.starting_with(first)
+        fields += self._credential
+        return await node.pool.request("POST", node.target, fields, content, length=length)
+
+    async def _reply(
+        self, request: web.BaseRequest, answer: upstream.Response
+    ) -> web.StreamResponse:
+        status, kind = answer.status, _media_type(answer.headers.get("content-type", ""))
+        if status == 200 and (headers := _TO_CLIENT.get((request.method, kind))):
+            outcome = Outcome.RELAYED
+        elif status >= 400 and kind == media.PROBLEM:
+            outcome, headers = Outcome.GATEWAY_REFUSED, _PROBLEM_TO_CLIENT
+        else:
+            return self._not_oblivious(status)
+
+        piece = answer.read_nowait()
+        if answer.done:
+            self._counts[outcome] += 1
+            return web.Response(status=status, headers=headers, body=piece)
+        response = web.StreamResponse(status=status, headers=headers)
+        if length := answer.headers.get("content-length"):
+            response.content_length = int(length)
+        writer = await response.prepare(request)
+        assert writer is not None
+        try:
+            piece = piece or await answer.read()
+            while not answer.done:
+                await writer.write(piece)
+                piece = await answer.read()
+        except (upstream.UpstreamError, Refusal):
+            outcome = Outcome.CUT
+            server.abort(request)
+        else:
+            await response.write_eof(piece)
+        self._counts[outcome] += 1
+        return response
+
+    def _not_oblivious(self, status: int) -> web.Response:
+        """The body is withheld: it could be a page that runs under the relay's name."""
+        message = f"the gateway answered {status} with something other than Oblivious HTTP"
+        detail = f"received-status={status}"
+        if status >= 400:  # Other gateways report a stale key by status alone.
+            return self._problem(Refusal(status, "gateway_refused", message), detail)
+        detail = f"error=http_protocol_error; {detail}"
+        return self._problem(Refusal(502, "bad_gateway", message), detail)
+
+    def _gateway_failed(self, error: upstream.UpstreamError) -> web.Response:
+        status = 504 if error.failure == "connection_timeout" else 502
+        code = "bad_gateway" if error.maybe_sent else "gateway_unreachable"
+        refusal = Refusal(status, code, f"no answer from the gateway: {error}")
+        return self._problem(refusal, f"error={error.failure}")
+
+    def refuse(self, refusal: Refusal) -> web.Response:
+        outcome = Outcome[refusal.code.upper()]
+        error = _PROXY_ERRORS.get(outcome, "http_request_error")
+        response = self._problem(refusal, f"error={error}")
+        if outcome is Outcome.BAD_METHOD:
+            response.headers["Allow"] = "GET, POST"
+        elif outcome is Outcome.RATE_LIMITED:
+            response.headers["Retry-After"] = str(math.ceil(1 / self._rate))
+        return response
+
+    def _problem(self, refusal: Refusal, proxy_status: str) -> web.Response:
+        self._counts[Outcome[refusal.code.upper()]] += 1
+        return server.problem(refusal, {"Proxy-Status": f"underseal-relay; {proxy_status}"})
+
+
+def _media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].rstrip().lower()

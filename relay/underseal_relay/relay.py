@@ -1,0 +1,124 @@
+"""A relay in one process: a library's, the command's only one, or one worker of several."""
+
+import asyncio
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from enum import StrEnum
+
+from underseal_core.errors import ConfigError
+from underseal_net import events, server
+from underseal_relay.config import RelayConfig, Settings, resolve
+from underseal_relay.forward import Forwarder
+from underseal_relay.metrics import RELOAD_FAILED, SERVING, Metrics
+from underseal_relay.rate import RateTable
+
+
+class Event(StrEnum):
+    RELOADED = "reloaded"
+    RELOAD_FAILED = "reload_failed"
+    RELOAD_NEEDS_RESTART = "reload_needs_restart"
+    WORKER_DIED = "worker_died"
+    DRAINING = "draining"
+    STOPPED = "stopped"
+
+
+class Worker:
+    def __init__(self, listener: server.Listener, forwarder: Forwarder) -> None:
+        self.listener = listener
+        self._forwarder = forwarder
+
+    def configure(self, settings: Settings) -> None:
+        self.listener.tls = settings.server_tls()
+        self._forwarder.configure(settings)
+
+
+@asynccontextmanager
+async def running(config: RelayConfig) -> AsyncIterator[server.Listener]:
+    """Serves in the running loop, whatever `config.workers` says, and handles no signals."""
+    async with _alone(resolve(config), Metrics(1)) as (worker, _):
+        yield worker.listener
+
+
+async def main(settings: Settings, load: Callable[[], Settings]) -> None:
+    """Serves until SIGTERM, and calls `load` on each SIGHUP."""
+    metrics = Metrics(1)
+    stop = asyncio.create_task(server.terminated())
+    await asyncio.sleep(0)  # The signals are caught before anyone hears that we are ready.
+    async with _alone(settings, metrics) as (worker, metrics_url):
+
+        def reload() -> None:
+            if fresh := reloaded(settings, load, metrics):
+                worker.configure(fresh)
+                events.emit(Event.RELOADED)
+
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
+        announce(worker.listener.url, metrics_url)
+        await stop
+        events.emit(Event.DRAINING)
+    events.emit(Event.STOPPED)
+
+
+def reloaded(old: Settings, load: Callable[[], Settings], metrics: Metrics) -> Settings | None:
+    """The new settings, if they are good and can take the place of the old."""
+    metrics.rows[0][RELOAD_FAILED] = 1
+    try:
+        fresh = load()
+    except ConfigError:
+        events.emit(Event.RELOAD_FAILED)
+        return None
+    if not fresh.can_replace(old):
+        events.emit(Event.RELOAD_NEEDS_RESTART)
+        return None
+    metrics.rows[0][RELOAD_FAILED] = 0
+    return fresh
+
+
+def announce(url: str, metrics_url: str | None) -> None:
+    print(f"relay at {url}" + (f", metrics at {metrics_url}" if metrics_url else ""), flush=True)
+
+
+@asynccontextmanager
+async def working(
+    settings: Settings, listen: str | socket.socket, rates: RateTable, counts: "memoryview[int]"
+) -> AsyncIterator[Worker]:
+    forwarder = Forwarder(settings, rates, counts)
+    rates.rotate(time.monotonic())
+    rotation = asyncio.create_task(_keep_rotating(rates))
+    try:
+        tls = settings.server_tls()
+        async with server.serve(forwarder.handle, listen, tls, refuse=forwarder.refuse) as listener:
+            counts[SERVING] = 1
+            try:
+                yield Worker(listener, forwarder)
+            finally:
+                counts[SERVING] = 0
+    finally:
+        rotation.cancel()
+        forwarder.close()
+
+
+@asynccontextmanager
+async def reporting(metrics: Metrics, listen: str | socket.socket) -> AsyncIterator[str]:
+    async with server.serve(metrics.handle, listen, max_connections=32, drain_time=1) as listener:
+        yield listener.url
+
+
+@asynccontextmanager
+async def _alone(settings: Settings, metrics: Metrics) -> AsyncIterator[tuple[Worker, str | None]]:
+    config = settings.config
+    async with AsyncExitStack() as stack:
+        url = None
+        if config.metrics_listen is not None:
+            url = await stack.enter_async_context(reporting(metrics, config.metrics_listen))
+        async with working(settings, config.listen, RateTable(), metrics.rows[0]) as worker:
+            yield worker, url
+
+
+async def _keep_rotating(rates: RateTable) -> None:
+    """On a timer, so that a relay that falls quiet forgets its last clients too."""
+    while True:
+        await asyncio.sleep(1)
+        rates.rotate(time.monotonic())
