@@ -1,0 +1,1 @@
+"""A local endpoint that gives any OpenAI, Anthropic or Ollama client the sealed path."""

@@ -1,0 +1,161 @@
+"""A small HTTP/1.1 server on h11, since a plain install has no other."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
+
+import h11
+
+from underseal_core import minimal
+from underseal_core.errors import Refusal
+
+_PIECE = 1 << 18
+_MAX_HEAD = 64 << 10  # Browsers send every localhost app's cookies, whatever its port.
+_IDLE_TIME = 300.0
+_LINGER_TIME = 5.0
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+
+Headers = Sequence[tuple[str, str]]
+
+
+class Exchange:
+    """One connection, and the request that is now on it.
+
+    A handler that returns before `end` cuts its answer: the connection closes without a last chunk.
+    """
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=_MAX_HEAD)
+        self._received = asyncio.Event()
+        self.method = self.target = ""
+        self.headers: dict[str, str] = {}
+
+    @property
+    def path(self) -> str:
+        return self.target.partition("?")[0]
+
+    async def read(self) -> bytes:
+        """The request's body. From then on, a hang-up cancels the handler."""
+        limit = minimal.MAX_REQUEST_BYTES
+        too_large = Refusal(413, "too_large", f"the request is over {limit >> 20} MiB")
+        if int(self.headers.get("content-length", 0)) > limit:
+            raise too_large
+        if self._http.they_are_waiting_for_100_continue:
+            await self._send(h11.InformationalResponse(status_code=100, headers=[]))
+        body = bytearray()
+        while isinstance(event := await self._next(), h11.Data):
+            body += event.data
+            if len(body) > limit:
+                raise too_large
+        self._received.set()
+        return bytes(body)
+
+    async def start(self, status: int, headers: Headers) -> None:
+        fields = [*headers, ("cache-control", "no-store"), ("x-content-type-options", "nosniff")]
+        if not self._received.is_set():
+            fields.append(("connection", "close"))
+        reason = _PHRASES.get(status, "")
+        await self._send(h11.Response(status_code=status, reason=reason, headers=fields))
+
+    async def write(self, data: bytes) -> None:
+        if data and self.method != "HEAD":
+            await self._send(h11.Data(data=data))
+
+    async def end(self) -> None:
+        await self._send(h11.EndOfMessage())
+
+    async def answer(self, status: int, headers: Headers, body: bytes) -> None:
+        await self.start(status, [*headers, ("content-length", str(len(body)))])
+        await self.write(body)
+        await self.end()
+
+    async def refuse(self, refusal: Refusal) -> None:
+        headers = [("content-type", "application/json"), ("x-should-retry", "false")]
+        await self.answer(refusal.status, headers, minimal.error_body(self.path, refusal))
+
+    async def run(self, handler: "Handler") -> None:
+        try:
+            while await self._one(handler):
+                self._http.start_next_cycle()
+        except h11.RemoteProtocolError as error:
+            if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+                await self.refuse(Refusal(error.error_status_hint, "bad_request", "malformed HTTP"))
+        # Closing on unread bytes resets the connection, and the app would lose a refusal.
+        self._writer.write_eof()
+        async with asyncio.timeout(_LINGER_TIME):
+            while await self._reader.read(_PIECE):
+                pass
+
+    async def _one(self, handler: "Handler") -> bool:
+        """Returns whether the connection can take another request."""
+        self._received.clear()
+        self.method = self.target = ""
+        request = await self._next()
+        if not isinstance(request, h11.Request):
+            return False
+        self.method, self.target = request.method.decode(), request.target.decode()
+        self.headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+        tasks = asyncio.ensure_future(handler(self)), asyncio.create_task(self._hang_up())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        if not tasks[0].cancelled():
+            tasks[0].result()
+        return self._http.our_state is self._http.their_state is h11.DONE
+
+    async def _hang_up(self) -> None:
+        await self._received.wait()
+        ahead = 0
+        while ahead <= minimal.MAX_REQUEST_BYTES and (data := await self._reader.read(_PIECE)):
+            self._http.receive_data(data)  # The next request, sent early.
+            ahead += len(data)
+
+    async def _next(self) -> object:
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            async with asyncio.timeout(_IDLE_TIME):
+                self._http.receive_data(await self._reader.read(_PIECE))
+        return event
+
+    async def _send(self, event: h11.Event) -> None:
+        self._writer.write(self._http.send(event) or b"")
+        await self._writer.drain()
+
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+
+@asynccontextmanager
+async def serve(sock: socket.socket, handler: Handler) -> AsyncIterator[None]:
+    """Serves a listening socket. Leaving cuts the answers in progress."""
+    connections: set[asyncio.Task[None]] = set()
+
+    async def connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            with suppress(OSError):  # Timeouts too.
+                # Without this, a token can wait 40 ms for the one before it to be acknowledged.
+                peer = writer.get_extra_info("socket")
+                peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                await Exchange(reader, writer).run(handler)
+        finally:
+            writer.close()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(connection(reader, writer))
+        connections.add(task)
+        task.add_done_callback(connections.discard)
+
+    listener = await asyncio.start_server(accept, sock=sock, limit=_PIECE, backlog=1024)
+    try:
+        yield
+    finally:
+        listener.close()
+        for task in connections:
+            task.cancel()
+        await asyncio.gather(*connections, return_exceptions=True)
