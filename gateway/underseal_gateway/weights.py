@@ -135,7 +135,7 @@ def _contents(directory: Path) -> list[Path]:
 
 def _refuse_others(directory: Path, paths: Iterable[str]) -> None:
     """A server would load an adapter, a template or a second model that lay beside the weights."""
-    allowed = {directory / part for path in paths for part in (path, *Path(path).parents)}
+    allowed = {directory / part for path in paths for part in (Path(path), *Path(path).parents)}
     for path in _contents(directory):
         if path not in allowed:
             raise StateError(f"{str(path)!a} is no part of the weights; start with an empty folder")

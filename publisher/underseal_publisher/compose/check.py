@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import Any
+from urllib.parse import urlsplit
 
 from underseal_core.errors import ConfigError
-from underseal_core.gateway_config import UNMEASURED, GatewayConfig, ModelConfig
+from underseal_core.gateway_config import ENV_CONFIG, UNMEASURED, GatewayConfig, ModelConfig
 from underseal_core.schema import from_toml
 from underseal_core.urls import require_https
 from underseal_publisher.compose import layout, reasons
@@ -19,7 +20,7 @@ from underseal_publisher.compose.servers import PROFILES
 Problems = Iterator[tuple[Place, str]]
 
 _GATEWAY = ("services", "gateway")
-CONFIG = (*_GATEWAY, "environment", layout.ENV_CONFIG)
+CONFIG = (*_GATEWAY, "environment", ENV_CONFIG)
 _IMAGE = re.compile(r"[a-z0-9][A-Za-z0-9._:/-]{0,254}@sha256:[0-9a-f]{64}")
 _MAX_PROBLEMS = 20
 
@@ -81,6 +82,10 @@ def _plan(document: Document) -> Plan:
         raise document.refusal(CONFIG, f'listen must be "{layout.LISTEN}"')
     if config.tokens and config.tokens.sqlite not in (None, layout.SPENT_STORE):
         raise document.refusal(CONFIG, f'tokens.sqlite must be "{layout.SPENT_STORE}"')
+    for model in config.models:
+        if model.remote and urlsplit(model.api_url).path not in ("", "/"):
+            reason = f"api_url of model {model.name} must have no path, not even /v1"
+            raise document.refusal(CONFIG, reason)
     models = layout.local_models(config)
     if len(models) > layout.MAX_LOCAL_MODELS:
         raise document.refusal(CONFIG, f"at most {layout.MAX_LOCAL_MODELS} models may be local")

@@ -1,19 +1,49 @@
 """Writes a node's compose file."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import tomli_w
 
-from underseal_core.gateway_config import GatewayConfig
+from underseal_core.attestation.types import Policy
+from underseal_core.gateway_config import (
+    GatewayConfig,
+    HardwareConfig,
+    LogConfig,
+    ModelConfig,
+    TokenConfig,
+)
 from underseal_publisher.compose import document
-from underseal_publisher.compose.layout import LocalServer, Plan, layout
+from underseal_publisher.compose.layout import LISTEN, LocalServer, Plan, layout
+
+Provider = Literal["tdx-guest", "configfs-tsm", "sev-guest"]
+Platform = Literal["scrt-tdx", "gcp-tdx", "sev-snp"]
+PROVIDERS: dict[Platform, Provider] = {
+    "scrt-tdx": "tdx-guest",
+    "gcp-tdx": "configfs-tsm",
+    "sev-snp": "sev-guest",
+}
+ATTEST_URL = "https://172.17.0.1:29343"  # The VM itself, as its containers see it.
 
 _HEADER = """\
 # An Underseal node, written by `underseal-publisher compose`.
 # SecretVM measures these bytes: deploy the very file that was released.
 """
+
+
+def node_config(
+    provider: Provider,
+    gpu: bool,
+    log: LogConfig,
+    models: Sequence[ModelConfig],
+    policy: Policy,
+    tokens: TokenConfig | None = None,
+) -> GatewayConfig:
+    # On TDX the attest server also tells the dstack app id, which SEV-SNP does not measure.
+    attest_url = ATTEST_URL if gpu or provider != "sev-guest" else None
+    hardware = HardwareConfig(provider, attest_url, gpu)
+    return GatewayConfig(1, LISTEN, hardware, log, tuple(models), policy, tokens)
 
 
 def generate(

@@ -12,7 +12,6 @@ from underseal_core import gateway_config as names
 from underseal_core.gateway_config import GatewayConfig, ModelConfig
 from underseal_publisher.compose.servers import PORT, PROFILES, WEIGHTS
 
-ENV_CONFIG = "UNDERSEAL_CONFIG"
 GATEWAY_PORT = 8443
 LISTEN = f"0.0.0.0:{GATEWAY_PORT}"
 SPENT_STORE = "/var/lib/underseal/spent.sqlite"
@@ -52,7 +51,7 @@ def _address(number: int, host: int) -> str:
 
 def _volume(model: ModelConfig, number: int) -> str:
     """New weights get a new volume, since the fetch step refuses to find other files in it."""
-    return f"weights-{number}-{model.weights_sha256[:16]}"
+    return f"weights-{number}-{model.weights_sha256}"
 
 
 def layout(plan: Plan) -> dict[str, Any]:
@@ -109,7 +108,9 @@ def _gateway(plan: Plan) -> dict[str, Any]:
     if config.tokens and not config.tokens.sqlite:
         unmeasured.append(names.ENV_SPENT_STORE)
     # Compose cannot put an inline `configs` entry into a container whose root is read-only.
-    environment = {name: f"${{{name}}}" for name in unmeasured} | {ENV_CONFIG: plan.config_text}
+    environment = {name: f"${{{name}}}" for name in unmeasured} | {
+        names.ENV_CONFIG: plan.config_text
+    }
     return service | {
         "ports": [f"{plan.port}:{GATEWAY_PORT}"],
         "networks": {"outside": {}},

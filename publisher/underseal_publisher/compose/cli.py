@@ -1,0 +1,130 @@
+"""The `compose` and `check-compose` commands."""
+
+import hashlib
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from underseal_core.attestation import registry as registries
+from underseal_core.errors import ConfigError
+from underseal_core.gateway_config import LogConfig, ModelConfig, TokenConfig
+from underseal_core.manifest import Backend, Server
+from underseal_core.service import Service
+from underseal_core.tlog import policy
+from underseal_net.files import load_toml, read
+from underseal_publisher.compose import layout, rows
+from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.digests import weights_digest
+from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
+from underseal_publisher.compose.layout import LocalServer
+from underseal_publisher.compose.servers import PROFILES
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+def compose(
+    platform: Annotated[Platform, typer.Option(help="Where the SecretVM runs.")],
+    server: Annotated[Server, typer.Option(help="The model server.")],
+    model: Annotated[str, _option("NAME", "The name that apps ask for.")],
+    gateway_image: Annotated[str, _option("IMAGE", "As name@sha256:digest.")],
+    service: Annotated[Path, _option("FILE", "The service file, for log key and hardware policy.")],
+    log_url: Annotated[str, _option("URL", "Where the gateway fetches the log.")],
+    weights: Annotated[
+        Path | None, _option("PATH", "A copy to take the digest of: GGUF, folder or manifest.")
+    ] = None,
+    weights_sha256: Annotated[str | None, _option("HEX", "Instead of --weights.")] = None,
+    weights_url: Annotated[str | None, _option("URL", "Where the node fetches them.")] = None,
+    server_image: Annotated[str | None, _option("IMAGE", "As name@sha256:digest.")] = None,
+    tune: Annotated[
+        list[str] | None,
+        _option("NAME[=VALUE]", "A server option, like ctx-size=8192. Repeatable."),
+    ] = None,
+    gpu: Annotated[
+        bool | None, typer.Option(help="The model runs on GPUs. Default: only a remote one does.")
+    ] = None,
+    tokens: Annotated[
+        Literal["sqlite", "valkey"] | None, typer.Option(help="Require tokens, with this store.")
+    ] = None,
+    keep_models: Annotated[
+        Path | None, _option("FILE", "Also serve the models of this compose file.")
+    ] = None,
+    backend_url: Annotated[str | None, _option("URL", "The model is on this SecretVM.")] = None,
+    backend_compose: Annotated[Path | None, _option("FILE", "The backend's compose file.")] = None,
+    backend_registry: Annotated[Path | None, _option("FILE", "Its SecretVM registry.")] = None,
+    backend_platform: Annotated[Platform | None, typer.Option(help="Default: --platform.")] = None,
+    backend_version: Annotated[
+        list[str] | None, _option("VERSION", "Of its SecretVM image. Default: the newest.")
+    ] = None,
+) -> None:
+    """Print the compose file of a node that serves a model."""
+    trust = load_toml(service, Service)
+    logs = policy.parse(trust.log.policy).logs
+    if len(logs) != 1:
+        raise ConfigError(f"{service}: the policy must name one log, the one that nodes follow")
+    if weights is not None and weights_sha256 is None:
+        digest, listing = weights_digest(server, weights)
+    elif weights is None and weights_sha256 is not None and (server != "vllm" or backend_url):
+        digest, listing = weights_sha256.lower().removeprefix("sha256:"), None
+    else:
+        raise ConfigError("give --weights or --weights-sha256; a local vLLM needs --weights")
+
+    kept = plan_of(read(keep_models), str(keep_models)) if keep_models else None
+    models, servers = (list(kept.config.models), list(kept.servers)) if kept else ([], [])
+    node_gpu = bool(kept and kept.config.hardware.gpu)
+    local = (server_image, weights_url, tune)
+    remote = (backend_url, backend_compose, backend_registry, backend_platform, backend_version)
+    try:
+        if server_image and weights_url and not any(remote):
+            servers.append(LocalServer(server_image, weights_url, listing, _tuning(server, tune)))
+            models.append(ModelConfig(model, layout.api_url(len(servers)), digest, server))
+            node_gpu |= bool(gpu)
+        elif backend_url and backend_compose and backend_registry and not any(local):
+            provider, backend_gpu = PROVIDERS[backend_platform or platform], gpu is not False
+            if provider == "sev-guest" and not trust.hardware.snp_floor:
+                raise ConfigError(f"{service}: a backend on SEV-SNP needs hardware.snp_floor")
+            known = registries.parse(read(backend_registry), str(backend_registry))
+            images = rows.select(known, provider, backend_gpu, backend_version or ())
+            backend = Backend(
+                hashlib.sha256(read(backend_compose)).hexdigest(), images, backend_gpu
+            )
+            models.append(ModelConfig(model, backend_url, digest, server, ("tee",), (), backend))
+        else:
+            raise ConfigError(
+                "give --server-image and --weights-url for a model on the node, or else "
+                "--backend-url, --backend-compose and --backend-registry; do not mix the two"
+            )
+        log = LogConfig(log_url, logs[0].key.vkey)
+        store = TokenConfig(layout.SPENT_STORE if tokens == "sqlite" else None) if tokens else None
+        config = node_config(PROVIDERS[platform], node_gpu, log, models, trust.hardware, store)
+    except ValueError as error:
+        raise ConfigError(f"the gateway's configuration: {error}") from None
+    data = generate(gateway_image, config, servers)
+    plan_of(data, "the new file")
+    sys.stdout.buffer.write(data)
+
+
+def check_compose(file: Path) -> None:
+    """Check a compose file as `release` would, and print its digest."""
+    data = read(file)
+    plan_of(data, str(file))
+    print(hashlib.sha256(data).hexdigest())
+
+
+def _tuning(server: Server, settings: list[str] | None) -> dict[str, str | None]:
+    profile, tuning = PROFILES[server], {}
+    options = {option.removeprefix("--"): option for option in profile.tuning}
+    for setting in settings or ():
+        name, equals, text = setting.removeprefix("--").partition("=")
+        if name not in options:
+            raise ConfigError(f"--tune {name!a}: {server} may be given only {', '.join(options)}")
+        value = text if equals else None
+        if not profile.allows(options[name], value):
+            pattern = profile.tuning[options[name]]
+            wanted = f"a value that matches {pattern}" if pattern else "no value"
+            raise ConfigError(f"--tune {name} takes {wanted}")
+        tuning[options[name]] = value
+    return tuning
