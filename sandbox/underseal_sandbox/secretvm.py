@@ -22,7 +22,7 @@ from cryptography.hazmat.primitives.serialization import (
 )
 
 from underseal_core.errors import NetworkError, Refusal
-from underseal_core.limits import MAX_SEALED_REQUEST
+from underseal_core.protocol import MAX_SEALED_REQUEST
 from underseal_core.schema import to_json
 from underseal_net import server
 from underseal_net.attest_server import Binding

@@ -86,8 +86,10 @@ class Backends:
             await asyncio.Future()  # Also with no remote backend, this never returns.
 
     def close(self) -> None:
-        for backend in (*self._local.values(), *self._remote.values()):
-            backend.close()
+        for local in self._local.values():
+            local.close()
+        for remote in self._remote.values():
+            remote.close()
 
     def models(self) -> tuple[str, ...]:
         stapled = self.evidence()
