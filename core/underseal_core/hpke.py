@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM, ChaCha20Poly1305
 from pyhpke import AEADId, CipherSuite, KDFId, KEMId, KEMInterface, KEMKey, KEMKeyInterface
 
-from underseal_core import xwing
+from underseal_core import dhkem, xwing
 from underseal_core.errors import FormatError
 
 P256 = 0x0010
@@ -39,21 +39,29 @@ class Kem(NamedTuple):
     public_bytes: Callable[[KEMKeyInterface], bytes]  # Of a private key.
 
 
-def _stock(kem_id: int, kdf_id: int = HKDF_SHA256, aead_id: int = AES_128_GCM) -> CipherSuite:
-    return CipherSuite.new(KEMId(kem_id), KDFId(kdf_id), AEADId(aead_id))
+class Suite(NamedTuple):
+    hpke: CipherSuite
+    # The same KDF and AEAD for use outside HPKE, as in a response.
+    hash: hashes.HashAlgorithm
+    aead: type[AESGCM | ChaCha20Poly1305]
+    key_size: int
 
 
-def _dh_public_bytes(private_key: KEMKeyInterface) -> bytes:
-    key: X25519PrivateKey | ec.EllipticCurvePrivateKey = private_key.raw
-    return KEMKey.from_pyca_cryptography_key(key.public_key()).to_public_bytes()
+def _stock(kdf_id: int, aead_id: int) -> CipherSuite:
+    """pyhpke hands out its KEM, KDF and AEAD objects only as parts of a suite."""
+    return CipherSuite.new(KEMId(P256), KDFId(kdf_id), AEADId(aead_id))
+
+
+def _p256_public_bytes(private_key: KEMKeyInterface) -> bytes:
+    return KEMKey.from_pyca_cryptography_key(private_key.raw.public_key()).to_public_bytes()
 
 
 KEMS = {
-    P256: Kem(_stock(P256).kem, 65, 65, _dh_public_bytes),
-    X25519: Kem(_stock(X25519).kem, 32, 32, _dh_public_bytes),
+    P256: Kem(_stock(HKDF_SHA256, AES_128_GCM).kem, 65, 65, _p256_public_bytes),
+    X25519: Kem(dhkem.X25519Kem(), 32, 32, dhkem.public_bytes),
     XWING: Kem(xwing.XWing(), 1216, 1120, xwing.public_bytes),
 }
-KDFS = (HKDF_SHA256, HKDF_SHA384, HKDF_SHA512)
+KDFS = {HKDF_SHA256: hashes.SHA256(), HKDF_SHA384: hashes.SHA384(), HKDF_SHA512: hashes.SHA512()}
 AEADS: dict[int, type[AESGCM | ChaCha20Poly1305]] = {
     AES_128_GCM: AESGCM,
     AES_256_GCM: AESGCM,
@@ -62,10 +70,11 @@ AEADS: dict[int, type[AESGCM | ChaCha20Poly1305]] = {
 
 
 @functools.cache
-def suite(kem_id: int, kdf_id: int, aead_id: int) -> CipherSuite:
+def suite(kem_id: int, kdf_id: int, aead_id: int) -> Suite:
     """The identifiers must come from the tables above."""
-    symmetric = _stock(X25519, kdf_id, aead_id)
-    return CipherSuite(KEMS[kem_id].algorithm, symmetric.kdf, symmetric.aead)
+    stock = _stock(kdf_id, aead_id)
+    hpke = CipherSuite(KEMS[kem_id].algorithm, stock.kdf, stock.aead)
+    return Suite(hpke, KDFS[kdf_id], AEADS[aead_id], stock.aead.key_size)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,7 +12,8 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pyhpke import CipherSuite, ContextInterface
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF, HKDFExpand
+from pyhpke import ContextInterface
 
 from underseal_core import hpke
 from underseal_core.errors import DecryptionError, FormatError, WrongKey
@@ -29,25 +30,25 @@ _RESPONSE_LABEL = {False: b"message/bhttp response", True: b"message/bhttp chunk
 class _Exchange(NamedTuple):
     """What a request leaves behind for its response."""
 
-    suite: CipherSuite
+    suite: hpke.Suite
     context: ContextInterface
     enc: bytes
     chunked: bool
 
     @property
     def secret_size(self) -> int:
-        return max(self.suite.aead.key_size, hpke.NONCE_SIZE)
+        return max(self.suite.key_size, hpke.NONCE_SIZE)
 
 
 class _ResponseKey:
     """RFC 9458, section 4.4. Chunk i uses the nonce XOR i, so a whole message is chunk 0."""
 
     def __init__(self, exchange: _Exchange, response_nonce: bytes) -> None:
-        kdf, aead = exchange.suite.kdf, exchange.suite.aead
+        suite = exchange.suite
         secret = exchange.context.export(_RESPONSE_LABEL[exchange.chunked], len(response_nonce))
-        prk = kdf.extract(exchange.enc + response_nonce, secret)
-        self._aead = hpke.AEADS[aead.id.value](kdf.expand(prk, b"key", aead.key_size))
-        self._nonce = int.from_bytes(kdf.expand(prk, b"nonce", hpke.NONCE_SIZE))
+        prk = HKDF.extract(suite.hash, exchange.enc + response_nonce, secret)
+        self._aead = suite.aead(HKDFExpand(suite.hash, suite.key_size, b"key").derive(prk))
+        self._nonce = int.from_bytes(HKDFExpand(suite.hash, hpke.NONCE_SIZE, b"nonce").derive(prk))
         self._counter = 0
 
     def seal(self, plaintext: bytes, aad: bytes) -> bytes:
@@ -70,8 +71,9 @@ class ClientRequest(Sealer):
         header = _HEADER.pack(config.key_id, *algorithms)
         suite = hpke.suite(*algorithms)
         public_key = hpke.public_key(config.kem_id, config.public_key)
+        info = _REQUEST_LABEL[chunked] + header
         try:
-            enc, context = suite.create_sender_context(public_key, _REQUEST_LABEL[chunked] + header)
+            enc, context = suite.hpke.create_sender_context(public_key, info)
         except ValueError:
             raise FormatError("the gateway's public key has low order") from None
         super().__init__(header + enc, context.seal, chunked=chunked)
@@ -127,7 +129,7 @@ class ServerRequest(Opener):
         suite = hpke.suite(kem_id, kdf_id, aead_id)
         info = _REQUEST_LABEL[self._chunked] + data[: _HEADER.size]
         try:
-            context = suite.create_recipient_context(enc, key.private_key, info)
+            context = suite.hpke.create_recipient_context(enc, key.private_key, info)
         except ValueError:
             raise self._failure() from None
         self.key_id, self.enc = key_id, enc

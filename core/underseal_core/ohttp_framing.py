@@ -8,6 +8,7 @@ The last ciphertext of either form has no length: it runs to the end of the oute
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import cast
 
 from cryptography.exceptions import InvalidTag
 from pyhpke import OpenError
@@ -99,7 +100,8 @@ class Opener(ABC):
         last, self._last = self._last, None
         if self._cipher is None or last is None or len(last) < TAG_SIZE:
             raise Truncated("the sealed message ends early")
-        return self._open(self._cipher, bytes(last), _FINAL if self._chunked else b"")
+        # pyhpke asks for bytes but takes any buffer, and this one can be large.
+        return self._open(self._cipher, cast(bytes, last), _FINAL if self._chunked else b"")
 
     @abstractmethod
     def _start(self, data: bytes) -> tuple[Cipher, int] | None:
@@ -126,17 +128,20 @@ class Opener(ABC):
                 return b""
             self._cipher, offset = started
 
-        parts = []
+        if not self._chunked:
+            self._begin_last(data, offset)
+            return b""
+
+        parts: list[bytes] = []
         size = len(data)
-        while self._chunked:
-            if offset == size:
-                break
+        while offset < size:
             try:
                 length, start = varint.decode(data, offset)
             except Truncated:
                 break
             if length == 0:
-                return self._begin_last(data, start, parts)
+                self._begin_last(data, start)
+                return b"".join(parts)
             if length <= TAG_SIZE:
                 raise DecryptionError("a chunk before the final one is empty")
             if length > _MAX_SEALED_CHUNK:
@@ -145,16 +150,13 @@ class Opener(ABC):
                 break
             offset = start + length
             parts.append(self._open(self._cipher, data[start:offset], b""))
-        else:
-            return self._begin_last(data, offset, parts)
         self._pending = data[offset:]
         return b"".join(parts)
 
-    def _begin_last(self, data: bytes, start: int, parts: list[bytes]) -> bytes:
+    def _begin_last(self, data: bytes, start: int) -> None:
         self._pending = b""
         self._last = bytearray()
         self._extend_last(self._last, data, start)
-        return b"".join(parts)
 
     def _extend_last(self, last: bytearray, data: bytes, start: int) -> None:
         if self._chunked and len(last) + len(data) - start > _MAX_SEALED_CHUNK:

@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey, 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from pyhpke import KEMId, KEMInterface, KEMKeyInterface, KEMKeyPair
 
+from underseal_core.dhkem import ephemeral_exchange
+
 _LABEL = b"\\.//^\\"
 _X25519_SIZE = 32
 
@@ -47,10 +49,9 @@ class XWing(KEMInterface):
         eks: KEMKeyPair | None = None,
     ) -> tuple[bytes, bytes]:
         pk_m, pk_x = pkr.raw
-        ek_x = X25519PrivateKey.generate()
-        ct_x = ek_x.public_key().public_bytes_raw()
+        ct_x, ss_x = ephemeral_exchange(pk_x)
         ss_m, ct_m = pk_m.encapsulate()
-        return _combine(ss_m, ek_x.exchange(pk_x), ct_x, pk_x.public_bytes_raw()), ct_m + ct_x
+        return _combine(ss_m, ss_x, ct_x, pk_x.public_bytes_raw()), ct_m + ct_x
 
     def decap(self, enc: bytes, skr: KEMKeyInterface, pks: KEMKeyInterface | None = None) -> bytes:
         sk_m, sk_x, pk_x = skr.raw

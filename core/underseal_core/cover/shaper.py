@@ -19,6 +19,7 @@ _STREAM_COUNTS = Classes(8, 8)  # A client waits out the last ticks, so the step
 _RATES = (1, 4, 16, 64)  # Frames in a tick.
 _MAX_STEADY_RATE = 16
 _EPOCH = 32  # Ticks.
+_MAX_TOP_UP = 256  # Frames in a tick, since rounding up an hour's total can take megabytes.
 
 
 class _Pace:
@@ -65,6 +66,7 @@ class Shaper:
         self._pace = _Pace()
         self._ticks = 0
         self._frames = 0
+        self._total = 0  # The class of a stream's frames, once its ticks have reached theirs.
 
     @property
     def backlog(self) -> int:
@@ -98,34 +100,37 @@ class Shaper:
             raise RuntimeError("the answer has left")
         start = b"" if self._ticks else _START
         self._ticks += 1
-        if self._last_type is not None:
-            classes = _COUNTS if self._holding else _STREAM_COUNTS
-            self.finished = self._ticks == classes.round_up(self._ticks)
+        classes = _COUNTS if self._holding else _STREAM_COUNTS
+        closing = self._last_type is not None and self._ticks == classes.round_up(self._ticks)
 
-        records = self._take_records() if self.finished or not self._holding else []
+        records = self._take_records() if closing or not self._holding else []
         size = sum(map(len, records))
         # Every tick has room for the end, or the last one could need a frame more than the others.
         needed = -(-(len(start) + _LENGTH_SIZE + size + len(_END)) // FRAME)
-        frames = self._held_frames(needed) if self._holding else self._streamed_frames(needed)
+        frames = (self._held_frames if self._holding else self._streamed_frames)(needed, closing)
 
         end = _END if self.finished else b""
         length = frames * FRAME - len(start) - _LENGTH_SIZE - len(end)
         return b"".join([start, varint.encode_wide(length), *records, bytes(length - size), end])
 
-    def _held_frames(self, needed: int) -> int:
-        if not self.finished:
+    def _held_frames(self, needed: int, closing: bool) -> int:
+        if not closing:
             return 1
+        self.finished = True
         self.frame_size = MAX_CHUNK  # The burst shows its class and no more, however it is cut.
         return _COUNTS.round_up(max(needed, FLOOR // FRAME))
 
-    def _streamed_frames(self, needed: int) -> int:
+    def _streamed_frames(self, needed: int, closing: bool) -> int:
         frames = self._pace.frames(needed)
         # After the end the rate stays, since a fall would show that the rest is filler.
         if self._ticks % _EPOCH == 0 and self._last_type is None:
             self._pace.end_epoch()
-        if self.finished:
-            frames = _STREAM_COUNTS.round_up(self._frames + frames) - self._frames
+        if closing and not self._total:
+            self._total = _STREAM_COUNTS.round_up(self._frames + frames)
+        if self._total:
+            frames = min(self._total - self._frames, max(frames, _MAX_TOP_UP))
         self._frames += frames
+        self.finished = self._frames == self._total
         return frames
 
     def _take_records(self) -> list[bytes | memoryview]:
