@@ -1,0 +1,111 @@
+"""Fixed, short certificate chains.
+
+General path validators refuse AMD's VCEKs, which have serial number 0 and no key identifiers.
+Parsing and signatures are remembered by their bytes; dates are checked on every use.
+"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import pairwise
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from cryptography.utils import CryptographyDeprecationWarning
+
+from underseal_core.attestation.untrusted import failing_as, limit, parsing
+from underseal_core.errors import Check, VerificationError
+from underseal_core.evidence import digest
+
+MAX_CERTIFICATE = 16 << 10
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Certificate:
+    role: str  # What messages call it.
+    parsed: x509.Certificate
+    key: CertificatePublicKeyTypes
+    key_sha256: str  # Of the SubjectPublicKeyInfo.
+    is_ca: bool
+    not_before: int
+    not_after: int
+    vendor_extensions: Mapping[str, bytes]
+
+
+@lru_cache(maxsize=256)
+def load(der: bytes, role: str) -> Certificate:
+    limit(der, MAX_CERTIFICATE, role)
+    with parsing(role), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Parsed a serial number", CryptographyDeprecationWarning)
+        parsed = x509.load_der_x509_certificate(der)
+        key = parsed.public_key()
+        values = [extension.value for extension in parsed.extensions]
+        return Certificate(
+            role,
+            parsed,
+            key,
+            digest(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)),
+            any(isinstance(value, x509.BasicConstraints) and value.ca for value in values),
+            int(parsed.not_valid_before_utc.timestamp()),
+            int(parsed.not_valid_after_utc.timestamp()),
+            {
+                value.oid.dotted_string: value.value
+                for value in values
+                if isinstance(value, x509.UnrecognizedExtension)
+            },
+        )
+
+
+def from_pem(pem: bytes, what: str) -> list[bytes]:
+    """Each certificate in `pem`, as DER."""
+    with parsing(what), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Parsed a serial number", CryptographyDeprecationWarning)
+        return [each.public_bytes(Encoding.DER) for each in x509.load_pem_x509_certificates(pem)]
+
+
+def verify_chain(chain: list[Certificate], check: Check, now: int) -> int:
+    """Checks a chain, leaf first, whose last member the caller trusts. Returns its expiry."""
+    for subject, issuer in pairwise(chain):
+        _verify_link(subject, issuer, check)
+    for each in chain:
+        require_current(each.role, each.not_before, each.not_after, check, now)
+    return min(each.not_after for each in chain)
+
+
+@lru_cache(maxsize=256)
+def _verify_link(subject: Certificate, issuer: Certificate, check: Check) -> None:
+    if not issuer.is_ca:
+        raise VerificationError(check, f"{issuer.role} may not issue certificates")
+    with failing_as(
+        lambda _: VerificationError(check, f"{subject.role} is not signed by {issuer.role}")
+    ):
+        subject.parsed.verify_directly_issued_by(issuer.parsed)
+
+
+def require_current(what: str, start: int, end: int, check: Check, now: int) -> None:
+    if now < start:
+        raise VerificationError(check, f"{what} is not valid until {rfc3339(start)}")
+    if now >= end:
+        raise VerificationError(check, f"{what} expired at {rfc3339(end)}")
+
+
+def rfc3339(time: int) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def signed_p384(key: CertificatePublicKeyTypes, r: int, s: int, message: bytes) -> bool:
+    """Whether (r, s) is an ECDSA P-384 signature of `message`, with SHA-384."""
+    if not isinstance(key, ec.EllipticCurvePublicKey) or not isinstance(key.curve, ec.SECP384R1):
+        return False
+    try:
+        key.verify(encode_dss_signature(r, s), message, ec.ECDSA(hashes.SHA384()))
+    except InvalidSignature:
+        return False
+    return True

@@ -1,0 +1,98 @@
+"""Intel TDX quotes, versions 4 and 5. dcap-qvl checks the signatures; the policy is ours."""
+
+from dataclasses import dataclass
+
+import dcap_qvl
+import msgspec
+
+from underseal_core.attestation.machine import Machine, TdxMeasurements
+from underseal_core.attestation.types import Policy, SimulatedRoots, TdxQuote
+from underseal_core.attestation.untrusted import failing_as, limit, parsing, printable
+from underseal_core.errors import FormatError, VerificationError
+
+MAX_QUOTE = 32 << 10
+MAX_COLLATERAL = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """What a quote claims. Nothing here is verified."""
+
+    version: int
+    report_data: bytes
+    hardware_id: str
+    measurements: TdxMeasurements
+    fmspc: str  # Lower-case hex. It and `ca` select the collateral.
+    ca: str  # "platform" or "processor".
+
+
+class _Tcb(msgspec.Struct):
+    status: str
+    advisory_ids: list[str]
+
+
+class _Pck(msgspec.Struct):
+    ppid: list[int]
+
+
+class _Platform(msgspec.Struct):
+    pck: _Pck
+
+
+class _Claims(msgspec.Struct):
+    tcb: _Tcb
+    platform: _Platform
+    earliest_expiration_date: int
+
+
+def parse(raw: bytes) -> View:
+    limit(raw, MAX_QUOTE, "the TDX quote")
+    with parsing("the TDX quote"):
+        quote = dcap_qvl.parse_quote(raw)
+        if not quote.is_tdx():
+            raise FormatError("the quote is of an SGX enclave, not of a TDX VM")
+        pck = quote.pck_extension()
+        if pck is None:
+            raise FormatError("the TDX quote holds no readable PCK certificate")
+        body = quote.report
+        registers = (body.mr_td, body.rt_mr0, body.rt_mr1, body.rt_mr2, body.rt_mr3)
+        return View(
+            quote.header.version,
+            body.report_data,
+            pck.ppid.hex(),
+            TdxMeasurements(*(register.hex() for register in registers)),
+            pck.fmspc.hex(),
+            quote.ca(),
+        )
+
+
+def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: int) -> Machine:
+    view = parse(quote.raw)
+    limit(quote.collateral, MAX_COLLATERAL, "Intel's collateral")
+    with parsing("Intel's collateral"):
+        collateral = dcap_qvl.QuoteCollateralV3.from_json(quote.collateral)
+    with failing_as(lambda reason: VerificationError("hardware", f"TDX quote refused: {reason}")):
+        # This refuses debug mode and anything revoked, and leaves the status for us to judge.
+        verified = dcap_qvl.QuoteVerifier(roots.intel if roots else None).verify_with_policy(
+            quote.raw, collateral, now, dcap_qvl.QuotePolicy.claims_only(now)
+        )
+        claims = msgspec.json.decode(verified.to_json(), type=_Claims)
+
+    status = claims.tcb.status
+    if claims.tcb.advisory_ids:
+        status += f" ({printable(', '.join(claims.tcb.advisory_ids))})"
+    if claims.tcb.status not in policy.tdx_statuses:
+        accepted = " or ".join(policy.tdx_statuses) or "none"
+        raise VerificationError(
+            "hardware", f"the TDX platform's status is {status}; the policy accepts {accepted}"
+        )
+    signer = "a simulated root" if roots else "Intel's root"
+    return Machine(
+        "tdx",
+        view.report_data,
+        # Collateral may carry a PCK chain of its own, so the quote's is not always the one checked.
+        bytes(claims.platform.pck.ppid).hex(),
+        view.measurements,
+        claims.earliest_expiration_date,
+        f"Intel TDX quote under {signer}, nothing revoked, debug off, status {status}",
+    )
