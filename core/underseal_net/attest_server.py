@@ -16,8 +16,9 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from underseal_core.attestation import secretvm, snp, tdx
+from underseal_core.attestation import secretvm
 from underseal_core.errors import FormatError, NetworkError, TooLarge, VerificationError
+from underseal_net.vendors import parse_quote
 
 PORTS = (21434, 29343)  # Behind the proxy of a GPU host, then the server's own.
 TIMEOUT = 5.0  # For each document, from connecting to its last byte.
@@ -79,11 +80,11 @@ def decode_quote(document: bytes) -> tuple[bytes, bytes]:
     try:
         if len(text) == _SNP_REPORT_BASE64:
             raw = base64.b64decode(text, validate=True)
-            return raw, snp.parse(raw).report_data
-        raw = base64.b16decode(text, casefold=True)
+        else:
+            raw = base64.b16decode(text, casefold=True)
     except ValueError:
         raise FormatError("/cpu is neither a TDX quote nor an SEV-SNP report") from None
-    return raw, tdx.parse(raw).report_data
+    return raw, parse_quote(raw).report_data
 
 
 class _Info(msgspec.Struct):

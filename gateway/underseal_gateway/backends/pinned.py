@@ -35,12 +35,27 @@ class Pinned:
 
     async def post(self, path: str, headers: Sequence[tuple[str, str]], body: bytes) -> Response:
         self._require_current()
+        cleared = False
+
+        async def pieces() -> AsyncIterator[bytes]:  # Runs once the connection is there.
+            nonlocal cleared
+            await self._clear()
+            cleared = True
+            for start in range(0, len(body), _SLICE):
+                yield body[start : start + _SLICE]
+
         fields = [*headers, *self._credential]
         try:
-            pieces = self._once_cleared(body)
-            return await self._pool.request("POST", path, fields, pieces, length=len(body))
+            response = await self._pool.request("POST", path, fields, pieces(), length=len(body))
         except NotBound:
             raise Failure.INTERCEPTED.refusal() from None
+        if not cleared:  # An answer that did not wait for the prompt may be another boot's too.
+            try:
+                await self._clear()
+            except BaseException:
+                response.close()
+                raise
+        return response
 
     def retire(self) -> None:
         self.retired = True
@@ -51,8 +66,8 @@ class Pinned:
             raise NotBound
         self._opened += 1
 
-    async def _once_cleared(self, body: bytes) -> AsyncIterator[bytes]:
-        """Holds a prompt back on a connection that is younger than the last check.
+    async def _clear(self) -> None:
+        """Checks again if a connection is younger than the last check.
 
         A VM can reboot into another workload and keep its TLS key, so the pin alone does not say
         which boot answered. A connection does not survive a reboot: if the quote is still the
@@ -63,8 +78,6 @@ class Pinned:
             await self._recheck()
             self._cleared = max(self._cleared, opened)
         self._require_current()
-        for start in range(0, len(body), _SLICE):
-            yield body[start : start + _SLICE]
 
     def _require_current(self) -> None:
         if self.retired:
