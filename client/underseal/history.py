@@ -12,6 +12,7 @@ from underseal_core.errors import FormatError, StateError, VerificationError
 from underseal_core.evidence import digest
 from underseal_core.schema import Record, to_json
 from underseal_core.service import LogTrust
+from underseal_core.tlog.fork import Fork
 from underseal_core.tlog.head import Head
 from underseal_core.tlog.tiles import WIDTH, above
 from underseal_core.tlog.tree import Tree
@@ -39,12 +40,6 @@ class _State(Record):
     revoked: frozenset[str]  # Compose digests that this device saw leave the manifest.
     # The full tiles of the last catching up. A node that lags may be unable to serve them.
     tiles: dict[str, bytes]
-
-
-class _Fork(Record):
-    version: Literal[1]
-    checkpoints: tuple[str, str]  # The smaller first.
-    tiles: dict[str, bytes]  # Of the larger tree: they give its root at the smaller one's size.
 
 
 class History:
@@ -115,7 +110,7 @@ class History:
         name = f"{self._file.path.stem}.fork-{digest(old.root + new.root)[:16]}.json"
         path = self._file.path.with_name(name)
         try:
-            files.write_atomically(path, to_json(_Fork(1, (old.checkpoint, new.checkpoint), tiles)))
+            files.write_atomically(path, to_json(Fork(1, (old.checkpoint, new.checkpoint), tiles)))
         except StateError as error:
             return f"the proof is lost: {error}"
         return f"both are kept as proof in {path}"

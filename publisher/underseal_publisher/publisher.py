@@ -54,7 +54,7 @@ class Cosigning:
                 f"{when(self.expires)}, and then refuse every node."
             )
         raise NotWitnessed(
-            f"entry {self.size - 1:,} is in the log but NOT IN FORCE: too few witnesses cosigned it."
+            f"entry {self.size - 1:,} is in the log but NOT IN FORCE: too few witnesses cosigned."
             + "".join(f"\n  {name}: {why}" for name, why in self.failures.items())
             + f"\n{meanwhile} Witnesses that have not seen this entry will still renew the earlier "
             "one for anyone who can reach them, so if this is a revocation, also have the relay "

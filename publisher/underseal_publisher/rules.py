@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Set
 
-from underseal_core.manifest import Manifest
+from underseal_core.manifest import Manifest, Release
 
 
 def breaches(manifest: Manifest, revoked: Set[str]) -> Iterator[str]:
@@ -22,3 +22,8 @@ def breaches(manifest: Manifest, revoked: Set[str]) -> Iterator[str]:
 
 def revoked_after(before: Manifest, after: Manifest, revoked: frozenset[str]) -> frozenset[str]:
     return revoked | (before.compose_digests() - after.compose_digests())
+
+
+def backend_composes(release: Release) -> list[str]:
+    """These decide who can read a remote model's prompts, so the log serves them too."""
+    return sorted({model.backend.compose_sha256 for model in release.models if model.backend})

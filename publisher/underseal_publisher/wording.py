@@ -41,8 +41,8 @@ def _items(manifest: Manifest) -> dict[object, tuple[object, str]]:
 
 def _release(release: Release) -> str:
     models = ", ".join(model.name for model in release.models)
-    images = ", ".join(dict.fromkeys(f"{i.platform} {i.artifacts_ver}" for i in release.images))
+    images = ", ".join(dict.fromkeys(f"{i.vm_type} {i.artifacts_ver}" for i in release.images))
     return (
         f"release {release.name}, compose {release.compose_sha256}, models {models or 'none'}, "
-        f"on {images}, until {when(release.expires)}"
+        f"on SecretVM {images}, until {when(release.expires)}"
     )

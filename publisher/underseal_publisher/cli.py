@@ -1,0 +1,258 @@
+"""`underseal-publisher`."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from underseal_core.attestation import registry as registries
+from underseal_core.attestation.types import Image, Policy, SnpImage
+from underseal_core.errors import ConfigError, NetworkError
+from underseal_core.evidence import digest
+from underseal_core.manifest import Manifest, Node
+from underseal_core.service import DEFAULT_MAX_AGE, Service
+from underseal_net import files
+from underseal_net.command import new_app
+from underseal_publisher import changes, compose, rules, witness_cli, wording
+from underseal_publisher.console import HERE, Folder, Listen, say, serve_until_stopped, warn
+from underseal_publisher.monitor import Monitor
+from underseal_publisher.publisher import Publisher
+from underseal_publisher.serve import running
+
+FOLLOW_INTERVAL = 60
+
+app = new_app("Publish releases in a witnessed transparency log; witness and monitor such logs.")
+node_app = new_app("Change the roster of nodes.")
+app.add_typer(node_app, name="node")
+app.add_typer(witness_cli.app, name="witness")
+
+Registry = Annotated[
+    list[Path], Option(metavar="FILE", help="Your copy of a SecretVM registry. Repeatable.")
+]
+
+
+@app.command()
+def init(
+    origin: Annotated[str, Option(metavar="NAME", help="The log's name: example.org/log.")],
+    relay: Annotated[str, Option(metavar="URL", help="The relay that clients use.")],
+    node: Annotated[
+        list[str],
+        Option(metavar="NAME[=HARDWARE_ID]", help="A node that clients start from. Repeatable."),
+    ],
+    directory: Folder = HERE,
+    witness: Annotated[
+        list[str] | None,
+        Option(metavar="'VKEY URL'", help="Someone else's witness. Without any, one is built in."),
+    ] = None,
+    threshold: Annotated[
+        int | None, Option(help="How many witnesses must cosign.  [default: a majority]")
+    ] = None,
+    log_url: Annotated[str | None, Option(metavar="URL", help="Where the log will be.")] = None,
+    max_age: Annotated[
+        int, Option(metavar="SECONDS", help="The longest delay of a revocation.")
+    ] = DEFAULT_MAX_AGE,
+    min_nodes: Annotated[int, Option(help="The fewest machines that a client accepts.")] = 1,
+    hardware: Annotated[
+        Path | None, Option(metavar="FILE", help="TOML with tdx_statuses and snp_floor.")
+    ] = None,
+    issuer: Annotated[str | None, Option(metavar="URL", help="The token issuer.")] = None,
+) -> None:
+    """Make the keys, the log and the service file."""
+    publisher = Publisher.create(
+        directory,
+        origin=origin,
+        relay=relay,
+        nodes=[_start_node(text) for text in node],
+        witnesses=[_witness(text) for text in witness or ()],
+        threshold=threshold,
+        log_url=log_url,
+        max_age=max_age,
+        hardware=files.load_toml(hardware, Policy) if hardware else Policy(),
+        issuer=issuer,
+        min_nodes=min_nodes,
+    )
+    say(f"log key: {publisher.vkey}")
+    say(f"service file, for app developers: {publisher.service_path}")
+    if witness:
+        say("Ask each witness's operator to add the log key, then run `cosign`.")
+    else:
+        say("The witness is built in, so reports will show it as not independent.")
+
+
+@app.command()
+def release(
+    file: Annotated[Path, Argument(help="The node's compose file.")],
+    name: Annotated[str, Option(help="What reports and `revoke` call the release.")],
+    commit: Annotated[str, Option(help="The Git commit that the images are built from.")],
+    registry: Registry,
+    directory: Folder = HERE,
+    days: Annotated[int, Option(min=1, max=3650, help="How long until it expires.")] = 90,
+    image_version: Annotated[
+        list[str] | None, Option(help="A SecretVM version to run on.  [default: the newest]")
+    ] = None,
+    template: Annotated[
+        list[str] | None, Option(help="A SecretVM size to run on.  [default: any]")
+    ] = None,
+    backend_compose: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="The compose file of each remote backend.")
+    ] = None,
+) -> None:
+    """Check a compose file and publish it, or renew one that is published."""
+    publisher = Publisher(directory)
+    text = files.read(file)
+    new = compose.release_of(
+        text,
+        str(file),
+        _images(registry),
+        name=name,
+        source_commit=commit,
+        expires=int(time.time()) + days * 86400,
+        versions=image_version or (),
+        templates=template or (),
+    )
+    if compose.plan_of(text, str(file)).config.log.key != publisher.vkey:
+        raise ConfigError(f"{file}: the gateway's log.key is not this log's, {publisher.vkey}")
+    if isinstance(new.images[0], SnpImage) and not publisher.service().hardware.snp_floor:
+        raise ConfigError(
+            f"{publisher.service_path}: clients refuse SEV-SNP nodes without a hardware.snp_floor"
+        )
+    backends = [files.read(path) for path in backend_compose or ()]
+    if sorted(set(map(digest, backends))) != (needed := rules.backend_composes(new)):
+        raise ConfigError(
+            "--backend-compose must give exactly the compose files of the release's remote "
+            f"backends, which have these digests: {', '.join(needed) or 'none'}"
+        )
+    _publish(publisher, partial(changes.add_release, new), [text, *backends])
+
+
+@app.command()
+def revoke(
+    name: Annotated[str, Argument(help="The release's name or compose digest.")],
+    directory: Folder = HERE,
+) -> None:
+    """Withdraw a release for good."""
+    publisher = Publisher(directory)
+    _publish(publisher, partial(changes.revoke, name))
+    deadline = wording.when(int(time.time()) + publisher.service().log.max_age)
+    say(f"A client refuses it once it sees this entry, and every client does after {deadline}.")
+
+
+@node_app.command("add")
+def add_node(
+    name: Annotated[str, Argument(help="The node's name at the relay.")],
+    hardware_id: Annotated[str, Argument(help="Its PPID or chip id, in hex.")],
+    directory: Folder = HERE,
+) -> None:
+    """Put a node on the roster."""
+    _publish(Publisher(directory), partial(changes.add_node, changes.node(name, hardware_id)))
+
+
+@node_app.command("remove")
+def remove_node(name: str, directory: Folder = HERE) -> None:
+    """Take a node off the roster."""
+    publisher = Publisher(directory)
+    _publish(publisher, partial(changes.remove_node, name))
+    service, roster = publisher.service(), publisher.manifest().nodes
+    if not any(node.name in service.nodes for node in roster):
+        warn(f"no node that {publisher.service_path} names is left for new clients to start from")
+    if len({node.hardware_id for node in roster}) < service.min_nodes:
+        warn(f"clients need {service.min_nodes} machines (min_nodes), and the roster has fewer")
+
+
+@app.command()
+def show(directory: Folder = HERE) -> None:
+    """Print the log's key and the newest manifest."""
+    publisher = Publisher(directory)
+    say(f"log key: {publisher.vkey}")
+    for line in wording.contents(publisher.manifest()):
+        say(line)
+
+
+@app.command()
+def cosign(directory: Folder = HERE) -> None:
+    """Renew the cosignatures once, and say what each failing witness answered."""
+    _cosign(Publisher(directory))
+
+
+@app.command()
+def serve(directory: Folder = HERE, listen: Listen = "127.0.0.1:8090") -> None:
+    """Serve the log and its compose files, and keep its cosignatures fresh."""
+    serve_until_stopped("the log", running(Publisher(directory), listen))
+
+
+@app.command()
+def monitor(
+    service: Annotated[Path, Option(metavar="FILE", help="The service file.")],
+    registry: Registry,
+    log: Annotated[
+        str | None, Option(metavar="URL", help="The log, if the service file does not say.")
+    ] = None,
+    state: Annotated[
+        Path, Option(metavar="DIR", help="Where the monitor remembers what it saw.")
+    ] = Path("underseal-monitor"),
+    since: Annotated[
+        int, Option(metavar="ENTRY", min=0, help="Pass over findings in earlier entries.")
+    ] = 0,
+    follow: Annotated[
+        bool, Option("--follow", help="Check every minute until there is a finding.")
+    ] = False,
+) -> None:
+    """Check a log's entries and its witnesses' views. Exits with 1 on a fork or a mismatch."""
+    trust = files.load_toml(service, Service).log
+    watcher = Monitor(trust, log, _images(registry), state, say, since)
+    asyncio.run(watcher.check(time.time))
+    reached = time.monotonic()
+    while follow:
+        time.sleep(FOLLOW_INTERVAL)
+        try:
+            asyncio.run(watcher.check(time.time))
+            reached = time.monotonic()
+        except NetworkError as error:
+            # A log that hides from its monitors for longer could mislead a client unseen.
+            if time.monotonic() - reached > trust.max_age:
+                raise
+            warn(str(error))
+
+
+def _publish(
+    publisher: Publisher, change: Callable[[Manifest], Manifest], composes: Iterable[bytes] = ()
+) -> None:
+    lines: list[str] = []
+
+    def described(before: Manifest) -> Manifest:
+        after = change(before)
+        lines.extend(wording.changes(before, after))
+        return after
+
+    publisher.append(described, composes)
+    for line in lines or ["nothing changed"]:
+        say(line)
+    _cosign(publisher)
+
+
+def _cosign(publisher: Publisher) -> None:
+    result = publisher.cosign()
+    result.require()
+    for name, reason in result.failures.items():
+        warn(f"witness {name} did not cosign: {reason}")
+    say(f"entry {result.size - 1:,} is in force")
+
+
+def _images(paths: list[Path]) -> list[Image]:
+    return [image for path in paths for image in registries.parse(files.read(path), str(path))]
+
+
+def _start_node(text: str) -> str | Node:
+    name, given, hardware_id = text.partition("=")
+    return changes.node(name, hardware_id) if given else changes.node_name(name)
+
+
+def _witness(text: str) -> tuple[str, str]:
+    match text.split():
+        case [vkey, url]:
+            return vkey, url
+    raise ConfigError("--witness takes a key and an address in one argument: 'VKEY URL'")

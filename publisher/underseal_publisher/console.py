@@ -1,0 +1,31 @@
+"""What the publisher's commands share."""
+
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from underseal_net import server
+
+Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The publisher's folder.")]
+Listen = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to serve plain HTTP.")]
+HERE = Path()
+
+
+def say(text: str, *, err: bool = False) -> None:
+    """Some of the text comes from a log or a witness, which must not steer the terminal."""
+    typer.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), err=err)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", err=True)
+
+
+def serve_until_stopped(what: str, serving: AbstractAsyncContextManager[server.Listener]) -> None:
+    async def main() -> None:
+        async with serving as listener:
+            say(f"serving {what} at {listener.url}")
+            await server.terminated()
+
+    server.run(main())

@@ -1,0 +1,216 @@
+"""Following a log from outside: one history for everyone, and nothing in it that should not be."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from underseal_core.attestation.types import Image
+from underseal_core.errors import ConfigError, FormatError, NetworkError, VerificationError
+from underseal_core.evidence import digest
+from underseal_core.manifest import Manifest, Release
+from underseal_core.schema import Record, from_json, to_json
+from underseal_core.service import LogTrust
+from underseal_core.tlog import note, tiles
+from underseal_core.tlog.checkpoint import Checkpoint
+from underseal_core.tlog.fork import Fork
+from underseal_core.tlog.note import Note
+from underseal_core.tlog.policy import Party
+from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
+from underseal_core.tlog.tree import Tree
+from underseal_core.tlog.trust import policy_of, quorum
+from underseal_net import files
+from underseal_net.remote_log import NotFound, Remote
+from underseal_net.stored import Stored
+from underseal_publisher import compose, rules, wording
+from underseal_publisher.service_file import address_of
+
+_ADVICE = "Delete it to check the log from its first entry."
+
+
+class _Audited(Record):
+    """Where the entries without a finding end. The next run starts here."""
+
+    size: int
+    manifest: Manifest
+    revoked: frozenset[str]
+
+
+class _State(Record):
+    version: Literal[1]
+    largest: str  # The largest checkpoint that was seen anywhere.
+    served_size: int
+    audited: _Audited
+
+
+class _View(NamedTuple):
+    source: str
+    note: Note
+    checkpoint: Checkpoint
+
+
+class Monitor:
+    """Reports through `say`. Findings about entries before `since` are not looked for."""
+
+    def __init__(
+        self,
+        trust: LogTrust,
+        url: str | None,
+        registry: Sequence[Image],
+        directory: Path,
+        say: Callable[[str], None],
+        since: int = 0,
+    ) -> None:
+        self._trust = trust
+        self._policy = policy_of(trust)
+        log = self._policy.logs[0]
+        if not (url or log.url):
+            raise ConfigError("the service file gives no address for the log; pass --log URL")
+        self._url = address_of(Party(log.key, url or log.url))
+        self._registry = registry
+        name = digest(log.key.vkey.encode())[:32]
+        self._file = Stored(directory / f"{name}.state", _State, _ADVICE)
+        self._say = say
+        self._since = since
+
+    async def check(self, clock: Callable[[], float]) -> None:
+        """One pass. A finding is a `VerificationError`; a `NetworkError` says nothing yet."""
+        try:
+            with self._file.locked():
+                await self._check(self._file.read(), clock)
+        except FormatError as error:
+            raise VerificationError("log", str(error)) from None
+
+    async def _check(self, state: _State | None, clock: Callable[[], float]) -> None:
+        # A log asks its witnesses before it serves a checkpoint, so they are read in that order.
+        asked = (self._view_of(name, party) for name, party in self._policy.witnesses.items())
+        views = [view for view in await asyncio.gather(*asked) if view]
+        if state:
+            views.append(self._view("this monitor", note.parse(state.largest.encode())))
+        async with Remote(self._url) as remote:
+            served = self._view("the log", await remote.checkpoint())
+            now = int(clock())
+            largest = max([served, *views], key=lambda view: view.checkpoint.size)
+            tree = await self._one_history(remote, largest, [served, *views])
+            if state and served.checkpoint.size < state.served_size:
+                raise VerificationError(
+                    "consistency",
+                    f"the log has rolled back from {state.served_size:,} entries "
+                    f"to {served.checkpoint.size:,}",
+                )
+            audited = state.audited if state else _Audited(0, Manifest(1), frozenset())
+            state = _State(1, largest.note.encode().decode(), served.checkpoint.size, audited)
+            self._file.write(state)
+            audited, findings = await self._audit(remote, largest.checkpoint, audited)
+        self._file.write(replace(state, audited=audited))
+        if findings:
+            raise FormatError(f"findings: {findings:,}, the first in entry {audited.size:,}")
+        if largest is not served:
+            self._say(f"warning: {largest.source} has seen entries that are not in force")
+        witnessed = quorum(served.note, self._trust, now)
+        self._say(f"ok: {tree.size:,} entries on one history, {witnessed.summary}")
+
+    async def _view_of(self, name: str, witness: Party) -> _View | None:
+        if witness.url is None:
+            return None
+        origin = digest(self._policy.logs[0].key.name.encode())
+        try:
+            async with Remote(address_of(witness)) as remote:
+                return self._view(f"witness {name}", await remote.checkpoint(f"{origin}/"))
+        except (NetworkError, FormatError) as error:
+            # The log is not to blame for its witness.
+            self._say(f"warning: the view of witness {name} was not compared: {error}")
+            return None
+
+    def _view(self, source: str, signed: Note) -> _View:
+        return _View(source, signed, self._policy.open_checkpoint(signed))
+
+    async def _one_history(self, remote: Remote, largest: _View, views: list[_View]) -> Tree:
+        size = largest.checkpoint.size
+        for view in views:
+            if view.checkpoint.size == size and view.checkpoint != largest.checkpoint:
+                raise self._fork(view, largest, {}, "the log has forked")
+        wanted = [tile for view in views for tile in tiles.above(view.checkpoint.size, size)]
+        try:
+            tree = await remote.tree(largest.checkpoint, wanted, {})
+            used = tree.edge() | {tile.path: tree.tile(tile) for tile in wanted}
+        except (NotFound, FormatError) as error:
+            if largest is views[0]:
+                raise FormatError(str(error)) from None
+            hidden = f"the log hides a tree that it signed, or has rolled back ({error})"
+            raise self._fork(views[0], largest, {}, hidden) from None
+        for view in views:
+            if tree.root_at(view.checkpoint.size) != view.checkpoint.root:
+                raise self._fork(view, largest, used, "the log has forked")
+        return tree
+
+    def _fork(self, old: _View, new: _View, used: dict[str, bytes], what: str) -> VerificationError:
+        name = digest(old.checkpoint.root + new.checkpoint.root)[:16]
+        path = self._file.path.with_suffix(f".fork-{name}.json")
+        signed = old.note.encode().decode(), new.note.encode().decode()
+        files.write_atomically(path, to_json(Fork(1, signed, used)))
+        return VerificationError(
+            "consistency",
+            f"{what}: {old.source} has size {old.checkpoint.size:,} and {new.source} size "
+            f"{new.checkpoint.size:,}; both checkpoints are kept in {path}",
+        )
+
+    async def _audit(
+        self, remote: Remote, checkpoint: Checkpoint, audited: _Audited
+    ) -> tuple[_Audited, int]:
+        index, before, revoked = audited.size, audited.manifest, audited.revoked
+        findings = 0
+        judged: set[Release] = set()
+        async for entry in _entries(remote, checkpoint, index):
+            try:
+                manifest = from_json(entry, Manifest, "the manifest")
+                problems = list(rules.breaches(manifest, revoked))
+            except FormatError as error:
+                manifest, problems = before, [str(error)]
+            for change in wording.changes(before, manifest):
+                self._say(f"entry {index}: {change}")
+            if index >= self._since:
+                for release in manifest.releases:
+                    if release not in judged:
+                        judged.add(release)
+                        problems += await self._problems(remote, release)
+                for problem in problems:
+                    self._say(f"entry {index}: FINDING: {problem}")
+                findings += len(problems)
+            revoked = rules.revoked_after(before, manifest, revoked)
+            index, before = index + 1, manifest
+            if not findings:
+                audited = _Audited(index, manifest, revoked)
+        return audited, findings
+
+    async def _problems(self, remote: Remote, release: Release) -> list[str]:
+        try:
+            text = await _compose(remote, release.compose_sha256)
+            compose.recompute(text, f"compose/{release.compose_sha256}", self._registry, release)
+            for sha256 in rules.backend_composes(release):
+                await _compose(remote, sha256)
+        except (ConfigError, FormatError, NotFound) as error:
+            return [str(error)]
+        return []
+
+
+async def _entries(remote: Remote, checkpoint: Checkpoint, start: int) -> AsyncIterator[bytes]:
+    known: dict[str, bytes] = {}
+    while start < checkpoint.size:
+        number, skip = divmod(start, WIDTH)
+        wanted = tiles.above(start, checkpoint.size)
+        tree = await remote.tree(checkpoint, wanted, known)
+        known = tree.edge() | {tile.path: tree.tile(tile) for tile in wanted}
+        bundle = await remote.tile(Tile.at(ENTRIES, number, checkpoint.size))
+        for entry in tree.entries(number, bundle)[skip:]:
+            yield entry
+        start = (number + 1) * WIDTH
+
+
+async def _compose(remote: Remote, sha256: str) -> bytes:
+    text = await remote.get(f"compose/{sha256}", files.MAX_FILE)
+    if digest(text) != sha256:
+        raise FormatError(f"compose/{sha256} has another digest")
+    return text
