@@ -12,11 +12,8 @@ from typing import Annotated, Literal, NamedTuple, Protocol, Self
 import anyio
 import httpx
 import msgspec
-from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from underseal_core.attestation import secretvm
+from underseal_core.attestation import pki, secretvm
 from underseal_core.errors import FormatError, NetworkError, TooLarge, VerificationError
 from underseal_net.vendors import parse_quote
 
@@ -57,13 +54,10 @@ def tls_context() -> ssl.SSLContext:
 
 def key_of(certificate: bytes | None) -> bytes:
     """The SHA-256 of a certificate's SubjectPublicKeyInfo."""
-    if certificate is None:
-        raise NotBound
     try:
-        key = x509.load_der_x509_certificate(certificate).public_key()
-    except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
+        return bytes.fromhex(pki.load(certificate or b"", "the TLS certificate").key_sha256)
+    except FormatError:
         raise NotBound from None
-    return sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).digest()
 
 
 def binding_of(report_data: bytes, certificate: bytes | None) -> Binding:

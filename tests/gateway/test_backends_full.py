@@ -1,6 +1,5 @@
 """Full attestation, model identity and the public status."""
 
-import asyncio
 from datetime import datetime
 from types import SimpleNamespace
 
