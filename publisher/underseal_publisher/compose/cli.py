@@ -12,7 +12,7 @@ from underseal_core.errors import ConfigError
 from underseal_core.gateway_config import LogConfig, ModelConfig, TokenConfig
 from underseal_core.manifest import Backend, Server
 from underseal_core.service import Service
-from underseal_core.tlog import policy
+from underseal_core.tlog.trust import policy_of
 from underseal_net.files import load_toml, read
 from underseal_publisher.compose import layout, rows
 from underseal_publisher.compose.check import plan_of
@@ -32,7 +32,7 @@ def compose(
     model: Annotated[str, _option("NAME", "The name that apps ask for.")],
     gateway_image: Annotated[str, _option("IMAGE", "As name@sha256:digest.")],
     service: Annotated[Path, _option("FILE", "The service file, for log key and hardware policy.")],
-    log_url: Annotated[str, _option("URL", "Where the gateway fetches the log.")],
+    log_url: Annotated[str | None, _option("URL", "If the service file does not say.")] = None,
     weights: Annotated[
         Path | None, _option("PATH", "A copy to take the digest of: GGUF, folder or manifest.")
     ] = None,
@@ -62,9 +62,9 @@ def compose(
 ) -> None:
     """Print the compose file of a node that serves a model."""
     trust = load_toml(service, Service)
-    logs = policy.parse(trust.log.policy).logs
-    if len(logs) != 1:
-        raise ConfigError(f"{service}: the policy must name one log, the one that nodes follow")
+    log_party = policy_of(trust.log).logs[0]
+    if not (log_url := log_url or log_party.url):
+        raise ConfigError(f"{service} gives no address for the log; pass --log-url")
     if weights is not None and weights_sha256 is None:
         digest, listing = weights_digest(server, weights)
     elif weights is None and weights_sha256 is not None and (server != "vllm" or backend_url):
@@ -97,7 +97,7 @@ def compose(
                 "give --server-image and --weights-url for a model on the node, or else "
                 "--backend-url, --backend-compose and --backend-registry; do not mix the two"
             )
-        log = LogConfig(log_url, logs[0].key.vkey)
+        log = LogConfig(log_url, log_party.key.vkey)
         store = TokenConfig(layout.SPENT_STORE if tokens == "sqlite" else None) if tokens else None
         config = node_config(PROVIDERS[platform], node_gpu, log, models, trust.hardware, store)
     except ValueError as error:

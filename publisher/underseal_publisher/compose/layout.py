@@ -112,6 +112,7 @@ def _gateway(plan: Plan) -> dict[str, Any]:
         names.ENV_CONFIG: plan.config_text
     }
     return service | {
+        "stop_grace_period": "30s",  # It drains for 25.
         "ports": [f"{plan.port}:{GATEWAY_PORT}"],
         "networks": {"outside": {}},
         "environment": environment,
