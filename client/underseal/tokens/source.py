@@ -38,6 +38,11 @@ class _Process:
     refill: threading.Thread | None = None
     failure: tuple[float, TokenError] | None = None  # Of the last fetch, with its time.
 
+    @property
+    def paused(self) -> bool:
+        failure = self.failure
+        return failure is not None and time.monotonic() < failure[0] + _PAUSE_AFTER_FAILURE
+
 
 class TokenSource:
     def __init__(
@@ -57,13 +62,14 @@ class TokenSource:
         """An Authorization value that no thread or process has had before."""
         wallet = self._wallet(keys)
         while (token := self._take(wallet, keys.assured(int(time.time())))) is None:
+            # The older key may have been retired by now, so its tokens are the last resort.
+            if self._process().paused and (token := self._take(wallet, keys.keys)):
+                break
             try:
                 self._fill(wallet, 1)
             except TokenError:
-                # The older key may have been retired by now, but there is nothing else to try.
-                if (token := self._take(wallet, keys.keys[::-1])) is None:
+                if not wallet.count(keys.keys):
                     raise
-                break
         return headers.authorization(token)
 
     def count(self, keys: TokenKeys) -> int:
@@ -103,9 +109,7 @@ class TokenSource:
             if (taken := wallet.take(keys)) is None:
                 return None
             token, left = taken
-            failed = process.failure
-            paused = failed is not None and time.monotonic() < failed[0] + _PAUSE_AFTER_FAILURE
-            if left < LOW and not (paused or self._closed):
+            if left < LOW and not (process.paused or self._closed):
                 if not (process.refill and process.refill.is_alive()):
                     process.hurry.clear()
                     # A daemon: a fetch that exit cuts short is resumed by the next one.

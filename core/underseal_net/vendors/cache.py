@@ -42,7 +42,7 @@ class Cache:
 
     async def get(self, key: Hashable, what: str, fetch: Callable[[], Awaitable[Dated[T]]]) -> T:
         """Waits for the vendor only when nothing valid is held."""
-        entry = self._entries[key] = self._entries.pop(key, None) or _Entry()
+        entry = self._entries[key] = self._entries.pop(key, _Entry())
         if len(self._entries) > _MAX_ENTRIES:
             del self._entries[next(iter(self._entries))]
         if entry.fetch is None and self._clock() >= entry.due:

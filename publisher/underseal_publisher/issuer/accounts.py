@@ -1,0 +1,139 @@
+"""Accounts and their quotas. Of an API key only its hash is kept; of a request, no time."""
+
+import re
+import secrets
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from underseal_core.errors import ConfigError, Refusal
+from underseal_core.tokens.issuance import QUOTA_EXHAUSTED
+from underseal_net import database
+
+MAX_QUOTA = 10**12
+MAX_DAYS = 3660
+
+_VERSION = 1
+_TABLES = (
+    """CREATE TABLE accounts (
+        name TEXT PRIMARY KEY, key_hash BLOB UNIQUE, quota INTEGER NOT NULL, days INTEGER,
+        period INTEGER NOT NULL DEFAULT 0, used INTEGER NOT NULL DEFAULT 0,
+        last_request BLOB, last_granted INTEGER)""",
+)
+
+
+class Account(NamedTuple):
+    name: str
+    quota: int
+    days: int | None  # The quota starts afresh this often, or never.
+    left: int
+    revoked: bool
+
+
+class Accounts:
+    """Use it with `with`, from one thread. Other processes may have it open too."""
+
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / "accounts.sqlite"
+        self._db = database.connect(self._path, _VERSION, _TABLES)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, name: str, quota: int, days: int | None = None) -> str:
+        """Returns the API key. A revoked account gets a new key and keeps what it has used."""
+        _check(name, quota, days)
+        api_key = f"underseal-{secrets.token_urlsafe(32)}"
+        with database.transaction(self._db, self._path):
+            added = self._db.execute(
+                """INSERT INTO accounts (name, key_hash, quota, days) VALUES (?1, ?2, ?3, ?4)
+                ON CONFLICT (name) DO UPDATE SET key_hash = ?2, quota = ?3, days = ?4
+                WHERE key_hash IS NULL""",
+                (name, _hash(api_key), quota, days),
+            )
+            if not added.rowcount:
+                raise ConfigError(f"the account {name} exists; revoke it first to replace its key")
+        return api_key
+
+    def set_quota(self, name: str, quota: int) -> None:
+        _check(name, quota)
+        self._update(name, "UPDATE accounts SET quota = ? WHERE name = ?", quota)
+
+    def revoke(self, name: str) -> None:
+        _check(name)
+        self._update(name, "UPDATE accounts SET key_hash = NULL WHERE name = ?")
+
+    def list(self, now: int) -> list[Account]:
+        with database.transaction(self._db, self._path):
+            rows = self._db.execute(
+                "SELECT name, quota, days, period, used, key_hash FROM accounts ORDER BY name"
+            ).fetchall()
+        return [
+            Account(name, quota, days, max(0, quota - _usage(days, period, used, now)[1]), not key)
+            for name, quota, days, period, used, key in rows
+        ]
+
+    def authenticate(self, api_key: str) -> str:
+        """Returns the account's name."""
+        with database.transaction(self._db, self._path):
+            return str(self._row(api_key, "name")[0])
+
+    def charge(self, api_key: str, request: bytes, count: int, now: int) -> int:
+        """Returns how many of `count` tokens the quota covers.
+
+        The account's last request is free the second time: the same blinded messages give the same
+        tokens, and a client whose answer was lost has no other way to them.
+        """
+        digest = sha256(request).digest()
+        with database.transaction(self._db, self._path):
+            name, quota, days, period, used, last_request, last_granted = self._row(
+                api_key, "name, quota, days, period, used, last_request, last_granted"
+            )
+            if digest == last_request:
+                return int(last_granted)
+            period, used = _usage(days, period, used, now)
+            granted: int = min(count, quota - used)
+            if granted <= 0:
+                raise Refusal(429, QUOTA_EXHAUSTED, "this account has used up its quota of tokens")
+            self._db.execute(
+                """UPDATE accounts SET period = ?, used = ?, last_request = ?, last_granted = ?
+                WHERE name = ?""",
+                (period, used + granted, digest, granted, name),
+            )
+        return granted
+
+    def _row(self, api_key: str, columns: str) -> tuple[Any, ...]:
+        query = f"SELECT {columns} FROM accounts WHERE key_hash = ?"
+        for row in self._db.execute(query, (_hash(api_key),)).fetchall():
+            return tuple(row)
+        raise Refusal(401, "unauthorized", "the API key is unknown or revoked")
+
+    def _update(self, name: str, statement: str, *values: int) -> None:
+        with database.transaction(self._db, self._path):
+            if not self._db.execute(statement, (*values, name)).rowcount:
+                raise ConfigError(f"there is no account named {name}")
+
+
+def _usage(days: int | None, period: int, used: int, now: int) -> tuple[int, int]:
+    """The first day of the current period, and what it has used. All accounts turn over at once."""
+    start = now // 86400 // days * days if days else period
+    return (start, 0) if start > period else (period, used)
+
+
+def _hash(api_key: str) -> bytes:
+    return sha256(api_key.encode()).digest()  # 256 random bits need no salt and no slow hash.
+
+
+def _check(name: str, quota: int = 0, days: int | None = None) -> None:
+    if not re.fullmatch(r"[!-~]{1,200}", name):
+        raise ConfigError("an account's name is 1 to 200 printable ASCII characters, with no space")
+    if not 0 <= quota <= MAX_QUOTA:
+        raise ConfigError(f"a quota is between 0 and {MAX_QUOTA:,} tokens")
+    if days is not None and not 1 <= days <= MAX_DAYS:
+        raise ConfigError(f"a quota's period is between 1 and {MAX_DAYS:,} days")

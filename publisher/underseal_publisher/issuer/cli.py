@@ -1,0 +1,96 @@
+"""`underseal-publisher issuer`"""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from underseal_core.errors import ConfigError
+from underseal_net import files, server
+from underseal_net.command import new_app
+from underseal_publisher.console import HERE, Folder, serve_until_stopped
+from underseal_publisher.issuer import keys
+from underseal_publisher.issuer.accounts import Accounts
+from underseal_publisher.issuer.server import running
+from underseal_publisher.publisher import Publisher
+from underseal_publisher.wording import when
+
+app = new_app("Issue Privacy Pass tokens to accounts. With no subcommand, serve.")
+
+Name = Annotated[str, typer.Argument(help="The account's name.")]
+Quota = Annotated[int, typer.Option(metavar="N", help="How many tokens it may fetch.")]
+
+
+@app.callback(invoke_without_command=True)
+def serve(
+    context: typer.Context,
+    directory: Folder = HERE,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8083",
+    tls_certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="PEM.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="PEM.")] = None,
+) -> None:
+    if context.invoked_subcommand:
+        if directory != HERE:
+            raise ConfigError(f"--dir goes after `{context.invoked_subcommand}`")
+        return
+    tls = None
+    if tls_certificate and tls_key:
+        tls = server.tls_context(files.read(tls_certificate), files.read(tls_key))
+    elif tls_certificate or tls_key:
+        raise ConfigError("--tls-certificate and --tls-key go together")
+    serve_until_stopped("the token issuer", running(Publisher(directory), listen, tls))
+
+
+@app.command()
+def add(
+    name: Name,
+    quota: Quota,
+    days: Annotated[
+        int | None, typer.Option(metavar="N", help="Start the quota afresh every N days.")
+    ] = None,
+    directory: Folder = HERE,
+) -> None:
+    """Add an account and print its API key, which is not stored."""
+    with _accounts(directory) as accounts:
+        typer.echo(accounts.add(name, quota, days))
+
+
+@app.command("list")
+def list_accounts(directory: Folder = HERE) -> None:
+    """List the accounts, with what is left of each quota."""
+    with _accounts(directory) as accounts:
+        for account in accounts.list(int(time.time())):
+            period = f", afresh every {account.days} days" if account.days else ""
+            revoked = ", revoked" if account.revoked else ""
+            typer.echo(
+                f"{account.name}\t{account.left:,} of {account.quota:,} left{period}{revoked}"
+            )
+
+
+@app.command("set-quota")
+def set_quota(name: Name, quota: Quota, directory: Folder = HERE) -> None:
+    """Change an account's quota. What it has fetched still counts."""
+    with _accounts(directory) as accounts:
+        accounts.set_quota(name, quota)
+
+
+@app.command()
+def revoke(name: Name, directory: Folder = HERE) -> None:
+    """Revoke an account's API key. Tokens that it already holds stay good."""
+    with _accounts(directory) as accounts:
+        accounts.revoke(name)
+
+
+@app.command()
+def rotate(directory: Folder = HERE) -> None:
+    """Publish the first token key, or a new one in place of the oldest."""
+    live = keys.rotate(Publisher(directory), int(time.time()))
+    typer.echo(
+        f"Token key {live.keys[0].id.hex()} is in force from {when(live.keys[0].not_before)}."
+    )
+    typer.echo(f"It can be replaced from {when(live.next_rotation)}.")
+
+
+def _accounts(directory: Path) -> Accounts:
+    return Accounts(keys.folder(Publisher(directory)))

@@ -1,0 +1,90 @@
+"""The issuer's keys. The manifest says which are live; their private halves are files."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from underseal_core import token_keys
+from underseal_core.errors import ConfigError, StateError
+from underseal_core.manifest import Manifest
+from underseal_core.token_keys import CLOCK_SKEW, TokenKey, TokenKeys
+from underseal_core.tokens import type2
+from underseal_net import files
+from underseal_publisher.issuer.signer import Signer, generate
+from underseal_publisher.publisher import Publisher
+from underseal_publisher.wording import when
+
+
+def folder(publisher: Publisher) -> Path:
+    path = publisher.directory / "private" / "issuer"
+    try:
+        files.make_directory(path, 0o700)
+    except OSError as error:
+        raise StateError(f"cannot make {path}: {error.strerror}") from None
+    return path
+
+
+def published(publisher: Publisher) -> TokenKeys:
+    keys = publisher.manifest().tokens
+    if keys is None:
+        raise ConfigError("the manifest has no token key; `issuer rotate` publishes the first")
+    return keys
+
+
+def signer_of(publisher: Publisher, key: TokenKey) -> Signer:
+    path = _path(publisher, key)
+    signer = Signer(files.read(path))
+    if type2.encode_key(signer.n) != key.spki:
+        raise StateError(f"{path} is not the key that the manifest names")
+    return signer
+
+
+def rotate(publisher: Publisher, now: int) -> TokenKeys:
+    """Publishes the first key, or the next one in place of the oldest."""
+    service = publisher.service()
+    if service.issuer is None:
+        raise ConfigError(
+            f'{publisher.service_path} names no issuer; add issuer = "https://..." below its relay'
+        )
+    challenge = type2.encode_challenge(urlsplit(service.issuer).netloc.encode())
+    retired: list[TokenKey] = []
+
+    def change(manifest: Manifest) -> Manifest:
+        old = manifest.tokens
+        if old is None:
+            return replace(manifest, tokens=TokenKeys(challenge, (_new(publisher, now, ()),)))
+        if now < old.next_rotation:
+            raise ConfigError(
+                f"the newest token key cannot be replaced until {when(old.next_rotation)}"
+            )
+        # By then clients refuse every node that has not heard of the new key.
+        in_force = now + service.log.max_age + CLOCK_SKEW
+        new = TokenKeys(old.challenge, (_new(publisher, in_force, old.keys), old.keys[0]))
+        token_keys.check_succession(old, new, now)
+        retired.extend(old.keys[1:])
+        return replace(manifest, tokens=new)
+
+    try:
+        publisher.update(change)
+    finally:
+        for key in retired:  # The entry may be in the log though no witness has cosigned it.
+            if key not in published(publisher).keys:
+                _path(publisher, key).unlink(missing_ok=True)
+    return published(publisher)
+
+
+def _new(publisher: Publisher, not_before: int, live: tuple[TokenKey, ...]) -> TokenKey:
+    """The private half is on disk before anyone can hear of the key."""
+    while True:
+        pem = generate()
+        spki = type2.encode_key(Signer(pem).n)
+        key = TokenKey(spki, not_before, live[0].serial + 1 if live else 0)
+        # A request names its key by this byte alone.
+        if all(key.id[-1] != other.id[-1] for other in live):
+            files.write_atomically(_path(publisher, key), pem)
+            return key
+
+
+def _path(publisher: Publisher, key: TokenKey) -> Path:
+    return folder(publisher) / f"{key.id.hex()}.pem"

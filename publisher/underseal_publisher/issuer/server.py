@@ -1,0 +1,161 @@
+"""The issuer over HTTP: RFC 9578's directory, and single and batched issuance."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from enum import StrEnum
+from functools import lru_cache, partial
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from aiohttp import web
+
+from underseal_core.errors import ConfigError, FormatError, Refusal, StateError
+from underseal_core.schema import to_json
+from underseal_core.tokens import batch, headers, issuance, type2
+from underseal_net import events, server
+from underseal_publisher.issuer import keys
+from underseal_publisher.issuer.accounts import Accounts
+from underseal_publisher.issuer.signer import Signer
+from underseal_publisher.publisher import Publisher
+
+T = TypeVar("T")
+
+
+class Event(StrEnum):
+    FAILING = "issuer_state_unusable"
+
+
+@asynccontextmanager
+async def running(
+    publisher: Publisher, listen: str = "127.0.0.1:0", tls: ssl.SSLContext | None = None
+) -> AsyncIterator[server.Listener]:
+    """A rotation or a change to an account takes effect with no restart."""
+    with ThreadPoolExecutor(1) as books, ThreadPoolExecutor(1) as signing:
+        accounts = await _on(books, Accounts, keys.folder(publisher))
+        try:
+            issuer = _Issuer(publisher, accounts, books, signing)
+            await _on(signing, issuer.check_key)
+            async with server.serve(issuer.handle, listen, tls, refuse=_refuse) as listener:
+                yield listener
+        finally:
+            await _on(books, accounts.close)
+
+
+class _Issuer:
+    """One thread keeps the books and another signs, so neither holds up the loop."""
+
+    def __init__(
+        self,
+        publisher: Publisher,
+        accounts: Accounts,
+        books: ThreadPoolExecutor,
+        signing: ThreadPoolExecutor,
+    ) -> None:
+        self._publisher = publisher
+        self._accounts = accounts
+        self._books = books
+        self._signing = signing
+        self._signer_of = lru_cache(maxsize=2)(partial(keys.signer_of, publisher))
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._failing = False
+
+    def check_key(self) -> None:
+        self._signer_of(keys.published(self._publisher).keys[0])
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            if request.path == type2.DIRECTORY_PATH and request.method in ("GET", "HEAD"):
+                return await self._directory()
+            if request.path == issuance.REQUEST_PATH and request.method == "POST":
+                return await self._issue(request)
+        except (StateError, ConfigError):
+            if not self._failing:
+                self._failing = True
+                events.emit(Event.FAILING)
+            raise Refusal(503, "unavailable", "the issuer cannot use its keys or books") from None
+        raise Refusal(404, "not_found", "the issuer serves its directory and token requests only")
+
+    async def _directory(self) -> web.Response:
+        live = await _on(self._books, keys.published, self._publisher)
+        directory = {
+            # Relative to the directory, so it holds behind a proxy that adds a prefix.
+            "issuer-request-uri": f"..{issuance.REQUEST_PATH}",
+            "token-keys": [
+                {
+                    "token-type": 2,
+                    "token-key": headers.to_base64(k.spki),
+                    "not-before": k.not_before,
+                }
+                for k in live.keys
+            ],
+        }
+        fields = {"Content-Type": type2.DIRECTORY_TYPE, "Cache-Control": "max-age=300"}
+        return web.Response(body=to_json(directory), headers=fields)
+
+    async def _issue(self, request: web.BaseRequest) -> web.Response:
+        scheme, _, api_key = request.headers.get("Authorization", "").partition(" ")
+        api_key = api_key.strip()
+        if scheme.lower() != "bearer" or not issuance.bearer_is_wellformed(api_key):
+            raise Refusal(401, "unauthorized", "send the API key as a bearer token")
+        name = await _on(self._books, self._accounts.authenticate, api_key)
+        if request.content_type not in (type2.REQUEST_TYPE, batch.REQUEST_TYPE):
+            raise Refusal(415, "bad_media_type", "not a token request or a generic batch of them")
+        batched = request.content_type == batch.REQUEST_TYPE
+        body = await server.Body(request, batch.MAX_SIZE).read_all()
+
+        # One job at a time for each account, so that none can crowd the others out.
+        async with self._turns.setdefault(name, asyncio.Lock()):
+            signatures = await self._sign(api_key, body, batched)
+        self._failing = False
+        return web.Response(
+            status=200 if all(signatures) else 206,
+            body=batch.encode_response(signatures) if batched else signatures[0],
+            content_type=batch.RESPONSE_TYPE if batched else type2.RESPONSE_TYPE,
+            headers={"Cache-Control": "no-store"},
+        )
+
+    async def _sign(self, api_key: str, body: bytes, batched: bool) -> list[bytes | None]:
+        """Only what can be signed is charged, and the charge is on disk before it is signed."""
+        try:
+            requests = [
+                type2.decode_request(one)
+                for one in (batch.decode_request(body) if batched else [body])
+            ]
+        except FormatError as error:
+            raise Refusal(422, "bad_token_request", str(error)) from None
+        signers = await _on(self._signing, self._signers, {key_byte for key_byte, _ in requests})
+        jobs = [
+            (place, signers[key_byte], blinded)
+            for place, (key_byte, blinded) in enumerate(requests)
+            if key_byte in signers and int.from_bytes(blinded) < signers[key_byte].n
+        ]
+        if not jobs:
+            message = "the request is for no live key, or is not below the key's modulus"
+            raise Refusal(400 if batched else 422, "bad_token_request", message)
+        # This names exactly what is signed, even if the live keys change before it is repeated.
+        work = b"".join(signer.n.to_bytes(len(blinded)) + blinded for _, signer, blinded in jobs)
+        granted = await _on(
+            self._books, self._accounts.charge, api_key, work, len(jobs), int(time.time())
+        )
+        signed = await _on(
+            self._signing, lambda: {at: signer.sign(z) for at, signer, z in jobs[:granted]}
+        )
+        return [signed.get(place) for place in range(len(requests))]
+
+    def _signers(self, wanted: set[int]) -> dict[int, Signer]:
+        live = keys.published(self._publisher).keys
+        return {key.id[-1]: self._signer_of(key) for key in live if key.id[-1] in wanted}
+
+
+async def _on(thread: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
+    return await asyncio.wrap_future(thread.submit(work, *arguments))
+
+
+def _refuse(refusal: Refusal) -> web.Response:
+    return server.problem(
+        refusal, {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else None
+    )
