@@ -11,7 +11,8 @@ Error
 ├── VerificationError    one of the client's checks failed
 ├── Refusal              a request will not be served, with the status to answer
 ├── NetworkError         a peer cannot be reached, or broke off
-│   └── RelayError       the same for the relay, or it answered in the clear
+│   ├── RelayError       the same for the relay, or it answered in the clear
+│   └── Timeout
 └── TokenError           no Privacy Pass token can be had
     └── QuotaExhausted
 """
@@ -97,6 +98,10 @@ class RelayError(NetworkError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Timeout(NetworkError):
+    pass
 
 
 class TokenError(Error):

@@ -13,6 +13,8 @@ from underseal_core.manifest import Backend, Model, Server
 from underseal_core.schema import Label, Record, Sha256
 from underseal_core.urls import host_of, require_https
 
+ENV_CONFIG = "UNDERSEAL_CONFIG"  # Where a compose file puts this configuration, as TOML text.
+
 # The only inputs that come from the unmeasured environment. None of them can harm a user.
 ENV_TLS_CERTIFICATE = "UNDERSEAL_TLS_CERTIFICATE"
 ENV_TLS_KEY = "UNDERSEAL_TLS_KEY"

@@ -1,6 +1,8 @@
 """What every command shares: one-line errors, and naming the extra that is missing."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import typer
@@ -19,17 +21,22 @@ def new_app(help: str) -> typer.Typer:
     )
 
 
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"this needs the `{extra}` extra, as {error.name} is not installed\n"
+            f"hint: in Underseal's source folder, run: pip install '.[{extra}]'"
+        ) from None
+
+
 def run(module: str, extra: str) -> None:
     """Runs `module.app`. Exits with 2 for bad input and 1 for any other failure."""
     try:
-        app = import_module(module).app
-    except ModuleNotFoundError as error:
-        sys.exit(
-            f"error: this command needs the `{extra}` extra, as {error.name} is not installed\n"
-            f"hint: in Underseal's source folder, run: pip install '.[{extra}]'"
-        )
-    try:
-        app()
+        with needing(extra):
+            import_module(module).app()
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
