@@ -1,0 +1,115 @@
+"""A model server's answer, filtered. Whatever goes wrong with it is a `Refusal`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+from underseal_core import minimal
+from underseal_core.errors import FormatError, NetworkError, Refusal
+from underseal_core.protocol import MAX_STREAMED_ANSWER, MAX_WHOLE_ANSWER
+from underseal_gateway.budget import Share
+from underseal_net.upstream import Response
+
+# How long a model may stay silent. An unstreamed call is silent until it is done.
+MAX_SILENCE = 1800.0
+
+
+class Answer:
+    """Leaving its `with` block hangs up on the model, which stops it."""
+
+    def __init__(
+        self, post: Callable[[], Awaitable[Response]], call: minimal.Call, share: Share
+    ) -> None:
+        self.path = call.path
+        self.status = 0
+        self.content_type = ""
+        self.done = False
+        self._post: Callable[[], Awaitable[Response]] | None = post
+        self._call = call
+        self._share = share
+        self._response: Response | None = None
+        self._size = 0
+        self._watchdog: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+        if self._response:
+            self._response.close()
+
+    async def start(self) -> None:
+        """Sends the prompt, and waits for the answer's head."""
+        post, self._post = self._post, None
+        assert post is not None
+        try:
+            async with asyncio.timeout(MAX_SILENCE):
+                response = self._response = await post()
+        except TimeoutError:
+            raise Refusal(504, "backend_timeout", "the model server did not answer") from None
+        except NetworkError as error:
+            raise _broken(error) from None
+        self._share.release()
+        if response.status < 400 and response.status != 200:  # No redirect reaches a client.
+            raise Refusal(502, "backend_failed", f"the model server answered {response.status}")
+        self._filter = minimal.AnswerFilter(
+            self._call, response.status, response.headers.get("content-type")
+        )
+        self.status, self.content_type = response.status, self._filter.content_type
+        if not response.done:
+            self._watch(response, -1)
+
+    def read_nowait(self) -> bytes:
+        assert self._response is not None
+        try:
+            return self._filtered(self._response, self._response.read_nowait())
+        except (NetworkError, FormatError) as error:
+            raise _broken(error) from None
+
+    async def read(self) -> bytes:
+        """May be empty before it is `done`."""
+        assert self._response is not None
+        try:
+            return self._filtered(self._response, await self._response.read())
+        except (NetworkError, FormatError) as error:
+            raise _broken(error) from None
+
+    async def whole(self) -> bytes:
+        await self.start()
+        parts = []
+        while not self.done:
+            before = self._size
+            parts.append(await self.read())
+            self._share.take(self._size - before)
+            if self._size > MAX_WHOLE_ANSWER:
+                raise _too_long(MAX_WHOLE_ANSWER)
+        return b"".join(parts)
+
+    def _filtered(self, response: Response, data: bytes) -> bytes:
+        self._size += len(data)
+        if self._size > MAX_STREAMED_ANSWER:
+            raise _too_long(MAX_STREAMED_ANSWER)
+        data = self._filter.feed(data)
+        if response.done:
+            data += self._filter.finish()
+            self.done = True
+        return data
+
+    def _watch(self, response: Response, size_then: int) -> None:
+        # A timer for each read would cost more than the read.
+        if self._size == size_then:
+            response.close()
+        else:
+            loop = asyncio.get_running_loop()
+            self._watchdog = loop.call_later(MAX_SILENCE, self._watch, response, self._size)
+
+
+def _broken(error: Exception) -> Refusal:
+    # These errors have fixed texts, which quote nothing that the model server said.
+    return Refusal(502, "backend_failed", f"the model server failed: {error}")
+
+
+def _too_long(limit: int) -> Refusal:
+    return Refusal(502, "answer_too_large", f"the answer is larger than {limit >> 20} MiB")

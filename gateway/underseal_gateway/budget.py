@@ -1,0 +1,32 @@
+"""One bound on the bytes that all requests together hold in memory."""
+
+from underseal_core.errors import Refusal
+
+MAX_BUFFERED = 256 << 20
+# So much of each request is free, so that slow large uploads cannot lock ordinary prompts out.
+# The limit on connections bounds the sum.
+FREE = 64 << 10
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.used = 0
+
+
+class Share:
+    """One request's part of the budget."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._held = 0
+
+    def take(self, size: int) -> None:
+        charge = max(self._held + size, FREE) - max(self._held, FREE)
+        if charge and self._budget.used + charge > MAX_BUFFERED:
+            raise Refusal(503, "overloaded", "the node holds too many large requests; try later")
+        self._budget.used += charge
+        self._held += size
+
+    def release(self) -> None:
+        self._budget.used -= max(self._held - FREE, 0)
+        self._held = 0

@@ -1,0 +1,101 @@
+"""The gateway outside the seal: three routes, and opening what is posted to one of them."""
+
+import hmac
+
+from aiohttp import web
+
+from underseal_core import challenge, ohttp_media
+from underseal_core.errors import FormatError, Refusal, TooLarge, WrongKey
+from underseal_core.gateway_config import ENV_RELAY_CREDENTIAL
+from underseal_core.ohttp import ServerRequest
+from underseal_core.protocol import GATEWAY_PATH, MAX_SEALED_REQUEST
+from underseal_core.schema import to_json
+from underseal_gateway.budget import Budget, Share
+from underseal_gateway.clock import Clock
+from underseal_gateway.exchange import Exchange
+from underseal_gateway.node import Node
+from underseal_gateway.reply import Reply
+from underseal_net import server
+
+MAX_CHALLENGE = 32 << 10  # Standard clients may pad theirs.
+
+_CHUNKED = {ohttp_media.REQUEST: False, ohttp_media.CHUNKED_REQUEST: True}
+_KEY_PROBLEM = to_json({"type": ohttp_media.KEY_PROBLEM, "title": "key identifier unknown"})
+
+
+class Endpoint:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        credential = node.environment.get(ENV_RELAY_CREDENTIAL)
+        self._authorization = credential and f"Bearer {credential}".encode()
+        self._budget = Budget()
+        self._clock = Clock()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        route = request.method, request.raw_path
+        if route == ("POST", GATEWAY_PATH):
+            self._require_relay(request)
+            share = Share(self._budget)
+            try:
+                return await self._post(request, share)
+            finally:
+                share.release()
+        if route == ("GET", GATEWAY_PATH):
+            self._require_relay(request)
+            return _clear(200, ohttp_media.KEYS, self._node.keys.live[0].configs)
+        if route == ("GET", "/v1/models/attestation"):
+            return _clear(200, "application/json", to_json(self._node.backends.status()))
+        if route == ("GET", "/healthz"):
+            return _clear(200, "text/plain", b"ok\n")
+        raise Refusal(404, "not_found", f"requests are sealed and posted to {GATEWAY_PATH}")
+
+    def _require_relay(self, request: web.BaseRequest) -> None:
+        if self._authorization:
+            given = request.headers.get("Authorization", "").encode("utf-8", "surrogateescape")
+            if not hmac.compare_digest(given, self._authorization):
+                raise Refusal(403, "unknown_relay", "the relay's credential is missing or wrong")
+
+    async def _post(self, request: web.BaseRequest, share: Share) -> web.StreamResponse:
+        media_type = request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        chunked = _CHUNKED.get(media_type)
+        if chunked is None:
+            raise Refusal(415, "not_ohttp", f"the content type must be {' or '.join(_CHUNKED)}")
+        keys = self._node.keys.by_id
+        opened = ServerRequest(keys, chunked=chunked, limit=MAX_SEALED_REQUEST)
+        try:
+            plaintext = await _open(request, opened, share)
+        except WrongKey:
+            return _clear(400, ohttp_media.PROBLEM, _KEY_PROBLEM)
+        except TooLarge as error:
+            refusal = Refusal(413, "too_large", str(error))
+        except FormatError as error:
+            # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.
+            raise Refusal(400, "bad_encapsulation", str(error)) from None
+        except Refusal as error:
+            refusal = error
+        else:
+            key = keys[opened.key_id]
+            reply = Reply(request, opened.response(), chunked, self._clock)
+            return await Exchange(self._node, reply, share).serve(key, opened.enc, plaintext)
+        if not opened.authenticated:
+            raise refusal
+        return Reply(request, opened.response(), chunked, self._clock).refuse("", refusal)
+
+
+async def _open(request: web.BaseRequest, opened: ServerRequest, share: Share) -> list[bytes]:
+    """Nothing is acted on until all of it has opened."""
+    body = server.Body(request, MAX_SEALED_REQUEST)
+    plaintext = []
+    while piece := await body.read():
+        if part := opened.feed(piece):
+            plaintext.append(part)
+        share.take(len(piece))
+        if body.size > MAX_CHALLENGE and opened.key_id == challenge.KEY_ID:
+            raise TooLarge("the challenge key serves only challenges")
+    plaintext.append(opened.finish())
+    return plaintext
+
+
+def _clear(status: int, content_type: str, body: bytes) -> web.Response:
+    headers = {"Content-Type": content_type, "Cache-Control": "no-store"}
+    return web.Response(status=status, body=body, headers=headers)

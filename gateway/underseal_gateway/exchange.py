@@ -1,0 +1,101 @@
+"""One opened request, from its checks to the model. Every answer from here on is sealed."""
+
+from functools import partial
+
+from aiohttp import web
+
+from underseal_core import bhttp, challenge, cover, minimal
+from underseal_core.errors import FormatError, Refusal, TooLarge
+from underseal_core.keyconfig import GatewayKey
+from underseal_core.protocol import LOG_PREFIX, MAX_SEALED_REQUEST
+from underseal_core.schema import to_json
+from underseal_gateway.answer import Answer
+from underseal_gateway.budget import Share
+from underseal_gateway.keys import stale_key
+from underseal_gateway.node import Node
+from underseal_gateway.reply import Reply
+
+_JSON = "application/json"
+
+
+class Exchange:
+    def __init__(self, node: Node, reply: Reply, share: Share) -> None:
+        self._node = node
+        self._reply = reply
+        self._share = share
+
+    async def serve(
+        self, key: GatewayKey, enc: bytes, plaintext: list[bytes]
+    ) -> web.StreamResponse:
+        node, reply, path = self._node, self._reply, ""
+        try:
+            head, content = _decode(plaintext)
+            path = head.path
+            if key is challenge.KEY:
+                evidence = await node.challenges.answer(challenge.nonce_of(head, content))
+                return reply.whole(200, _JSON, to_json(evidence))
+            node.keys.admit_once(key, enc)
+            if head.method == "GET" and path.startswith(LOG_PREFIX):
+                tile = await node.log.tile(path.removeprefix(LOG_PREFIX))
+                return reply.whole(200, "application/octet-stream", tile)
+
+            mode = cover.requested_mode(head.fields)
+            if mode is not None and not reply.chunked:
+                raise Refusal(400, "unknown_cover", "cover needs a chunked request")
+            call = minimal.parse(head.method, path, head.fields, content)
+            if call.model is None:
+                return reply.whole(200, _JSON, minimal.listing(call.path, node.models.values()))
+            answer, stream = await self._admit(call, head), call.stream
+            del call, content  # A stream may last an hour, and has no more need of its prompt.
+            with answer:
+                if mode is not None:
+                    return await reply.covered(answer, mode)
+                if stream and reply.chunked:
+                    return await reply.streamed(answer)
+                content = await answer.whole()
+                return reply.whole(answer.status, answer.content_type, content)
+        except Refusal as refusal:
+            return reply.refuse(path, refusal)
+
+    async def _admit(self, call: minimal.Call, head: bhttp.RequestHead) -> Answer:
+        """The model, the fields, the token, the backend: in that order, and all before any work."""
+        node, tokens = self._node, self._node.config.tokens
+        epoch = node.keys.epoch
+        model = node.models.get(call.model or "")
+        if model is None:
+            served = ", ".join(node.models)
+            raise Refusal(
+                404, "model_not_found", f"this node serves no such model; it has {served}"
+            )
+        fields, body = call.for_backend(model, tokens.max_output_tokens if tokens else None)
+
+        if node.redeemer and tokens:
+            if len(body) > tokens.max_request_bytes:
+                limit = tokens.max_request_bytes
+                raise Refusal(413, "too_much_work", f"one token buys a request of {limit:,} bytes")
+            authorization = dict(head.fields).get("authorization")
+            await node.redeemer.redeem(authorization, node.log.manifest.tokens)
+
+        upstream = await node.backends.verified(model.name)
+        # If that check found another backend, the keys that stood for the old one have gone.
+        if node.keys.epoch != epoch:
+            raise stale_key()
+        post = partial(upstream.post, call.path, fields, body)
+        return Answer(post, minimal.Call(call.path), self._share)
+
+
+def _decode(plaintext: list[bytes]) -> tuple[bhttp.RequestHead, bytes]:
+    decoder = bhttp.RequestDecoder(MAX_SEALED_REQUEST)
+    try:
+        content = b"".join([decoder.feed(part) for part in plaintext])
+        decoder.finish()
+    except TooLarge as error:
+        raise Refusal(431, "too_large", str(error)) from None
+    except FormatError as error:
+        raise Refusal(400, "bad_request", str(error)) from None
+    finally:
+        plaintext.clear()
+    assert decoder.head is not None
+    if any(name == "expect" for name, _ in decoder.head.fields):  # RFC 9458, section 5.1.
+        raise Refusal(417, "bad_request", "a sealed request cannot carry an Expect field")
+    return decoder.head, content

@@ -1,0 +1,89 @@
+"""What the node is right now: its keys, its backends, and the evidence that vouches for them."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from underseal_core.evidence import Evidence, NonceProof, Statement, digest
+from underseal_core.gateway_config import (
+    ENV_BACKEND_API_KEY,
+    ENV_SPENT_STORE,
+    UNMEASURED,
+    GatewayConfig,
+)
+from underseal_core.schema import to_json
+from underseal_gateway.attester import Attester, Platform
+from underseal_gateway.backends import Backends
+from underseal_gateway.challenges import Challenges
+from underseal_gateway.keys import Keys
+from underseal_gateway.log import Log
+from underseal_gateway.tokens import Redeemer
+
+
+class Node:
+    def __init__(
+        self, config: GatewayConfig, platform: Platform, environment: Mapping[str, str]
+    ) -> None:
+        self.config = config
+        # Compose makes an unset variable an empty one.
+        self.environment = {name: environment[name] for name in UNMEASURED if environment.get(name)}
+        backend_api_key = self.environment.get(ENV_BACKEND_API_KEY)
+        spent_store = self.environment.get(ENV_SPENT_STORE)
+        self.models = {model.name: model.published() for model in config.models}
+        self.keys = Keys()
+        # A key stands for the backends that its clients verified, so it goes when one changes.
+        self.backends = Backends(config, platform, backend_api_key, self.keys.replace)
+        self.attester = Attester(config, platform)
+        self.log = Log(config.log)
+        self.redeemer = Redeemer(config.tokens, spent_store) if config.tokens else None
+        self.challenges = Challenges(self.attest)
+        self._vendors = platform.vendors
+
+    async def start(self) -> None:
+        await self.attester.start()
+        await self.log.refresh()
+        await self.backends.start()
+        if self.redeemer:
+            await self.redeemer.start()
+
+    async def maintain(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for part in (self.attester, self.log, self.backends, self.challenges):
+                tasks.create_task(part.maintain())
+            while True:
+                await asyncio.sleep(1)
+                self.keys.age()
+
+    async def close(self) -> None:
+        self.backends.close()
+        self.log.close()
+        await self._vendors.aclose()
+        if self.redeemer:
+            await self.redeemer.close()
+
+    async def attest(self, nonce_root: bytes) -> Callable[[NonceProof], Evidence]:
+        # Nothing is awaited until the statement is made, so keys and backends are of one moment.
+        newest, *retiring = self.keys.live
+        backends, gpu = self.backends.evidence(), self.attester.gpu
+        statement = to_json(
+            Statement(
+                version=1,
+                keys=newest.configs,
+                expires=newest.expires,
+                retiring=tuple(digest(generation.configs) for generation in retiring),
+                models=self.backends.models(),
+                backends={name: digest(b.boot_quote.raw) for name, b in backends.items()},
+                boot_quote=digest(gpu.boot_quote.raw) if gpu else None,
+            )
+        )
+        quote = await self.attester.attest(statement, nonce_root)
+        return partial(
+            Evidence,
+            1,
+            statement,
+            quote,
+            self.attester.app_id,
+            log=self.log.evidence,
+            gpu=gpu,
+            backends=backends,
+        )

@@ -1,0 +1,116 @@
+"""The three forms of a sealed reply: whole and padded, plainly streamed, and under cover."""
+
+import asyncio
+
+from aiohttp import web
+
+from underseal_core import bhttp, cover, minimal, ohttp_media, padding
+from underseal_core.errors import Refusal
+from underseal_core.ohttp import ServerResponse
+from underseal_core.protocol import ERROR_FIELD
+from underseal_gateway.answer import Answer
+from underseal_gateway.clock import Clock
+from underseal_net import server
+
+# The outer head is always the same, whatever is inside.
+_WHOLE = {"Content-Type": ohttp_media.RESPONSE, "Cache-Control": "private, no-store"}
+_CHUNKED = {**_WHOLE, "Content-Type": ohttp_media.CHUNKED_RESPONSE, "Incremental": "?1"}
+_JSON = "application/json"
+
+
+class Reply:
+    def __init__(
+        self, request: web.BaseRequest, sealer: ServerResponse, chunked: bool, clock: Clock
+    ) -> None:
+        self.chunked = chunked
+        self._request = request
+        self._sealer = sealer
+        self._clock = clock
+
+    def whole(
+        self, status: int, content_type: str, content: bytes, *fields: tuple[str, str]
+    ) -> web.Response:
+        head = bhttp.ResponseHead(status, (("content-type", content_type), *fields))
+        sealed = self._sealer.seal(padding.pad(bhttp.encode(head, content)), final=True)
+        return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
+
+    def refuse(self, path: str, refusal: Refusal) -> web.Response:
+        content = minimal.error_body(path, refusal)
+        return self.whole(refusal.status, _JSON, content, (ERROR_FIELD, refusal.code))
+
+    async def streamed(self, answer: Answer) -> web.StreamResponse:
+        """For standard clients: each event leaves as it comes, so the relay sees its size."""
+        await answer.start()
+        seal = self._sealer.seal
+        head = bhttp.ResponseHead(answer.status, (("content-type", answer.content_type),))
+        response = await self._begin()
+        await response.write(seal(bhttp.encode_head(head), final=False))
+        try:
+            data = await answer.read()
+            while not answer.done:
+                if data:
+                    await response.write(seal(bhttp.encode_content(data), final=False))
+                data = await answer.read()
+        except Refusal:
+            server.abort(self._request)  # With no final chunk, no client takes it for whole.
+        else:
+            last = bhttp.encode_content(data) + bhttp.encode_end()
+            await response.write_eof(seal(last, final=True))
+        return response
+
+    async def covered(self, answer: Answer, mode: cover.Mode) -> web.StreamResponse:
+        """Equal frames on the shared clock, from now until the end of a class."""
+        shaper, sealer = cover.Shaper(mode), self._sealer
+        filling = asyncio.create_task(_fill(shaper, answer, mode))
+        try:
+            if mode is cover.Mode.HOLD:
+                await asyncio.wait([filling], timeout=cover.TICK)
+            frames = sealer.seal_frames(shaper.tick(), shaper.frame_size)
+            if shaper.finished:
+                return web.Response(body=frames + sealer.seal(b"", final=True), headers=_CHUNKED)
+            response, streaming = await self._begin(), mode is cover.Mode.STREAM
+            while not shaper.finished:
+                await response.write(frames)
+                await self._clock.next_tick()
+                # A stream is read once a tick, so a slow reader slows the model.
+                if filling.done() and filling.result() and streaming:
+                    streaming = _pour(shaper, answer)
+                frames = sealer.seal_frames(shaper.tick(), shaper.frame_size)
+            await response.write_eof(frames + sealer.seal(b"", final=True))
+            return response
+        finally:
+            filling.cancel()
+
+    async def _begin(self) -> web.StreamResponse:
+        response = web.StreamResponse(headers=_CHUNKED)
+        await response.prepare(self._request)
+        return response
+
+
+async def _fill(shaper: cover.Shaper, answer: Answer, mode: cover.Mode) -> bool:
+    """Gives the shaper all of a held answer, or a stream's head. Returns whether more will come."""
+    try:
+        if mode is cover.Mode.STREAM:
+            await answer.start()
+            shaper.head(answer.status, answer.content_type)
+            return True
+        content = await answer.whole()
+        shaper.head(answer.status, answer.content_type)
+    except Refusal as refusal:
+        content = minimal.error_body(answer.path, refusal)
+        shaper.head(refusal.status, _JSON)
+    shaper.data(content)
+    shaper.end()
+    return False
+
+
+def _pour(shaper: cover.Shaper, answer: Answer) -> bool:
+    """Gives the shaper what has come since the last tick. Returns whether more will."""
+    try:
+        shaper.data(answer.read_nowait())
+    except Refusal:
+        shaper.abort()
+        return False
+    if answer.done:
+        shaper.end()
+    return not answer.done
