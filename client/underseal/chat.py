@@ -1,0 +1,68 @@
+"""A streamed chat completion as plain text."""
+
+from collections.abc import Iterator
+
+import httpx
+import msgspec
+
+from underseal_core.errors import ConfigError, Error, FormatError
+
+Message = dict[str, str]
+
+
+class _Delta(msgspec.Struct):
+    content: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: _Delta
+
+
+class _Problem(msgspec.Struct):
+    message: str = "no reason given"
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    error: _Problem | str | None = None
+
+    def reason(self) -> str:
+        return self.error.message if isinstance(self.error, _Problem) else str(self.error)
+
+
+def require_text(prompt: str) -> None:
+    if not prompt.strip():
+        raise ConfigError("the prompt is empty")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise ConfigError("the prompt is not UTF-8 text") from None
+
+
+def stream(client: httpx.Client, model: str, messages: list[Message]) -> Iterator[str]:
+    request = {"model": model, "messages": messages, "stream": True}
+    with client.stream("POST", "/v1/chat/completions", json=request) as response:
+        if response.is_error:
+            try:
+                reason = _parse(response.read()).reason()
+            except FormatError:
+                reason = response.reason_phrase
+            raise Error(f"the request was refused with status {response.status_code}: {reason!a}")
+        # The gateway passes on whole events. Text lines would also end at U+2028 and the like.
+        pending = b""
+        for piece in response.iter_bytes():
+            *lines, pending = (pending + piece).split(b"\n")
+            for line in lines:
+                data = line.removeprefix(b"data:").strip()
+                if line.startswith(b"data:") and data != b"[DONE]":
+                    event = _parse(data)
+                    if event.error:
+                        raise Error(f"the model server failed: {event.reason()!a}")
+                    yield "".join(choice.delta.content or "" for choice in event.choices or ())
+
+
+def _parse(data: bytes) -> _Event:
+    try:
+        return msgspec.json.decode(data, type=_Event)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise FormatError("the model server's answer is not a chat completion") from None

@@ -1,0 +1,18 @@
+"""What an app may choose. Nothing here skips a check."""
+
+import os
+import ssl
+from typing import TypedDict
+
+ServicePath = str | os.PathLike[str]
+
+DEFAULT_TIMEOUT = 600.0  # Models are slow; the official SDKs wait as long.
+
+
+class Options(TypedDict, total=False):
+    api_key: str | None  # For the token issuer alone. Default: UNDERSEAL_API_KEY.
+    hold: bool  # Hold streams back whole, so that the relay sees no pace at all.
+    allow_simulated: bool  # Accept simulated hardware behind a relay that is not on loopback.
+    allow_shared_cache: bool  # Accept a model server that shares its prompt cache between users.
+    proxy: str | None  # For the hops to the relay and the issuer. Default: HTTPS_PROXY.
+    tls: ssl.SSLContext  # For the same hops.
