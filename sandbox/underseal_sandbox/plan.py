@@ -1,0 +1,126 @@
+"""What a sandbox consists of, and where each party listens."""
+
+import re
+import socket
+from contextlib import ExitStack
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal, Self
+
+from underseal_core.errors import ConfigError
+from underseal_core.protocol import GATEWAY_PATH
+from underseal_core.schema import Record, from_json
+from underseal_core.urls import host_of, is_loopback
+from underseal_net import files
+
+MAX_NODES = 16
+
+
+class Fault(StrEnum):
+    """One way for the service to be dishonest."""
+
+    FORGED_QUOTE = "forged-quote"
+    DEBUG_ENABLED = "debug-enabled"
+    OUTDATED_TCB = "outdated-tcb"
+    REPLAYED_EVIDENCE = "replayed-evidence"
+    SWAPPED_KEY = "swapped-key"
+    UNPUBLISHED_RELEASE = "unpublished-release"
+    REVOKED_RELEASE = "revoked-release"
+    FOREIGN_NODE = "foreign-node"
+    SWAPPED_BACKEND = "swapped-backend"
+    UNWITNESSED_LOG = "unwitnessed-log"
+    STALE_CHECKPOINT = "stale-checkpoint"
+    BAD_GPU = "bad-gpu"
+
+
+class Options(Record):
+    backend: str | None = None  # A model server's origin. Without one, the stand-in serves.
+    model: str = "stand-in"
+    nodes: int = 1
+    platform: Literal["tdx", "snp"] = "tdx"
+    remote_backend: bool = False
+    tokens: bool = False
+    relay_rate: float | None = None
+    fault: Fault | None = None
+    delay: float = 0.0  # The seconds that the stand-in takes for each word.
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.nodes <= MAX_NODES:
+            raise ConfigError(f"a sandbox has 1 to {MAX_NODES} nodes")
+        if not 0 <= (self.relay_rate or 0) <= 1_000_000:
+            raise ConfigError("the relay's rate is from 0 (no limit) to 1,000,000 a second")
+        if not re.fullmatch("[!-~]{1,200}", self.model):
+            raise ConfigError("a model's name is printable ASCII without spaces")
+        if self.backend is not None:
+            require_local_origin(self.backend)
+
+    @property
+    def remote(self) -> bool:
+        return self.remote_backend or self.fault is Fault.SWAPPED_BACKEND
+
+    @property
+    def own_gpu(self) -> bool:
+        """Whether the gateway's machine has a GPU. A remote backend always has one."""
+        return not self.remote or self.fault is Fault.BAD_GPU
+
+
+class Plan(Record):
+    options: Options
+    folder: str
+    ports: dict[str, int]  # Fixed beforehand, so that a party can come back where it was.
+    api_key: str | None = None
+
+    @classmethod
+    def make(cls, folder: Path, options: Options) -> Self:
+        nodes = [f"node-{number + 1}" for number in range(options.nodes)]
+        names = ["vendors", "log", "issuer", "model", "backend", "backend-attest", "relay", *nodes]
+        with ExitStack() as stack:
+            held = {name: stack.enter_context(socket.socket()) for name in names}
+            for sock in held.values():
+                sock.bind(("127.0.0.1", 0))
+            return cls(options, str(folder), {name: s.getsockname()[1] for name, s in held.items()})
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return from_json(files.read(folder / "plan.json"), cls, "the sandbox's plan")
+
+    @property
+    def nodes(self) -> list[str]:
+        return [name for name in self.ports if name.startswith("node-")]
+
+    @property
+    def stages(self) -> list[list[str]]:
+        """The parties. Each stage needs those before it."""
+        options = self.options
+        optional = {
+            "model": not options.backend,
+            "backend": options.remote,
+            "issuer": options.tokens,
+        }
+        first = ["vendors", "log", "relay", *(name for name, used in optional.items() if used)]
+        return [first, self.nodes]
+
+    @property
+    def model_url(self) -> str:
+        return self.options.backend or self.url("model")
+
+    def path(self, name: str) -> Path:
+        return Path(self.folder, name)
+
+    def listen(self, party: str) -> str:
+        return f"127.0.0.1:{self.ports[party]}"
+
+    def url(self, party: str) -> str:
+        return f"http://{self.listen(party)}"
+
+    def gateway_url(self, node: str) -> str:
+        return self.url(node) + GATEWAY_PATH
+
+
+def require_local_origin(url: str) -> None:
+    try:
+        local = is_loopback(host_of(url, "--backend"))
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    if not local or url.rstrip("/").count("/") != 2:
+        raise ConfigError("--backend must be an origin on loopback, like http://127.0.0.1:8080")

@@ -1,0 +1,91 @@
+"""What the vendors and the publisher do before any party starts."""
+
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from underseal_core.evidence import digest
+from underseal_core.gateway_config import ModelConfig
+from underseal_core.manifest import Backend, Node, Release
+from underseal_core.schema import to_json
+from underseal_net import files
+from underseal_publisher.issuer import keys
+from underseal_publisher.issuer.accounts import Accounts
+from underseal_publisher.publisher import Publisher
+from underseal_sandbox.hardware import Factory, Vm, image
+from underseal_sandbox.plan import Fault, Options, Plan
+
+# Only their digests matter here: nothing in a sandbox runs from a compose file.
+GATEWAY_COMPOSE = b"# The sandbox's gateway, on simulated hardware.\n"
+BACKEND_COMPOSE = b"# The sandbox's model server, on simulated hardware.\n"
+
+_RELEASE_LIFETIME = 365 * 86400
+_QUOTA = 1_000_000
+
+
+def prepare(folder: Path, options: Options) -> Plan:
+    plan = Plan.make(folder, options)
+    factory = Factory.generate()
+    files.write_atomically(plan.path("hardware.json"), factory.to_bytes())
+    publisher = Publisher.create(
+        plan.path("publisher"),
+        origin="sandbox.underseal.invalid/log",
+        relay=plan.url("relay"),
+        nodes=[Node(name, node_vm(plan, factory, name).hardware_id) for name in plan.nodes],
+        built_in=3,
+        log_url=plan.url("log"),
+        hardware=factory.policy,
+        simulated=factory.roots,
+        issuer=plan.url("issuer") if options.tokens else None,
+    )
+    release = Release(
+        name="sandbox",
+        compose_sha256=digest(GATEWAY_COMPOSE),
+        images=(image(options.platform, gpu=options.own_gpu),),
+        containers=(),
+        source_commit="",
+        models=(model_config(plan).published(),),
+        gpu=options.own_gpu,
+        expires=int(time.time()) + _RELEASE_LIFETIME,
+    )
+    publisher.update(lambda m: replace(m, releases=(release,)), [GATEWAY_COMPOSE, BACKEND_COMPOSE])
+    if options.tokens:
+        plan = replace(plan, api_key=_open_account(publisher))
+    if options.fault is Fault.REVOKED_RELEASE:
+        publisher.update(lambda manifest: replace(manifest, releases=()))
+    files.write_atomically(plan.path("plan.json"), to_json(plan))
+    return plan
+
+
+def factory_of(plan: Plan) -> Factory:
+    return Factory.from_bytes(files.read(plan.path("hardware.json")))
+
+
+def node_vm(
+    plan: Plan, factory: Factory, chip: str, compose: bytes = GATEWAY_COMPOSE, **flaws: bool
+) -> Vm:
+    platform = plan.options.platform
+    row = image(platform, gpu=plan.options.own_gpu)
+    return Vm(factory, platform, chip, compose, image=row, app_id=b"", **flaws)
+
+
+def model_config(plan: Plan, backend_compose: bytes = BACKEND_COMPOSE) -> ModelConfig:
+    options = plan.options
+    # The sandbox never sees a model's weights, so the digest stands for its name alone.
+    local = ModelConfig(options.model, plan.model_url, digest(options.model.encode()), "llama.cpp")
+    if not options.remote:
+        return local
+    return replace(
+        local,
+        api_url=f"https://{plan.listen('backend')}",
+        tags=("tee",),
+        attest_port=plan.ports["backend-attest"],
+        backend=Backend(digest(backend_compose), (image(options.platform, gpu=True),)),
+    )
+
+
+def _open_account(publisher: Publisher) -> str:
+    keys.rotate(publisher, int(time.time()))
+    with Accounts(keys.folder(publisher)) as accounts:
+        return accounts.add("sandbox", _QUOTA, days=1)
