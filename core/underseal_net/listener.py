@@ -41,6 +41,7 @@ class Limits:
     head_time: float
     idle_time: float
     stall_time: float
+    grace_time: float
 
 
 def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -261,14 +262,20 @@ class Listener:
         writer = _Writer(protocol, self.loop)
         return web.BaseRequest(message, payload, protocol, writer, task, self.loop)
 
+    def _make_room(self) -> bool:
+        """A peer that lags by less than the grace time is taken to be honest, and is not cut."""
+        slowest = min(self.lagging, key=self.lagging.__getitem__, default=None)
+        if slowest is None or self.loop.time() - self.lagging[slowest] < self.limits.grace_time:
+            return False
+        slowest.drop()
+        return True
+
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = cast(Connection, request.protocol)
         if connection not in self.idle:
             raise asyncio.CancelledError  # It was dropped while this request was on its way.
-        if len(self.active) >= self.limits.requests:
-            if not self.lagging:
-                return self.refuse(_BUSY)
-            min(self.lagging, key=self.lagging.__getitem__).drop()
+        if len(self.active) >= self.limits.requests and not self._make_room():
+            return self.refuse(_BUSY)
         del self.idle[connection]
         self.active.add(connection)
         connection.answering = False

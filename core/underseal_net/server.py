@@ -44,6 +44,7 @@ async def serve(
     head_time: float = 10.0,
     idle_time: float = 75.0,
     stall_time: float = 120.0,
+    grace_time: float = 1.0,
     drain_time: float = 25.0,
     refuse: Callable[[Refusal], web.StreamResponse] = problem,
 ) -> AsyncIterator[Listener]:
@@ -55,7 +56,7 @@ async def serve(
     # A request may need a second descriptor, for its upstream.
     connections = max(2, min(max_connections, (raise_file_limit() - 64) // 2))
     requests = min(max_requests, connections * 3 // 4)
-    limits = Limits(connections, requests, head_time, idle_time, stall_time)
+    limits = Limits(connections, requests, head_time, idle_time, stall_time, grace_time)
     sock = sockets.bind(listen, reuse_port=reuse_port) if isinstance(listen, str) else listen
     listener = Listener(handler, sock, tls, limits, refuse)
     try:
@@ -67,9 +68,10 @@ async def serve(
 class Body:
     """A request's body under limits: `async for piece in body`, or `await body.read_all()`.
 
-    It raises `Refusal`: 413 past `limit` bytes (at once, if the length says so), 400 for broken
-    framing, and 408 once the sender has kept us waiting for `seconds` plus a second for each
-    `BODY_RATE` bytes that it has sent. Time that the reader takes does not count.
+    It raises `Refusal`: 413 past `limit` bytes (at once, if the length says so), and 408 once the
+    sender has kept us waiting for `seconds` plus a second for each `BODY_RATE` bytes that it has
+    sent. Time that the reader takes does not count. Broken framing is a 400 if aiohttp reports it;
+    its C parser just stops delivering, which ends in the 408.
     """
 
     __slots__ = ("_content", "_lag", "_limit", "_request", "_seconds", "size")

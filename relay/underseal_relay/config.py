@@ -4,7 +4,7 @@ import re
 import ssl
 from ipaddress import ip_network
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,6 +15,7 @@ from underseal_net import files, sockets
 from underseal_net.tls import tls_context
 
 MAX_WORKERS = 256
+MIN_RATE = 0.001
 MAX_RATE = 1_000_000
 
 
@@ -25,7 +26,7 @@ class TlsFiles(Record):
 
 class RelayConfig(Record):
     version: Literal[1]
-    nodes: dict[str, str]
+    nodes: dict[str, Any]  # Strings; checked below, where an error can name the node.
     listen: str = "127.0.0.1:8080"
     workers: int = 1
     rate: float = 200  # Requests a second from one address; 0 lifts the limit.
@@ -42,8 +43,8 @@ class RelayConfig(Record):
             _check_node(name, url)
         if not 1 <= self.workers <= MAX_WORKERS:
             raise ValueError(f"workers must be from 1 to {MAX_WORKERS}")
-        if not 0 <= self.rate <= MAX_RATE:
-            raise ValueError(f"rate must be from 0 (no limit) to {MAX_RATE} requests a second")
+        if self.rate and not MIN_RATE <= self.rate <= MAX_RATE:
+            raise ValueError(f"rate must be from {MIN_RATE} to {MAX_RATE}, or 0 for no limit")
         for proxy in self.trusted_proxies:
             _check_proxy(proxy)
         if self.metrics_listen is not None:
@@ -61,7 +62,9 @@ class RelayConfig(Record):
         return self.tls is None and not urls.is_loopback(host)
 
 
-def _check_node(name: str, url: str) -> None:
+def _check_node(name: str, url: object) -> None:
+    if name in RelayConfig.__struct_fields__ and "://" not in str(url):
+        raise ValueError(f"{name} stands below [nodes], which makes it a node; move it to the top")
     try:
         msgspec.convert(name, NodeName)
     except msgspec.ValidationError:
@@ -69,6 +72,8 @@ def _check_node(name: str, url: str) -> None:
             f"nodes: {name!a} cannot be a name; use up to 63 letters, digits, '.', '_' and '-', "
             "starting with a letter or digit"
         ) from None
+    if not isinstance(url, str):
+        raise ValueError(f"nodes.{name} must be an address in quotes; quote a name with a dot too")
     urls.require_https(url, f"nodes.{name}")
 
 

@@ -1,0 +1,114 @@
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from support import wire
+from underseal_core.errors import ConfigError
+from underseal_relay.cli import app
+from underseal_relay.config import load
+
+NODES = '[nodes]\na = "https://a.example/gateway"\n'
+
+
+@pytest.fixture
+def write(tmp_path):
+    identity = wire.identity()
+    (tmp_path / "relay.crt").write_bytes(identity.certificate)
+    (tmp_path / "relay.key").write_bytes(identity.key)
+    (tmp_path / "gateways.crt").write_bytes(identity.authority)
+    (tmp_path / "credential").write_bytes(b"s3cret\n")
+
+    def write(text):
+        (tmp_path / "relay.toml").write_text(text)
+        return tmp_path / "relay.toml"
+
+    return write
+
+
+def test_the_documented_configuration_loads(write):
+    page = (Path(__file__).parents[2] / "docs/relay.md").read_text()
+    settings = load(write(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1]))
+    assert settings.credential == "s3cret"
+    assert settings.certificate_and_key == (wire.identity().certificate, wire.identity().key)
+    assert len(settings.gateway_tls().get_ca_certs()) == 1
+    assert "s3cret" not in repr(settings)
+
+
+def test_files_saved_on_windows_mean_the_same(write, tmp_path):
+    path = write(
+        'version = 1\ncredential_file = "credential"\ngateway_ca_file = "gateways.crt"\n'
+        f'tls = {{ certificate = "relay.crt", key = "relay.key" }}\n{NODES}'
+    )
+    clean = load(path)
+    for file in tmp_path.glob("*"):
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    saved = load(path)
+    assert (saved.config, saved.credential) == (clean.config, "s3cret")
+    assert saved.gateway_tls().get_ca_certs() == clean.gateway_tls().get_ca_certs()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[nodes]", "nodes is empty; add a line"),
+        ('[nodes]\n"a/b" = "https://a.example"', "nodes: 'a/b' cannot be a name"),
+        ('[nodes]\na = "http://a.example"', "nodes.a must start with https://"),
+        ('[nodes]\na = "a.example"', "nodes.a must be an address like"),
+        ('[nodes]\na.b = "https://a.example"', "nodes.a must be an address in quotes; quote"),
+        (f"{NODES}rate = 5", "rate stands below [nodes]"),
+        (f'{NODES}listen = "127.0.0.1:1"', "listen stands below [nodes]"),
+        ('listen = "0.0.0.0:443"', "listen is not a loopback address, so it needs TLS"),
+        ('listen = "443"', "listen must be HOST:PORT"),
+        ('metrics_listen = "9090"', "metrics_listen must be HOST:PORT"),
+        ("workers = 0", "workers must be from 1"),
+        ("rate = -1", "rate must be"),
+        ("rate = nan", "rate must be"),
+        ("rate = 1e-320", "rate must be"),
+        ('rate = "5"', "rate: Expected `float`"),
+        ("raet = 5", "unknown field `raet`"),
+        ('trusted_proxies = ["proxy"]', "trusted_proxies: 'proxy' must be an address"),
+        ('trusted_proxies = ["0.0.0.0/0"]', "would let anyone claim any address"),
+        ('credential_file = "missing"', "credential_file: "),
+        ('credential_file = "relay.key"', "credential_file: must hold one word"),
+        ('gateway_ca_file = "credential"', "gateway_ca_file: must hold certificates"),
+        ('tls = { certificate = "missing", key = "relay.key" }', "tls.certificate: "),
+        ('tls = { certificate = "gateways.crt", key = "relay.key" }', "tls: the TLS certificate"),
+    ],
+)
+def test_an_error_names_file_key_and_fix(write, text, message):
+    path = write(f"version = 1\n{text}\n{'' if '[nodes]' in text else NODES}")
+    with pytest.raises(ConfigError) as caught:
+        load(path)
+    assert str(caught.value).startswith(f"{path}: ")
+    assert message in str(caught.value)
+
+
+def test_trusted_proxies_allow_plain_http_off_loopback(write):
+    text = f'version = 1\nlisten = "[::]:80"\ntrusted_proxies = ["10.0.0.0/8"]\n{NODES}'
+    assert load(write(text)).config.needs_proxy()
+
+
+NODE = "--node a=https://a.example/x"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "at least one --node"),
+        ("--node https://a.example", "NAME=URL"),
+        (f"{NODE} {NODE}", "twice"),
+        (f"{NODE} --workers 0", "workers must be"),
+        (f"{NODE} --listen 0.0.0.0:80", "needs TLS"),
+        (f"{NODE} --config relay.toml", "--config replaces"),
+    ],
+)
+def test_bad_options(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        CliRunner().invoke(app, ["--check", *arguments.split()], catch_exceptions=False)
+
+
+def test_check_lists_the_nodes():
+    result = CliRunner().invoke(app, ["--check", *NODE.split()])
+    assert (result.exit_code, result.output) == (0, "/a -> https://a.example/x\n")
