@@ -74,6 +74,8 @@ class Exchange:
         await self.end()
 
     async def refuse(self, refusal: Refusal) -> None:
+        if self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+            return  # Another answer has begun.
         headers = [("content-type", "application/json"), ("x-should-retry", "false")]
         await self.answer(refusal.status, headers, minimal.error_body(self.path, refusal))
 
@@ -82,8 +84,7 @@ class Exchange:
             while await self._one(handler):
                 self._http.start_next_cycle()
         except h11.RemoteProtocolError as error:
-            if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-                await self.refuse(Refusal(error.error_status_hint, "bad_request", "malformed HTTP"))
+            await self.refuse(Refusal(error.error_status_hint, "bad_request", "malformed HTTP"))
         # Closing on unread bytes resets the connection, and the app would lose a refusal.
         self._writer.write_eof()
         async with asyncio.timeout(_LINGER_TIME):

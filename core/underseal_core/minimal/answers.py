@@ -159,7 +159,7 @@ class AnswerFilter:
         if "type" in members:
             kind = members["type"]
             self._ended |= kind == _ERROR or bytes(kind) in self._ends
-        elif "done" in members:
+        elif "done" in members and self._separator == b"\n":
             self._ended |= members["done"] == _TRUE
         if "error" in members:
             self._ended |= members["error"] != _NULL

@@ -116,7 +116,7 @@ _RESPONSE_CONTENT = Either(
         )
     )
 )
-_CALL: dict[str, Rule] = {"call_id": text, "name": text, "namespace": text}
+_CALL: dict[str, Rule] = {"call_id": text, "name": text, "namespace": text, "caller": drop}
 RESPONSE_ITEM = ByType(
     {
         "message": {"role": text, "content": _RESPONSE_CONTENT, "phase": text},
@@ -143,6 +143,7 @@ RESPONSE_TOOL = ByType(
             "tools": Each(ByType(_APP_TOOLS, verbatim=True)),
         },
     },
+    common={"defer_loading": flag},
     verbatim=True,
 )
 

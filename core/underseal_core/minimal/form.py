@@ -3,8 +3,6 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from email.message import Message
-from email.parser import BytesHeaderParser
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +13,8 @@ from underseal_core.minimal import rules
 MAX_PARTS = 256
 _MAX_PART_HEAD = 2048
 _SCALAR = re.compile(r"true|false|-?(?:0|[1-9]\d{0,18})(?:\.\d+)?(?:[eE][+-]?\d{1,3})?", re.A)
+# The standard library's parser is for mail: it runs any codec that a parameter names.
+_PARAMETER = re.compile(r';\s*([\w*-]+)=(?:"((?:[^"\\]|\\.)*)"|([^;\s]*))')
 _TYPED = (rules.flag, rules.number, rules.integer)
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
@@ -45,12 +45,17 @@ def _malformed(reason: str) -> Refusal:
     return Refusal(400, "invalid_form", f"the request is not valid multipart/form-data: {reason}")
 
 
+def _split(header: str) -> tuple[str, dict[str, str]]:
+    found = _PARAMETER.findall(header)
+    parameters = {name.lower(): quoted or bare for name, quoted, bare in found}
+    return header.partition(";")[0].strip().lower(), parameters
+
+
 def read(content_type: str, body: bytes, table: Mapping[str, rules.Rule]) -> dict[str, Any]:
     """Gives the form the shape of a JSON request, so that the same rules apply."""
-    header = Message()
-    header["content-type"] = content_type[:_MAX_PART_HEAD]
-    boundary = header.get_boundary("")
-    if header.get_content_type() != "multipart/form-data" or not boundary.isascii() or not boundary:
+    media_type, parameters = _split(content_type[:_MAX_PART_HEAD])
+    boundary = parameters.get("boundary", "")
+    if media_type != "multipart/form-data" or not boundary.isascii() or not boundary:
         raise _malformed("its Content-Type must say so and name the boundary")
     delimiter = b"\r\n--" + boundary.encode()
     start = -2 if body.startswith(delimiter[2:]) else body.find(delimiter)
@@ -70,17 +75,20 @@ def read(content_type: str, body: bytes, table: Mapping[str, rules.Rule]) -> dic
 
 def _add_part(form: dict[str, Any], part: memoryview, table: Mapping[str, rules.Rule]) -> None:
     head, blank, _ = bytes(part[:_MAX_PART_HEAD]).partition(b"\r\n\r\n")
-    headers = BytesHeaderParser().parsebytes(head.lstrip())
-    name = headers.get_param("name", header="content-disposition")
-    if not blank or not isinstance(name, str):
+    lines = (line.partition(":") for line in head.decode("latin-1").split("\r\n"))
+    headers = {name.lower(): value.strip() for name, _, value in lines}
+    _, disposition = _split(headers.get("content-disposition", ""))
+    name = disposition.get("name")
+    if not blank or not name:
         raise _malformed("a part has no name")
-    if str(headers.get("content-transfer-encoding", "binary")).lower() not in ("binary", "8bit"):
+    if headers.get("content-transfer-encoding", "binary").lower() not in ("binary", "8bit"):
         raise _malformed("a part has a transfer encoding")
     content = part[len(head) + 4 :]
     if name == "file":
         if name in form:
             raise _malformed("it has more than one `file`")
-        form[name] = File(content, _extension(headers))
+        file_name = disposition.get("filename*") or disposition.get("filename", "")
+        form[name] = File(content, _extension(file_name, headers.get("content-type", "")))
         return
     try:
         value = str(content, "utf-8")
@@ -94,11 +102,11 @@ def _add_part(form: dict[str, Any], part: memoryview, table: Mapping[str, rules.
         form[name] = value
 
 
-def _extension(headers: Message) -> str | None:
-    extension = headers.get_filename("").rpartition(".")[2].lower()
+def _extension(file_name: str, content_type: str) -> str | None:
+    extension = file_name.rpartition(".")[2].lower()
     if extension in _FORMATS:
         return extension
-    media_type = headers.get_content_type().replace("/x-", "/")
+    media_type = _split(content_type)[0].replace("/x-", "/")
     return next((known for known, kind in _FORMATS.items() if kind == media_type), None)
 
 

@@ -67,9 +67,15 @@ EVERYWHERE: dict[str, Rule] = {
 # Where a route does not list these, a release cannot add them: some server reads each on more
 # routes than it documents, and would take media or more work from it than the table has seen.
 GUARDED = frozenset(
-    """model messages prompt input images content documents query tools options stream file
-    n n_cmpl best_of use_beam_search n_predict num_predict
-    max_tokens max_completion_tokens max_output_tokens max_new_tokens""".split()  # noqa: SIM905
+    name
+    for names in (
+        "model stream options tools chat_template_kwargs",
+        "messages previous_input_messages prompt input content images file",
+        "query documents items data_1 data_2",
+        "n n_cmpl best_of use_beam_search n_predict num_predict",
+        "max_tokens max_completion_tokens max_output_tokens",
+    )
+    for name in names.split()
 )
 
 _SAMPLING: dict[str, Rule] = {

@@ -18,7 +18,8 @@ Rule = Callable[[Any], Any]
 OMIT: Any = object()
 
 _DATA_URL = re.compile(r"data:([\w.+-]{1,80}/[\w.+-]{1,80})(?:;[^;,]{0,300}){0,8};base64,", re.A)
-_EXTENSION = re.compile(r"\.[a-z][a-z0-9]{0,4}\Z")
+# Any other ending could be part of a name, as in `letter.alice`.
+_EXTENSION = re.compile(r"\.(?:pdf|txt|md|csv|tsv|json|xml|html|rtf|odt|docx?|pptx?|xlsx?)\Z")
 
 
 class Unfit(Exception):
