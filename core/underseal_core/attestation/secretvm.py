@@ -17,6 +17,7 @@ from underseal_core.errors import Check, VerificationError
 
 Result = Literal["authentic_match", "authentic_mismatch", "not_authentic"]
 
+_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|body|pre)\b", re.IGNORECASE)
 _ESCAPES = {b"&lt;": b"<", b"&gt;": b">", b"&#39;": b"'", b"&#34;": b'"', b"&amp;": b"&"}
 
 
@@ -91,7 +92,8 @@ def compose_candidates(body: bytes) -> tuple[bytes, ...]:
     """What `/docker-compose` may mean: its very bytes, or the file inside its HTML page."""
     _, opened, rest = body.partition(b"<pre>")
     text, closed, _ = rest.partition(b"</pre>")
-    if not (opened and closed):
+    # Otherwise a file could show a reader one thing and hide what was measured in a comment.
+    if not (_PAGE.match(body) and opened and closed):
         return (body,)
     # The page ends the file with a zero-width space. Undoing `&amp;` last unescapes just once.
     text = text.removesuffix(b"&#8203;" if text.endswith(b";") else "\u200b".encode())

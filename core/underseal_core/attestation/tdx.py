@@ -1,6 +1,7 @@
 """Intel TDX quotes, versions 4 and 5. dcap-qvl checks the signatures; the policy is ours."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import dcap_qvl
 import msgspec
@@ -54,7 +55,7 @@ def parse(raw: bytes) -> View:
         pck = quote.pck_extension()
         if pck is None:
             raise FormatError("the TDX quote holds no readable PCK certificate")
-        body = quote.report
+        body: Any = quote.report
         registers = (body.mr_td, body.rt_mr0, body.rt_mr1, body.rt_mr2, body.rt_mr3)
         return View(
             quote.header.version,
@@ -71,11 +72,19 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
     limit(quote.collateral, MAX_COLLATERAL, "Intel's collateral")
     with parsing("Intel's collateral"):
         collateral = dcap_qvl.QuoteCollateralV3.from_json(quote.collateral)
-    with failing_as(lambda reason: VerificationError("hardware", f"TDX quote refused: {reason}")):
+    with failing_as(_refused):
         # This refuses debug mode and anything revoked, and leaves the status for us to judge.
-        verified = dcap_qvl.QuoteVerifier(roots.intel if roots else None).verify_with_policy(
-            quote.raw, collateral, now, dcap_qvl.QuotePolicy.claims_only(now)
-        )
+        try:
+            verified = dcap_qvl.QuoteVerifier(roots.intel if roots else None).verify_with_policy(
+                quote.raw, collateral, now, dcap_qvl.QuotePolicy.claims_only(now)
+            )
+        except ValueError:
+            # That error leaves out its cause, such as a revocation. These calls' errors name it.
+            if roots:
+                dcap_qvl.verify_with_root_ca(quote.raw, collateral, roots.intel, now)
+            else:
+                dcap_qvl.verify(quote.raw, collateral, now)
+            raise
         claims = msgspec.json.decode(verified.to_json(), type=_Claims)
 
     status = claims.tcb.status
@@ -96,3 +105,8 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
         claims.earliest_expiration_date,
         f"Intel TDX quote under {signer}, nothing revoked, debug off, status {status}",
     )
+
+
+def _refused(reason: str) -> VerificationError:
+    reason = reason.removeprefix("Verification failed: ").replace(" Caused by:", ":")
+    return VerificationError("hardware", f"the TDX quote does not verify: {reason}")

@@ -107,6 +107,7 @@ class Nvidia:
         for day in (-1, 0, 1):
             kid, signer = self.signer(now // DAY + day)
             chain = [b64encode(each.der).decode() for each in (signer, self.intermediate)]
+            assert isinstance(signer.key, ec.EllipticCurvePrivateKey)
             jwk = ECAlgorithm.to_jwk(signer.key.public_key(), as_dict=True)
             keys.append({**jwk, "kid": kid, "x5c": chain})
         return json.dumps({"keys": keys}).encode()

@@ -1,0 +1,1 @@
+"""`underseal inspect`: verifies saved evidence, or a live SecretVM, outside any service."""

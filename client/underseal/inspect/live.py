@@ -1,0 +1,102 @@
+"""Attests a running SecretVM, with collateral fetched from the vendors."""
+
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, aclosing
+from urllib.parse import urlsplit
+
+from underseal.inspect import checks
+from underseal.inspect.expected import Expected
+from underseal.inspect.findings import Findings
+from underseal_core import backend
+from underseal_core.attestation import secretvm
+from underseal_core.attestation.machine import Machine
+from underseal_core.attestation.types import SimulatedRoots
+from underseal_core.errors import ConfigError, FormatError, NetworkError
+from underseal_core.urls import host_of
+from underseal_net.attest_server import PORTS, AttestServer, HttpxTransport
+from underseal_net.vendors import Vendors, VendorUrls, parse_quote
+
+
+async def attest(
+    url: str,
+    wanted: Expected,
+    urls: VendorUrls | None = None,
+    roots: SimulatedRoots | None = None,
+    ports: Sequence[int] = PORTS,
+) -> Findings:
+    found = Findings(int(time.time()))
+    async with AsyncExitStack() as stack:
+        with found.checking("tls"):
+            server = await _connect(_origins(url, ports), stack)
+            view = parse_quote(server.quote)
+            checks.state(found, view.hardware_id, view.report_data, view.measurements)
+            vendors = await stack.enter_async_context(aclosing(Vendors(urls or VendorUrls())))
+            machine = None
+            with found.checking("hardware"):
+                stapled = await vendors.staple(server.quote)
+                found.now = int(time.time())  # What a vendor just signed is not valid any earlier.
+                machine = checks.hardware(found, stapled, wanted, roots)
+            if machine is not None:
+                await _workload(found, server, machine, wanted)
+                await _gpu(found, server, machine, vendors, roots)
+                bound = "key" if server.binding == "spki" else "certificate"
+                found.passed("tls", f"the server holds the TLS {bound} that the quote binds")
+    return found
+
+
+def _origins(url: str, ports: Sequence[int]) -> list[str]:
+    try:
+        host_of(url, "the SecretVM's address")
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    parts = urlsplit(url)
+    if parts.scheme != "https":
+        raise ConfigError("a SecretVM's address must start with https://")
+    origin = f"https://{parts.netloc.removesuffix(':')}"
+    return [origin] if parts.port else [f"{origin}:{port}" for port in ports]
+
+
+async def _connect(origins: list[str], stack: AsyncExitStack) -> AttestServer:
+    problems = []
+    for origin in origins:
+        transport = await stack.enter_async_context(HttpxTransport(origin))
+        try:
+            return await AttestServer.connect(transport)
+        except (NetworkError, FormatError) as error:
+            problems.append(f"{origin}: {error}")
+    raise NetworkError("; ".join(problems))
+
+
+async def _workload(
+    found: Findings, server: AttestServer, machine: Machine, wanted: Expected
+) -> None:
+    if not wanted.images:
+        found.skipped("workload", "give --registry to learn what the VM runs")
+        return
+    app_id = await server.app_id() if machine.platform == "tdx" else b""
+    if wanted.compose is None:
+        composes = await server.compose_candidates()
+        found.skipped("approval", "a VM may serve any compose file; give yours with --compose")
+    else:
+        composes = secretvm.compose_candidates(wanted.compose)
+    checks.workload(found, machine.measurements, composes, app_id, wanted)
+
+
+async def _gpu(
+    found: Findings,
+    server: AttestServer,
+    machine: Machine,
+    vendors: Vendors,
+    roots: SimulatedRoots | None,
+) -> None:
+    if not any(machine.report_data[32:]):
+        found.skipped("gpu", "the quote binds no GPU")
+        return
+    with found.checking("gpu"):
+        nonce = backend.gpu_nonce(machine.report_data)
+        document = await server.gpu()
+        checks.require_bound(document, machine.report_data)
+        token = await vendors.gpu_token(document)
+        found.now = int(time.time())
+        checks.gpu(found, token, nonce, roots)
