@@ -15,6 +15,8 @@ from support.sealing import LIMIT, drain
 from underseal_core import bhttp, hpke, keyconfig, ohttp, ohttp_media, padding
 from underseal_core.keyconfig import GatewayKey
 from underseal_net.server import serve
+from underseal_relay.config import RelayConfig
+from underseal_relay.relay import running
 
 KEYS = {n: GatewayKey.generate(n, kem_id) for n, kem_id in enumerate(hpke.KEMS, 1)}
 KEY_LIST = keyconfig.encode_list(key.config for key in KEYS.values())
@@ -185,3 +187,31 @@ async def test_their_client_takes_the_first_key_of_its_kem(their_client, our_gat
         chunked=False,
     )
     assert our_gateway.header[0] != retiring.key_id
+
+
+@pytest.fixture
+async def relayed(their_gateway):
+    """Their gateway, as it looks through our relay."""
+    config = RelayConfig(version=1, nodes={"peer": their_gateway.url}, listen="127.0.0.1:0")
+    async with running(config) as relay, httpx.AsyncClient(trust_env=False) as http:
+        url = f"{relay.url}/peer"
+        yield ohttp_ts.Gateway(url, (await http.get(url)).raise_for_status().content)
+
+
+@both_forms
+async def test_our_relay_carries_their_client_to_their_gateway(their_client, relayed, chunked):
+    answer, body = await call(their_client, relayed, BODY, keys=relayed.keys, chunked=chunked)
+    assert (answer.status, answer.headers["x-url"], body) == (201, TARGET, BODY)
+
+
+async def test_our_relay_carries_their_stream_as_it_comes(
+    http, their_client, their_gateway, relayed
+):
+    def read():
+        target = "https://target.invalid/stream"
+        answer = their_client.call(relayed.keys, relayed.url, target, chunked=True)
+        assert next(answer.pieces) == b"first"
+        list(send(http, their_gateway, "/release", b"", chunked=False)[1])
+        assert answer.read() == b"second"
+
+    await asyncio.to_thread(read)
