@@ -13,6 +13,7 @@ from underseal_core.evidence import digest
 from underseal_gateway.backends import remote
 from underseal_gateway.backends.failure import Failure
 from underseal_net import upstream_connection
+from underseal_net.vendors import parse_quote
 
 
 @pytest.fixture(autouse=True)
@@ -72,10 +73,51 @@ async def test_a_new_quote_is_attested_once_and_ends_the_old_upstream(rig, same_
     assert rig.requests == []
 
 
-async def test_a_new_quote_on_a_live_connection_is_noticed(rig):
+async def test_even_an_unbound_new_quote_ends_the_upstream_until_it_is_attested_again(rig):
     backends = await rig.start()
+    old, genuine = await backends.verified("m"), rig.vm.documents["/cpu"]
     rig.vm.documents["/cpu"] = machine().quote(bytes(64)).hex().encode()
     await refused(backends.verified("m"), Failure.INTERCEPTED)
+    await refused(rig.ask(upstream=old), Failure.CHANGED)
+    rig.vm.documents["/cpu"] = genuine
+    rig.skew += remote.FIRST_PAUSE
+    assert (await rig.ask(), rig.changes) == (old.digest, 1)
+
+
+async def test_a_scheduled_attestation_that_finds_a_new_quote_ends_the_old_upstream_at_once(rig):
+    backends = await rig.start()
+    old = await backends.verified("m")
+    rig.vm.reboot(same_key=True)
+    await settle()
+    rig.vm.gates["/gpu"] = gate = asyncio.Event()
+    scheduled = asyncio.create_task(backends.refresh())
+    await until(lambda: rig.vm.asked["/gpu"] == 2)
+    await refused(rig.ask(upstream=old), Failure.CHANGED)
+    gate.set()
+    await scheduled
+    assert await rig.ask() == digest(rig.vm.quote)
+
+
+@pytest.mark.parametrize("held", ["NRAS", "listing"])
+async def test_a_prompt_outlasts_an_attestation_of_the_boot_that_has_just_ended(rig, held):
+    backends = await rig.start()
+    path = {"NRAS": "/v4/attest/gpu", "listing": "/v1/models"}[held]
+    if held == "NRAS":
+        rig.vm.reboot(same_key=True)
+        await settle()
+    rig.gates[path] = gate = asyncio.Event()
+    scheduled = asyncio.create_task(backends.refresh())
+    await until(lambda: rig.held)
+    if held == "NRAS":
+        rig.vm.reboot(same_key=True)
+    else:  # The new quote shows while the listing is still on its way.
+        later = machine().quote(parse_quote(rig.vm.quote).report_data)
+        rig.vm.quote, rig.vm.documents["/cpu"] = later, later.hex().encode()
+    asking = asyncio.create_task(rig.ask())
+    await settle()
+    gate.set()
+    await scheduled
+    assert await asking == digest(rig.vm.quote)
 
 
 async def test_a_reboot_into_another_workload_withdraws_the_model(rig):

@@ -156,6 +156,8 @@ class Rig:
         self.changes = 0
         self.vendor_calls = Counter()
         self.vendor_down = ()  # Path prefixes.
+        self.gates = {}  # By path, an event that a vendor or the model server waits for.
+        self.held = False
         self.listed = {"m": WEIGHTS}
         self.listing_status = 200
         self.requests = []  # (path, authorization) of everything that reached the model server.
@@ -235,14 +237,21 @@ class Rig:
     def _changed(self):
         self.changes += 1
 
+    async def _gate(self, request):
+        if gate := self.gates.get(request.path):
+            self.held = True
+            await gate.wait()
+
     async def _vendor(self, request):
         self.vendor_calls[request.path] += 1
+        await self._gate(request)
         if request.path.startswith(self.vendor_down):
             return web.Response(status=403)
         return await self._vendors(request)
 
     async def _model(self, request):
         self.requests.append((request.path, request.headers.get("authorization")))
+        await self._gate(request)
         if request.path == "/v1/models":
             data = [{"id": name, "object": "model"} for name in self.listed]
             return web.json_response({"object": "list", "data": data}, status=self.listing_status)

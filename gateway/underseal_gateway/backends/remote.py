@@ -137,8 +137,6 @@ class Remote:
             evidence, expires = await self._appraiser.appraise(server, outcome.found)
             upstream = self._upstream_for(server)
             outcome.missing = await listing.missing(upstream, self.models)
-            if upstream.retired:
-                raise Failed(Failure.CHANGED)
         except Failed as error:
             outcome.failure = error.failure
             self._paused_until = self._clock() + self._pause
@@ -147,7 +145,9 @@ class Remote:
             if rebooted or error.failure.is_verdict or self._clock() >= self._expires:
                 self._staple(None, frozenset())
         else:
-            self._failure, self._missing, self._expires = None, outcome.missing, expires
+            # A fast verification may have seen the next boot meanwhile.
+            self._failure = Failure.CHANGED if upstream.retired else None
+            self._missing, self._expires = outcome.missing, expires
             self._pause, self._paused_until = FIRST_PAUSE, 0.0
             self._staple(evidence, frozenset({m.name for m in self.models} - set(outcome.missing)))
         return outcome
@@ -160,7 +160,6 @@ class Remote:
             return current
         if current:
             current.retire()
-        self._failure = self._failure or Failure.CHANGED  # Until the listing is in.
         self._upstream = Pinned(server, self.models[0].api_url, self._api_key, self._confirmed)
         return self._upstream
 
