@@ -113,7 +113,8 @@ class Connection(web.RequestHandler):
             self.listener.lagging[self] = since
 
     def stop_waiting(self) -> None:
-        self.listener.lagging.pop(self, None)
+        if not self.writing_paused:
+            self.listener.lagging.pop(self, None)
 
     def has_unsent(self) -> bool:
         if self.wire is None:
@@ -245,6 +246,8 @@ class Listener:
     async def _open(self, connection: Connection) -> None:
         try:
             sockets.drop_when_stalled(connection.sock, self.limits.stall_time)
+            # Otherwise the kernel would hold megabytes for each slow reader before we noticed.
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 << 10)
             await self.loop.connect_accepted_socket(
                 lambda: connection,
                 connection.sock,

@@ -74,7 +74,7 @@ class Body:
     its C parser just stops delivering, which ends in the 408.
     """
 
-    __slots__ = ("_content", "_lag", "_limit", "_request", "_seconds", "size")
+    __slots__ = ("_content", "_lag", "_limit", "_request", "_seconds", "length", "size")
 
     def __init__(self, request: web.BaseRequest, limit: int, seconds: float = BODY_TIME) -> None:
         self._request = request
@@ -83,7 +83,8 @@ class Body:
         self._seconds = seconds
         self._lag = 0.0
         self.size = 0
-        if (request.content_length or 0) > limit:
+        self.length = request.content_length
+        if (self.length or 0) > limit:
             raise self._too_large()
 
     @property

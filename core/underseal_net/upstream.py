@@ -58,6 +58,7 @@ class Pool:
         self._idle: dict[Connection, float] = {}  # Until when each may be used, newest last.
         self._reaper: asyncio.TimerHandle | None = None
         self._closed = False
+        self._last_head: tuple[object, str] = None, ""
 
     async def request(
         self,
@@ -73,17 +74,10 @@ class Pool:
         A streamed body goes in chunks unless its `length` is given. What it raises drops the
         connection and is raised here or, once the head has come, by reading the answer.
         """
-        if method not in _METHODS or not _is_target(target):
-            raise FormatError("the request's method or target is not valid")
-        head = f"{method} {target} HTTP/1.1\r\nHost: {self._authority}\r\n"
-        for name, value in headers:
-            if not _is_name(name) or not _is_value(value) or name.lower() in _OWN_FIELDS:
-                raise FormatError("a header field of the request is not valid")
-            head += f"{name}: {value}\r\n"
-
+        head = self._head(method, target, headers)
         first = b""
         rest: AsyncIterable[bytes | memoryview] | None = None
-        if isinstance(body, bytes | bytearray):
+        if isinstance(body, (bytes, bytearray)):
             if body or method != "GET":
                 head += f"Content-Length: {len(body)}\r\n"
             if len(body) <= _SLICE // 16:
@@ -107,6 +101,21 @@ class Pool:
             self._reaper.cancel()
         while self._idle:
             self._idle.popitem()[0].drop()
+
+    def _head(self, method: str, target: str, headers: Sequence[tuple[str, str]]) -> str:
+        # A relay or a gateway sends the same head again and again.
+        arguments = (method, target, *headers)
+        if arguments == self._last_head[0]:
+            return self._last_head[1]
+        if method not in _METHODS or not _is_target(target):
+            raise FormatError("the request's method or target is not valid")
+        head = f"{method} {target} HTTP/1.1\r\nHost: {self._authority}\r\n"
+        for name, value in headers:
+            if not _is_name(name) or not _is_value(value) or name.lower() in _OWN_FIELDS:
+                raise FormatError("a header field of the request is not valid")
+            head += f"{name}: {value}\r\n"
+        self._last_head = arguments, head
+        return head
 
     def _take(self) -> Connection | None:
         while self._idle:

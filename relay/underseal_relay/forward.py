@@ -13,13 +13,12 @@ from aiohttp import web
 
 from underseal_core import ohttp_media as media
 from underseal_core.errors import Refusal
+from underseal_core.protocol import MAX_SEALED_REQUEST
 from underseal_net import server, upstream
 from underseal_relay import addresses
 from underseal_relay.config import Settings
 from underseal_relay.metrics import IN_FLIGHT, Outcome
 from underseal_relay.rate import RateTable
-
-MAX_BODY = 40 << 20
 
 _INCREMENTAL = ("Incremental", "?1")
 _PRIVATE = {"Cache-Control": "private, no-store"}
@@ -119,12 +118,12 @@ class Forwarder:
         if fields is None:
             message = f"the content type must be {media.REQUEST} or {media.CHUNKED_REQUEST}"
             raise Refusal(415, "bad_media_type", message)
-        body = server.Body(request, MAX_BODY)
+        body = server.Body(request, MAX_SEALED_REQUEST)
         # A head alone does not cost the gateway a connection.
-        first = await body.read()
+        first = body.read_nowait() or await body.read()
         if not first:
             raise Refusal(400, "bad_request", "the body is empty")
-        length = request.content_length
+        length = body.length
         content = first if len(first) == length else body.starting_with(first)
         fields += self._credential
         return await node.pool.request("POST", node.target, fields, content, length=length)

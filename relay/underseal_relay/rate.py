@@ -41,10 +41,12 @@ class RateTable:
         one %= _CELLS
         two %= _CELLS
         cells = self._cells
-        before = max(now, min(cells[one], cells[two]))
+        if cells[one] > cells[two]:
+            one, two = two, one
+        before = cells[one]
         if before >= now + BURST_SECONDS:
             return False
-        after = before + 1 / rate
-        cells[one] = max(cells[one], after)
-        cells[two] = max(cells[two], after)
+        after = cells[one] = (before if before > now else now) + 1 / rate
+        if cells[two] < after:
+            cells[two] = after
         return True

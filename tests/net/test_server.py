@@ -261,7 +261,8 @@ async def test_holding_connections_starves_nobody(name):
         assert (await ask(listener.url, ECHO)).content == b"hello"
         app.release.set()
         assert (await honest.message()).content == b"held"
-        await hogs[0].closed()
+        for hog in hogs:
+            hog.close()
 
 
 @on_both_loops

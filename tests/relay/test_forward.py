@@ -197,7 +197,7 @@ async def test_a_slow_reader_holds_the_gateway_back():
 
 
 async def test_chunks_past_the_limit_are_refused_and_cut(monkeypatch):
-    monkeypatch.setattr(forward, "MAX_BODY", 3)
+    monkeypatch.setattr(forward, "MAX_SEALED_REQUEST", 3)
     async with relayed(request("POST /a", STREAM, CHUNKED) + chunk(b"12")) as (client, gateway):
         client.send(chunk(b"34") + chunk(b""))
         assert problem(await client.message())[:2] == (413, "too_large")

@@ -32,7 +32,8 @@ class Identity:
 
     def __init__(self):
         authority = trustme.CA()
-        leaf = authority.issue_cert("127.0.0.1")
+        # nginx matches names only, so it needs the address as the common name too.
+        leaf = authority.issue_cert("127.0.0.1", common_name="127.0.0.1")
         self.authority = authority.cert_pem.bytes()
         self.certificate = leaf.cert_chain_pems[0].bytes()
         self.key = leaf.private_key_pem.bytes()
@@ -53,7 +54,8 @@ class End:
         self.reader, self.writer, self._role = reader, writer, role
 
     def send(self, data):
-        self.writer.write(data)
+        if not self.writer.is_closing():
+            self.writer.write(data)
 
     def close(self):
         self.writer.close()
