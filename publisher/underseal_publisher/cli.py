@@ -18,7 +18,9 @@ from underseal_core.service import DEFAULT_MAX_AGE, Service
 from underseal_net import files
 from underseal_net.command import new_app
 from underseal_publisher import changes, compose, rules, witness_cli, wording
+from underseal_publisher.compose import cli as compose_cli
 from underseal_publisher.console import HERE, Folder, Listen, say, serve_until_stopped, warn
+from underseal_publisher.issuer import cli as issuer_cli
 from underseal_publisher.monitor import Monitor
 from underseal_publisher.publisher import Publisher
 from underseal_publisher.serve import running
@@ -29,6 +31,7 @@ app = new_app("Publish releases in a witnessed transparency log; witness and mon
 node_app = new_app("Change the roster of nodes.")
 app.add_typer(node_app, name="node")
 app.add_typer(witness_cli.app, name="witness")
+app.add_typer(issuer_cli.app, name="issuer")
 
 Registry = Annotated[
     list[Path], Option(metavar="FILE", help="Your copy of a SecretVM registry. Repeatable.")
@@ -83,6 +86,10 @@ def init(
         say("The witness is built in, so reports will show it as not independent.")
 
 
+app.command()(compose_cli.compose)
+app.command()(compose_cli.check_compose)
+
+
 @app.command()
 def release(
     file: Annotated[Path, Argument(help="The node's compose file.")],
@@ -101,7 +108,7 @@ def release(
         list[Path] | None, Option(metavar="FILE", help="The compose file of each remote backend.")
     ] = None,
 ) -> None:
-    """Check a compose file and publish it, or renew one that is published."""
+    """Check a compose file and publish it, or renew its release."""
     publisher = Publisher(directory)
     text = files.read(file)
     new = compose.release_of(
@@ -174,13 +181,13 @@ def show(directory: Folder = HERE) -> None:
 
 @app.command()
 def cosign(directory: Folder = HERE) -> None:
-    """Renew the cosignatures once, and say what each failing witness answered."""
+    """Renew the cosignatures once, and say which witnesses fail."""
     _cosign(Publisher(directory))
 
 
 @app.command()
 def serve(directory: Folder = HERE, listen: Listen = "127.0.0.1:8090") -> None:
-    """Serve the log and its compose files, and keep its cosignatures fresh."""
+    """Serve the log, and keep its cosignatures fresh."""
     serve_until_stopped("the log", running(Publisher(directory), listen))
 
 

@@ -59,9 +59,11 @@ class Ledger:
 
     def served(self) -> Note | None:
         try:
-            return note.parse((self.public / "checkpoint").read_bytes())
+            served = note.parse((self.public / "checkpoint").read_bytes())
+            checkpoint.parse(served)
         except (OSError, FormatError):
             return None  # The next cosigning writes it again.
+        return served
 
     def start(self, signer: Signer, entry: bytes) -> None:
         with self._state.locked():

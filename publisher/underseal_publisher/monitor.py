@@ -8,7 +8,13 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from underseal_core.attestation.types import Image
-from underseal_core.errors import ConfigError, FormatError, NetworkError, VerificationError
+from underseal_core.errors import (
+    ConfigError,
+    FormatError,
+    NetworkError,
+    TokenError,
+    VerificationError,
+)
 from underseal_core.evidence import digest
 from underseal_core.manifest import Manifest, Release
 from underseal_core.schema import Record, from_json, to_json
@@ -21,6 +27,7 @@ from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.tlog.tree import Tree
 from underseal_core.tlog.trust import policy_of, quorum
+from underseal_core.token_keys import TokenKeys, check_succession
 from underseal_net import files
 from underseal_net.remote_log import NotFound, Remote
 from underseal_net.stored import Stored
@@ -31,18 +38,31 @@ _ADVICE = "Delete it to check the log from its first entry."
 
 
 class _Audited(Record):
-    """Where the entries without a finding end. The next run starts here."""
+    """What the first `size` entries mean for the next."""
 
     size: int
     manifest: Manifest
     revoked: frozenset[str]
+    tokens: TokenKeys | None  # The last that were published, even if the manifest has none now.
+
+    def then(self, manifest: Manifest) -> "_Audited":
+        revoked = rules.revoked_after(self.manifest, manifest, self.revoked)
+        return _Audited(self.size + 1, manifest, revoked, manifest.tokens or self.tokens)
+
+    def key_problems(self, manifest: Manifest, now: int) -> list[str]:
+        try:
+            if manifest.tokens and manifest.tokens != self.tokens:
+                check_succession(self.tokens or manifest.tokens, manifest.tokens, now)
+        except TokenError as error:
+            return [str(error)]
+        return []
 
 
 class _State(Record):
     version: Literal[1]
     largest: str  # The largest checkpoint that was seen anywhere.
     served_size: int
-    audited: _Audited
+    audited: _Audited  # Up to the first finding, so that every run reports it again.
 
 
 class _View(NamedTuple):
@@ -100,10 +120,10 @@ class Monitor:
                     f"the log has rolled back from {state.served_size:,} entries "
                     f"to {served.checkpoint.size:,}",
                 )
-            audited = state.audited if state else _Audited(0, Manifest(1), frozenset())
+            audited = state.audited if state else _Audited(0, Manifest(1), frozenset(), None)
             state = _State(1, largest.note.encode().decode(), served.checkpoint.size, audited)
             self._file.write(state)
-            audited, findings = await self._audit(remote, largest.checkpoint, audited)
+            audited, findings = await self._audit(remote, largest.checkpoint, audited, now)
         self._file.write(replace(state, audited=audited))
         if findings:
             raise FormatError(f"findings: {findings:,}, the first in entry {audited.size:,}")
@@ -158,32 +178,34 @@ class Monitor:
         )
 
     async def _audit(
-        self, remote: Remote, checkpoint: Checkpoint, audited: _Audited
+        self, remote: Remote, checkpoint: Checkpoint, clean: _Audited, now: int
     ) -> tuple[_Audited, int]:
-        index, before, revoked = audited.size, audited.manifest, audited.revoked
-        findings = 0
+        """Returns how far the log is clean, and the number of findings beyond."""
+        past, findings = clean, 0
         judged: set[Release] = set()
-        async for entry in _entries(remote, checkpoint, index):
+        async for entry in _entries(remote, checkpoint, past.size):
             try:
                 manifest = from_json(entry, Manifest, "the manifest")
-                problems = list(rules.breaches(manifest, revoked))
+                problems = [
+                    *rules.breaches(manifest, past.revoked),
+                    *past.key_problems(manifest, now),
+                ]
             except FormatError as error:
-                manifest, problems = before, [str(error)]
-            for change in wording.changes(before, manifest):
-                self._say(f"entry {index}: {change}")
-            if index >= self._since:
+                manifest, problems = past.manifest, [str(error)]
+            for change in wording.changes(past.manifest, manifest):
+                self._say(f"entry {past.size}: {change}")
+            if past.size >= self._since:
                 for release in manifest.releases:
                     if release not in judged:
                         judged.add(release)
                         problems += await self._problems(remote, release)
                 for problem in problems:
-                    self._say(f"entry {index}: FINDING: {problem}")
+                    self._say(f"entry {past.size}: FINDING: {problem}")
                 findings += len(problems)
-            revoked = rules.revoked_after(before, manifest, revoked)
-            index, before = index + 1, manifest
+            past = past.then(manifest)
             if not findings:
-                audited = _Audited(index, manifest, revoked)
-        return audited, findings
+                clean = past
+        return clean, findings
 
     async def _problems(self, remote: Remote, release: Release) -> list[str]:
         try:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from underseal_core.errors import Error, FormatError, Refusal
+from underseal_core.errors import FormatError, Refusal
 from underseal_core.tlog.tiles import Tile
 from underseal_net import events, server
 from underseal_publisher.publisher import Publisher
@@ -69,7 +69,7 @@ async def _keep_renewing(publisher: Publisher, interval: float, event: Event) ->
         await asyncio.sleep(interval)
         try:
             event = await asyncio.to_thread(_renew, publisher)
-        except (Error, OSError):  # Such as a full disk, or a service file in mid-edit.
+        except Exception:  # Such as a full disk. Were this loop to end, so would the service.
             event = Event.CANNOT_COSIGN
 
 

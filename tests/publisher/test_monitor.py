@@ -1,0 +1,182 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from support.compose import COMMIT, REGISTRY, node_compose, tdx_image
+from support.tlog import LOG, NOW, ORIGIN, TRUST, MemoryLog, entry, filler, hosting
+from underseal_core.errors import NetworkError, VerificationError
+from underseal_core.evidence import digest
+from underseal_core.gateway_config import ModelConfig
+from underseal_core.manifest import Backend, Manifest, Node
+from underseal_core.schema import to_json
+from underseal_core.tlog import note
+from underseal_core.tlog.keys import Kind, Signer
+from underseal_core.token_keys import TokenKey, TokenKeys
+from underseal_publisher.compose import release_of
+from underseal_publisher.monitor import Monitor
+
+BACKEND = b"services: {}"
+REMOTE = ModelConfig(
+    "far",
+    "https://far.test",
+    "0" * 64,
+    "vllm",
+    ("tee",),
+    (),
+    Backend(digest(BACKEND), REGISTRY[:1]),
+)
+COMPOSE = node_compose(more=[REMOTE])
+UNSAFE = COMPOSE + b"include: [more.yaml]\n"
+COMPOSES = {f"compose/{digest(text)}": text for text in (COMPOSE, UNSAFE, BACKEND)}
+RELEASE = release_of(COMPOSE, "compose", REGISTRY, name="v1", source_commit=COMMIT, expires=NOW)
+VIEW = f"a/{digest(ORIGIN.encode())}/checkpoint"
+
+
+def manifest(*releases, **fields):
+    return to_json(Manifest(1, releases, **fields))
+
+
+def with_key(spki):
+    return manifest(tokens=TokenKeys(b"challenge", (TokenKey(spki, NOW),)))
+
+
+@pytest.fixture
+async def world(tmp_path):
+    """One server plays the log, and witness `a` under /a."""
+
+    async def check(entries, files=(), since=0):
+        host.files = MemoryLog(entries).files() | COMPOSES | dict(files)
+        host.asked.clear()
+        said.clear()
+        policy = TRUST.policy.replace("\nwitness b", f" {host.url}/a\nwitness b")
+        trust = replace(TRUST, policy=policy)
+        monitor = Monitor(trust, host.url, REGISTRY, tmp_path / "monitor", said.append, since)
+        await monitor.check(lambda: NOW)
+
+    said = []
+    async with hosting({}) as host:
+        yield SimpleNamespace(check=check, said=said, asked=host.asked, state=tmp_path / "monitor")
+
+
+async def test_it_tells_what_each_manifest_changed_once(world):
+    node = Node("n1", "1" * 32)
+    entries = [
+        manifest(RELEASE),
+        manifest(replace(RELEASE, expires=NOW + 1), nodes=(node,)),
+        manifest(nodes=(node,)),
+    ]
+    await world.check(entries[:2], {VIEW: MemoryLog(entries[:1]).note().encode()})
+    assert [line.split(",")[0] for line in world.said] == [
+        "entry 0: + release v1",
+        "entry 1: ~ release v1",
+        f"entry 1: + node n1 on hardware {node.hardware_id}",
+        "ok: 2 entries on one history",
+    ]
+    await world.check(entries)
+    assert [line[:25] for line in world.said] == [
+        "warning: the view of witn",
+        "entry 2: - release v1, co",
+        "ok: 3 entries on one hist",
+    ]
+
+
+async def test_it_reads_every_bundle_once(world):
+    await world.check(filler(200))
+    await world.check(filler(600))
+    assert sum("+ node" in line for line in world.said) == 400
+    bundles = [path.removeprefix("tile/entries/") for path in world.asked if "entries" in path]
+    assert bundles == ["000", "001", "002.p/88"]
+
+
+@pytest.mark.parametrize(
+    ("entries", "files", "finding"),
+    [
+        ([manifest(RELEASE), manifest(), manifest(RELEASE)], {}, "was revoked"),
+        ([manifest(replace(RELEASE, compose_sha256=digest(UNSAFE)))], {}, "include"),
+        (
+            [manifest(replace(RELEASE, images=(tdx_image(version="v9"),)))],
+            {},
+            "not in the registry",
+        ),
+        ([manifest(replace(RELEASE, images=(tdx_image("dev"),)))], {}, "no production image"),
+        ([manifest(replace(RELEASE, models=RELEASE.models[:1]))], {}, "models"),
+        ([manifest(RELEASE)], {f"compose/{digest(COMPOSE)}": 404}, "answered 404"),
+        ([manifest(RELEASE)], {f"compose/{digest(COMPOSE)}": UNSAFE}, "another digest"),
+        ([manifest(RELEASE)], {f"compose/{digest(BACKEND)}": 404}, "answered 404"),
+        ([with_key(b"one"), manifest(), with_key(b"two")], {}, "token key"),
+        ([b"not JSON"], {}, "malformed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_finding_fails_every_run_even_once_withdrawn(world, entries, files, finding):
+    bad = len(entries) - 1
+    for log in (entries, [*entries, manifest()]):
+        with pytest.raises(VerificationError, match=f"first in entry {bad}"):
+            await world.check(log, files)
+        (line,) = [line for line in world.said if "FINDING" in line]
+        assert line.startswith(f"entry {bad}: ")
+        assert finding in line
+    await world.check(log, files, since=bad + 1)
+
+
+async def test_a_revocation_is_remembered_between_runs(world):
+    entries = [manifest(RELEASE), manifest(), manifest(RELEASE)]
+    await world.check(entries[:2])
+    with pytest.raises(VerificationError, match="first in entry 2"):
+        await world.check(entries)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("seen_by", ["witness", "monitor"])
+async def test_a_fork_is_reported_with_both_checkpoints(world, seen_by, size):
+    other = MemoryLog([entry(node="other"), *filler(size)[1:]])
+    if seen_by == "monitor":
+        await world.check(other.entries)
+    with pytest.raises(VerificationError, match=r"forked|hides") as caught:
+        await world.check(filler(3), {VIEW: other.note().encode()} if seen_by == "witness" else {})
+    assert caught.value.check == "consistency"
+    (proof,) = world.state.glob("*.json")
+    kept = [note.parse(text.encode()) for text in json.loads(proof.read_bytes())["checkpoints"]]
+    roots = {LOG.verifier.open_checkpoint(signed).root for signed in kept}
+    assert roots == {other.root, MemoryLog(filler(3)).root}
+
+
+async def test_an_entry_that_only_a_witness_has_seen_is_checked_too(world):
+    entries = [*filler(2), manifest(replace(RELEASE, gpu=True))]
+    files = {"checkpoint": MemoryLog(filler(2)).note().encode()}
+    with pytest.raises(VerificationError, match="first in entry 2"):
+        await world.check(entries, files | {VIEW: MemoryLog(entries).note().encode()})
+
+
+async def test_a_rollback_is_reported(world):
+    await world.check(filler(3))
+    with pytest.raises(VerificationError, match="rolled back from 3 entries to 2"):
+        await world.check(filler(3), MemoryLog(filler(2)).files())
+
+
+async def test_a_witness_cannot_frame_the_log(world):
+    forged = MemoryLog([entry("forged")], Signer.generate(LOG.verifier.name, Kind.ED25519))
+    await world.check(filler(1), {VIEW: forged.note().encode()})
+    assert "was not compared" in world.said[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({"checkpoint": MemoryLog(filler(2)).note({"a": NOW}).encode()}, "too few witnesses"),
+        ({"tile/0/000.p/2": bytes(64)}, "do not give"),
+        ({"tile/entries/000.p/2": bytes(4)}, "not the checkpoint's"),
+    ],
+)
+async def test_files_that_clients_would_refuse_are_reported(world, files, reason):
+    with pytest.raises(VerificationError, match=reason):
+        await world.check(filler(2), files)
+
+
+async def test_an_outage_skips_no_entry(world):
+    with pytest.raises(NetworkError):
+        await world.check([manifest(RELEASE)], {f"compose/{digest(COMPOSE)}": 503})
+    await world.check([manifest(RELEASE)])
+    assert f"compose/{digest(COMPOSE)}" in world.asked

@@ -1,0 +1,136 @@
+import json
+import shlex
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from support.compose import COMMIT, GATEWAY_IMAGE, REGISTRY, SERVER_IMAGE, node_compose
+from underseal_core.attestation.types import SnpImage, TdxImage
+from underseal_publisher.__main__ import main
+from underseal_publisher.console import say
+from underseal_publisher.publisher import Publisher
+
+INIT = f"init --origin log.test --relay https://relay.test --node a={'A' * 32} --node b"
+COMPOSE = (
+    "compose --service service.toml --log-url https://log.test --model m --server llama.cpp "
+    f"--gateway-image {GATEWAY_IMAGE} --weights-sha256 {'0' * 64} --platform"
+)
+LOCAL = f"--server-image {SERVER_IMAGE} --weights-url https://models.test/m"
+REGISTRIES = "--registry tdx.csv --registry sev.json"
+RELEASE = f"release node.yaml --commit {COMMIT} {REGISTRIES} --name"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["underseal-publisher", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        output = "".join(capfd.readouterr())
+        assert stopped.value.code == status, output
+        return output
+
+    monkeypatch.chdir(tmp_path)
+    rows = [msgspec.structs.astuple(row) for row in REGISTRY if isinstance(row, TdxImage)]
+    Path("tdx.csv").write_text("\n".join(map(",".join, [TdxImage.__struct_fields__, *rows])))
+    sev = [msgspec.to_builtins(row) for row in REGISTRY if isinstance(row, SnpImage)]
+    Path("sev.json").write_text(json.dumps(sev))
+    return run
+
+
+@contextmanager
+def started(line):
+    command = [sys.executable, "-m", "underseal_publisher", *line.split(), "--listen=127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+def write_compose(run, options):
+    Path("node.yaml").write_text(run(f"{COMPOSE} {options}"))
+
+
+def test_a_release_from_init_to_revocation(run):
+    vkey = run("witness init witness.test --dir w").strip()
+    assert run("witness key --dir w").strip() == vkey
+    with started("witness serve --dir w") as witness_url:
+        assert "add the log key" in run(f"{INIT} --witness '{vkey} {witness_url}'")
+        assert "does not know the log" in run("cosign", 1)
+        run(f"witness add-log {Publisher(Path()).vkey} --dir w")
+        with started("serve") as url:
+            monitor = f"monitor --service service.toml --log {url}"
+            write_compose(run, f"scrt-tdx {LOCAL}")
+            assert "+ release v1" in run(f"{RELEASE} v1")
+            assert "~ release v1" in run(f"{RELEASE} v1 --days 5")
+            assert "entry 3 is in force" in run(f"node add b {'b' * 32}")
+            assert "FINDING" in run(f"{monitor} --registry sev.json", 1)
+            report = run(f"{monitor} {REGISTRIES}")
+            assert "ok: 4 entries" in report
+            assert "warning" not in report
+
+            assert "every client does after" in run("revoke v1")
+            assert "never comes back" in run(f"{RELEASE} v2", 2)
+            assert "entry 4: - release v1" in run(f"{monitor} {REGISTRIES}")
+    assert "cannot reach" in run(f"{monitor} {REGISTRIES}", 1)
+    output = run("node remove a", 1)
+    assert "- node a" in output
+    assert "NOT IN FORCE" in output
+
+
+def test_the_roster(run):
+    assert "not independent" in run(INIT)
+    before = Path("service.toml").read_bytes()
+    assert "nothing changed" in run(f"node add a {'a' * 32}")
+    assert "other hardware" in run(f"node add a {'b' * 32}", 2)
+    assert "hex digits" in run("node add c 123", 2)
+    assert "a node's name" in run(f"node add c/d {'c' * 32}", 2)
+    assert "it has a" in run("node remove c", 2)
+    run(f"node add c {'c' * 32}")
+    assert "new clients to start from" in run("node remove a")
+    assert run("show").splitlines()[1:] == [f"node c on hardware {'c' * 32}"]
+    assert "min_nodes" in run("node remove c")
+    assert Path("service.toml").read_bytes() == before
+
+
+def test_releases_that_could_not_work_or_be_checked_are_refused(run):
+    assert "`underseal-publisher init`" in run("revoke v1", 2)
+    run(INIT)
+    Path("node.yaml").write_bytes(node_compose())
+    assert "not this log's" in run(f"{RELEASE} v1", 2)
+
+    Path("backend.yaml").write_text("services: {}")
+    backend = "--backend-compose backend.yaml"
+    write_compose(
+        run, f"scrt-tdx --backend-url https://b.test {backend} --backend-registry tdx.csv"
+    )
+    assert "--backend-compose" in run(f"{RELEASE} v1", 2)
+    run(f"{RELEASE} v1 {backend}")
+    assert len(list(Path("log/compose").iterdir())) == 2
+
+    write_compose(run, f"scrt-tdx {LOCAL}")
+    assert "choose a new name" in run(f"{RELEASE} v1", 2)
+    assert "it has v1" in run("revoke v2", 2)
+
+
+def test_sev_snp_needs_a_floor(run):
+    floor = "[snp_floor.Genoa]\r\nboot_loader=1\r\ntee=0\r\nsnp=2\r\nmicrocode=3\r\n"
+    Path("hardware.toml").write_text(floor, encoding="utf-8-sig")
+    run(f"{INIT} --hardware hardware.toml --min-nodes 2 --issuer https://issuer.test")
+    service = Publisher(Path()).service()
+    assert (service.min_nodes, service.issuer) == (2, "https://issuer.test")
+    write_compose(run, f"sev-snp {LOCAL}")
+    run(f"{RELEASE} v1")
+    Path("service.toml").write_text(Path("service.toml").read_text().split("\n[hardware")[0])
+    assert "snp_floor" in run(f"{RELEASE} v1", 2)
+
+
+def test_text_from_a_log_stays_text(capsys):
+    say("a\x1b[2J\nb\u202e")
+    assert capsys.readouterr().out == "a\\x1b[2J\\nb\\u202e\n"

@@ -1,0 +1,83 @@
+"""Real publishers and witnesses for tests."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import time
+from contextlib import asynccontextmanager
+from functools import partial
+from unittest import mock
+
+from msgspec.structs import replace
+
+from support.tlog import ORIGIN, release
+from underseal_core.manifest import Node
+from underseal_core.tlog import checkpoint, note
+from underseal_core.tlog.keys import Kind
+from underseal_core.tlog.trust import quorum
+from underseal_publisher import changes
+from underseal_publisher.publisher import Publisher
+from underseal_publisher.serve import witnessing
+from underseal_publisher.witness import Witness
+
+
+def create(directory, **options):
+    defaults = {"origin": ORIGIN, "relay": "https://relay.test", "nodes": ["n"]}
+    return Publisher.create(directory, **(defaults | options))
+
+
+def add(publisher, name):
+    return publisher.update(partial(changes.add_release, release(name)), [name.encode()])
+
+
+def revoke(publisher, name):
+    return publisher.update(partial(changes.revoke, name))
+
+
+def grow(publisher, sizes):
+    """Appends the entries that make each of `sizes`, quickly, and has the last one cosigned."""
+    with mock.patch("os.fsync"):
+        for size in sizes:
+            publisher.append(partial(replace, nodes=(Node(f"n{size}", "0" * 32),)))
+    publisher.cosign().require()
+
+
+def served(publisher):
+    return note.parse((publisher.log_directory / "checkpoint").read_bytes())
+
+
+def size_in_force(publisher):
+    signed = served(publisher)
+    quorum(signed, publisher.service().log, int(time.time()))
+    return checkpoint.parse(signed).size
+
+
+@asynccontextmanager
+async def remote_witness(directory, name, kind=Kind.MLDSA44_COSIGNATURE):
+    witness = Witness.create(directory / name, name, kind)
+    async with witnessing(witness, "127.0.0.1:0") as listener:
+        yield witness, (witness.key.vkey, listener.url)
+
+
+def killed_at(step, work):
+    """Runs `work` in a process that is killed before its `step`th sync, rename or removal of a
+    folder. Returns False if it finished first."""
+
+    def child():
+        steps = itertools.count()
+
+        def trap(call, *args, **options):
+            if next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return call(*args, **options)
+
+        os.replace, os.rmdir = partial(trap, os.replace), partial(trap, os.rmdir)
+        os.fsync = partial(trap, lambda _: None)  # The page cache outlives a process.
+        work()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return process.exitcode != 0
