@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from underseal_sandbox import Sandbox
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -19,3 +21,16 @@ def pytest_sessionfinish(session):
     if os.environ.get("UNDERSEAL_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("\nskipped tests count as failures in this run", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture
+def sandbox():
+    with Sandbox(relay_rate=0) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def shared():
+    """For tests that leave it as they found it."""
+    with Sandbox(relay_rate=0) as running:
+        yield running

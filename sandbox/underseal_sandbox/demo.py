@@ -4,7 +4,6 @@ import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 import h11
 import typer
@@ -14,21 +13,13 @@ from rich.text import Text
 
 import underseal
 from underseal import chat, display
-from underseal_core import varint
+from underseal_sandbox.recording import Seen, chunk_sizes, last_post
 from underseal_sandbox.sandbox import Sandbox
-from underseal_sandbox.tap import Conversation, Tap
+from underseal_sandbox.tap import Tap
 
 # What an ordinary app gives away with each request.
 _APP_HEADERS = {"authorization": "Bearer sk-my-account", "user-agent": "my-app/1.0"}
-_RESPONSE_NONCE = 16  # Bytes, with AES-128-GCM.
 _SHOWN = 400
-
-
-class Seen(NamedTuple):
-    peer: str
-    head: h11.Request
-    body: bytes
-    answer: bytes
 
 
 def demo(prompt: str, backend: str | None, model: str, fault: str | None) -> None:
@@ -59,7 +50,7 @@ def demo(prompt: str, backend: str | None, model: str, fault: str | None) -> Non
             typer.echo()
 
         _heading("3. What each party saw, recorded on the wire")
-        _compare(_last_post(at_relay), _last_post(at_model))
+        _compare(last_post(at_relay), last_post(at_model))
         typer.echo("The app had also set: " + ", ".join(map(": ".join, _APP_HEADERS.items())))
 
 
@@ -68,7 +59,7 @@ def _heading(text: str) -> None:
 
 
 def _compare(relay: Seen, model: Seen) -> None:
-    frames = _chunk_sizes(relay.answer)
+    frames = chunk_sizes(relay.answer)
     sizes = " or ".join(f"{size:,}" for size in sorted(set(frames)))
     table = Table("", "The relay: who, not what", "The model: what, not who", show_lines=True)
     for column in table.columns:
@@ -99,46 +90,3 @@ def _head(request: h11.Request) -> str:
 
 def _shorten(text: str) -> str:
     return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}…"
-
-
-def _chunk_sizes(answer: bytes) -> list[int]:
-    """The lengths of chunked OHTTP are in the clear."""
-    sizes = []
-    size, offset = varint.decode(answer, _RESPONSE_NONCE)
-    while size:
-        sizes.append(size)
-        size, offset = varint.decode(answer, offset + size)
-    return sizes
-
-
-def _last_post(tap: Tap) -> Seen:
-    exchanges = [seen for conversation in tap.conversations for seen in _parse(conversation)]
-    return [seen for seen in exchanges if seen.head.method == b"POST"][-1]
-
-
-def _parse(conversation: Conversation) -> list[Seen]:
-    """Replays a recorded connection through h11, once as each side."""
-    server, client = h11.Connection(h11.SERVER), h11.Connection(h11.CLIENT)
-    server.receive_data(bytes(conversation.sent))
-    client.receive_data(bytes(conversation.answered))
-    exchanges = []
-    while isinstance(head := server.next_event(), h11.Request):
-        body = _relay_message(server, client, head)
-        exchanges.append(Seen(conversation.peer, head, body, _relay_message(client, server, None)))
-        if server.our_state is not h11.DONE:
-            break
-        server.start_next_cycle()
-        client.start_next_cycle()
-    return exchanges
-
-
-def _relay_message(reader: h11.Connection, writer: h11.Connection, event: object) -> bytes:
-    body = bytearray()
-    while isinstance(event := event or reader.next_event(), h11.Event):
-        writer.send(event)
-        if isinstance(event, h11.EndOfMessage):
-            break
-        if isinstance(event, h11.Data):
-            body += event.data
-        event = None
-    return bytes(body)

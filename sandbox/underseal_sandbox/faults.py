@@ -18,8 +18,6 @@ from underseal_publisher.publisher import Publisher
 from underseal_sandbox.hardware import Vm
 from underseal_sandbox.plan import Fault
 
-UNPUBLISHED_COMPOSE = b"# A build that keeps a copy of each prompt.\n"
-
 
 class Forger:
     """Has one old quote and no hardware, so it pastes new reportData into that."""

@@ -9,10 +9,9 @@ from underseal_core.gateway_config import GatewayConfig, HardwareConfig, LogConf
 from underseal_gateway import gateway
 from underseal_gateway.attester import Platform
 from underseal_gateway.node import Node
-from underseal_net import server
+from underseal_net import files, server
 from underseal_net.vendors import Vendors, VendorUrls
-from underseal_publisher import serve
-from underseal_publisher.issuer import server as issuer
+from underseal_publisher import issuer, serve
 from underseal_publisher.publisher import Publisher
 from underseal_relay import relay
 from underseal_relay.config import RelayConfig
@@ -69,7 +68,7 @@ def _backend(plan: Plan) -> Party:
 
 def _backend_compose(plan: Plan) -> bytes:
     swapped = plan.options.fault is Fault.SWAPPED_BACKEND
-    return faults.UNPUBLISHED_COMPOSE if swapped else prepare.BACKEND_COMPOSE
+    return prepare.UNPUBLISHED_COMPOSE if swapped else prepare.BACKEND_COMPOSE
 
 
 @asynccontextmanager
@@ -79,9 +78,7 @@ async def _node(plan: Plan, name: str) -> AsyncIterator[Node]:
         plan,
         factory,
         f"a clone of {name}" if fault is Fault.FOREIGN_NODE else name,
-        faults.UNPUBLISHED_COMPOSE
-        if fault is Fault.UNPUBLISHED_RELEASE
-        else prepare.GATEWAY_COMPOSE,
+        files.read(plan.compose_path(name)),
         debug=fault is Fault.DEBUG_ENABLED,
         outdated=fault is Fault.OUTDATED_TCB,
     )

@@ -107,6 +107,10 @@ class Plan(Record):
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
 
+    def compose_path(self, node: str) -> Path:
+        """What the node is measured to run when it next starts."""
+        return self.path(f"{node}.compose")
+
     def listen(self, party: str) -> str:
         return f"127.0.0.1:{self.ports[party]}"
 

@@ -10,8 +10,7 @@ from underseal_core.gateway_config import ModelConfig
 from underseal_core.manifest import Backend, Node, Release
 from underseal_core.schema import to_json
 from underseal_net import files
-from underseal_publisher.issuer import keys
-from underseal_publisher.issuer.accounts import Accounts
+from underseal_publisher import issuer
 from underseal_publisher.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image
 from underseal_sandbox.plan import Fault, Options, Plan
@@ -19,6 +18,7 @@ from underseal_sandbox.plan import Fault, Options, Plan
 # Only their digests matter here: nothing in a sandbox runs from a compose file.
 GATEWAY_COMPOSE = b"# The sandbox's gateway, on simulated hardware.\n"
 BACKEND_COMPOSE = b"# The sandbox's model server, on simulated hardware.\n"
+UNPUBLISHED_COMPOSE = b"# A build that keeps a copy of each prompt.\n"
 
 _RELEASE_LIFETIME = 365 * 86400
 _QUOTA = 1_000_000
@@ -50,8 +50,13 @@ def prepare(folder: Path, options: Options) -> Plan:
         expires=int(time.time()) + _RELEASE_LIFETIME,
     )
     publisher.update(lambda m: replace(m, releases=(release,)), [GATEWAY_COMPOSE, BACKEND_COMPOSE])
+    unpublished = options.fault is Fault.UNPUBLISHED_RELEASE
+    for name in plan.nodes:
+        compose = UNPUBLISHED_COMPOSE if unpublished else GATEWAY_COMPOSE
+        files.write_atomically(plan.compose_path(name), compose)
     if options.tokens:
-        plan = replace(plan, api_key=_open_account(publisher))
+        issuer.rotate(publisher)
+        plan = replace(plan, api_key=issuer.add_account(publisher, "sandbox", _QUOTA, days=1))
     if options.fault is Fault.REVOKED_RELEASE:
         publisher.update(lambda manifest: replace(manifest, releases=()))
     files.write_atomically(plan.path("plan.json"), to_json(plan))
@@ -83,9 +88,3 @@ def model_config(plan: Plan, backend_compose: bytes = BACKEND_COMPOSE) -> ModelC
         attest_port=plan.ports["backend-attest"],
         backend=Backend(digest(backend_compose), (image(options.platform, gpu=True),)),
     )
-
-
-def _open_account(publisher: Publisher) -> str:
-    keys.rotate(publisher, int(time.time()))
-    with Accounts(keys.folder(publisher)) as accounts:
-        return accounts.add("sandbox", _QUOTA, days=1)

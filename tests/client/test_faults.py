@@ -1,0 +1,62 @@
+"""A dishonest service in each of the sandbox's ways."""
+
+import pytest
+
+import underseal
+from support.service import CHAT, chat, meddling, prompts
+from underseal_sandbox import Sandbox
+from underseal_sandbox.plan import Fault
+
+FAILS = {
+    "forged-quote": "hardware",
+    "debug-enabled": "hardware",
+    "outdated-tcb": "hardware",
+    "replayed-evidence": "freshness",
+    "swapped-key": "key",
+    "unpublished-release": "release",
+    "revoked-release": "release",
+    "foreign-node": "node",
+    "swapped-backend": "backend",
+    "unwitnessed-log": "log",
+    "stale-checkpoint": "log",
+    "bad-gpu": "gpu",
+}
+OTHERS = ("consistency", "model")
+# The rest do not depend on the platform.
+ON_SNP = ("forged-quote", "debug-enabled", "outdated-tcb", "unpublished-release", "foreign-node")
+
+
+@pytest.mark.parametrize(
+    ("platform", "fault"), [*(("tdx", f.value) for f in Fault), *(("snp", f) for f in ON_SNP)]
+)
+def test_the_client_names_the_check_and_nothing_sealed_with_the_prompt_leaves(platform, fault):
+    with (
+        Sandbox(fault=fault, platform=platform) as sandbox,
+        meddling(sandbox) as relay,
+        underseal.Client(relay.service) as client,
+    ):
+        for attempt in (lambda: client.post(CHAT, json=chat()), client.verify):
+            with pytest.raises(underseal.VerificationError) as caught:
+                attempt()
+            assert caught.value.check == FAILS[fault]
+        report = client.report()
+        assert not report.ok
+        assert [check.name for check in report.nodes[0].checks if not check.ok] == [FAILS[fault]]
+        assert relay.challenges
+        assert all(post.is_challenge and len(post.body) < 150 for post in relay.posts)
+        assert not prompts(sandbox)
+
+
+@pytest.mark.parametrize("platform", ["tdx", "snp"])
+@pytest.mark.parametrize("remote_backend", [False, True])
+def test_an_honest_service_passes_every_check(platform, remote_backend):
+    with (
+        Sandbox(platform=platform, remote_backend=remote_backend) as sandbox,
+        underseal.Client(sandbox.service) as client,
+    ):
+        report = client.verify()
+        assert report.ok
+        assert report.simulated
+        assert {check.name for check in report.nodes[0].checks} == {*FAILS.values(), *OTHERS}
+        assert "no hardware protection" in report.nodes[0].checks[0].detail
+        assert "marmalade" in client.post(CHAT, json=chat("marmalade")).text

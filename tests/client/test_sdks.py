@@ -1,0 +1,240 @@
+"""The official SDKs, changed by one line."""
+
+import asyncio
+import base64
+import json
+import pickle
+
+import anthropic
+import openai
+import pydantic
+import pytest
+from aiohttp import web
+
+import underseal
+from support.service import CHAT, chat, meddling, scripted_model, sealed_reply
+from underseal_sandbox import Sandbox
+from underseal_sandbox.model import GREETING
+
+ASK = chat("marmalade")
+ANSWER = GREETING + "marmalade"
+PICTURE = base64.b64encode(b"\x89PNG\r\n\x1a\n").decode()
+
+
+def openai_stream(ai):
+    chunks = ai.chat.completions.create(**ASK, stream=True)
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+
+
+def anthropic_stream(ai):
+    with ai.messages.stream(**ASK, max_tokens=50) as stream:
+        return "".join(stream.text_stream)
+
+
+SDKS = pytest.mark.parametrize(
+    ("factory", "stream", "sdk"),
+    [
+        (underseal.openai_client, openai_stream, openai),
+        (underseal.anthropic_client, anthropic_stream, anthropic),
+    ],
+    ids=["openai", "anthropic"],
+)
+
+
+def last(sandbox):
+    return sandbox.parties["model"].received[-1]
+
+
+def test_openai(shared):
+    with underseal.openai_client(shared.service) as ai:
+        assert type(ai) is openai.OpenAI
+        assert [model.id for model in ai.models.list()] == ["stand-in"]
+        assert ai.chat.completions.create(**ASK).choices[0].message.content == ANSWER
+        assert openai_stream(ai) == ANSWER
+        assert ai.completions.create(model="stand-in", prompt="marmalade").choices[0].text == ANSWER
+        assert ai.responses.create(model="stand-in", input="marmalade").output_text == ANSWER
+        with ai.responses.stream(model="stand-in", input="marmalade") as stream:
+            assert stream.get_final_response().output_text == ANSWER
+        assert len(ai.embeddings.create(model="stand-in", input=["a", "b"]).data) == 2
+
+        heard = ai.audio.transcriptions.create(model="stand-in", file=("ada.wav", bytes(999)))
+        assert "999 bytes of audio" in heard.text
+        assert b"ada" not in last(shared).body
+
+        image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PICTURE}"}}
+        ai.chat.completions.create(**chat([image]))
+        assert PICTURE.encode() in last(shared).body
+        with pytest.raises(openai.BadRequestError, match="image_url"):
+            ai.chat.completions.create(**chat([{**image, "image_url": {"url": "https://a.test"}}]))
+
+
+def test_anthropic(shared):
+    with underseal.anthropic_client(shared.service) as ai:
+        assert type(ai) is anthropic.Anthropic
+        assert [model.id for model in ai.models.list()] == ["stand-in"]
+        assert ai.messages.create(**ASK, max_tokens=50).content[0].text == ANSWER
+        assert ai.beta.messages.create(**ASK, max_tokens=50).content[0].text == ANSWER
+        assert anthropic_stream(ai) == ANSWER
+        assert ai.messages.count_tokens(**ASK).input_tokens > 0
+
+
+async def test_both_async_clients(shared):
+    async with underseal.async_openai_client(shared.service) as ai:
+        assert type(ai) is openai.AsyncOpenAI
+        chunks = await ai.chat.completions.create(**ASK, stream=True)
+        assert "".join([c.choices[0].delta.content or "" async for c in chunks]) == ANSWER
+    async with underseal.async_anthropic_client(shared.service) as ai:
+        assert type(ai) is anthropic.AsyncAnthropic
+        async with ai.messages.stream(**ASK, max_tokens=50) as stream:
+            assert await stream.get_final_text() == ANSWER
+
+
+def test_ollamas_native_routes(shared):
+    with underseal.Client(shared.service) as client:
+        lines = [json.loads(line) for line in client.post("/api/chat", json=ASK).iter_lines()]
+        assert "".join(line["message"]["content"] for line in lines) == ANSWER
+        assert client.get("/api/tags").json()["models"][0]["name"] == "stand-in"
+
+
+class Place(pydantic.BaseModel):
+    user: str
+    url: str
+
+
+def test_tool_calls_and_structured_output(shared):
+    asked, place = [], Place(user="ada", url="https://a.test")
+
+    async def model(request):
+        asked.append(await request.json())
+        function = {"name": "Place", "arguments": place.model_dump_json()}
+        message = {
+            "role": "assistant",
+            "content": place.model_dump_json(),
+            "tool_calls": [{"id": "1", "type": "function", "function": function}],
+        }
+        choice = {"index": 0, "finish_reason": "tool_calls", "message": message}
+        return web.json_response({"choices": [choice], "system_fingerprint": "b9222"})
+
+    tools = [openai.pydantic_function_tool(Place)]
+    with scripted_model(shared, model), underseal.openai_client(shared.service) as ai:
+        answer = ai.chat.completions.parse(**ASK, tools=tools, response_format=Place)
+        message = answer.choices[0].message
+        result = {"role": "tool", "tool_call_id": "1", "content": "done"}
+        ai.chat.completions.create(model="stand-in", messages=[*ASK["messages"], message, result])
+    assert message.parsed == message.tool_calls[0].function.parsed_arguments == place
+    assert answer.system_fingerprint is None
+    assert asked[0]["tools"] == tools
+    assert asked[1]["messages"][-1] == result
+
+
+def test_two_users_sending_one_prompt_are_the_same_to_the_model(shared, monkeypatch):
+    seen = []
+    for name in ("ada", "grace"):
+        for variable in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+            monkeypatch.setenv(variable, name)
+        with underseal.openai_client(shared.service) as ai:
+            ai.with_options(api_key=name, timeout=len(name) * 10).chat.completions.create(
+                **ASK,
+                user=name,
+                metadata={"who": name},
+                prompt_cache_key=name,
+                extra_headers={"traceparent": name, "cookie": name},
+            )
+        seen.append(last(shared))
+    with underseal.Client(shared.service) as client:
+        client.post(CHAT, content=json.dumps(dict(reversed(ASK.items())), indent=4))
+    assert seen[0] == seen[1] == last(shared)
+
+
+@SDKS
+def test_a_failed_verification_reaches_the_caller_once(factory, stream, sdk):
+    with (
+        Sandbox(fault="forged-quote") as sandbox,
+        meddling(sandbox) as relay,
+        factory(relay.service) as ai,
+        pytest.raises(underseal.VerificationError, match="hardware check failed") as caught,
+    ):
+        stream(ai.with_options(max_retries=2))
+    assert caught.value.check == pickle.loads(pickle.dumps(caught.value)).check == "hardware"
+    assert len(relay.posts) == 1
+
+
+@SDKS
+@pytest.mark.parametrize("lost", [17, 5000])
+def test_a_cut_stream_raises_even_after_its_last_event(shared, factory, stream, sdk, lost):
+    async def cut(post, request):
+        return None if post.is_challenge else sealed_reply((await relay.fetch(post))[:-lost])
+
+    with (
+        meddling(shared, cut) as relay,
+        factory(relay.service) as ai,
+        pytest.raises(underseal.Truncated) as caught,
+    ):
+        stream(ai)
+    assert isinstance(caught.value, sdk.APIConnectionError)
+
+
+@SDKS
+def test_a_relays_error_is_not_retried_and_fits_the_apps_old_handlers(shared, factory, stream, sdk):
+    async def refuse(post, request):
+        return None if post.is_challenge else web.Response(status=503)
+
+    with (
+        meddling(shared, refuse) as relay,
+        factory(relay.service) as ai,
+        pytest.raises(sdk.APIConnectionError, match=r"relay answered 503.*unauth") as caught,
+    ):
+        stream(ai)
+    assert isinstance(caught.value, underseal.RelayError)
+    assert len(relay.sealed) == 1
+
+
+@SDKS
+def test_a_models_error_is_the_sdks_own_and_is_not_retried(shared, factory, stream, sdk):
+    asked = []
+
+    async def model(request):
+        asked.append(request)
+        return web.json_response({"error": {"message": "busy"}}, status=503)
+
+    with (
+        scripted_model(shared, model),
+        factory(shared.service) as ai,
+        pytest.raises(sdk.APIStatusError, match="busy"),
+    ):
+        stream(ai)
+    assert len(asked) == 1
+
+
+@SDKS
+def test_a_timeout_is_the_sdks_own(shared, factory, stream, sdk):
+    async def model(request):
+        await asyncio.Future()
+
+    with (
+        scripted_model(shared, model),
+        factory(shared.service) as ai,
+        pytest.raises(sdk.APITimeoutError),
+    ):
+        stream(ai.with_options(timeout=0.3))
+
+
+@SDKS
+def test_no_variable_makes_a_prompt_or_a_key_leave_unsealed(
+    shared, monkeypatch, factory, stream, sdk
+):
+    with meddling(shared) as listener:
+        for name in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "all_proxy"):
+            monkeypatch.setenv(name, listener.url)
+        for vendor in ("OPENAI", "ANTHROPIC"):
+            monkeypatch.setenv(f"{vendor}_BASE_URL", listener.url)
+            monkeypatch.setenv(f"{vendor}_API_KEY", "sk-real")
+            monkeypatch.setenv(f"{vendor}_CUSTOM_HEADERS", "x-who: sk-real")
+        monkeypatch.setenv("ANTHROPIC_OPEN_TELEMETRY_TRACES_CONTENT_MODE", "content")
+        with factory(shared.service) as ai:
+            assert stream(ai) == ANSWER
+            assert ai.base_url.host == "underseal.invalid"
+            assert ai.api_key != "sk-real"
+            assert sdk is openai or not ai.open_telemetry["traces"]["enabled"]
+    assert not listener.posts
+    assert "sk-real" not in repr(last(shared))
