@@ -3,8 +3,6 @@
 import asyncio
 import secrets
 import time
-from pathlib import Path
-from typing import Annotated
 
 import msgspec
 import typer
@@ -21,15 +19,13 @@ from underseal_gateway.attester import (
     patiently,
     real_platform,
 )
-from underseal_net.files import load_toml
+from underseal_gateway.settings import ConfigFile, load
 from underseal_net.vendors import parse_quote
 
 
-def doctor(
-    config: Annotated[Path, typer.Option(metavar="FILE", help="The gateway's configuration.")],
-) -> None:
+def doctor(config: ConfigFile = None) -> None:
     """Take a quote on this VM, verify it, print the hardware id and name any missing grant."""
-    settings = load_toml(config, GatewayConfig)
+    settings = load(config)
     if not asyncio.run(examine(settings, real_platform(settings.hardware))):
         raise typer.Exit(1)
 

@@ -72,6 +72,8 @@ class Cache:
             now = self._clock()
             if not fresh.issued - _CLOCK_SKEW <= now < fresh.expires:
                 raise NetworkError("what the vendor sent is not valid now; is this clock right?")
+            if (held := self._valid(entry)) and fresh.issued < held.issued:
+                raise NetworkError("the vendor sent an older document than before")
         except Throttled as error:
             entry.failure, entry.due = error, self._clock() + error.seconds
         except Exception as error:

@@ -6,9 +6,8 @@ from hashlib import sha256
 from math import inf
 
 import jwt
-import msgspec
 
-from underseal_core.attestation import gpu_report, nvidia, pki
+from underseal_core.attestation import nvidia, pki
 from underseal_core.attestation.types import GpuToken
 from underseal_core.schema import to_json
 from underseal_net.vendors.cache import Cache, Dated
@@ -31,8 +30,7 @@ class Nvidia:
         return await self._cache.get(key, "a GPU token", partial(self._fetch, gpu_document, nonce))
 
     async def _fetch(self, gpu_document: bytes, nonce: bytes) -> Dated[GpuToken]:
-        request = msgspec.structs.asdict(gpu_report.parse(gpu_document))
-        request["claims_version"] = _CLAIMS_VERSION
+        request = json.loads(gpu_document) | {"claims_version": _CLAIMS_VERSION}
         answer = await self._vendor.post_json(f"{self._nras}/v4/attest/gpu", to_json(request))
         # Signing keys last two days, so the key set is read anew after each token.
         jwks = await self._vendor.get(f"{self._nras}/.well-known/jwks.json")

@@ -26,11 +26,11 @@ class MissingGrant(QuoteError):
         super().__init__(f"{problem}; the gateway's service in the compose file needs {grant}")
 
 
-def open_device(path: Path) -> FileIO:
+def open_device(path: Path, *other_grants: str) -> FileIO:
     try:
         return path.open("r+b", buffering=0)
     except OSError as error:
-        grant = f'devices: ["{path}:{path}"]'
+        grant = " and ".join([f'devices: ["{path}:{path}"]', *other_grants])
         if isinstance(error, PermissionError):
             grant += " and a user who may open that device"
         raise MissingGrant(f"cannot open {path}: {error.strerror}", grant) from None

@@ -13,6 +13,7 @@ _REPORT_SIZE = 1024
 
 # Intel's Quote Generation Service (QGS), on the host.
 _QGS = (2, 4050)
+_VSOCK_GRANT = 'security_opt: ["seccomp=unconfined"]'  # Docker's default profile refuses vsocks.
 _LENGTH = struct.Struct(">I")
 # Major, minor, type, size, error, then the sizes of the message's two parts.
 _HEADER = struct.Struct("<HHIIIII")
@@ -37,7 +38,7 @@ class TdxGuest:
 
     def _report(self, report_data: bytes) -> bytes:
         argument = bytearray(report_data + bytes(_REPORT_SIZE))
-        with open_device(self._device) as device:
+        with open_device(self._device, _VSOCK_GRANT) as device:
             try:
                 fcntl.ioctl(device, _GET_REPORT0, argument)
             except OSError as error:
@@ -48,9 +49,7 @@ class TdxGuest:
         try:
             connection = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM)
         except PermissionError:
-            raise MissingGrant(
-                "this container may not open a vsock", 'security_opt: ["seccomp=unconfined"]'
-            ) from None
+            raise MissingGrant("this container may not open a vsock", _VSOCK_GRANT) from None
         # One deadline for the whole exchange, or the host could drip bytes for ever.
         deadline = time.monotonic() + self._timeout
         with connection:
