@@ -23,7 +23,7 @@ MAX_TOKENS = 1024
 
 # Below LOW a refill waits a random while, so that its time does not point to one prompt.
 LOW, URGENT = 24, 8
-_LONGEST_DELAY = 120
+_DELAY = (1, 120)
 _PAUSE_AFTER_FAILURE = 60
 
 
@@ -61,7 +61,7 @@ class TokenSource:
     def take(self, keys: TokenKeys) -> str:
         """An Authorization value that no thread or process has had before."""
         wallet = self._wallet(keys)
-        while (token := self._take(wallet, keys.assured(int(time.time())))) is None:
+        while (token := self._take(wallet, keys.assured(_now()))) is None:
             # The older key may have been retired by now, so its tokens are the last resort.
             if self._process().paused and (token := self._take(wallet, keys.keys)):
                 break
@@ -73,7 +73,7 @@ class TokenSource:
         return headers.authorization(token)
 
     def count(self, keys: TokenKeys) -> int:
-        return self._wallet(keys).count(keys.assured(int(time.time())))
+        return self._wallet(keys).count(keys.assured(_now()))
 
     def fill(self, keys: TokenKeys, count: int) -> None:
         """Fetches batches until the wallet holds `count` tokens. Those that came are kept."""
@@ -95,7 +95,7 @@ class TokenSource:
         return self._processes.get(pid) or self._processes.setdefault(pid, _Process())
 
     def _wallet(self, keys: TokenKeys) -> Wallet:
-        token_keys.check(keys, int(time.time()))
+        token_keys.check(keys, _now())
         try:
             for key in keys.keys:
                 type2.decode_key(key.spki)
@@ -125,7 +125,7 @@ class TokenSource:
             return token
 
     def _refill(self, wallet: Wallet, process: _Process) -> None:
-        process.hurry.wait(secrets.SystemRandom().uniform(1, _LONGEST_DELAY))
+        process.hurry.wait(secrets.SystemRandom().uniform(*_DELAY))
         # If this goes on failing, the `take` that finds the wallet empty says why.
         with suppress(Error):
             self._fill(wallet, URGENT if self._closed else LOW)
@@ -134,7 +134,7 @@ class TokenSource:
         process, began = self._process(), time.monotonic()
         while True:
             with process.fetching, wallet.fetching():
-                now = int(time.time())
+                now = _now()
                 if wallet.count(wallet.keys.assured(now)) >= count:
                     return
                 if process.failure and process.failure[0] > began:
@@ -148,3 +148,7 @@ class TokenSource:
                     raise
                 process.failure = None
                 wallet.finish(key, tokens)
+
+
+def _now() -> int:
+    return int(time.time())

@@ -16,14 +16,14 @@ from underseal_core.errors import FormatError
 E = 65537
 SALT_SIZE = 48
 _HASH_SIZE = 48
-_PSS = PSS(MGF1(SHA384()), SALT_SIZE)
 
 
 class PublicKey:
-    def __init__(self, n: int) -> None:
+    def __init__(self, n: int, salt_size: int = SALT_SIZE) -> None:
         self.n = n
         self.size = (n.bit_length() + 7) // 8
         self._key = RSAPublicNumbers(E, n).public_key()
+        self._pss = PSS(MGF1(SHA384()), salt_size)
 
     def blind(self, message: bytes, salt: bytes, r: int) -> bytes:
         """`salt` and `r` must be fresh, random and secret, with 0 < r < n."""
@@ -42,7 +42,7 @@ class PublicKey:
 
     def verify(self, message: bytes, signature: bytes) -> None:
         try:
-            self._key.verify(signature, message, _PSS, SHA384())
+            self._key.verify(signature, message, self._pss, SHA384())
         except InvalidSignature:
             raise FormatError("the token's signature is wrong") from None
 

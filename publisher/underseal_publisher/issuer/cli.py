@@ -26,7 +26,7 @@ Quota = Annotated[int, typer.Option(metavar="N", help="How many tokens it may fe
 def serve(
     context: typer.Context,
     directory: Folder = HERE,
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8083",
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8092",
     tls_certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="PEM.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="PEM.")] = None,
 ) -> None:
