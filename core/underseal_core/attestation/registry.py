@@ -66,7 +66,8 @@ def _image(fields: dict[str, Any], kind: type[_I], place: str) -> _I:
     try:
         return msgspec.convert(known, kind)
     except msgspec.ValidationError as error:
-        problem = re.sub(r"\\[AZ]|\$\.", "", str(error))
+        problem = re.sub(r"`str` matching regex \S*f\]\{(\d+)\S*", r"\1 hex digits", str(error))
+        problem = re.sub(r"`str` matching regex \S*", "one word", problem).replace("$.", "")
         raise ConfigError(f"{place}: {printable(problem)}") from None
 
 

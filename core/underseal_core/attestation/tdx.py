@@ -1,11 +1,13 @@
 """Intel TDX quotes, versions 4 and 5. dcap-qvl checks the signatures; the policy is ours."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import dcap_qvl
 import msgspec
 
+from underseal_core.attestation import pki
 from underseal_core.attestation.machine import Machine, TdxMeasurements
 from underseal_core.attestation.types import Policy, SimulatedRoots, TdxQuote
 from underseal_core.attestation.untrusted import failing_as, limit, parsing, printable
@@ -86,6 +88,8 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
                 dcap_qvl.verify(quote.raw, collateral, now)
             raise
         claims = msgspec.json.decode(verified.to_json(), type=_Claims)
+    _require_signer_under_root(collateral.tcb_info_issuer_chain)
+    _require_signer_under_root(collateral.qe_identity_issuer_chain)
 
     status = claims.tcb.status
     if claims.tcb.advisory_ids:
@@ -105,6 +109,24 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
         claims.earliest_expiration_date,
         f"Intel TDX quote under {signer}, nothing revoked, debug off, status {status}",
     )
+
+
+@lru_cache(maxsize=4)
+def _require_signer_under_root(chain: str) -> None:
+    """Intel's TCB signer stands directly under the root; a chip's PCK key is one CA further down.
+
+    dcap-qvl takes any leaf under the root as the signer of collateral, so one key extracted from
+    any chip could declare every platform up to date.
+    """
+    what = "the signer of Intel's collateral"
+    with parsing(what):
+        certificates = [pki.load(der, what).parsed for der in pki.from_pem(chain.encode(), what)]
+        # Blocks are counted in the text, as the two libraries may not read the same ones.
+        if chain.count("-----BEGIN") == len(certificates) == 2:
+            signer, root = certificates
+            if signer.issuer == root.subject == root.issuer:
+                return
+    raise _refused("its collateral is not signed by Intel's TCB signing key")
 
 
 def _refused(reason: str) -> VerificationError:
