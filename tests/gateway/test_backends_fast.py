@@ -120,6 +120,21 @@ async def test_a_prompt_outlasts_an_attestation_of_the_boot_that_has_just_ended(
     assert await asking == digest(rig.vm.quote)
 
 
+async def test_a_false_alarm_during_an_attestation_does_not_strand_prompts(rig):
+    backends = await rig.start()
+    rig.gates["/v1/models"] = gate = asyncio.Event()
+    scheduled = asyncio.create_task(backends.refresh())
+    await until(lambda: rig.held)
+    genuine, rig.vm.documents["/cpu"] = rig.vm.documents["/cpu"], b"another"
+    asking = asyncio.create_task(rig.ask())
+    await until(lambda: rig.vm.asked["/cpu"] == 3)
+    await settle()
+    rig.vm.documents["/cpu"] = genuine
+    gate.set()
+    await scheduled
+    assert await asking == digest(rig.vm.quote)
+
+
 async def test_a_reboot_into_another_workload_withdraws_the_model(rig):
     backends = await rig.start()
     rig.vm.reboot(machine(compose=b"logs prompts"), same_key=True)
