@@ -1,5 +1,6 @@
 """What the publisher's commands share."""
 
+import asyncio
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Annotated
@@ -24,8 +25,10 @@ def warn(text: str) -> None:
 
 def serve_until_stopped(what: str, serving: AbstractAsyncContextManager[server.Listener]) -> None:
     async def main() -> None:
+        stopped = asyncio.create_task(server.terminated())
+        await asyncio.sleep(0)  # Whoever reads the line below may send SIGTERM at once.
         async with serving as listener:
             say(f"serving {what} at {listener.url}")
-            await server.terminated()
+            await stopped
 
     server.run(main())

@@ -1,6 +1,8 @@
 import asyncio
+import gzip
 
 import pytest
+from aiohttp import web
 
 from support.tlog import LOG, NOW, ORIGIN, TRUST, MemoryLog, entry, filler, hosting
 from underseal_core.errors import ConfigError, FormatError, NetworkError, Refusal, TooLarge
@@ -116,6 +118,16 @@ async def test_a_silent_log_times_out(monkeypatch):
     async with server.serve(lambda _: asyncio.Future(), "127.0.0.1:0") as silent:
         with pytest.raises(NetworkError, match="in time"):
             await Log(LogConfig(silent.url, LOG.verifier.vkey)).refresh()
+
+
+async def test_layers_of_compression_are_not_unpacked():
+    async def answer(request):
+        body = gzip.compress(gzip.compress(bytes(1 << 20)))
+        return web.Response(body=body, headers={"Content-Encoding": "gzip, gzip"})
+
+    async with server.serve(answer, "127.0.0.1:0") as listener:
+        with pytest.raises(NetworkError, match="more than once"):
+            await Log(LogConfig(listener.url, LOG.verifier.vkey)).refresh()
 
 
 async def test_proxy_settings_are_ignored(host, log, monkeypatch):

@@ -205,6 +205,13 @@ def test_nothing_is_signed_on_top_of_a_damaged_file(publisher, path):
     assert names(publisher.manifest()) == ["one"]
 
 
+@pytest.mark.parametrize("damaged", ["", "text\n\n— key AAAAAAA=\n"])
+def test_a_damaged_checkpoint_is_written_again(publisher, damaged):
+    (publisher.log_directory / "checkpoint").write_bytes(damaged.encode())
+    publisher.cosign()
+    assert size_in_force(publisher) == 1
+
+
 def test_a_state_from_an_old_backup_does_not_fork_the_log(publisher):
     state = publisher.directory / "private/log.state"
     backup = state.read_bytes()

@@ -4,12 +4,15 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 import msgspec
 import pytest
 
 from support.compose import COMMIT, GATEWAY_IMAGE, REGISTRY, SERVER_IMAGE, node_compose
 from underseal_core.attestation.types import SnpImage, TdxImage
+from underseal_core.errors import NetworkError, VerificationError
+from underseal_publisher import cli
 from underseal_publisher.__main__ import main
 from underseal_publisher.console import say
 from underseal_publisher.publisher import Publisher
@@ -129,6 +132,20 @@ def test_sev_snp_needs_a_floor(run):
     run(f"{RELEASE} v1")
     Path("service.toml").write_text(Path("service.toml").read_text().split("\n[hardware")[0])
     assert "snp_floor" in run(f"{RELEASE} v1", 2)
+
+
+def test_following_outlasts_a_short_outage_but_not_a_finding_or_a_long_one(run, monkeypatch):
+    def follow(*passes):
+        monkeypatch.setattr(cli.Monitor, "check", AsyncMock(side_effect=passes))
+        return run(f"monitor --service service.toml {REGISTRIES} --follow", 1).splitlines()
+
+    run(f"{INIT} --log-url https://log.test")
+    monkeypatch.setattr(cli, "FOLLOW_INTERVAL", 0)
+    down, finding = NetworkError("down"), VerificationError("log", "finding")
+    assert follow(None, down, None, finding) == ["warning: down", f"error: {finding}"]
+    clock = Mock(monotonic=Mock(side_effect=[0, 3600, 3601]))
+    monkeypatch.setattr(cli, "time", clock)
+    assert follow(None, down, down) == ["warning: down", "error: down"]
 
 
 def test_text_from_a_log_stays_text(capsys):
