@@ -2,13 +2,21 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint interop
+.PHONY: demo test lint interop system
 
 demo: $(VENV)/installed
 	@$(BIN)/underseal-sandbox demo
 
 test: $(VENV)/tools-installed
 	$(BIN)/pytest -q -n 3
+
+# Other implementations, a browser and a real model. Each file in mk/ installs its own.
+interop: $(VENV)/tools-installed
+	$(BIN)/pytest -q -n 2 tests/interop
+
+# Installing from a wheel, images and network namespaces. Needs root.
+system: $(VENV)/tools-installed
+	$(BIN)/pytest -q tests/system
 
 lint: $(VENV)/tools-installed
 	$(BIN)/ruff check .

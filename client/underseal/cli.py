@@ -10,6 +10,7 @@ import typer
 
 from underseal import Client, display
 from underseal.chat import require_text, stream
+from underseal.inspect.command import inspect
 from underseal.proxy.command import proxy
 from underseal.report import NO_PROTECTION
 from underseal.tokens.command import tokens
@@ -71,6 +72,7 @@ def verify(
     raise typer.Exit(0 if report.ok else 1)
 
 
+app.command()(inspect)
 app.command()(proxy)
 app.command()(tokens)
 

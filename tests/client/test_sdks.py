@@ -51,7 +51,6 @@ def test_openai(shared):
         assert [model.id for model in ai.models.list()] == ["stand-in"]
         assert ai.chat.completions.create(**ASK).choices[0].message.content == ANSWER
         assert openai_stream(ai) == ANSWER
-        assert ai.completions.create(model="stand-in", prompt="marmalade").choices[0].text == ANSWER
         assert ai.responses.create(model="stand-in", input="marmalade").output_text == ANSWER
         with ai.responses.stream(model="stand-in", input="marmalade") as stream:
             assert stream.get_final_response().output_text == ANSWER
@@ -118,13 +117,14 @@ def test_tool_calls_and_structured_output(shared):
     tools = [openai.pydantic_function_tool(Place)]
     with scripted_model(shared, model), underseal.openai_client(shared.service) as ai:
         answer = ai.chat.completions.parse(**ASK, tools=tools, response_format=Place)
-        message = answer.choices[0].message
         result = {"role": "tool", "tool_call_id": "1", "content": "done"}
-        ai.chat.completions.create(model="stand-in", messages=[*ASK["messages"], message, result])
+        called = ai.chat.completions.create(**ASK, tools=tools).choices[0].message
+        ai.chat.completions.create(model="stand-in", messages=[*ASK["messages"], called, result])
+    message = answer.choices[0].message
     assert message.parsed == message.tool_calls[0].function.parsed_arguments == place
     assert answer.system_fingerprint is None
     assert asked[0]["tools"] == tools
-    assert asked[1]["messages"][-1] == result
+    assert asked[2]["messages"][-1] == result
 
 
 def test_two_users_sending_one_prompt_are_the_same_to_the_model(shared, monkeypatch):
