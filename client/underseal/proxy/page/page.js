@@ -34,7 +34,8 @@ function verdict({ nodes, simulated }) {
   const tally = `${passed === nodes.length ? all : `${passed} of ${nodes.length} machines`} passed every check`;
   const pretend = "The hardware is simulated, so there is no hardware protection.";
   if (!passed) {
-    const summary = "No machine passed every check. The reason is under “What was checked”.";
+    const reason = nodes[0].checks.find((check) => !check.ok).detail;
+    const summary = `No machine passed every check. With ${nodes[0].name}, ${reason}.`;
     return ["bad", "Not verified: no prompt will be sent", simulated ? `${summary} ${pretend}` : summary];
   }
   if (simulated) return ["warn", "A test service: send nothing private", `${pretend} ${tally}, but only as a rehearsal.`];
@@ -85,6 +86,7 @@ async function check() {
   releases = [];
   try {
     ({ report, releases } = await (await call("/status.json")).json());
+    for (const node of report.nodes) node.ok = node.checks.every((check) => check.ok);
     showVerdict(...verdict(report));
   } catch (error) {
     showVerdict("bad", "The service could not be checked", `The reason: ${error.message}`);
@@ -97,7 +99,7 @@ async function check() {
   const names = new Set(releases.flatMap((release) => release.models.map((model) => model.name)));
   const chosen = $("model").value;
   $("model").replaceChildren(...[...names].map((name) => new Option(name, name, false, name === chosen)));
-  $("send").disabled = !names.size || !$("stop").hidden;
+  $("trial").hidden = !names.size && $("result").hidden;
   $("again").disabled = false;
 }
 
@@ -147,7 +149,7 @@ async function ask(event) {
     else showOutcome("bad", `No complete answer: ${error.message}`);
   }
   $("stop").hidden = true;
-  $("send").disabled = !$("model").value;
+  $("send").disabled = false;
 }
 
 $("origin").textContent = location.origin;
