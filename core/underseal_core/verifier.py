@@ -247,7 +247,7 @@ def _own_gpus(appraisal: Appraisal, service: Service, now: int) -> tuple[str, in
     boot = quote.verify(stapled.boot_quote, service.hardware, service.simulated, now)
     if (boot.hardware_id, boot.measurements) != (fresh.hardware_id, fresh.measurements):
         raise VerificationError("gpu", "the GPU is bound to another machine")
-    gpus = nvidia.verify(stapled.token, boot.report_data[32:], service.simulated, now)
+    gpus = nvidia.verify(stapled.token, backend.gpu_nonce(boot.report_data), service.simulated, now)
     return gpus.summary, min(boot.expires, gpus.expires)
 
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from support.service import Standard
 from underseal_core import challenge, hpke, keyconfig, verifier
-from underseal_core.attestation import tdx
+from underseal_core.attestation import nvidia, tdx
 from underseal_core.errors import VerificationError
-from underseal_core.evidence import NonceProof, Statement, digest, statement_binding
+from underseal_core.evidence import GpuEvidence, NonceProof, Statement, digest, statement_binding
 from underseal_core.manifest import Node
 from underseal_core.schema import from_json, to_json
 from underseal_core.tlog import merkle
@@ -162,11 +162,20 @@ def test_gpu_evidence_that_the_gateway_did_not_vouch_for_is_refused(case):
 )
 def test_the_gpu_must_be_bound_to_this_very_machine(case, vm, same_nonce, match):
     gpu = case.evidence.gpu
-    data = tdx.parse(gpu.boot_quote.raw).report_data if same_nonce else bytes(64)
+    data = tdx.parse(gpu.boot_quote.raw).report_data if same_nonce else os.urandom(64)
     boot = case.quote(data, **vm)
     case.evidence = replace(case.evidence, gpu=replace(gpu, boot_quote=boot))
     case.restate(boot_quote=digest(boot.raw))
     case.fails("gpu", match)
+
+
+def test_a_machine_without_a_gpu_cannot_borrow_one_that_signs_zeros(case):
+    boot = case.quote(bytes(64))
+    verdict = case.factory.nras(case.factory.gpu_document(bytes(32)), case.now)
+    token = nvidia.token_from(verdict, case.factory.jwks(case.now))
+    case.evidence = replace(case.evidence, gpu=GpuEvidence(boot, token))
+    case.restate(boot_quote=digest(boot.raw))
+    case.fails("gpu", "binds no GPU")
 
 
 def test_a_remote_backend_is_reported_with_its_limits(remote):
