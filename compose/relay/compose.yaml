@@ -1,0 +1,19 @@
+# A relay on one machine. Put relay.crt, relay.key and credential beside config/relay.toml.
+name: underseal-relay
+services:
+  relay:
+    image: ${RELAY_IMAGE:-localhost/underseal-relay}
+    command: [--config, /etc/underseal/relay.toml]
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    ulimits:
+      nofile: 65536
+    restart: always
+    stop_grace_period: 30s
+    ports:
+      # IPv4 only: Docker's proxy would give every IPv6 client one address, and so one rate limit.
+      - "0.0.0.0:443:8443"
+      - "127.0.0.1:9464:9464"
+    volumes:
+      - ./config:/etc/underseal:ro

@@ -1,0 +1,50 @@
+"""Writes node/*.yaml: what `underseal-publisher compose` gives, with _BLANKS_ for your values."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from underseal_core.attestation.types import Policy, TdxImage
+from underseal_core.gateway_config import LogConfig, ModelConfig, TokenConfig
+from underseal_core.manifest import Backend, Server
+from underseal_publisher.compose import layout
+from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
+from underseal_publisher.compose.servers import PROFILES
+
+NOTICE = b"# A template: fill in each _BLANK_, or let the command do it. See docs/compose.md.\n"
+REGISTERS = "_MRTD_", "_RTMR0_", "_RTMR1_", "_RTMR2_"
+
+
+def template(
+    platform: Platform,
+    server: Server,
+    gpu: bool = False,
+    tokens: TokenConfig | None = None,
+    remote: bool = False,
+) -> bytes:
+    if remote:
+        row = TdxImage("_TEMPLATE_", "prod", "_VERSION_", *REGISTERS, "_ROOTFS_DATA_")
+        backend = Backend("_BACKEND_COMPOSE_SHA256_", (row,))
+        url, tags, servers = "https://_BACKEND_HOST_", ("tee",), []
+        model = ModelConfig("_MODEL_", url, "_WEIGHTS_SHA256_", server, tags, (), backend)
+    else:
+        files = "_WEIGHTS_FILES_\n" if server == "vllm" else None
+        servers = [layout.LocalServer("_SERVER_IMAGE_", "https://_WEIGHTS_URL_", files)]
+        model = ModelConfig("_MODEL_", layout.api_url(1), "_WEIGHTS_SHA256_", server)
+    log = LogConfig("https://_LOG_URL_", "_LOG_KEY_")
+    config = node_config(PROVIDERS[platform], gpu, log, [model], Policy(), tokens)
+    return NOTICE + generate("_GATEWAY_IMAGE_", config, servers)
+
+
+def templates() -> Iterator[tuple[str, bytes]]:
+    for platform in PROVIDERS:
+        for server in PROFILES:
+            yield f"{platform}-{server}", template(platform, server)
+    yield "scrt-tdx-vllm-gpu", template("scrt-tdx", "vllm", gpu=True)
+    sqlite = TokenConfig(layout.SPENT_STORE)
+    yield "scrt-tdx-llama.cpp-tokens", template("scrt-tdx", "llama.cpp", tokens=sqlite)
+    yield "scrt-tdx-remote", template("scrt-tdx", "vllm", tokens=TokenConfig(), remote=True)
+
+
+if __name__ == "__main__":
+    for name, text in templates():
+        (Path(__file__).parent / "node" / f"{name}.yaml").write_bytes(text)

@@ -1,0 +1,1 @@
+"""Builds the container images, bit for bit the same anywhere. See docs/images.md."""

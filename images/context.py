@@ -1,0 +1,90 @@
+"""Lays out what a Dockerfile copies. No package's script runs, and nothing of the host gets in."""
+
+import shutil
+import zipfile
+from pathlib import Path
+
+from images import inputs
+from images.inputs import ROOT, Failed, run
+
+_UNUSED = [
+    "etc/ca-certificates",
+    "etc/python3.11/sitecustomize.py",
+    "usr/lib/python3.11/sitecustomize.py",
+    "usr/lib/python3.11/test",
+    "usr/lib/x86_64-linux-gnu/gconv",
+    "usr/sbin",
+    "usr/share/ca-certificates",
+    "usr/share/gcc",
+    "usr/share/gdb",
+    "usr/share/lintian",
+    "usr/share/man",
+]
+_SCRIPT = """\
+#!/usr/bin/python3.11 -IB
+from underseal_{component}.__main__ import main
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+def prepare(component: str, context: Path, cache: Path) -> None:
+    context.mkdir(parents=True)
+    _system(context / "system", cache)
+    _write(context / f"underseal-{component}", _SCRIPT.format(component=component), 0o755)
+    for wheel in inputs.wheels(ROOT / component / "requirements.txt", cache):
+        _unpack(wheel, context / "wheels")
+    for package in ("core/underseal_core", "core/underseal_net", *inputs.COMPONENTS[component]):
+        shutil.copytree(
+            ROOT / package,
+            context / "code" / Path(package).name,
+            ignore=shutil.ignore_patterns("__pycache__", ".*"),
+        )
+    (context / "empty").mkdir()
+    shutil.copyfile(ROOT / component / "Dockerfile", context / "Dockerfile")
+    # Modes would otherwise follow the umask of the checkout and of this process.
+    for path in context.rglob("*"):
+        if not path.is_symlink():
+            ours = path.relative_to(context).parts[0] in ("code", "wheels")
+            runs = path.is_dir() or (not ours and path.stat().st_mode & 0o100)
+            path.chmod(0o755 if runs else 0o644)
+
+
+def _system(root: Path, cache: Path) -> None:
+    for deb in inputs.debs(ROOT / inputs.DEBIAN_LOCK, cache):
+        run("dpkg-deb", "--extract", deb, root)
+        # Where vulnerability scanners look in an image without dpkg.
+        name = run("dpkg-deb", "--field", deb, "Package").strip()
+        _write(root / "var/lib/dpkg/status.d" / name, run("dpkg-deb", "--field", deb))
+    authorities = sorted((root / "usr/share/ca-certificates/mozilla").iterdir())
+    _write(root / "usr/lib/ssl/cert.pem", "\n".join(path.read_text() for path in authorities))
+    _write(root / "etc/nsswitch.conf", "hosts: files dns\n")
+    _write(
+        root / "etc/passwd", "root:x:0:0::/:/nonexistent\nunderseal:x:65532:65532::/:/nonexistent\n"
+    )
+    _write(root / "etc/group", "root:x:0:\nunderseal:x:65532:\n")
+    unused = [root / name for name in _UNUSED]
+    unused += [path for path in root.glob("usr/share/doc/*/*") if path.name != "copyright"]
+    for path in unused:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _unpack(wheel: Path, into: Path) -> None:
+    """pip would add files that name its own version and the host's paths."""
+    with zipfile.ZipFile(wheel) as archive:
+        for name in archive.namelist():
+            top = name.partition("/")[0]
+            if not top.endswith(".data"):
+                archive.extract(name, into)
+            elif name.startswith((f"{top}/purelib/", f"{top}/platlib/")):
+                raise Failed(f"{top}: code in a wheel's .data folder is not supported")
+
+
+def _write(path: Path, text: str, mode: int = 0o644) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    path.chmod(mode)

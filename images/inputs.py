@@ -1,0 +1,132 @@
+"""The pinned inputs of the images. apt and pip fetch them, and only their SHA-256 is trusted."""
+
+import hashlib
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+CACHE = ROOT / ".cache" / "images"
+DEBIAN_LOCK = "images/debian.lock"
+
+# The packages of ours in each image, besides those of core/.
+COMPONENTS = {
+    "gateway": ["gateway/underseal_gateway"],
+    "relay": ["relay/underseal_relay"],
+    "publisher": ["publisher/underseal_publisher"],
+}
+COMPONENTS["sandbox"] = [
+    "sandbox/underseal_sandbox",
+    "client/underseal",
+    *(package for packages in COMPONENTS.values() for package in packages),
+]
+
+# Wheels for the image, whatever runs pip: Debian 12 has Python 3.11 and glibc 2.36.
+_PLATFORMS = [
+    *(f"manylinux_2_{minor}_x86_64" for minor in range(36, 4, -1)),
+    "manylinux2014_x86_64",
+]
+PIP = [sys.executable, "-m", "pip"]
+PIP_DOWNLOAD = [
+    *("download", "--quiet", "--only-binary=:all:"),
+    *("--python-version=3.11", "--implementation=cp"),
+    *(f"--platform={platform}" for platform in _PLATFORMS),
+]
+APT_DOWNLOAD = ["apt-get", "download", "-qq"]
+
+
+class Failed(Exception):
+    pass
+
+
+class Superseded(Failed):
+    """Debian's mirrors drop a package's version when they get the next."""
+
+
+def run(*command: str | Path, cwd: Path | None = None) -> str:
+    try:
+        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise Failed(
+            f"{command[0]} is not installed; docs/images.md lists what is needed"
+        ) from None
+    if done.returncode:
+        raise Failed(f"{Path(command[0]).name} failed:\n{done.stderr.strip()}")
+    return done.stdout
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_lock(path: Path) -> dict[str, str]:
+    """From each package, as its installer names it with its version, to the hash of its file."""
+    pins = {}
+    for number, line in enumerate(path.read_text().splitlines(), 1):
+        if found := re.fullmatch(r"([a-z0-9]\S*) --hash=sha256:([0-9a-f]{64})", line):
+            pins[found[1]] = found[2]
+        elif line and not line.startswith("#"):
+            raise Failed(f"{path}:{number}: expected a package with its version and one hash")
+    return pins
+
+
+def debs(lock: Path, cache: Path) -> list[Path]:
+    def download(pins: dict[str, str], into: Path) -> None:
+        try:
+            run(*APT_DOWNLOAD, *pins, cwd=into)
+        except Failed as error:
+            if "was not found" not in str(error):
+                raise
+            raise Superseded(
+                f"{error}\nhint: run `apt-get update`. If Debian has replaced these versions, add "
+                f"its snapshot archive for the date in {DEBIAN_LOCK} to apt's sources, or move to "
+                "the new versions, and so to new digests, with `make images-lock`"
+            ) from None
+
+    return _cached(read_lock(lock), cache, download)
+
+
+def wheels(lock: Path, cache: Path) -> list[Path]:
+    def download(pins: dict[str, str], into: Path) -> None:
+        wanted = into / "requirements.txt"
+        wanted.write_text("".join(lock_line(*pin) for pin in pins.items()))
+        run(*PIP, *PIP_DOWNLOAD, "--no-deps", "--require-hashes", "-r", wanted, "--dest", into)
+
+    return _cached(read_lock(lock), cache, download)
+
+
+def lock_line(package: str, digest: str) -> str:
+    return f"{package} --hash=sha256:{digest}\n"
+
+
+def _cached(
+    pins: dict[str, str], cache: Path, download: Callable[[dict[str, str], Path], None]
+) -> list[Path]:
+    def missing() -> dict[str, str]:
+        return {
+            package: digest
+            for package, digest in pins.items()
+            if not (cache / digest).is_file() or sha256(cache / digest) != digest
+        }
+
+    if wanted := missing():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            download(wanted, Path(scratch))
+            for path in Path(scratch).iterdir():
+                if (digest := sha256(path)) in wanted.values():
+                    path.replace(cache / digest)
+        if wrong := missing():
+            raise Failed(f"not the pinned bytes: {', '.join(wrong)}")
+    return [cache / digest for digest in pins.values()]
+
+
+def exit_on_failure(main: Callable[[Sequence[str]], None]) -> None:
+    try:
+        main(sys.argv[1:])
+    except Failed as error:
+        sys.exit(f"error: {error}")

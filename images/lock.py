@@ -1,0 +1,70 @@
+"""Pins the images' inputs to what Debian and PyPI offer now."""
+
+import re
+import tempfile
+import time
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+from images import inputs
+from images.inputs import ROOT, run
+
+# Python and the libraries that our code makes it load. Debian's own dependencies would add dpkg.
+DEBIAN = """
+    ca-certificates libbz2-1.0 libc6 libexpat1 libffi8 libgcc-s1 liblzma5 libpython3.11-minimal
+    libpython3.11-stdlib libsqlite3-0 libssl3 libstdc++6 libuuid1 python3.11-minimal zlib1g
+""".split()  # noqa: SIM905
+
+# What each image needs of the plain install, which is the client's. Its extra comes on top.
+_VERIFIER = {"cryptography", "dcap-qvl", "httpx", "msgspec", "pyhpke", "pyjwt", "typer"}
+SHARED = {
+    "gateway": _VERIFIER,
+    "relay": {"msgspec", "typer"},
+    "publisher": _VERIFIER | {"filelock"},
+}
+
+
+def requirements(component: str) -> list[str]:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras, plain = project["optional-dependencies"], project["dependencies"]
+    if component == "sandbox":
+        return [*plain, *(line for extra in SHARED for line in extras[extra])]
+    shared = [line for line in plain if re.split(r"[^\w-]", line)[0] in SHARED[component]]
+    return [*shared, *extras[component]]
+
+
+def lock_debian(path: Path) -> None:
+    today = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    lines = [f"# Debian 12 as of {today}. Written by `make images-lock`.\n"]
+    with tempfile.TemporaryDirectory() as scratch:
+        run(*inputs.APT_DOWNLOAD, *(f"{name}:amd64" for name in DEBIAN), cwd=Path(scratch))
+        for deb in sorted(Path(scratch).iterdir()):
+            package = run("dpkg-deb", "--showformat=${Package}:amd64=${Version}", "--show", deb)
+            lines.append(inputs.lock_line(package, inputs.sha256(deb)))
+    path.write_text("".join(lines))
+
+
+def lock_wheels(component: str) -> None:
+    lines = []
+    with tempfile.TemporaryDirectory() as scratch:
+        # pip judges markers by the Python that runs it, and some ask for the very patch release.
+        pip = [*inputs.PIP, "--python=/usr/bin/python3.11"]
+        run(*pip, *inputs.PIP_DOWNLOAD, "--dest", scratch, *requirements(component))
+        for wheel in Path(scratch).iterdir():
+            name, version = wheel.name.lower().split("-")[:2]
+            lines.append(
+                inputs.lock_line(f"{name.replace('_', '-')}=={version}", inputs.sha256(wheel))
+            )
+    header = f"# The wheels in the {component}'s image. Written by `make images-lock`.\n"
+    (ROOT / component / "requirements.txt").write_text(header + "".join(sorted(lines)))
+
+
+def main(arguments: Sequence[str]) -> None:
+    lock_debian(ROOT / inputs.DEBIAN_LOCK)
+    for component in inputs.COMPONENTS:
+        lock_wheels(component)
+
+
+if __name__ == "__main__":
+    inputs.exit_on_failure(main)

@@ -1,0 +1,100 @@
+"""Rebuilds a logged release from its source commit, and compares it with the manifest."""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from images import inputs
+from images.inputs import ROOT, Failed, run
+from underseal_core.attestation import registry as registries
+from underseal_core.errors import Error
+from underseal_core.manifest import Manifest, Release
+from underseal_core.schema import from_json
+from underseal_core.service import LogTrust, Service
+from underseal_core.tlog import tiles
+from underseal_core.tlog.policy import Party
+from underseal_core.tlog.trust import policy_of, quorum
+from underseal_net import files
+from underseal_net.remote_log import Remote
+from underseal_publisher.compose import plan_of, recompute
+from underseal_publisher.service_file import address_of
+
+
+async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, bytes]:
+    """A release of the newest witnessed manifest, with its compose file."""
+    policy = policy_of(trust)
+    log = policy.logs[0]
+    if not (url or log.url):
+        raise Failed("the service file gives no address for the log; add LOG=URL")
+    async with Remote(address_of(Party(log.key, url or log.url))) as remote:
+        note = await remote.checkpoint()
+        checkpoint = policy.open_checkpoint(note)
+        quorum(note, trust, int(time.time()))
+        tree = await remote.tree(checkpoint, tiles.above(checkpoint.size - 1, checkpoint.size), {})
+        bundle = tiles.last_bundle(checkpoint.size)
+        entry = tree.entries(bundle.number, await remote.tile(bundle))[-1]
+        releases = from_json(entry, Manifest, "the manifest").releases
+        for release in releases:
+            if name in (release.name, release.compose_sha256):
+                compose = await remote.get(f"compose/{release.compose_sha256}", files.MAX_FILE)
+                return release, compose
+    names = ", ".join(release.name for release in releases) or "none"
+    raise Failed(f"the newest manifest has no release {name!a}; it has {names}")
+
+
+def rebuilt(commit: str, cache: Path) -> str:
+    """The digest of the gateway's image, as that commit's own scripts and pins build it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch)
+        try:
+            run("git", "archive", f"--output={source / 'source.tar'}", commit, cwd=ROOT)
+        except Failed:
+            raise Failed(f"this clone has no commit {commit}; fetch it first") from None
+        run("tar", "--extract", "--file=source.tar", cwd=source)
+        line = run(sys.executable, "-m", "images.build", "gateway", f"--cache={cache}", cwd=source)
+    return line.strip().partition("@")[2]
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m images.reproduce", description=__doc__)
+    parser.add_argument("--service", type=Path, required=True)
+    parser.add_argument("--registry", type=Path, nargs="+", required=True)
+    parser.add_argument("--release", required=True)
+    parser.add_argument("--log")
+    parser.add_argument("--cache", type=Path, default=inputs.CACHE)
+    options = parser.parse_args(arguments)
+    try:
+        registry = [
+            row
+            for path in options.registry
+            for row in registries.parse(files.read(path), str(path))
+        ]
+        trust = files.load_toml(options.service, Service).log
+        release, compose = asyncio.run(logged(trust, options.log, options.release))
+        source = f"compose/{release.compose_sha256}"
+        recompute(compose, source, registry, release)
+        plan = plan_of(compose, source)
+    except Error as error:
+        raise Failed(str(error)) from None
+    print(f"ok: the compose file is {release.compose_sha256}, and passes the release checks")
+    print("ok: its models follow from it, and its measurements from your registry", flush=True)
+
+    pinned = plan.gateway_image.partition("@")[2]
+    if (digest := rebuilt(release.source_commit, options.cache.resolve())) != pinned:
+        raise Failed(
+            f"commit {release.source_commit} builds the gateway {digest}, "
+            f"but the release runs {pinned}"
+        )
+    print(f"ok: commit {release.source_commit} builds the gateway {digest}")
+    for image in release.containers:
+        if image != plan.gateway_image:
+            print(f"not rebuilt: the model server {image}")
+    print("not rebuilt: the firmware and the SecretVM image")
+
+
+if __name__ == "__main__":
+    inputs.exit_on_failure(main)
