@@ -1,6 +1,7 @@
 """Compose files that the release check accepts, and a registry to release them on."""
 
 import hashlib
+import re
 
 from underseal_core.attestation.types import SnpImage, TdxImage
 from underseal_core.gateway_config import GatewayConfig, HardwareConfig, LogConfig, ModelConfig
@@ -15,6 +16,7 @@ def digest(text, algorithm="sha256"):
 COMMIT = digest("commit", "sha1")
 GATEWAY_IMAGE = f"registry.example/underseal-gateway@sha256:{digest('gateway')}"
 SERVER_IMAGE = f"registry.example/server@sha256:{digest('server')}"
+LOG_KEY = "log.example+00000000+AQ=="
 FILES = f"{digest('config')}  config.json\n{digest('tensors')}  model.safetensors\n"
 
 
@@ -47,9 +49,30 @@ def node_compose(
         version=1,
         listen=layout.LISTEN,
         hardware=HardwareConfig(provider, "https://172.17.0.1:29343", gpu),
-        log=LogConfig("https://log.example", "log.example+00000000+AQ=="),
+        log=LogConfig("https://log.example", LOG_KEY),
         models=(model, *more),
         tokens=tokens,
     )
     local = layout.LocalServer(SERVER_IMAGE, "https://models.example/smol", files)
     return generate(GATEWAY_IMAGE, config, [local] * len(layout.local_models(config)))
+
+
+def filled(template):
+    """A file of compose/node with values for its blanks."""
+    row, files = tdx_image(), FILES.splitlines()[0]
+    values = {name.upper(): getattr(row, name) for name in row.__struct_fields__} | {
+        "TEMPLATE": row.template_name,
+        "VERSION": row.artifacts_ver,
+        "GATEWAY_IMAGE": GATEWAY_IMAGE,
+        "SERVER_IMAGE": SERVER_IMAGE,
+        "MODEL": "smol:135m",
+        "WEIGHTS_URL": "models.example/smol",
+        "WEIGHTS_FILES": files,
+        "WEIGHTS_SHA256": digest(f"{files}\n"),
+        "LOG_URL": "log.example",
+        "LOG_KEY": LOG_KEY,
+        "BACKEND_HOST": "backend.example:21434",
+        "BACKEND_COMPOSE_SHA256": digest("backend"),
+        "BLANK": "blank",
+    }
+    return re.sub(r"\b_([A-Z0-9_]+)_\b", lambda m: values[m[1]], template.read_text()).encode()

@@ -1,0 +1,18 @@
+"""Runs in the gateway's container: its own command, with simulated hardware mounted beside it."""
+
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+sys.path.append(str(HERE))
+
+from underseal_gateway import __main__, cli  # noqa: E402
+from underseal_gateway.attester import Platform  # noqa: E402
+from underseal_net.vendors import Vendors, VendorUrls  # noqa: E402
+from underseal_sandbox.hardware import Factory, Vm, image  # noqa: E402
+
+factory = Factory.from_bytes((HERE / "hardware.json").read_bytes())
+vm = Vm(factory, "tdx", "chip", (HERE / "node.yaml").read_bytes(), image=image("tdx", gpu=True))
+vendors = VendorUrls.under(sys.argv.pop())
+cli.real_platform = lambda _: Platform(vm, Vendors(vendors), factory.roots)
+__main__.main()

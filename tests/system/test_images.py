@@ -1,0 +1,209 @@
+"""The images: the same from anywhere, with only their own code, and working together."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from support.compose import GATEWAY_IMAGE, node_compose, tdx_image
+from support.containers import Container, inputs, lock, registry_csv
+from support.data import ROOT
+from underseal_publisher import changes, serve
+from underseal_publisher.compose import release_of
+from underseal_publisher.publisher import Publisher
+
+pytestmark = pytest.mark.timeout(600)
+
+SOURCES = ["Makefile", "mk", "images", "core", "client", *inputs.COMPONENTS]
+
+
+def copy_source(source, target):
+    target.mkdir(parents=True, exist_ok=True)
+    for name in SOURCES:
+        copy = shutil.copytree if (source / name).is_dir() else shutil.copy
+        copy(source / name, target / name)
+    (target / ".cache").mkdir()
+    inputs.CACHE.mkdir(parents=True, exist_ok=True)
+    (target / ".cache" / "images").symlink_to(inputs.CACHE)
+
+
+def make_images(source, names, **options):
+    command = ["make", "images", f"IMAGES={names}", f"PYTHON={sys.executable}"]
+    subprocess.run(command, cwd=source, check=True, **options)
+    return (source / "dist" / "images.txt").read_text().splitlines()
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy of this tree, with every image built."""
+    source = tmp_path_factory.mktemp("source")
+    copy_source(ROOT, source)
+    try:
+        inputs.debs(source / inputs.DEBIAN_LOCK, inputs.CACHE)
+    except inputs.Superseded:
+        # What is tested here holds for any pins, so an update by Debian does not fail it.
+        warnings.warn("Debian has replaced pinned packages: run `make images-lock`", stacklevel=1)
+        lock.lock_debian(source / inputs.DEBIAN_LOCK)
+    make_images(source, " ".join(inputs.COMPONENTS))
+    return source
+
+
+def test_another_folder_time_and_umask_give_the_same_digests(source, tmp_path):
+    other = tmp_path / "somewhere else"
+    copy_source(source, other)
+    for path in other.rglob("*.py"):
+        path.chmod(0o700)
+        os.utime(path, (1e9, 1e9))
+    again = make_images(other, "gateway relay", umask=0o077, env=os.environ | {"TZ": "Asia/Tokyo"})
+    assert again == (source / "dist" / "images.txt").read_text().splitlines()[:2]
+    assert [line.partition(":")[0] for line in again] == [
+        "underseal-gateway@sha256",
+        "underseal-relay@sha256",
+    ]
+
+
+IMPORT_ALL = """
+import importlib, pkgutil, ssl, sys
+package = importlib.import_module(sys.argv[1])
+for module in pkgutil.walk_packages(package.__path__, f"{sys.argv[1]}."):
+    importlib.import_module(module.name)
+print(ssl.create_default_context().cert_store_stats()["x509_ca"])
+"""
+
+
+@pytest.mark.parametrize("name", ["gateway", "relay", "publisher"])
+def test_an_image_has_all_that_its_code_needs_and_no_other_program(source, name, tmp_path):
+    container = Container(source / "dist", name, tmp_path)
+    files = container.files()
+    programs = {path for path in files if path.split("/")[-2] in ("bin", "sbin")}
+    assert programs == {"usr/bin/python3.11", f"usr/local/bin/underseal-{name}"}
+    assert not [path for path, status in files.items() if status.st_mode & 0o6000]
+    assert not [path for path in files if {"pip", "ensurepip"} & set(path.split("/"))]
+    installed = {
+        p.name for p in (container.root / "usr/local/lib/python3.11/dist-packages").iterdir()
+    }
+    ours = {package for package in installed if package.startswith("underseal")}
+    assert ours == {"underseal_core", "underseal_net", f"underseal_{name}"}
+    assert ("cryptography" in installed) == (name != "relay")
+    assert container.config["User"] == "65532:65532"
+
+    command = container.command(["-Ic", IMPORT_ALL, f"underseal_{name}"], program="python3.11")
+    assert int(subprocess.check_output(command)) > 100  # Certificate authorities.
+
+
+def in_namespaces(*command):
+    """With no network but its own, and no process that outlives it."""
+    return ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", *command]
+
+
+def test_a_verified_prompt_goes_through_the_images(source, tmp_path):
+    script = ROOT / "tests" / "system" / "service_in_images.py"
+    output = subprocess.check_output(
+        in_namespaces(sys.executable, script, source / "dist", tmp_path),
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+        timeout=400,
+    )
+    result = json.loads(output)
+    (node,) = result["report"]["nodes"]
+    assert result["report"]["ok"]
+    assert {"hardware", "release", "log", "gpu"} <= {c["name"] for c in node["checks"] if c["ok"]}
+    assert "capital of France" in result["answer"]
+    assert result["weights"]
+    assert result["written"] == []
+
+
+def test_the_local_stack_answers(source, tmp_path):
+    (state := tmp_path / "state").mkdir()
+    os.chown(state, 1000, 1000)
+    container = Container(source / "dist", "sandbox", tmp_path)
+    up = container.command(["up", "--dir", "/state"], [f"{state}:/state"], user="1000:1000")
+    # Like the stack, it shares this machine's loopback.
+    with subprocess.Popen([word for word in in_namespaces(*up) if word != "--net"]) as process:
+        try:
+            while process.poll() is None and not (state / "sandbox.json").exists():
+                time.sleep(0.2)
+            chat = ["chat", f"--service={state / 'service.toml'}", "Hello there"]
+            environment = os.environ | {"UNDERSEAL_STATE_DIR": str(tmp_path / "client")}
+            answer = subprocess.check_output(
+                [sys.executable, "-m", "underseal", *chat], env=environment
+            )
+        finally:
+            process.kill()
+    assert b"Hello there" in answer
+    assert container.written() == []
+
+
+async def test_reproduce_tells_a_true_release_from_a_false_one(source, tmp_path):
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+        return inputs.run("git", *identity, *words, cwd=source).strip()
+
+    git("init")
+    git("add", *SOURCES)
+    git("commit", "--message=Release")
+    commit = git("rev-parse", "HEAD")
+    built = (source / "dist" / "images.txt").read_text().splitlines()[0]
+    true = node_compose().replace(GATEWAY_IMAGE.encode(), f"registry.example/{built}".encode())
+    publisher = Publisher.create(
+        tmp_path, origin="log.example", relay="https://r.example", nodes=["a"]
+    )
+    for name, compose in {"true": true, "false": node_compose()}.items():
+        release = release_of(
+            compose, name, [tdx_image()], name=name, source_commit=commit, expires=2**32
+        )
+        publisher.update(partial(changes.add_release, release), [compose])
+    (tmp_path / "tdx.csv").write_text(registry_csv(tdx_image()))
+    (tmp_path / "other.csv").write_text(registry_csv(tdx_image(version="v1")))
+
+    async with serve.serving(publisher.log_directory, "127.0.0.1:0") as log:
+
+        def reproduce(name, registry="tdx.csv"):
+            # The copy borrows this environment instead of installing one.
+            command = ["make", "--old-file=.venv/installed", f"BIN={Path(sys.executable).parent}"]
+            command += ["reproduce", f"SERVICE={publisher.service_path}", f"LOG={log.url}"]
+            command += [f"RELEASE={name}", f"REGISTRY={tmp_path / registry}"]
+            return asyncio.to_thread(
+                subprocess.run, command, cwd=source, capture_output=True, text=True
+            )
+
+        result = await reproduce("true")
+        assert result.returncode == 0, result.stderr
+        assert f"builds the gateway {built.partition('@')[2]}" in result.stdout
+        assert "not rebuilt: the model server" in result.stdout
+        for arguments, reason in [
+            (["false"], "but the release runs"),
+            (["true", "other.csv"], "not in the registry"),
+            (["absent"], "it has true, false"),
+        ]:
+            result = await reproduce(*arguments)
+            assert result.returncode != 0
+            assert reason in result.stderr
+
+
+def test_a_download_with_other_bytes_is_refused(source, tmp_path):
+    package, digest = next(iter(inputs.read_lock(source / inputs.DEBIAN_LOCK).items()))
+    (tmp_path / "lock").write_text(inputs.lock_line(package, digest[::-1]))
+    with pytest.raises(inputs.Failed, match="not the pinned bytes"):
+        inputs.debs(tmp_path / "lock", tmp_path)
+
+
+def test_a_version_that_debian_no_longer_has_says_what_to_do(tmp_path):
+    (tmp_path / "lock").write_text(inputs.lock_line("libc6:amd64=2.36-1", "0" * 64))
+    with pytest.raises(inputs.Superseded, match="make images-lock"):
+        inputs.debs(tmp_path / "lock", tmp_path)
+
+
+@pytest.mark.parametrize("name", inputs.COMPONENTS)
+def test_the_pins_meet_the_projects_requirements(name):
+    pins = dict(pin.split("==") for pin in inputs.read_lock(ROOT / name / "requirements.txt"))
+    for requirement in map(Requirement, lock.requirements(name)):
+        assert pins.get(requirement.name, "0") in requirement.specifier, "run `make images-lock`"
