@@ -142,6 +142,12 @@ async def test_errors_quote_and_log_nothing(name, capfd, caplog):
     assert not caplog.records
 
 
+async def test_aiohttp_itself_logs_nothing(caplog):
+    async with serve(lambda _: asyncio.sleep(0, "SECRET")) as listener:
+        end = await ask(listener.url, request("GET /"))
+    assert (end.status, caplog.records) == (500, [])
+
+
 async def test_a_chunk_that_breaks_later_never_completes_the_body():
     async with serve(app := App(body_time=0.1)) as listener:
         end = await connect(listener.url, request("POST /echo", CHUNKED) + chunk(b"a"))
@@ -301,6 +307,13 @@ async def test_drains(secure):
     assert (await uploading.message()).content == b"hello"
     assert uploading.headers["connection"] == "close"
     await leaving
+
+
+async def test_draining_waits_for_an_answer_that_is_still_being_sent():
+    async with serve(App(), drain_time=600) as listener:
+        end = await (await connect(listener.url, request("GET /large"))).head()
+        reading = asyncio.create_task(end.body())
+    assert len(await reading) == 16 << 20
 
 
 @on_both_loops

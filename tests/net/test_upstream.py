@@ -1,5 +1,6 @@
 import asyncio
 import socket
+import time
 from contextlib import asynccontextmanager
 
 import h11
@@ -244,6 +245,15 @@ async def test_drops_an_idle_connection_before_the_server_would():
         end.send(answer(200, "Keep-Alive: timeout=1", body=b"ok"))
         await (await pending).read_all(2)
         assert await end.closed() == b""
+        assert await next_request_gets_a_new_connection(origin)
+
+
+async def test_a_stalled_loop_does_not_revive_an_expired_connection(monkeypatch):
+    monkeypatch.setattr("underseal_net.upstream_connection.IDLE_TIME", 0.01)
+    async with asked() as (origin, end, pending):
+        end.send(OK)
+        await (await pending).read_all(2)
+        time.sleep(0.02)
         assert await next_request_gets_a_new_connection(origin)
 
 

@@ -267,6 +267,14 @@ async def test_limits_each_address_and_believes_no_header(one_key):
         assert (problem(end)[1], end.headers["retry-after"]) == ("rate_limited", "1000")
 
 
+async def test_forgets_an_address_when_its_key_expires(monkeypatch):
+    monkeypatch.setattr("underseal_relay.rate.KEY_SECONDS", 0.1)
+    async with relay_to("http://127.0.0.1:1", rate=ONCE) as relay, asyncio.timeout(60):
+        assert await status(relay) == 404
+        while await status(relay) == 429:
+            await asyncio.sleep(0.1)
+
+
 async def test_rate_zero_lifts_the_limit():
     async with relay_to("http://127.0.0.1:1", rate=0) as relay:
         assert {await status(relay) for _ in range(5)} == {404}
