@@ -97,7 +97,6 @@ services:
       core: 0
     restart: on-failure
     command:
-      - --model
       - /weights
       - --served-model-name
       - '_MODEL_'

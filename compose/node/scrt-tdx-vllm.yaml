@@ -98,7 +98,6 @@ services:
       core: 0
     restart: on-failure
     command:
-      - --model
       - /weights
       - --served-model-name
       - '_MODEL_'

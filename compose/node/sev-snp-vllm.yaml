@@ -96,7 +96,6 @@ services:
       core: 0
     restart: on-failure
     command:
-      - --model
       - /weights
       - --served-model-name
       - '_MODEL_'

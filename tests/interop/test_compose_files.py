@@ -75,8 +75,9 @@ def test_a_pem_file_survives_the_env_file(tmp_path):
         b"\xef\xbb\xbf" + NODE,
         NODE.replace(b"\n", b"\r\n"),
         NODE.replace(b"outside: {}", b"outside:"),
+        NODE.replace(b": true", b": TRUE"),
     ],
-    ids=["bom", "crlf", "null"],
+    ids=["bom", "crlf", "null", "TRUE"],
 )
 def test_the_forms_that_the_check_accepts_mean_the_same_to_compose(saved, tmp_path):
     def meaning(compose):

@@ -290,7 +290,7 @@ READ_ONLY = "read_only: true"
         (READ_ONLY, "read_only: !reset true", "tags"),
         (READ_ONLY, "read_only: !!bool true", "tags"),
         (READ_ONLY, "read_only: yes", "parsers differ on `yes`"),
-        (READ_ONLY, "read_only: True", "parsers differ"),
+        (READ_ONLY, "read_only: tRue", "parsers differ"),
         (READ_ONLY, "read_only: 'true'", "must be true"),
         (READ_ONLY, "? [read_only]\n    : true", "a key must be text"),
         (READ_ONLY, f"{READ_ONLY} # \u2028    privileged: true", "U+2028"),
@@ -335,11 +335,12 @@ def test_what_is_no_compose_file_is_named(compose, reason):
         b"\xef\xbb\xbf" + NODE,
         NODE.replace(b"\n", b"\r\n"),
         NODE.rstrip(),
+        NODE.replace(b": true", b": True"),
         "---\n# Größe\n".encode() + NODE + b"\n\n",
         NODE.replace(b"outside: {}", b"outside:").replace(b"'", b'"'),
         NODE.replace(b"cap_drop:\n      - ALL", b"cap_drop: [ALL]"),
     ],
-    ids=["bom", "crlf", "no-final-newline", "comments", "other-spellings", "flow"],
+    ids=["bom", "crlf", "no-final-newline", "True", "comments", "other-spellings", "flow"],
 )
 def test_a_file_as_editors_save_it_means_the_same(saved):
     assert plan_of(saved, "node.yaml") == plan_of(NODE, "node.yaml")

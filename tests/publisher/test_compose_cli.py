@@ -1,7 +1,6 @@
 """The `compose` and `check-compose` commands."""
 
 import hashlib
-import subprocess
 
 import pytest
 from typer.testing import CliRunner
@@ -67,16 +66,16 @@ def test_a_model_and_a_platform_become_a_file_that_passes(compose, publisher, tm
     assert checked.output == f"{hashlib.sha256(written).hexdigest()}\n"
 
 
-def test_a_folders_digest_is_what_the_documented_pipeline_gives(compose, tmp_path):
+def test_a_folders_digest_is_that_of_its_visible_files_in_byte_order(compose, tmp_path):
     folder = tmp_path / "model"
-    for name in ("b.json", "B.json", "a/model.safetensors", "a.txt", ".cache/x", ".gitattributes"):
+    for name in ("c.json", "B.json", "a/model.safetensors", "a.txt", ".cache/x", ".gitattributes"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(name)
-    (folder / "link.json").symlink_to("b.json")
-    pipeline = "find -L * -type f ! -path '*/.*' | LC_ALL=C sort | xargs sha256sum"
-    listing = subprocess.check_output(pipeline, shell=True, cwd=folder, text=True)
+    (folder / "link.json").symlink_to("c.json")
+    names = "B.json", "a.txt", "a/model.safetensors", "c.json"
+    listing = "".join(f"{digest(name)}  {name}\n" for name in names)
+    listing += f"{digest('c.json')}  link.json\n"
     plan = plan_of(compose(server="vllm", weights=folder, **LOCAL), "node.yaml")
-    assert len(listing.splitlines()) == 5
     assert plan.servers[0].weights_files == listing
     assert plan.config.models[0].weights_sha256 == digest(listing)
 

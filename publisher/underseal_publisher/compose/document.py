@@ -17,6 +17,11 @@ Place = tuple[str | int, ...]
 MAX_SIZE = 100 << 10  # The configuration is one variable, and Linux allows one 128 KiB.
 MAX_DEPTH = 12
 
+_CONSTANTS = {
+    "": None,
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+}
 _INTEGER = re.compile(r"0|[1-9][0-9]{0,8}")
 _TEXT = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)\Z)(-{0,2}[a-z]|[/$]).*", re.IGNORECASE)
 _ADDRESS = re.compile(r"[0-9]+(\.[0-9]+){3}(/[0-9]+)?")
@@ -116,8 +121,8 @@ class Document:
             return text
         if text == "<<":
             raise self._at(event, place, "merge keys (`<<`) are not allowed; write the keys out")
-        if text in ("", "true", "false"):
-            return {"true": True, "false": False}.get(text)
+        if text in _CONSTANTS:
+            return _CONSTANTS[text]
         if _INTEGER.fullmatch(text):
             return int(text)
         if not _plain_text(text) or (flow and ":" in text):

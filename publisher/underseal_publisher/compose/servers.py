@@ -54,7 +54,7 @@ PROFILES: dict[Server, Profile] = {
         name=_NAME,
         name_hint="letters, digits and . _ : / -",
         # The other weight formats are pickles, which run code.
-        command=f"--model {WEIGHTS} --served-model-name {{name}} --host 0.0.0.0 --port {PORT}"
+        command=f"{WEIGHTS} --served-model-name {{name}} --host 0.0.0.0 --port {PORT}"
         " --load-format safetensors --disable-uvicorn-access-log --no-enable-prefix-caching"
         " --mm-processor-cache-gb 0 --allowed-media-domains none.invalid",
         # Without USER, PyTorch looks for a name that the image has not got for this user id.
