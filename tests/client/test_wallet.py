@@ -7,6 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 
@@ -246,6 +248,22 @@ def test_threads_share_one_fetch_and_no_token(issuer, new_source, no_refill):
     assert (len(taken), len(issuer.seen)) == (BATCH, 1)
 
 
+def test_threads_that_wait_for_one_fetch_share_its_failure(issuer, new_source, monkeypatch):
+    source, waiting = new_source(), []
+
+    def monotonic():  # A thread reads the clock just before it queues for the fetch.
+        now = time.monotonic()
+        waiting.append(threading.get_ident())
+        return now
+
+    monkeypatch.setattr(source_module, "time", SimpleNamespace(time=time.time, monotonic=monotonic))
+    issuer.answer = lambda _: until(lambda: len(set(waiting)) == 4) or (500, b"")
+    with ThreadPoolExecutor(4) as threads:
+        takes = [threads.submit(source.take, live(0)) for _ in range(4)]
+    assert ["status 500" in str(take.exception()) for take in takes] == [True] * 4
+    assert len(issuer.seen) == 1
+
+
 # Forks while a thread is taking tokens; all three then take until none is left or they are killed.
 TAKE = """
 import os, pathlib, sys, threading, httpx
@@ -283,11 +301,11 @@ def test_no_token_is_handed_out_twice_across_forks_and_kills(issuer, new_source,
     command = [sys.executable, "-c", TAKE, issuer.url, tmp_path, to_json(live(0))]
     for killed in (True, True, False):
         with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
-            if killed:
-                taken += [process.stdout.readline() for _ in range(12)]
+            try:
+                taken += islice(process.stdout, 12 if killed else None)
+            finally:
                 os.killpg(process.pid, signal.SIGKILL)
             taken += process.stdout.readlines()
-    taken = list(filter(None, taken))
     assert len(set(taken)) == len(taken)
     assert total - 2 * 3 <= len(taken) <= total  # A kill costs each taker at most one token.
 

@@ -261,6 +261,31 @@ async def test_a_genuine_answer_to_another_question_is_rubbish(mock):
         await mock.client.staple(data_bytes("attestation/tdx/quote_v4_gcp_padded.bin"))
 
 
+async def test_amds_chain_for_another_product_is_rubbish(mock):
+    mock.answer = always(body=factory("Milan").amd.ask.chain)
+    with pytest.raises(NetworkError, match="AMD's certificates"):
+        await Subject(mock, "snp").get()
+
+
+async def test_a_gpu_key_that_its_intermediate_did_not_issue_is_rubbish(mock):
+    ours, theirs = (json.loads(f.jwks(mock.now)) for f in (factory(), factory("Milan")))
+    for key in ours["keys"]:
+        key["x5c"][1] = theirs["keys"][0]["x5c"][1]
+    mock.answer = lambda r: (always(text=json.dumps(ours)) if "jwks" in r.path else mock.honest)(r)
+    with pytest.raises(NetworkError, match="badly signed"):
+        await Subject(mock, "gpu").get()
+
+
+async def test_the_cache_is_bounded_and_keeps_what_is_in_use(mock, monkeypatch):
+    monkeypatch.setattr("underseal_net.vendors.cache._MAX_ENTRIES", 2)
+    used, old, new = (factory().gpu_document(bytes([n]) * 32) for n in range(3))
+    fetches = []
+    for document in (used, old, used, new, used, old):
+        await mock.client.gpu_token(document)
+        fetches.append(mock.seen.count("/v4/attest/gpu"))
+    assert fetches == [1, 2, 2, 3, 3, 4]
+
+
 async def test_a_revocation_is_passed_on(mock):
     subject = Subject(mock, "snp")
     await subject.get()

@@ -175,10 +175,11 @@ async def test_signing_leaves_the_loop_free(service, monkeypatch):
     assert threading.get_ident() not in threads
 
 
-async def test_a_missing_private_key_costs_no_quota(service, publisher, capsys):
-    new = issuer.rotate(publisher).keys[0]
-    (keys.folder(publisher) / f"{new.id.hex()}.pem").unlink()
-    for _ in range(2):
+async def test_a_wrong_or_missing_private_key_costs_no_quota(service, publisher, capsys):
+    new, old = issuer.rotate(publisher).keys
+    path, other = (keys.folder(publisher) / f"{key.id.hex()}.pem" for key in (new, old))
+    for damage in (lambda: other.replace(path), lambda: path.write_text("rubbish"), path.unlink):
+        damage()
         assert (await service.post(service.begin(1, new)[1]))[0] == 503
     assert (service.left(), capsys.readouterr().err) == (QUOTA, "issuer_state_unusable\n")
 
@@ -198,6 +199,15 @@ def test_rotation_keeps_two_keys_each_for_its_time(publisher):
         assert live.current(now + publisher.service().log.max_age) == earlier.keys[0]
     stored = {path.stem for path in keys.folder(publisher).glob("*.pem")}
     assert stored == {key.id.hex() for key in live.keys}
+
+
+def test_rotation_passes_over_a_key_whose_id_ends_like_a_live_one(publisher, monkeypatch):
+    live = issuer.rotate(publisher)
+    [path] = keys.folder(publisher).glob("*.pem")
+    clashing = [path.read_bytes()]
+    monkeypatch.setattr(keys, "generate", lambda: clashing.pop() if clashing else generate())
+    new, old = issuer.rotate(publisher, live.next_rotation).keys
+    assert (clashing, new.id[-1] != old.id[-1]) == ([], True)
 
 
 def test_rotation_needs_an_issuer_in_the_service_file(tmp_path):
