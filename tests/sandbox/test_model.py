@@ -17,6 +17,9 @@ from underseal_core.minimal.routes import ROUTES
 from underseal_sandbox import model_answers
 from underseal_sandbox.model import GREETING, NAME, StandIn
 
+# The OpenAI SDK marks Completions and translations so, but model servers still offer them.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 MODEL = Model(NAME, "0" * 64, "llama.cpp")
 HELLO = [{"role": "user", "content": "héllo  there\n"}]
 REPLY = GREETING + "héllo  there\n"

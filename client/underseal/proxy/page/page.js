@@ -66,8 +66,8 @@ function releaseCard(release) {
     shared_cache ? element("div", "quiet", "Its server shares a prompt cache between users.") : "");
   return element("div", "card", element("h3", "", `Release ${release.name}`), element("dl", "",
     ...release.models.flatMap(model),
-    ...row("Source commit", element("code", "", release.source_commit)),
-    ...row("Accepted until", new Date(release.expires * 1000).toLocaleString())));
+    ...row("Source commit", release.source_commit ? element("code", "", release.source_commit) : "Not stated"),
+    ...row("Accepted until", new Date(release.expires * 1000).toLocaleString([], { dateStyle: "long", timeStyle: "short" }))));
 }
 
 async function call(path, options) {
