@@ -1,0 +1,58 @@
+"""Runs targets a few at a time, and prints a row of docs/fuzzing.md's table for each."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from fuzz.harness import NAMES
+
+CACHE = Path(".cache/fuzz")
+
+
+def fuzz(name, seconds):
+    directory = CACHE / name
+    (directory / "corpus").mkdir(parents=True, exist_ok=True)
+    options = [
+        f"-max_total_time={seconds}",
+        "-rss_limit_mb=1024",
+        "-timeout=60",  # By the wall clock, and fuzzers run at the lowest priority.
+        "-print_final_stats=1",
+        f"-artifact_prefix={directory}/",
+    ]
+    log, start = directory / "log", time.monotonic()
+    with log.open("wb") as output:
+        command = [sys.executable, "-m", "fuzz.engine", name, *options, directory / "corpus"]
+        process = subprocess.Popen(command, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+    wall, cpu = time.monotonic() - start, usage.ru_utime + usage.ru_stime
+    runs = re.search(rb"number_of_executed_units: (\d+)", log.read_bytes())
+    result = f"FAILED, see {log}" if status else "clean"
+    count = int(runs[1]) if runs else 0
+    print(f"| `{name}` | {wall:.0f} | {cpu:.0f} | {count:,} | {result} |", flush=True)
+    return not status
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, required=True)
+    parser.add_argument("--jobs", type=int, required=True)
+    parser.add_argument("targets", nargs="*", default=NAMES)
+    options = parser.parse_args()
+    if unknown := set(options.targets) - set(NAMES):
+        parser.error(f"no target {', '.join(unknown)}; there are {', '.join(NAMES)}")
+    print(
+        "| Target | Wall (s) | CPU (s) | Executions | Result |\n|---|--:|--:|--:|---|", flush=True
+    )
+    with ThreadPoolExecutor(options.jobs) as pool:
+        clean = list(pool.map(partial(fuzz, seconds=options.seconds), options.targets))
+    sys.exit(not all(clean))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""The compose checker, and the part of YAML that it takes."""
+
+import yaml
+
+from fuzz.harness import Target
+from support.compose import node_compose
+from underseal_core.errors import ConfigError
+from underseal_core.gateway_config import TokenConfig
+from underseal_publisher.compose import check
+from underseal_publisher.compose.document import Document
+
+target = Target()
+
+
+def nodes():
+    yield node_compose(tokens=TokenConfig())
+    yield node_compose(server="ollama", provider="sev-guest")
+    yield node_compose(server="vllm", provider="configfs-tsm", gpu=True)
+
+
+@target.parser(nodes)
+def node(data):
+    try:
+        check.plan_of(data, "file")
+    except ConfigError as error:
+        if str(error).replace("\n", "").isprintable():
+            raise
+        raise AssertionError("the refusal is not safe in a terminal") from error
+
+
+@target.parser(lambda: [b"a:\n  - b: [1, 'c', {d: true}]\n    e: |\n      f\n  - \"g\" # h\ni:\n"])
+def document(data):
+    """Whatever is accepted must mean the same to a whole YAML parser."""
+    assert Document(data, "file").root == yaml.safe_load(data)

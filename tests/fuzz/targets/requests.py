@@ -1,0 +1,58 @@
+"""Request minimising: routes, JSON bodies and multipart forms."""
+
+import json
+
+from core.test_minimal_requests import RICH
+from fuzz.harness import Target, join, no_error, split
+from underseal_core import minimal
+from underseal_core.errors import Refusal
+from underseal_core.manifest import Model
+from underseal_core.minimal import form
+
+target = Target()
+
+MODEL = Model("m", "0" * 64, "vllm", extra_fields=("extra",))
+
+
+def minimise(path, fields, body):
+    try:
+        call = minimal.parse("POST", path, fields, body)
+        once = call.minimal(MODEL)
+        json.loads(minimal.error_body(path, Refusal(400, "code", call.model)))
+    except Refusal as refusal:
+        json.loads(minimal.error_body(path, refusal))
+        raise
+    # The gateway reads what the client wrote, and must find nothing to refuse or to change.
+    with no_error():
+        again = minimal.parse("POST", path, *once)
+        assert again.minimal(MODEL) == once
+    again.for_backend(MODEL, 100)
+
+
+def documents():
+    common = {"model": "m", "user": "u", "extra": [1.5]}
+    for path, body in RICH.items():
+        yield join(path.encode(), json.dumps(common | body).encode())
+    limited = {"model": "m", "prompt": ["a", "b"], "n": 2, "max_tokens": 9, "stream": True}
+    yield join(b"/v1/completions?beta=true", json.dumps(limited).encode())
+
+
+@target.parser(documents)
+def document(data):
+    path, body = split(data, 2)
+    minimise(path.decode("latin-1"), [], body)
+
+
+def forms():
+    fields = {"model": "m", "file": form.File(memoryview(b"RIFF"), "wav"), "temperature": 0.5}
+    more = {"stream": True, "seed": 7, "include[]": ["logprobs"], "extra": "e", "user": "u"}
+    for content in (fields, fields | more):
+        content_type, body = form.write(content)
+        boundary = content_type.partition("=")[2].encode()
+        yield join(content_type.encode(), body).replace(boundary, b"b")
+
+
+@target.parser(forms)
+def multipart(data):
+    content_type, body = split(data, 2)
+    minimise("/v1/audio/transcriptions", [("content-type", content_type.decode("latin-1"))], body)
