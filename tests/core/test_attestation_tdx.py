@@ -264,3 +264,9 @@ def test_a_panic_is_a_typed_error_but_an_interrupt_is_not():
         raise panic("out of\nbounds \x1b[2J")
     with pytest.raises(KeyboardInterrupt), parsing("it"):
         raise KeyboardInterrupt
+
+
+def test_a_quote_signed_by_a_key_of_no_chip():
+    intel, vm = factory().intel, Vm(factory(), "tdx", "a", COMPOSE)
+    with pytest.raises(FormatError, match="no readable PCK certificate"):
+        verify_simulated(intel.quote(intel.signer, vm.measurements, REPORT_DATA))

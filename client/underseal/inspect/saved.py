@@ -33,10 +33,11 @@ def _machine(
     if quote.kind is Kind.TDX:
         from underseal_core.attestation import tdx
 
-        view: tdx.View | snp_report.View = tdx.parse(quote.data)
+        claimed = tdx.parse(quote.data)
+        view: tdx.View | snp_report.View = claimed
         collateral = inputs.take(Kind.INTEL_COLLATERAL)
         stapled = TdxQuote(quote.data, collateral.data.decode()) if collateral else None
-        needed = f"Intel's collateral JSON for FMSPC {view.fmspc}"
+        needed = f"Intel's collateral JSON for FMSPC {claimed.fmspc}"
     else:
         view = snp_report.parse(quote.data)
         stapled = _staple_snp(quote.data, inputs)

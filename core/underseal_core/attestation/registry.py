@@ -52,7 +52,7 @@ def _entries(text: str, source: str) -> Iterator[Image]:
     for number, fields in enumerate(msgspec.json.decode(text, type=list[dict[str, Any]]), 1):
         place = f"{source}: entry {number}"
         # The CPU model is measured, and only this one's signature is known.
-        if fields.get("vcpu_type", "EPYC") != "EPYC":
+        if _tidy(fields.get("vcpu_type", "EPYC")) != "EPYC":
             raise ConfigError(f"{place}: only the vcpu_type EPYC is supported")
         yield _image(fields, SnpImage, place)
 
@@ -67,7 +67,7 @@ def _image(fields: dict[str, Any], kind: type[_I], place: str) -> _I:
         return msgspec.convert(known, kind)
     except msgspec.ValidationError as error:
         problem = re.sub(r"`str` matching regex \S*f\]\{(\d+)\S*", r"\1 hex digits", str(error))
-        problem = re.sub(r"`str` matching regex \S*", "one word", problem).replace("$.", "")
+        problem = re.sub(r"`str` matching regex \S*", "one ASCII word", problem).replace("$.", "")
         raise ConfigError(f"{place}: {printable(problem)}") from None
 
 
