@@ -43,7 +43,7 @@ def chat(
     with Client(
         service, hold=hold, allow_simulated=allow_simulated, allow_shared_cache=allow_shared_cache
     ) as client:
-        if prompt in (None, "-") and not sys.stdin.isatty():
+        if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
             prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
         if prompt is not None:
             require_text(prompt)

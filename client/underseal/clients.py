@@ -1,18 +1,22 @@
 """httpx clients whose every request is sealed to a verified node."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 import httpx
 
+from underseal.blocking import complete
 from underseal.options import DEFAULT_TIMEOUT, Options, ServicePath
 from underseal.report import Report
-from underseal.runtime import complete
 from underseal.transport import Sessions, client_settings
+from underseal.twins import twin
 
 if TYPE_CHECKING:
     from underseal_core.manifest import Manifest
 
 TimeoutTypes = float | httpx.Timeout | None
+
+_AS_HTTPX = partial(twin, timeout=httpx.ReadTimeout, broken=httpx.NetworkError, other=Exception)
 
 
 class Client(httpx.Client):
@@ -25,7 +29,10 @@ class Client(httpx.Client):
     ) -> None:
         self._sessions = Sessions(service, options, blocking=True)
         self.simulated = self._sessions.service.simulated is not None
-        super().__init__(timeout=timeout, **client_settings(httpx, self._sessions, blocking=True))
+        super().__init__(
+            timeout=timeout,
+            **client_settings(httpx, self._sessions, blocking=True, translate=_AS_HTTPX),
+        )
 
     def verify(self) -> Report:
         """Challenges every node, and raises what a prompt would if too few of them pass."""
@@ -50,7 +57,10 @@ class AsyncClient(httpx.AsyncClient):
     ) -> None:
         self._sessions = Sessions(service, options, blocking=False)
         self.simulated = self._sessions.service.simulated is not None
-        super().__init__(timeout=timeout, **client_settings(httpx, self._sessions, blocking=False))
+        super().__init__(
+            timeout=timeout,
+            **client_settings(httpx, self._sessions, blocking=False, translate=_AS_HTTPX),
+        )
 
     async def verify(self) -> Report:
         return await _verify(self._sessions)

@@ -1,15 +1,20 @@
-"""Choosing the node for a request, so that a relay cannot steer a user to one of its choice."""
+"""Choosing the node for a request, so that a relay cannot steer a user to one of its choice.
+
+A relay can fail whichever nodes it likes. The client therefore draws among at least `min_nodes`
+machines that passed, and only after they have: no one of them gets a prompt with a chance above
+one in `min_nodes`.
+"""
 
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 
-from underseal.nodes import EVER, Nodes, Outcome
+from underseal.nodes import EVER, NEVER, Nodes, Outcome
 from underseal_core.errors import Error, VerificationError
 from underseal_core.tlog.head import Head
 from underseal_core.verifier import VerifiedNode
 
-# For this long a node that failed its challenge is drawn only when the others will not do.
+# For this long a failed challenge puts a node last, and a dropped prompt keeps it from counting.
 BACK_OFF = 10.0
 # A model is called unknown only on evidence this recent, as it may have just been published.
 RECENT = 30.0
@@ -18,74 +23,78 @@ RECENT = 30.0
 class Draw:
     def __init__(self, nodes: Nodes, allow_shared_cache: bool) -> None:
         self._nodes = nodes
+        self._needed = nodes.service.min_nodes
         self._allow_shared_cache = allow_shared_cache
-        # Machines whose last prompt got no sealed answer. Passing challenges but dropping prompts
-        # would steer an app that retries, so these do not count towards `min_nodes`.
-        self.silent: set[str] = set()
+        self._dropped: dict[str, float] = {}
 
-    async def node(self, model: str | None) -> VerifiedNode:
+    async def node(self, model: str | None, deadline: float) -> VerifiedNode:
         """A uniform draw among the nodes that pass every check and serve `model`, if given."""
         try:
-            return await self._draw(model, EVER)
+            return await self._draw(model, EVER, deadline)
         except VerificationError as error:
             if error.check != "model":
                 raise
-        return await self._draw(model, time.monotonic() - RECENT)
+        return await self._draw(model, time.monotonic() - RECENT, deadline)
 
     async def survey(self) -> list[Outcome]:
         """A fresh challenge to every node."""
-        outcomes: list[Outcome] = []
-        async for outcomes in self._in_random_order(time.monotonic()):  # noqa: B007
-            pass
+        outcomes = await self._challenge_until(lambda _: False, time.monotonic(), NEVER)
         return sorted(outcomes, key=lambda outcome: outcome.report.name)
 
-    def require(self, outcomes: list[Outcome], model: str | None) -> list[VerifiedNode]:
-        """The nodes among `outcomes` that can serve, if they are enough; else the reason."""
-        fit = self._fit(outcomes, model)
-        machines, needed = len({node.hardware_id for node in fit}), self._nodes.service.min_nodes
-        if machines >= needed:
-            return fit
-        errors = [o.result for o in outcomes if isinstance(o.result, Error)]
-        # A failed check says more than a failed connection.
-        errors.sort(key=lambda error: not isinstance(error, VerificationError))
-        if fit:
-            because = f"; {errors[0]}" if errors else ""
-            raise VerificationError(
-                "node",
-                f"min_nodes is {needed} but only {machines} distinct machine(s) passed, "
-                f"so the relay could be steering this client{because}",
-            )
-        raise errors[0] if errors else VerificationError("model", f"no node serves {model!a}")
+    def dropped(self, node: VerifiedNode) -> None:
+        """Passing challenges but dropping prompts would steer an app that retries."""
+        if self._needed > 1:
+            self._dropped[node.hardware_id] = time.monotonic()
 
     def serves(self, node: VerifiedNode, name: str) -> bool:
         model = node.models.get(name)
         return model is not None and (self._allow_shared_cache or not model.shared_cache)
 
-    async def _draw(self, model: str | None, since: float) -> VerifiedNode:
-        outcomes: list[Outcome] = []
-        async for outcomes in self._in_random_order(since):
+    def require(self, outcomes: list[Outcome], model: str | None) -> list[VerifiedNode]:
+        """The nodes among `outcomes` that can serve, if they are enough; else the reason."""
+        fit = self._fit(outcomes, model)
+        if len(fit) >= self._needed:
+            return fit
+        errors = [o.result for o in outcomes if isinstance(o.result, Error)]
+        # A failed check says more than a failed connection.
+        errors.sort(key=lambda error: not isinstance(error, VerificationError))
+        dropped = any(
+            self._dropped_lately(o.result) for o in outcomes if isinstance(o.result, VerifiedNode)
+        )
+        if fit or dropped:
+            because = "; a prompt was dropped just now" if dropped else ""
+            raise VerificationError(
+                "node",
+                f"min_nodes is {self._needed} but only {len(fit)} distinct machine(s) can serve, so "
+                "the relay could be steering this client"
+                + (f"; {errors[0]}" if errors else because),
+            )
+        raise errors[0] if errors else VerificationError("model", f"no node serves {model!a}")
+
+    async def _draw(self, model: str | None, since: float, deadline: float) -> VerifiedNode:
+        def enough(outcomes: list[Outcome]) -> bool:
             if model is not None and isinstance(node := outcomes[-1].result, VerifiedNode):
                 self._require_published(node.head, model)
-            fit = self._fit(outcomes, model)
-            answering = {node.hardware_id for node in fit} - self.silent
-            if len(answering) >= self._nodes.service.min_nodes:
-                return fit[0]
-        # Too few are known to answer: this prompt finds out whether a silent one does now.
-        return next(n for n in self.require(outcomes, model) if n.hardware_id in self.silent)
+            return len(self._fit(outcomes, model)) >= self._needed
 
-    async def _in_random_order(self, since: float) -> AsyncIterator[list[Outcome]]:
-        """Yields the outcomes so far after each node, and starts over when the roster changes."""
+        outcomes = await self._challenge_until(enough, since, deadline)
+        return secrets.choice(self.require(outcomes, model))
+
+    async def _challenge_until(
+        self, enough: Callable[[list[Outcome]], bool], since: float, deadline: float
+    ) -> list[Outcome]:
+        """Goes through the nodes in random order, and starts over when the manifest changes."""
         history = self._nodes.history
         newest = history.newest()
         outcomes: list[Outcome] = []
         while names := self._untried(newest, outcomes):
-            outcome = await self._nodes.check(secrets.choice(names), newest, since)
+            outcomes.append(await self._nodes.check(secrets.choice(names), newest, since, deadline))
             before, newest = newest, history.newest()
             if newest and (not before or before.root != newest.root):
                 outcomes = []
-            else:
-                outcomes.append(outcome)
-                yield outcomes
+            elif enough(outcomes):
+                break
+        return outcomes
 
     def _untried(self, newest: Head | None, outcomes: list[Outcome]) -> list[str]:
         tried = {outcome.report.name for outcome in outcomes}
@@ -101,9 +110,19 @@ class Draw:
             last and isinstance(last.result, Error) and time.monotonic() < last.ended + BACK_OFF
         )
 
+    def _dropped_lately(self, node: VerifiedNode) -> bool:
+        return time.monotonic() < self._dropped.get(node.hardware_id, EVER) + BACK_OFF
+
     def _fit(self, outcomes: list[Outcome], model: str | None) -> list[VerifiedNode]:
-        nodes = [o.result for o in outcomes if isinstance(o.result, VerifiedNode)]
-        return [node for node in nodes if model is None or self.serves(node, model)]
+        """One node for each machine."""
+        machines = {
+            node.hardware_id: node
+            for outcome in outcomes
+            if isinstance(node := outcome.result, VerifiedNode)
+            and (model is None or self.serves(node, model))
+            and not self._dropped_lately(node)
+        }
+        return list(machines.values())
 
     def _require_published(self, newest: Head, name: str) -> None:
         published = [model for release in newest.manifest.releases for model in release.models]

@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from underseal.history import History, MissingTiles
@@ -10,7 +10,14 @@ from underseal.relay import Inner, Relay
 from underseal.report import NO_PROTECTION, CheckResult, NodeReport
 from underseal.runtime import Lock, Runtime
 from underseal_core import challenge, verifier
-from underseal_core.errors import Check, Error, FormatError, NetworkError, VerificationError
+from underseal_core.errors import (
+    Check,
+    Error,
+    FormatError,
+    NetworkError,
+    Timeout,
+    VerificationError,
+)
 from underseal_core.protocol import LOG_PREFIX, MAX_EVIDENCE
 from underseal_core.service import Service
 from underseal_core.tlog.head import Head
@@ -19,7 +26,7 @@ from underseal_core.verifier import Appraisal, Passed, VerifiedNode
 CHALLENGE_TIMEOUT = 15.0
 # Evidence is renewed this long before it expires, so that it outlasts the request's journey.
 MARGIN = 10
-EVER = float("-inf")
+EVER, NEVER = float("-inf"), float("inf")
 _MAX_TILE_ROUNDS = 8
 
 
@@ -53,19 +60,32 @@ class Nodes:
         if outcome and outcome.result is node:
             self._outcomes.pop(node.name, None)
 
-    async def check(self, name: str, newest: Head | None, since: float = EVER) -> Outcome:
+    async def check(self, name: str, newest: Head | None, since: float, deadline: float) -> Outcome:
         """A valid outcome of a challenge that began after `since`; waiting callers share one."""
         outcome = self._outcomes.get(name)
         if outcome and outcome.began >= since and _still_valid(outcome, newest):
             return outcome
-        asked = time.monotonic()
-        async with self._locks.setdefault(name, self._runtime.lock()):
+        asked, lock = time.monotonic(), self._locks.setdefault(name, self._runtime.lock())
+        try:
+            await lock.acquire(deadline)
+        except TimeoutError:
+            raise Timeout(f"node {name} was not verified in time") from None
+        try:
             outcome = self._outcomes.get(name)
-            if not outcome or outcome.began < since or outcome.ended < asked:
-                outcome = self._outcomes[name] = await self._challenge(name)
+            if outcome and outcome.began >= since:
+                failed_meanwhile = isinstance(outcome.result, Error) and outcome.ended >= asked
+                if failed_meanwhile or _still_valid(outcome, self.history.newest()):
+                    return outcome
+            outcome = self._outcomes[name] = await self._challenge(name, deadline)
+            if isinstance(outcome.result, Timeout) and outcome.ended >= deadline:
+                # Those who wait may have more patience, so it ended before any of them asked.
+                self._outcomes[name] = replace(outcome, ended=asked)
+                raise outcome.result
             return outcome
+        finally:
+            lock.release()
 
-    async def _challenge(self, name: str) -> Outcome:
+    async def _challenge(self, name: str, deadline: float) -> Outcome:
         began = time.monotonic()
         checks: list[CheckResult] = []
 
@@ -77,7 +97,7 @@ class Nodes:
         result: VerifiedNode | Error
         failed = []
         try:
-            result = await self._verify(name, passed)
+            result = await self._verify(name, passed, min(deadline, began + CHALLENGE_TIMEOUT))
         except VerificationError as error:
             result = VerificationError(error.check, f"node {name}: {error.detail}")
             failed = [CheckResult(error.check, False, error.detail)]
@@ -87,24 +107,26 @@ class Nodes:
         checks.sort(key=lambda check: get_args(Check).index(check.name))
         return Outcome(result, NodeReport(name, (*checks, *failed)), began, time.monotonic())
 
-    async def _verify(self, name: str, passed: Passed) -> VerifiedNode:
+    async def _verify(self, name: str, passed: Passed, deadline: float) -> VerifiedNode:
         service = self.service
         nonce = os.urandom(challenge.NONCE_SIZE)
         sealed, opener = challenge.seal(nonce, MAX_EVIDENCE)
-        reply = await self._relay.post(name, sealed, chunked=False, timeout=CHALLENGE_TIMEOUT)
-        evidence = await _content(Inner(reply, opener, MAX_EVIDENCE), f"node {name}'s evidence")
+        reply = await self._relay.post(name, sealed, deadline, chunked=False)
+        evidence = await _content(
+            Inner(reply, opener, MAX_EVIDENCE), f"node {name}'s evidence", deadline
+        )
 
         now = int(time.time())
         appraisal = await self._runtime.call(
             lambda: verifier.appraise(evidence, nonce, service, now, passed, self._allow_simulated)
         )
-        newest = await self._observe(name, appraisal, now)
+        newest = await self._observe(name, appraisal, now, deadline)
         passed("consistency", "the log extends, or is part of, the one that this client saw before")
         return await self._runtime.call(
             lambda: verifier.admit(name, appraisal, newest, service, now, passed)
         )
 
-    async def _observe(self, name: str, appraisal: Appraisal, now: int) -> Head:
+    async def _observe(self, name: str, appraisal: Appraisal, now: int, deadline: float) -> Head:
         tiles: dict[str, bytes] = {}
         for _ in range(_MAX_TILE_ROUNDS):
             try:
@@ -119,22 +141,20 @@ class Nodes:
             # Which tile is missing hints at who asks, so only a published release may read it.
             node = verifier.admit(name, appraisal, newer, self.service, now, lambda *_: None)
             for path in paths:
-                tiles[path] = await self._tile(node, path)
+                tiles[path] = await self._tile(node, path, deadline)
         raise VerificationError("consistency", "the node's tiles do not complete the proof")
 
-    async def _tile(self, node: VerifiedNode, path: str) -> bytes:
+    async def _tile(self, node: VerifiedNode, path: str, deadline: float) -> bytes:
         sealed, opener = node.seal("GET", LOG_PREFIX + path, (), b"")
         try:
-            reply = await self._relay.post(
-                node.name, sealed, chunked=True, timeout=CHALLENGE_TIMEOUT
-            )
-            return await _content(Inner(reply, opener, MAX_EVIDENCE), "a tile of the log")
+            reply = await self._relay.post(node.name, sealed, deadline, chunked=True)
+            return await _content(Inner(reply, opener, MAX_EVIDENCE), "a tile of the log", deadline)
         except (NetworkError, FormatError) as error:
             raise VerificationError("consistency", f"the proof is incomplete: {error}") from None
 
 
-async def _content(inner: Inner, what: str) -> bytes:
-    head, content = await inner.read_all(time.monotonic() + CHALLENGE_TIMEOUT)
+async def _content(inner: Inner, what: str, deadline: float) -> bytes:
+    head, content = await inner.read_all(deadline)
     if head.status != 200:
         raise NetworkError(f"the request for {what} was refused with status {head.status}")
     return content

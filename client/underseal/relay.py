@@ -1,22 +1,33 @@
 """The hop to the relay. Only sealed bytes come here, and nothing that it says is believed."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import AsyncIterator, Iterator
+from http.client import responses
 
-import httpx
+import httpcore
 
 from underseal.runtime import Reply, Runtime
 from underseal_core import bhttp, ohttp_media
-from underseal_core.errors import RelayError, Timeout
+from underseal_core.errors import NetworkError, RelayError, Timeout
 from underseal_core.ohttp import ClientResponse
 
 CONNECT_TIMEOUT = 10.0
 # A live gateway sends filler, so this much silence means that the path is dead.
 SILENCE_TIMEOUT = 60.0
 
-_PROBLEM_LIMIT = 4096
+_EXTENSIONS = {
+    "timeout": {"connect": CONNECT_TIMEOUT, "write": SILENCE_TIMEOUT, "read": SILENCE_TIMEOUT}
+}
+_FAILURES = (
+    TimeoutError,
+    httpcore.TimeoutException,
+    httpcore.NetworkError,
+    httpcore.ProtocolError,
+    httpcore.ProxyError,
+)
+_WHOLE = [(b"content-type", ohttp_media.REQUEST.encode())]
+_CHUNKED = [(b"content-type", ohttp_media.CHUNKED_REQUEST.encode()), (b"incremental", b"?1")]
+_SLICE = 1 << 18
 
 
 class KeyRejected(RelayError):
@@ -43,11 +54,7 @@ class Inner:
 
     async def read(self, deadline: float) -> bytes:
         """The content in the next piece from the relay, which may be none."""
-        if time.monotonic() > deadline:
-            raise Timeout("no answer came in time")
-        with _typed():
-            piece = await anext(self._reply.pieces, None)
-        if piece is not None:
+        if piece := await _read(self._reply, deadline):
             return self._decoder.feed(self._opener.feed(piece))
         # Only the final chunk can tell Binary HTTP's valid truncation from a cut.
         content = self._decoder.feed(self._opener.finish())
@@ -68,72 +75,89 @@ class Inner:
 
 class Relay:
     def __init__(self, url: str, runtime: Runtime) -> None:
-        self._url = url.rstrip("/")
+        self._url = httpcore.URL(url.rstrip("/") + "/")
+        self._host = (b"host", url.split("/")[2].encode())
         self._runtime = runtime
 
-    async def post(
-        self, node: str, sealed: bytes, *, chunked: bool, timeout: float = SILENCE_TIMEOUT
-    ) -> Reply:
-        if chunked:
-            headers = {"content-type": ohttp_media.CHUNKED_REQUEST, "incremental": "?1"}
-            expected = ohttp_media.CHUNKED_RESPONSE
-        else:
-            headers, expected = {"content-type": ohttp_media.REQUEST}, ohttp_media.RESPONSE
-        silence = min(timeout, SILENCE_TIMEOUT)
-        timeouts = {"connect": CONNECT_TIMEOUT, "write": SILENCE_TIMEOUT, "read": silence}
-        request = httpx.Request(
-            "POST",
-            _url(self._url, node),
-            headers=headers,
-            content=sealed,
-            extensions={"timeout": timeouts},
+    async def post(self, node: str, sealed: bytes, deadline: float, *, chunked: bool) -> Reply:
+        base, length = self._url, (b"content-length", b"%d" % len(sealed))
+        request = httpcore.Request(
+            b"POST",
+            httpcore.URL(
+                scheme=base.scheme,
+                host=base.host,
+                port=base.port,
+                target=base.target + node.encode(),
+            ),
+            headers=[self._host, *(_CHUNKED if chunked else _WHOLE), length],
+            content=sealed if len(sealed) <= _SLICE else _Slices(sealed),
+            extensions=_EXTENSIONS,
         )
-        with _typed():
-            reply = await self._runtime.send(request)
+        try:
+            reply = await self._runtime.send(request, deadline)
+        except _FAILURES as error:
+            raise _explain(error) from None
+        expected = ohttp_media.CHUNKED_RESPONSE if chunked else ohttp_media.RESPONSE
         if reply.status == 200 and _media_type(reply) == expected:
             return reply
         try:
-            raise await _clear_error(node, reply)
+            raise await _clear_error(node, reply, deadline)
         finally:
             await reply.close()
 
 
-@lru_cache(maxsize=1024)
-def _url(relay: str, node: str) -> httpx.URL:
-    return httpx.URL(f"{relay}/{node}")
+class _Slices:
+    """httpcore copies what is left of a piece after each partial write."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __iter__(self) -> Iterator[bytes]:
+        for start in range(0, len(self._data), _SLICE):
+            yield self._data[start : start + _SLICE]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for piece in self:
+            yield piece
+
+
+async def _read(reply: Reply, deadline: float) -> bytes:
+    try:
+        if time.monotonic() > deadline:  # A flood never has to be waited for.
+            raise TimeoutError
+        return await reply.read(deadline)
+    except _FAILURES as error:
+        raise _explain(error) from None
 
 
 def _media_type(reply: Reply) -> str:
-    return str(reply.headers.get("content-type", "")).partition(";")[0].strip().lower()
+    content_type = reply.headers.get(b"content-type", b"").decode("latin-1")
+    return content_type.partition(";")[0].strip().lower()
 
 
-async def _clear_error(node: str, reply: Reply) -> RelayError:
+async def _clear_error(node: str, reply: Reply, deadline: float) -> RelayError:
     """None of the body is shown: the relay must not get to speak to the user as the model."""
-    kind, cause = RelayError, httpx.codes.get_reason_phrase(reply.status) or "an unknown status"
+    kind, cause = RelayError, responses.get(reply.status, "an unknown status")
     if reply.status < 300:
         cause = "an answer that is not sealed"
-    elif "connection_refused" in reply.headers.get("proxy-status", ""):
+    elif b"connection_refused" in reply.headers.get(b"proxy-status", b""):
         kind, cause = NodeDown, "the node is down"
     elif _media_type(reply) == ohttp_media.PROBLEM:
-        with _typed():
-            problem = await anext(reply.pieces, b"")
-        if ohttp_media.KEY_PROBLEM.encode() in problem[:_PROBLEM_LIMIT]:
+        problem = b""
+        while len(problem) < 4096 and (piece := await _read(reply, deadline)):
+            problem += piece
+        if ohttp_media.KEY_PROBLEM.encode() in problem:
             kind, cause = KeyRejected, "the node does not hold the key that was used"
     message = f"the relay answered {reply.status} for node {node}: {cause} (unauthenticated)"
     return kind(message, reply.status)
 
 
-@contextmanager
-def _typed() -> Iterator[None]:
-    # httpx's messages can quote what the peer sent, so the cause is named by its kind.
-    try:
-        yield
-    except httpx.TimeoutException as error:
-        raise Timeout("the relay did not answer in time") from error
-    except (httpx.ConnectError, httpx.ProxyError) as error:
-        raise RelayError(f"cannot connect to the relay: {str(error)[:200]!a}") from error
-    except httpx.TransportError as error:
-        raise RelayError(
-            f"the connection to the relay was cut before the answer was whole "
-            f"({type(error).__name__}; unauthenticated)"
-        ) from error
+def _explain(error: Exception) -> NetworkError:
+    if isinstance(error, TimeoutError | httpcore.TimeoutException):
+        return Timeout("no answer came through the relay in time")
+    if isinstance(error, httpcore.ConnectError | httpcore.ProxyError):
+        return RelayError(f"cannot connect to the relay: {str(error)[:200]!a}")
+    # The other messages can quote what the relay sent.
+    return RelayError(
+        "the connection to the relay was cut before the answer was whole (unauthenticated)"
+    )

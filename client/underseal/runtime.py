@@ -1,63 +1,74 @@
 """The two ways to wait: by blocking a thread, or by suspending a task.
 
 The client's logic is written once, as coroutines over a `Runtime`. Under `Blocking` none of them
-ever suspends, so `complete` runs one to its end without an event loop.
+ever suspends, so `blocking.complete` runs one to its end without an event loop.
+
+Every wait has a deadline in monotonic time, and raises `TimeoutError` past it. A timeout for each
+read would not do: a relay could send a byte, or a 1xx head, just often enough.
 """
 
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import httpx
+import anyio
+import httpcore
+
+from underseal.deadline import DeadlineBackend
 
 T = TypeVar("T")
-Lock = AbstractAsyncContextManager[Any]
+
+_POOL: dict[str, Any] = {
+    "max_connections": None,
+    "max_keepalive_connections": 32,
+    "keepalive_expiry": 5.0,
+}
 
 
 class Reply(NamedTuple):
     status: int
-    headers: httpx.Headers
-    pieces: AsyncIterator[bytes]
+    headers: dict[bytes, bytes]
+    read: Callable[[float], Awaitable[bytes]]  # Takes a deadline. Empty at the end.
     close: Callable[[], Awaitable[None]]
 
 
+class Lock(Protocol):
+    async def acquire(self, deadline: float) -> None: ...
+    def release(self) -> None: ...
+
+
 class Runtime(Protocol):
-    async def send(self, request: httpx.Request) -> Reply: ...
+    async def send(self, request: httpcore.Request, deadline: float) -> Reply: ...
     async def call(self, blocking: Callable[[], T]) -> T: ...
     async def sleep(self, seconds: float) -> None: ...
     def lock(self) -> Lock: ...
     async def close(self) -> None: ...
 
 
-def complete(coroutine: Coroutine[Any, Any, T]) -> T:
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    raise RuntimeError("a coroutine suspended under the blocking runtime")
+def _headers(response: httpcore.Response) -> dict[bytes, bytes]:
+    return {name.lower(): value for name, value in response.headers}
 
 
-# Both use a bare transport: it adds no header, keeps no cookie and follows no redirect.
+# Both use httpcore bare: it adds no header, keeps no cookie and follows no redirect.
 class Blocking:
     def __init__(self, **connection: Any) -> None:
-        self._transport = httpx.HTTPTransport(**connection)
+        self._network = DeadlineBackend()
+        self._pool = httpcore.ConnectionPool(network_backend=self._network, **_POOL, **connection)
 
-    async def send(self, request: httpx.Request) -> Reply:
-        response = self._transport.handle_request(request)
-        stream = response.stream
-        assert isinstance(stream, httpx.SyncByteStream)
+    async def send(self, request: httpcore.Request, deadline: float) -> Reply:
+        self._network.until(deadline)
+        response = self._pool.handle_request(request)
+        pieces = response.iter_stream()
 
-        async def pieces() -> AsyncIterator[bytes]:
-            for piece in stream:
-                yield piece
+        async def read(deadline: float) -> bytes:
+            self._network.until(deadline)
+            return next(pieces, b"")
 
         async def close() -> None:
-            stream.close()
+            response.close()
 
-        return Reply(response.status_code, response.headers, pieces(), close)
+        return Reply(response.status, _headers(response), read, close)
 
     async def call(self, blocking: Callable[[], T]) -> T:
         return blocking()
@@ -69,41 +80,57 @@ class Blocking:
         return _ThreadLock()
 
     async def close(self) -> None:
-        self._transport.close()
+        self._pool.close()
 
 
 class Suspending:
     def __init__(self, **connection: Any) -> None:
-        import anyio.to_thread
+        self._pool = httpcore.AsyncConnectionPool(**_POOL, **connection)
 
-        self._anyio = anyio
-        self._transport = httpx.AsyncHTTPTransport(**connection)
+    async def send(self, request: httpcore.Request, deadline: float) -> Reply:
+        with anyio.fail_after(deadline - time.monotonic()):
+            response = await self._pool.handle_async_request(request)
+        pieces = response.aiter_stream()
 
-    async def send(self, request: httpx.Request) -> Reply:
-        response = await self._transport.handle_async_request(request)
-        stream = response.stream
-        assert isinstance(stream, httpx.AsyncByteStream)
-        return Reply(response.status_code, response.headers, aiter(stream), stream.aclose)
+        async def read(deadline: float) -> bytes:
+            with anyio.fail_after(deadline - time.monotonic()):
+                return await anext(pieces, b"")
+
+        return Reply(response.status, _headers(response), read, response.aclose)
 
     async def call(self, blocking: Callable[[], T]) -> T:
-        return await self._anyio.to_thread.run_sync(blocking)
+        return await anyio.to_thread.run_sync(blocking)
 
     async def sleep(self, seconds: float) -> None:
-        await self._anyio.sleep(seconds)
+        await anyio.sleep(seconds)
 
     def lock(self) -> Lock:
-        return self._anyio.Lock()
+        return _TaskLock()
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        await self._pool.aclose()
 
 
 class _ThreadLock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
 
-    async def __aenter__(self) -> None:
-        self._lock.acquire()
+    async def acquire(self, deadline: float) -> None:
+        seconds = min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        if not self._lock.acquire(timeout=seconds):
+            raise TimeoutError
 
-    async def __aexit__(self, *_: object) -> None:
+    def release(self) -> None:
+        self._lock.release()
+
+
+class _TaskLock:
+    def __init__(self) -> None:
+        self._lock = anyio.Lock()
+
+    async def acquire(self, deadline: float) -> None:
+        with anyio.fail_after(deadline - time.monotonic()):
+            await self._lock.acquire()
+
+    def release(self) -> None:
         self._lock.release()

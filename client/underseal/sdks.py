@@ -1,13 +1,13 @@
 """The official OpenAI and Anthropic clients, over the sealed transport."""
 
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from underseal.options import Options, ServicePath
 from underseal.transport import BASE_URL, Sessions, client_settings
-from underseal_core.errors import ConfigError, Error, FormatError, NetworkError, Timeout
+from underseal.twins import twin
+from underseal_core.errors import ConfigError
 
 if TYPE_CHECKING:
     from anthropic import Anthropic, AsyncAnthropic
@@ -44,7 +44,10 @@ def _client(package: str, name: str, service: ServicePath, options: Options) -> 
     blocking = not name.startswith("Async")
     sessions = Sessions(service, options, blocking=blocking)
     base = getattr(sdk, f"{name.removeprefix('Async')}Error")
-    translate = partial(_as_sdk_error, sdk, base)
+    # An error that is not the SDK's own would come out as a bare "Connection error".
+    translate = partial(
+        twin, timeout=sdk.APITimeoutError, broken=sdk.APIConnectionError, other=base
+    )
     settings = client_settings(http, sessions, blocking=blocking, translate=translate)
     return getattr(sdk, name)(
         # Without a key of its own, the SDK takes the user's real one from the environment.
@@ -54,23 +57,3 @@ def _client(package: str, name: str, service: ServicePath, options: Options) -> 
         http_client=(http.Client if blocking else http.AsyncClient)(**settings),
         **_SETTINGS[package],
     )
-
-
-def _as_sdk_error(sdk: ModuleType, base: type, error: Error, request: object) -> Exception:
-    """The same error, but one of the SDK's too: it then passes through, and old handlers fit."""
-    if isinstance(error, Timeout):
-        base = sdk.APITimeoutError
-    elif isinstance(error, NetworkError | FormatError):
-        base = sdk.APIConnectionError
-    kind = _both(cast(type, type(error)), base)
-    twin = kind.__new__(kind, *error.args)
-    vars(twin).update(vars(error), message=str(error), request=request, body=None)
-    return twin
-
-
-@cache
-def _both(ours: type, theirs: type) -> type[Error]:
-    def reduce(error: Error) -> object:  # Worker pools pickle errors, and this class has no name.
-        return ours, error.args
-
-    return type(ours.__name__, (ours, theirs), {"__module__": "underseal", "__reduce__": reduce})

@@ -4,19 +4,16 @@
 """
 
 import os
-import ssl
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
-from urllib.request import getproxies, proxy_bypass
-
-import httpx
+from typing import TYPE_CHECKING, NamedTuple
 
 from underseal import state
 from underseal.answer import Answer
 from underseal.draw import Draw
-from underseal.nodes import EVER, Nodes
+from underseal.hop import Hop
+from underseal.nodes import EVER, NEVER, Nodes
 from underseal.options import Options
 from underseal.relay import Inner, KeyRejected, NodeDown, Relay
 from underseal.report import CheckResult, Report
@@ -34,13 +31,13 @@ from underseal_core.errors import (
 from underseal_core.manifest import Manifest
 from underseal_core.protocol import MAX_STREAMED_ANSWER, MAX_WHOLE_ANSWER, STALE_KEY
 from underseal_core.service import Service
-from underseal_core.urls import host_of, is_loopback
 from underseal_core.verifier import VerifiedNode
 
 if TYPE_CHECKING:
     from underseal.tokens import TokenSource
 
 RESTART_WAIT = 5.0  # How long a node that is down gets to come back before its prompt fails.
+_STALLED = 1.0
 
 
 class LocalAnswer(NamedTuple):
@@ -58,10 +55,8 @@ class Session:
     def __init__(self, service: Service, runtime: Callable[..., Runtime], options: Options) -> None:
         self._service = service
         self._options = options
-        try:
-            self._runtime = runtime(**_connection(service.relay, options))
-        except (ValueError, ImportError, httpx.InvalidURL) as error:
-            raise ConfigError(f"the proxy setting is unusable ({type(error).__name__})") from error
+        hop = Hop.to(service.relay, options)
+        self._runtime = runtime(ssl_context=hop.tls, proxy=hop.core_proxy())
         self._relay = Relay(service.relay, self._runtime)
         self._nodes = Nodes(
             service, self._relay, self._runtime, options.get("allow_simulated", False)
@@ -72,25 +67,21 @@ class Session:
     async def request(
         self, method: str, target: str, fields: bhttp.Fields, body: bytes, timeout: float
     ) -> Answer | LocalAnswer:
+        deadline = time.monotonic() + timeout
         try:
             call = minimal.parse(method, target, fields, body)
             if call.model is None:
-                releases = (await self.manifest()).releases
+                releases = (await self.manifest(deadline)).releases
                 models = {m.name: m for r in releases if r.expires > time.time() for m in r.models}
                 return LocalAnswer(200, minimal.listing(call.path, models.values()))
-            node = await self._draw.node(call.model)
-            # From here on the node is fixed, or a relay could fail prompts until it liked one.
-            try:
-                return await self._send(node, call, timeout)
-            except (KeyRejected, NodeDown, _KeyDropped) as error:
-                node = await self._with_new_keys(node, call.model, error)
-            return await self._send(node, call, timeout)
+            node = await self._draw.node(call.model, deadline)
+            return await self._deliver(node, call, timeout, deadline)
         except Refusal as refusal:
             path = target.partition("?")[0]
             return LocalAnswer(refusal.status, minimal.error_body(path, refusal))
 
-    async def manifest(self) -> Manifest:
-        return (await self._draw.node(None)).head.manifest
+    async def manifest(self, deadline: float = NEVER) -> Manifest:
+        return (await self._draw.node(None, deadline)).head.manifest
 
     async def report(self) -> tuple[Report, Error | None]:
         """Challenges every node. The error, if any, is what a prompt would now raise."""
@@ -112,7 +103,23 @@ class Session:
         if self._tokens:
             await self._runtime.call(self._tokens.close)
 
-    async def _send(self, node: VerifiedNode, call: minimal.Call, timeout: float) -> Answer:
+    async def _deliver(
+        self, node: VerifiedNode, call: minimal.Call, timeout: float, deadline: float
+    ) -> Answer:
+        """The node is now fixed, or a relay could fail a prompt until it liked the draw."""
+        try:
+            try:
+                return await self._send(node, call, timeout, deadline)
+            except (KeyRejected, NodeDown, _KeyDropped) as error:
+                again = await self._with_new_keys(node, call.model or "", error, deadline)
+            return await self._send(again, call, timeout, deadline)
+        except (KeyRejected, NodeDown):
+            self._draw.dropped(node)
+            raise
+
+    async def _send(
+        self, node: VerifiedNode, call: minimal.Call, timeout: float, deadline: float
+    ) -> Answer:
         assert call.model is not None
         fields, body = call.minimal(node.models[call.model])
         hold = self._options.get("hold", False) or not call.stream
@@ -124,33 +131,42 @@ class Session:
             fields.append(("authorization", token))
 
         sealed, opener = node.seal("POST", call.path, fields, body)
+        sent, lost = time.monotonic(), partial(self._lost, node)
         try:
-            reply = await self._relay.post(node.name, sealed, chunked=True, timeout=timeout)
-        except Error as error:
-            self._failed(node, error)
+            reply = await self._relay.post(node.name, sealed, deadline, chunked=True)
+        except (KeyRejected, NodeDown):
+            self._nodes.forget(node)
+            raise
+        except BaseException as error:
+            # An app that gives up on a stalled prompt can be steered like one that is refused.
+            if isinstance(error, Error) or time.monotonic() > sent + _STALLED:
+                lost(error)
             raise
         # Twice the answer's limit leaves room for filler.
         limit = 2 * (MAX_STREAMED_ANSWER if call.stream else MAX_WHOLE_ANSWER)
-        answer = Answer(Inner(reply, opener, limit), timeout, partial(self._failed, node))
-        await answer.start()
-        self._draw.silent.discard(node.hardware_id)
+        answer = Answer(Inner(reply, opener, limit), timeout, lost)
+        await answer.start(deadline)
         if answer.refusal == STALE_KEY:
             await answer.close()
             self._nodes.forget(node)
             raise _KeyDropped(f"node {node.name} replaced its keys while the request travelled")
         return answer
 
-    def _failed(self, node: VerifiedNode, error: Error) -> None:
-        self._draw.silent.add(node.hardware_id)
+    def _lost(self, node: VerifiedNode, error: BaseException) -> None:
+        self._draw.dropped(node)
         if not (isinstance(error, RelayError) and error.status == 429):
             self._nodes.forget(node)
 
-    async def _with_new_keys(self, old: VerifiedNode, model: str, error: Error) -> VerifiedNode:
+    async def _with_new_keys(
+        self, old: VerifiedNode, model: str, error: Error, deadline: float
+    ) -> VerifiedNode:
         """The same node, if its evidence shows that what was sealed can no longer be opened."""
         failed_at, since = time.monotonic(), EVER
         while True:
             # At first, evidence that another request fetched meanwhile will do.
-            outcome = await self._nodes.check(old.name, self._nodes.history.newest(), since)
+            outcome = await self._nodes.check(
+                old.name, self._nodes.history.newest(), since, deadline
+            )
             node = outcome.result
             if isinstance(node, NodeDown) and time.monotonic() < failed_at + RESTART_WAIT:
                 await self._runtime.sleep(0.25)
@@ -173,18 +189,5 @@ def token_source(service: Service, options: Options) -> "TokenSource":
         issuer,
         options.get("api_key") or os.environ.get("UNDERSEAL_API_KEY"),
         state.directory(),
-        lambda: httpx.Client(transport=httpx.HTTPTransport(**_connection(issuer, options))),
+        lambda: Hop.to(issuer, options).client(),
     )
-
-
-def _connection(url: str, options: Options) -> dict[str, Any]:
-    """A proxy only ever carries this hop, which is sealed or holds no prompt."""
-    host = host_of(url, "the address")
-    proxy = options.get("proxy")
-    if "proxy" not in options and not is_loopback(host) and not proxy_bypass(host):
-        proxies = getproxies()
-        proxy = proxies.get("https") or proxies.get("all")
-    # Loading the trust store is slow, and plain loopback has no use for it.
-    default = True if url.startswith("https:") else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=32)
-    return {"verify": options.get("tls", default), "proxy": proxy, "limits": limits}

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from underseal.blocking import complete
 from underseal.options import Options, ServicePath
-from underseal.runtime import Blocking, Runtime, Suspending, complete
 from underseal_core.errors import Error
 from underseal_core.protocol import AUTHORITY
 
@@ -30,6 +30,7 @@ class Sessions:
 
     def __init__(self, path: ServicePath, options: Options, *, blocking: bool) -> None:
         # Cryptography takes longer to import than all the rest, so it waits for the first client.
+        from underseal.runtime import Blocking, Runtime, Suspending
         from underseal.session import Session
         from underseal_core.service import Service
         from underseal_net.files import load_toml
@@ -46,10 +47,6 @@ class Sessions:
         return self._by_process.get(pid) or self._by_process.setdefault(pid, self._new())
 
 
-def _unchanged(error: Error, request: Any) -> Exception:
-    return error
-
-
 @cache
 def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The blocking and the async transport, each made from `(sessions, translate)`."""
@@ -64,13 +61,13 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
             try:
                 return await self._answer.read()
             except Error as error:
-                raise self._translate(error) from error.__cause__
+                raise self._translate(error) from None
 
         async def aclose(self) -> None:
             try:
                 await self._answer.close()
             except Error as error:
-                raise self._translate(error) from error.__cause__
+                raise self._translate(error) from None
 
         async def __aiter__(self) -> AsyncIterator[bytes]:
             while data := await self._read():
@@ -84,7 +81,7 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
             complete(self.aclose())
 
     class Shared:
-        def __init__(self, sessions: Sessions, translate: Translate = _unchanged) -> None:
+        def __init__(self, sessions: Sessions, translate: Translate) -> None:
             self._sessions = sessions
             self._translate = translate
 
@@ -99,7 +96,7 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
                     float("inf") if timeout is None else timeout,
                 )
             except Error as error:
-                raise self._translate(error, request) from error.__cause__
+                raise self._translate(error, request) from None
             if isinstance(answer, LocalAnswer):
                 headers = {"content-type": "application/json", "x-should-retry": "false"}
                 return http.Response(answer.status, headers=headers, content=answer.content)
@@ -125,7 +122,7 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
 
 
 def client_settings(
-    http: ModuleType, sessions: Sessions, *, blocking: bool, translate: Translate = _unchanged
+    http: ModuleType, sessions: Sessions, *, blocking: bool, translate: Translate
 ) -> dict[str, Any]:
     """For `http.Client` or `http.AsyncClient`: no proxy or mount can come before the transport."""
     transport = transports(http)[0 if blocking else 1](sessions, translate)

@@ -94,8 +94,11 @@ def appraise(
             "the service file trusts simulated hardware, which protects nothing; "
             "for a test, pass allow_simulated=True (--allow-simulated)",
         )
-    with _checking("hardware"):
+    try:
         evidence = from_json(data, Evidence, "the evidence")
+    except FormatError:  # The parser's words could be the relay's.
+        raise VerificationError("hardware", "the evidence is not in a known format") from None
+    with _checking("hardware"):
         machine = quote.verify(evidence.quote, service.hardware, service.simulated, now)
     passed("hardware", machine.summary)
 

@@ -20,6 +20,10 @@ class Share:
         self._budget = budget
         self._held = 0
 
+    @property
+    def charged(self) -> bool:
+        return self._held > FREE
+
     def take(self, size: int) -> None:
         charge = max(self._held + size, FREE) - max(self._held, FREE)
         if charge and self._budget.used + charge > MAX_BUFFERED:

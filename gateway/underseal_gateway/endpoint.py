@@ -37,7 +37,12 @@ class Endpoint:
             self._require_relay(request)
             share = Share(self._budget)
             try:
-                return await self._post(request, share)
+                response = await self._post(request, share)
+                if share.charged and not response.prepared:
+                    # A large answer counts until it has left, however slow its reader.
+                    await response.prepare(request)
+                    await response.write_eof()
+                return response
             finally:
                 share.release()
         if route == ("GET", GATEWAY_PATH):

@@ -1,6 +1,10 @@
 """One opened request, from its checks to the model. Every answer from here on is sealed."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 
@@ -15,6 +19,12 @@ from underseal_gateway.keys import stale_key
 from underseal_gateway.node import Node
 from underseal_gateway.reply import Reply
 
+T = TypeVar("T")
+
+# Checking a larger request on the loop could make every covered stream miss its tick. There is
+# one thread for them, so that only one at a time swells into Python objects.
+LARGE = 128 << 10
+_CHECKER = ThreadPoolExecutor(1, thread_name_prefix="check")
 _JSON = "application/json"
 
 
@@ -23,6 +33,7 @@ class Exchange:
         self._node = node
         self._reply = reply
         self._share = share
+        self._large = False
 
     async def serve(
         self, key: GatewayKey, enc: bytes, plaintext: list[bytes]
@@ -34,7 +45,6 @@ class Exchange:
             if key is challenge.KEY:
                 evidence = await node.challenges.answer(challenge.nonce_of(head, content))
                 return reply.whole(200, _JSON, to_json(evidence))
-            node.keys.admit_once(key, enc)
             if head.method == "GET" and path.startswith(LOG_PREFIX):
                 tile = await node.log.tile(path.removeprefix(LOG_PREFIX))
                 return reply.whole(200, "application/octet-stream", tile)
@@ -42,10 +52,11 @@ class Exchange:
             mode = cover.requested_mode(head.fields)
             if mode is not None and not reply.chunked:
                 raise Refusal(400, "unknown_cover", "cover needs a chunked request")
-            call = minimal.parse(head.method, path, head.fields, content)
+            self._large = len(content) > LARGE
+            call = await self._work(partial(minimal.parse, head.method, path, head.fields, content))
             if call.model is None:
                 return reply.whole(200, _JSON, minimal.listing(call.path, node.models.values()))
-            answer, stream = await self._admit(call, head), call.stream
+            answer, stream = await self._admit(call, head, key, enc), call.stream
             del call, content  # A stream may last an hour, and has no more need of its prompt.
             with answer:
                 if mode is not None:
@@ -57,17 +68,19 @@ class Exchange:
         except Refusal as refusal:
             return reply.refuse(path, refusal)
 
-    async def _admit(self, call: minimal.Call, head: bhttp.RequestHead) -> Answer:
-        """The model, the fields, the token, the backend: in that order, and all before any work."""
+    async def _admit(
+        self, call: minimal.Call, head: bhttp.RequestHead, key: GatewayKey, enc: bytes
+    ) -> Answer:
+        """Model, fields, token, replay, backend: in that order, and all before any work."""
         node, tokens = self._node, self._node.config.tokens
-        epoch = node.keys.epoch
         model = node.models.get(call.model or "")
         if model is None:
             served = ", ".join(node.models)
             raise Refusal(
                 404, "model_not_found", f"this node serves no such model; it has {served}"
             )
-        fields, body = call.for_backend(model, tokens.max_output_tokens if tokens else None)
+        cap = tokens.max_output_tokens if tokens else None
+        fields, body = await self._work(partial(call.for_backend, model, cap))
 
         if node.redeemer and tokens:
             if len(body) > tokens.max_request_bytes:
@@ -76,12 +89,20 @@ class Exchange:
             authorization = dict(head.fields).get("authorization")
             await node.redeemer.redeem(authorization, node.log.manifest.tokens)
 
+        # Only now, or requests that cost nothing could fill the keys' memory and force them out.
+        node.keys.admit_once(key, enc)
+        epoch = node.keys.epoch
         upstream = await node.backends.verified(model.name)
         # If that check found another backend, the keys that stood for the old one have gone.
         if node.keys.epoch != epoch:
             raise stale_key()
         post = partial(upstream.post, call.path, fields, body)
         return Answer(post, minimal.Call(call.path), self._share)
+
+    async def _work(self, job: Callable[[], T]) -> T:
+        if not self._large:
+            return job()
+        return await asyncio.wrap_future(_CHECKER.submit(job))
 
 
 def _decode(plaintext: list[bytes]) -> tuple[bhttp.RequestHead, bytes]:

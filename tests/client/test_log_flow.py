@@ -1,5 +1,6 @@
 """The release log from publisher to client: revocation, lagging nodes, forks and upgrades."""
 
+import asyncio
 import shutil
 import threading
 import time
@@ -10,8 +11,10 @@ from aiohttp import web
 from msgspec.structs import replace
 
 import underseal
+from support import wire
 from support.service import CHAT, chat, meddling, prompts, refresh_logs, wait_until
 from underseal import state
+from underseal_core import verifier
 from underseal_core.evidence import digest
 from underseal_publisher.publisher import Publisher
 from underseal_sandbox import Sandbox
@@ -51,6 +54,33 @@ def test_a_revocation_seen_by_any_client_on_the_device_beats_cached_and_stapled_
             client.post(CHAT, json=chat())
     assert caught.value.check == "release"
     assert not prompts(pair)
+
+
+async def test_a_request_that_waits_for_anothers_challenge_still_heeds_a_revocation(
+    sandbox, monkeypatch
+):
+    admitted, go_on, admit = threading.Event(), threading.Event(), verifier.admit
+
+    def pause_once(*arguments):
+        node = admit(*arguments)
+        if not admitted.is_set():
+            admitted.set()
+            go_on.wait(60)
+        return node
+
+    monkeypatch.setattr(verifier, "admit", pause_once)
+    async with underseal.AsyncClient(sandbox.service) as client:
+        first = asyncio.create_task(client.post(CHAT, json=chat()))
+        await wire.until(admitted.is_set)
+        sandbox.publisher.update(lambda manifest: replace(manifest, releases=()))
+        refresh_logs(sandbox)
+        with underseal.Client(sandbox.service) as other:
+            assert failures(other) == {"node-1": "release"}
+        second = asyncio.create_task(client.post(CHAT, json=chat()))
+        await asyncio.sleep(0.05)
+        go_on.set()
+        results = await asyncio.gather(first, second, return_exceptions=True)
+    assert [result.check for result in results] == ["release", "release"]
 
 
 def test_a_lagging_node_is_tolerated(pair):

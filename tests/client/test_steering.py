@@ -5,13 +5,15 @@ import contextlib
 import itertools
 from collections import Counter
 
+import httpx
 import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
 import underseal
-from support.service import CHAT, chat, key_problem, meddling, prompts
-from underseal import nodes, session
+from support import wire
+from support.service import CHAT, chat, key_problem, meddling, prompts, sealed_reply
+from underseal import draw, nodes, session
 from underseal_core.manifest import Node
 from underseal_sandbox import Sandbox
 
@@ -97,24 +99,60 @@ def test_two_names_for_one_machine_count_once(sandbox):
     assert {post.node for post in relay.challenges} == {"node-1", "twin"}
 
 
-@pytest.mark.parametrize("status", [502, 429])
-def test_dropping_prompts_does_not_steer_even_an_app_that_retries(fleet, status):
-    async def drop(post, request):
-        return None if post.is_challenge or post.node == "node-1" else web.Response(status=status)
+def test_failing_challenges_until_the_target_is_drawn_does_not_win_the_draw(fleet):
+    async def hold_out(post, request):
+        seen = "node-1" in {challenge.node for challenge in relay.challenges}
+        return None if seen else web.Response(status=502)
 
-    with meddling(fleet, drop, min_nodes=2) as relay, underseal.Client(relay.service) as client:
-        for sent in range(1, 61):
-            with contextlib.suppress(underseal.RelayError):
+    drawn = Counter()
+    with meddling(fleet, hold_out, min_nodes=2) as relay:
+        while drawn.total() < 30:
+            relay.posts.clear()
+            with underseal.Client(relay.service) as client, contextlib.suppress(underseal.Error):
                 client.post(CHAT, json=chat())
-            assert len(relay.sealed) == sent  # Never again, and never to another node.
-        drawn = [post.node for post in relay.sealed]
-        found_out = max(drawn.index("node-2"), drawn.index("node-3"))
-        assert "node-1" not in drawn[found_out:]
+            drawn.update(post.node for post in relay.sealed)
+    assert 0 < drawn["node-1"] < 30
+
+
+@pytest.mark.parametrize("how", ["refuse", "limit", "cut", "forge"])
+def test_dropping_prompts_gets_an_app_that_retries_refused_not_steered(fleet, monkeypatch, how):
+    async def drop(post, request):
+        if post.is_challenge or post.node == "node-1":
+            return None
+        if how == "cut":
+            return sealed_reply((await relay.fetch(post))[:-17])
+        return (
+            key_problem() if how == "forge" else web.Response(status={"limit": 429}.get(how, 502))
+        )
+
+    monkeypatch.setattr(draw, "BACK_OFF", 600)
+    with meddling(fleet, drop, min_nodes=2) as relay, underseal.Client(relay.service) as client:
+        while not {"node-2", "node-3"} <= {post.node for post in relay.sealed}:
+            sent = len(relay.sealed)
+            with contextlib.suppress(underseal.RelayError, underseal.Truncated):
+                client.post(CHAT, json=chat())
+            assert len(relay.sealed) == sent + 1  # Never again, and never to another node.
+        assert "a prompt was dropped" in refused(client, "node")
+        assert len(relay.sealed) == sent + 1
 
         relay.meddle = None
-        for _ in range(60):
-            assert client.post(CHAT, json=chat()).status_code == 200
-        assert {post.node for post in relay.sealed[60:]} == set(fleet.plan.nodes)
+        monkeypatch.setattr(draw, "BACK_OFF", 0)
+        assert client.post(CHAT, json=chat()).status_code == 200
+
+
+async def test_stalling_a_prompt_until_the_app_gives_up_counts_as_dropping_it(fleet, monkeypatch):
+    async def stall(post, request):
+        return None if post.is_challenge else await asyncio.Future()
+
+    monkeypatch.setattr(session, "_STALLED", 0)
+    with meddling(fleet, stall, min_nodes=3) as relay:
+        async with underseal.AsyncClient(relay.service) as client:
+            call = asyncio.create_task(client.post(CHAT, json=chat()))
+            await wire.until(lambda: relay.sealed)
+            call.cancel()
+            await asyncio.wait([call])
+            with pytest.raises(underseal.VerificationError, match="dropped"):
+                await client.post(CHAT, json=chat())
 
 
 @pytest.mark.parametrize("rotated", [False, True])
@@ -184,18 +222,40 @@ def test_a_clear_answer_names_the_hop_and_none_of_it_is_shown(fleet, status):
     assert "marmalade" not in str(caught.value)
 
 
-def test_a_relay_that_dribbles_a_challenge_cannot_hang_the_client(shared, monkeypatch):
-    async def dribble(post, request):
-        response = web.StreamResponse(headers={"content-type": "message/ohttp-res"})
-        await response.prepare(request)
-        while True:
-            await response.write(b"x")
-            await asyncio.sleep(0.02)
+async def dribble_a_body(post, request):
+    response = web.StreamResponse(headers={"content-type": post.headers["content-type"][:-1] + "s"})
+    await response.prepare(request)
+    while True:
+        await response.write(b"\x60")
+        await asyncio.sleep(0.2)
 
+
+async def dribble_heads(post, request):
+    while True:
+        request.transport.write(b"HTTP/1.1 102 Processing\r\n\r\n")
+        await asyncio.sleep(0.02)
+
+
+@pytest.mark.parametrize("verified", [False, True])
+@pytest.mark.parametrize("dribble", [dribble_a_body, dribble_heads])
+async def test_a_relay_that_dribbles_cannot_outlast_the_apps_timeout(shared, dribble, verified):
+    with meddling(shared) as relay, underseal.Client(relay.service) as blocking:
+        async with underseal.AsyncClient(relay.service) as client:
+            if verified:
+                blocking.verify()
+                await client.verify()
+            relay.meddle = dribble
+            with pytest.raises(underseal.Timeout):
+                await client.post(CHAT, json=chat(), timeout=0.3)
+            with pytest.raises(httpx.TimeoutException):  # An app's old handler fits too.
+                blocking.post(CHAT, json=chat(), timeout=0.3)
+
+
+def test_a_challenge_has_a_deadline_of_its_own(shared, monkeypatch):
     monkeypatch.setattr(nodes, "CHALLENGE_TIMEOUT", 0.3)
     with (
-        meddling(shared, dribble) as relay,
-        underseal.Client(relay.service) as client,
+        meddling(shared, dribble_heads) as relay,
+        underseal.Client(relay.service, timeout=None) as client,
         pytest.raises(underseal.Timeout),
     ):
         client.post(CHAT, json=chat())

@@ -164,6 +164,23 @@ class Endless:
             self.stopped = True
 
 
+def test_a_stream_that_was_closed_does_not_end_as_if_whole(shared):
+    async def model(request):
+        await (await begin_stream(request)).write(event("one"))
+        await asyncio.Future()
+
+    with (
+        scripted_model(shared, model),
+        underseal.Client(shared.service) as client,
+        client.stream("POST", CHAT, json=STREAM) as response,
+    ):
+        pieces = response.iter_bytes()
+        next(pieces)
+        response.close()
+        with pytest.raises(underseal.Truncated):
+            next(pieces)
+
+
 def test_closing_a_stream_before_its_first_token_stops_the_model(shared):
     model = Endless(head=True)
     with scripted_model(shared, model), underseal.Client(shared.service) as client:

@@ -211,6 +211,28 @@ def test_a_full_buffer_refuses_large_requests_but_not_ordinary_ones(standard, mo
     assert standard.ask(message(chat())).status == 200
 
 
+def test_a_large_answer_counts_until_its_reader_has_taken_it(standard, shared, monkeypatch):
+    async def model(request):
+        return web.json_response({"text": "x" * (30 << 20)})
+
+    monkeypatch.setattr(budget, "MAX_BUFFERED", 40 << 20)
+    sealed, _ = standard.seal(message(chat()))
+    headers = {"content-type": ohttp_media.REQUEST}
+    with (
+        scripted_model(shared, model),
+        standard.http.stream("POST", standard.url, content=sealed, headers=headers),
+    ):
+        assert standard.ask(message(chat())).code == "overloaded"
+
+
+def test_requests_that_reach_no_model_cannot_force_a_key_out(standard, monkeypatch):
+    monkeypatch.setattr(keys, "MAX_REMEMBERED", 2)
+    key = standard.key()
+    for inner in (message(chat(model="other")), message(None, "/v1/models", "GET")) * 3:
+        standard.ask(inner, key)
+    assert standard.key() == key
+
+
 def stream_of(standard, document):
     sealed, opener = standard.seal(message(document), chunked=True)
     decoder = bhttp.ResponseDecoder()
