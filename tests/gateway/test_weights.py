@@ -224,6 +224,12 @@ def test_an_ollama_model_is_laid_out_as_ollama_reads_it(hub, into):
     fetch_ollama(hub, into, manifest)
 
 
+def test_the_blobs_are_found_from_the_manifests_address(hub, into):
+    hub.files["/smol.json"] = manifest = ollama_model(hub)
+    with pytest.raises(ConfigError, match="must end in /manifests/"):
+        fetch_weights(Kind.OLLAMA, f"{hub.url}/smol.json", sha256(manifest), into, "smol:1b")
+
+
 def test_a_moved_tag_is_refused(hub, into):
     manifest = ollama_model(hub)
     hub.files["/v2/smol/manifests/1b"] += b" "

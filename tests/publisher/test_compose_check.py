@@ -269,6 +269,12 @@ def test_each_model_has_a_network_of_its_own():
     assert "fixed address" in refusal(replaced("//10.213.2.3", "//10.213.1.3", compose))
 
 
+def test_the_number_of_local_models_is_bounded():
+    more = [ModelConfig(f"m{n}", layout.api_url(n), digest("m"), "llama.cpp") for n in range(2, 18)]
+    assert len(plan_of(node_compose(more=more[:-1]), "node.yaml").servers) == 16
+    assert "at most 16" in refusal(node_compose(more=more))
+
+
 def test_an_operator_may_tune_the_server_and_move_the_port():
     compose = edited("services.model-1.command", plus("--ctx-size", "8192", "--embeddings"))
     plan = plan_of(edited("services.gateway.ports", ["8443:8443"], compose), "node.yaml")

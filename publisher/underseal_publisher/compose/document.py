@@ -98,8 +98,6 @@ class Document:
             return items
         mapping: dict[str, Any] = {}
         while not isinstance(event := next(events), yaml.MappingEndEvent):
-            if isinstance(event, yaml.CollectionStartEvent):
-                raise self._at(event, place, "a key must be text")
             key = self._value(event, events, place, flow)
             if not isinstance(key, str) or "\n" in key:
                 raise self._at(event, place, "a key must be text")
