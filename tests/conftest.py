@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from underseal_sandbox import Sandbox
+import underseal_sandbox
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,12 +25,12 @@ def pytest_sessionfinish(session):
 
 @pytest.fixture
 def sandbox():
-    with Sandbox(relay_rate=0) as running:
+    with underseal_sandbox.Sandbox(relay_rate=0) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def shared():
     """For tests that leave it as they found it."""
-    with Sandbox(relay_rate=0) as running:
+    with underseal_sandbox.Sandbox(relay_rate=0) as running:
         yield running

@@ -7,12 +7,16 @@ from underseal.relay import Inner
 from underseal_core import cover
 from underseal_core.errors import Error, FormatError, Timeout, Truncated
 from underseal_core.protocol import ERROR_FIELD
+from underseal_core.verifier import VerifiedNode
 
 
 class Answer:
     """`on_lost` hears of a failure that the relay may have caused."""
 
-    def __init__(self, inner: Inner, timeout: float, on_lost: Callable[[Error], None]) -> None:
+    def __init__(
+        self, node: VerifiedNode, inner: Inner, timeout: float, on_lost: Callable[[Error], None]
+    ) -> None:
+        self.node = node
         self._inner = inner
         self._timeout = timeout
         self._on_lost = on_lost

@@ -3,13 +3,13 @@
 import dataclasses
 import json
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from underseal import Client, display
 from underseal.chat import require_text, stream
+from underseal.flags import AllowSharedCache, AllowSimulated, ServiceFile
 from underseal.inspect.command import inspect
 from underseal.proxy.command import proxy
 from underseal.report import NO_PROTECTION
@@ -18,16 +18,6 @@ from underseal_core.errors import Error
 from underseal_net.command import new_app
 
 app = new_app("Private inference that this device verifies before a prompt leaves it.")
-
-ServiceFile = Annotated[
-    Path, typer.Option("--service", metavar="FILE", help="The publisher's service file.")
-]
-AllowSimulated = Annotated[
-    bool, typer.Option("--allow-simulated", help="Accept simulated hardware off loopback.")
-]
-AllowSharedCache = Annotated[
-    bool, typer.Option("--allow-shared-cache", help="Accept a prompt cache that users share.")
-]
 
 
 @app.command()

@@ -16,7 +16,6 @@ from underseal_core.tlog.fork import Fork
 from underseal_core.tlog.head import Head
 from underseal_core.tlog.tiles import WIDTH, above
 from underseal_core.tlog.tree import Tree
-from underseal_core.tlog.trust import policy_of
 from underseal_net import files
 from underseal_net.stored import Stored
 
@@ -46,7 +45,7 @@ class History:
     """Safe across threads, processes and `fork`: it holds no lock or file between calls."""
 
     def __init__(self, trust: LogTrust, directory: Path | None = None) -> None:
-        name = digest(policy_of(trust).logs[0].key.vkey.encode())[:32]
+        name = state.name_of(trust)
         path = (directory or state.directory()) / "logs" / f"{name}.state"
         self._file = Stored(path, _State, _ADVICE)
         self._cached: tuple[object, _State | None] = (None, None)

@@ -144,7 +144,7 @@ class Session:
             raise
         # Twice the answer's limit leaves room for filler.
         limit = 2 * (MAX_STREAMED_ANSWER if call.stream else MAX_WHOLE_ANSWER)
-        answer = Answer(Inner(reply, opener, limit), timeout, lost)
+        answer = Answer(node, Inner(reply, opener, limit), timeout, lost)
         await answer.start(deadline)
         if answer.refusal == STALE_KEY:
             await answer.close()
@@ -188,6 +188,6 @@ def token_source(service: Service, options: Options) -> "TokenSource":
     return TokenSource(
         issuer,
         options.get("api_key") or os.environ.get("UNDERSEAL_API_KEY"),
-        state.directory(),
+        state.directory() / "tokens" / state.name_of(service.log),
         lambda: Hop.to(issuer, options).client(),
     )

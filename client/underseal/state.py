@@ -3,6 +3,10 @@
 import os
 from pathlib import Path
 
+from underseal_core.evidence import digest
+from underseal_core.service import LogTrust
+from underseal_core.tlog.trust import policy_of
+
 
 def directory() -> Path:
     if chosen := os.environ.get("UNDERSEAL_STATE_DIR"):
@@ -10,3 +14,8 @@ def directory() -> Path:
     import platformdirs
 
     return platformdirs.user_state_path("underseal", appauthor=False)
+
+
+def name_of(trust: LogTrust) -> str:
+    """A service is known by its log's key, so that no other can claim its state."""
+    return digest(policy_of(trust).logs[0].key.vkey.encode())[:32]

@@ -101,7 +101,12 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
                 headers = {"content-type": "application/json", "x-should-retry": "false"}
                 return http.Response(answer.status, headers=headers, content=answer.content)
             stream = Body(answer, lambda error: self._translate(error, request))
-            headers = {"content-type": answer.content_type}
+            headers = {
+                "content-type": answer.content_type,
+                # From this device's own verification: no header of the node's is passed on.
+                "underseal-node": answer.node.name,
+                "underseal-release": answer.node.release.name,
+            }
             return http.Response(answer.status, headers=headers, stream=stream)
 
     class Transport(Shared, http.BaseTransport):  # type: ignore[name-defined, misc]

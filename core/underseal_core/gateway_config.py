@@ -93,7 +93,7 @@ class GatewayConfig(Record):
     hardware: HardwareConfig
     log: LogConfig
     models: Annotated[tuple[ModelConfig, ...], Meta(min_length=1)]
-    policy: Policy = Policy()  # For remote backends and this VM's boot quote.
+    policy: Policy = Policy()  # For remote backends. Clients judge this VM by their own.
     tokens: TokenConfig | None = None
 
     def __post_init__(self) -> None:

@@ -8,10 +8,8 @@ from typing import Self
 
 from pyhpke import KEMKeyInterface
 
-from underseal_core import hpke, ohttp_media
+from underseal_core import hpke
 from underseal_core.errors import FormatError, Truncated
-
-MEDIA_TYPE = ohttp_media.KEYS
 
 # A client takes the first pair that it knows, and every known client has this list's first.
 SUITES = tuple((hpke.HKDF_SHA256, aead_id) for aead_id in hpke.AEADS)

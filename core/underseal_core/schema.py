@@ -45,6 +45,6 @@ def from_toml(data: bytes, kind: type[T], source: str) -> T:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{source}: not valid TOML: {error}") from None
     except msgspec.ValidationError as error:
-        problem, _, key = re.sub(r"\\[AZ]", "", str(error)).partition(" - at `$.")
+        problem, _, key = re.sub(r"\\+[AZ]", "", str(error)).partition(" - at `$.")
         place = f"{source}: {key.rstrip('`')}" if key else source
         raise ConfigError(f"{place}: {problem}") from None

@@ -10,6 +10,7 @@ from typing import TypeVar, get_args
 
 from underseal_core.attestation import nvidia, quote, snp
 from underseal_core.attestation.types import Policy, Quote, SimulatedRoots, SnpTcb, TdxStatus
+from underseal_core.backend import gpu_nonce
 from underseal_core.errors import Error, FormatError, VerificationError
 from underseal_core.evidence import GpuEvidence, statement_binding
 from underseal_core.gateway_config import GatewayConfig, HardwareConfig
@@ -115,7 +116,7 @@ class Attester:
         boot, own = parse_quote(gpu.boot_quote.raw), parse_quote(fresh.raw)
         if (boot.measurements, boot.hardware_id) != (own.measurements, own.hardware_id):
             raise VerificationError("gpu", "the attest server's quote is not of this VM")
-        nvidia.verify(gpu.token, boot.report_data[32:], roots, now)
+        nvidia.verify(gpu.token, gpu_nonce(boot.report_data), roots, now)
         try:
             quote.verify(fresh, ANY_PATCH_LEVEL, roots, now)
         except VerificationError:

@@ -105,7 +105,7 @@ def _response_events(reply: Reply) -> Events:
     whole = _response(reply)
     message = whole["output"][0]
     part = message["content"][0]
-    begun = {"status": "in_progress"}
+    begun: dict[str, Any] = {"status": "in_progress"}
     at = {"item_id": message["id"], "output_index": 0, "content_index": 0}
     events: list[tuple[str, Json]] = [
         ("created", {"response": whole | begun | {"output": [], "usage": None}}),

@@ -50,7 +50,10 @@ async def test_the_async_client_does_the_same(shared):
     async with underseal.AsyncClient(shared.service) as client:
         assert isinstance(client, httpx.AsyncClient)
         assert (await client.verify()).ok
-        assert said(await client.post(CHAT, json=chat("hi"))) == GREETING + "hi"
+        response = await client.post(CHAT, json=chat("hi"))
+        assert said(response) == GREETING + "hi"
+        assert response.headers["underseal-node"] == "node-1"
+        assert response.headers["underseal-release"] == "sandbox"
         async with client.stream("POST", CHAT, json=chat(stream=True)) as response:
             assert (await response.aread()).endswith(b"data: [DONE]\n\n")
 

@@ -82,12 +82,17 @@ def test_a_stream_that_the_model_cuts_gives_what_came_and_then_raises(shared):
         server.abort(request)
         return response
 
-    with scripted_model(shared, model), underseal.Client(shared.service) as client:
+    with (
+        scripted_model(shared, model),
+        meddling(shared) as relay,
+        underseal.Client(relay.service) as client,
+    ):
         with client.stream("POST", CHAT, json=STREAM) as response:
             pieces = response.iter_bytes()
             assert next(pieces) == event("one")
             with pytest.raises(underseal.Truncated, match="model server broke off"):
                 next(pieces)
+        assert relay.whole == 1  # The relay cannot tell when, or even that, it broke.
         assert client.post(CHAT, json=chat()).status_code == 502
 
 

@@ -217,7 +217,7 @@ def test_an_abort_raises_after_the_data_before_it(mode):
     reader = Reader()
     ticks = shape(mode, [5, 7], close=Shaper.abort)
     assert reader.feed(b"".join(ticks)) == piece(5) + piece(7)
-    assert not reader.ended
+    assert reader.ended
     with pytest.raises(Truncated, match="broke off"):
         reader.finish()
 
@@ -227,7 +227,7 @@ def test_an_abort_needs_no_head(mode):
     shaper = Shaper(mode)
     shaper.abort()
     with pytest.raises(Truncated, match="broke off"):
-        Reader().feed(shaper.tick())
+        drain(Reader(), [shaper.tick() for _ in iter(lambda: shaper.finished, True)])
 
 
 def test_an_abort_after_the_end_changes_nothing():

@@ -66,7 +66,7 @@ async def test_a_new_quote_is_attested_once_and_ends_the_old_upstream(rig, same_
     rig.vm.reboot(same_key=same_key)
     rig.vm.asked.clear()
     digests = await asyncio.gather(*(rig.ask() for _ in range(20)))
-    assert set(digests) == {digest(rig.vm.quote)} != {old.digest}
+    assert set(digests) == {digest(rig.vm.quote)} != {digest(old.server.quote)}
     assert (rig.vm.asked["/gpu"], rig.changes) == (1, 2)
     rig.requests.clear()
     await refused(rig.ask(upstream=old), Failure.CHANGED)
@@ -81,7 +81,7 @@ async def test_even_an_unbound_new_quote_ends_the_upstream_until_it_is_attested_
     await refused(rig.ask(upstream=old), Failure.CHANGED)
     rig.vm.documents["/cpu"] = genuine
     rig.skew += remote.FIRST_PAUSE
-    assert (await rig.ask(), rig.changes) == (old.digest, 1)
+    assert (await rig.ask(), rig.changes) == (digest(old.server.quote), 1)
 
 
 async def test_a_scheduled_attestation_that_finds_a_new_quote_ends_the_old_upstream_at_once(rig):
@@ -344,9 +344,9 @@ async def test_restarts_under_load_deliver_each_prompt_only_to_the_boot_verified
         while True:
             try:
                 upstream = await backends.verified("m")
-                assert upstream.digest in sound
+                assert digest(upstream.server.quote) in sound
                 await asyncio.sleep(0.002)  # As when a token is redeemed.
-                await rig.ask(upstream.digest.encode(), upstream=upstream)
+                await rig.ask(digest(upstream.server.quote).encode(), upstream=upstream)
             except (Refusal, NetworkError):
                 refusals += 1
                 rig.skew += 1

@@ -1,22 +1,19 @@
 """`underseal proxy`. What it needs to run is imported only then, so that `--help` stays quick."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from underseal.flags import AllowSharedCache, AllowSimulated, ServiceFile
+
 
 def proxy(
-    service: Annotated[Path, typer.Option(metavar="FILE", help="The publisher's service file.")],
+    service: ServiceFile,
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="A loopback address; port 0 takes a free one.")
     ] = "127.0.0.1:8787",
-    allow_simulated: Annotated[
-        bool, typer.Option("--allow-simulated", help="Accept simulated hardware off loopback.")
-    ] = False,
-    allow_shared_cache: Annotated[
-        bool, typer.Option("--allow-shared-cache", help="Accept a prompt cache that users share.")
-    ] = False,
+    allow_simulated: AllowSimulated = False,
+    allow_shared_cache: AllowSharedCache = False,
 ) -> None:
     """Serve a local endpoint for any OpenAI or Anthropic client, with a status page."""
     import asyncio

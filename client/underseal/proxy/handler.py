@@ -89,6 +89,7 @@ async def _forward(client: AsyncClient, exchange: Exchange, body: bytes) -> None
         content_type = response.headers["content-type"]
         # A retry would draw a new node, so a relay could fail prompts until it liked the node.
         fields = [("content-type", content_type), ("x-should-retry", "false")]
+        fields += [field for field in response.headers.items() if field[0].startswith("underseal-")]
         error_event = _ERROR_EVENTS.get(content_type)
         if error_event is None:
             await exchange.answer(response.status_code, fields, await response.aread())

@@ -1,29 +1,25 @@
 """`underseal tokens`"""
 
 from contextlib import closing
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from underseal.flags import AllowSimulated, ServiceFile
 from underseal_core.errors import TokenError
 from underseal_core.service import Service
 from underseal_net.files import load_toml
 
 
 def tokens(
-    service: Annotated[
-        Path, typer.Option("--service", metavar="FILE", help="The publisher's service file.")
-    ],
+    service: ServiceFile,
     fill: Annotated[
         int,
         typer.Option(
             metavar="N", min=0, help="Fetch until it holds N tokens, with UNDERSEAL_API_KEY."
         ),
     ] = 0,
-    allow_simulated: Annotated[
-        bool, typer.Option("--allow-simulated", help="Accept simulated hardware off loopback.")
-    ] = False,
+    allow_simulated: AllowSimulated = False,
 ) -> None:
     """Show the wallet of Privacy Pass tokens, or fill it well before they are needed."""
     from underseal import Client

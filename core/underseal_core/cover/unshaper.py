@@ -19,7 +19,7 @@ class Unshaper:
         self._pending = b""
 
     def feed(self, content: bytes) -> bytes:
-        """Return the data in `content`. If that comes with ABORT, the next call raises."""
+        """Return the data in `content`."""
         self._enter()
         content = self._pending + content
         parts = []
@@ -31,30 +31,24 @@ class Unshaper:
             parts.append(self._record(record_type, content[start : start + length]))
             offset = _skip_filler(content, start + length)
         self._pending = content[offset:]
-        data = b"".join(parts)
-        if not data:
-            self._raise_if_aborted()
         self._live = True
-        return data
+        return b"".join(parts)
 
     def finish(self) -> None:
         """Call when the Binary HTTP response has ended. Raises unless the answer is whole."""
         self._enter()
+        if self._aborted:
+            raise Truncated("the model server broke off before the answer was whole")
         if not self.ended or self._pending:
             raise Truncated("the covered answer ends early")
 
     def _enter(self) -> None:
-        self._raise_if_aborted()
         if not self._live:
             raise FormatError("the covered answer has already ended or failed")
         self._live = False
 
-    def _raise_if_aborted(self) -> None:
-        if self._aborted:
-            raise Truncated("the model server broke off before the answer was whole")
-
     def _record(self, record_type: int, payload: bytes) -> bytes:
-        if self.ended or self._aborted:
+        if self.ended:
             raise FormatError("a covered answer goes on after its last record")
         if self.head is None:
             if record_type == coding.HEAD:
@@ -62,10 +56,8 @@ class Unshaper:
                 return b""
             if record_type != coding.ABORT or payload:
                 raise FormatError("a covered answer does not start with its head")
-        if record_type == coding.END:
-            self.ended = True
-        elif record_type == coding.ABORT:
-            self._aborted = True
+        if record_type in (coding.END, coding.ABORT):
+            self.ended, self._aborted = True, record_type == coding.ABORT
         elif record_type != coding.DATA:
             raise FormatError("a covered answer has a record of an unexpected type")
         return payload

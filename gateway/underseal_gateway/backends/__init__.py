@@ -25,10 +25,6 @@ __all__ = ["Backends", "Upstream"]
 
 
 class Upstream(Protocol):
-    @property
-    def digest(self) -> str | None:
-        """The digest of the one boot quote that this is bound to; None for a local server."""
-
     async def post(self, path: str, headers: Sequence[tuple[str, str]], body: bytes) -> Response:
         """Raises `Refusal` if the backend is no longer the verified one, or `NetworkError`."""
 

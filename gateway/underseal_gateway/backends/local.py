@@ -20,8 +20,6 @@ _RTF_GATEWAY = 2
 
 
 class Local:
-    digest = None
-
     def __init__(self, model: ModelConfig, routes: Path) -> None:
         host = host_of(model.api_url, "api_url")
         if not is_loopback(host) and not _on_internal_network(host, routes):

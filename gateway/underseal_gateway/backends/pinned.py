@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
-from underseal_core.evidence import digest
 from underseal_gateway.backends.failure import Failure
 from underseal_gateway.backends.transport import fetch
 from underseal_net.attest_server import AttestServer, NotBound, body_of, key_of, tls_context
@@ -22,7 +21,6 @@ class Pinned:
         recheck: Callable[[], Awaitable[object]],
     ) -> None:
         self.server = server
-        self.digest = digest(server.quote)
         self.retired = False
         self._recheck = recheck
         self._credential = [("authorization", f"Bearer {api_key}")] if api_key else []

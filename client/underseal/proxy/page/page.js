@@ -142,8 +142,7 @@ async function ask(event) {
       signal: stopper.signal,
     });
     for await (const piece of pieces(response)) $("answer").append(piece);
-    const serving = releases.filter((release) => release.models.some(({ name }) => name === model));
-    showOutcome("", `Answered by ${model}, from release ${serving.map(({ name }) => name).join(" or ")}.`);
+    showOutcome("", `Answered by ${model}, from release ${response.headers.get("underseal-release")}.`);
   } catch (error) {
     if (stopper.signal.aborted) showOutcome("", "Stopped.");
     else showOutcome("bad", `No complete answer: ${error.message}`);
