@@ -34,7 +34,7 @@ def main(name, *options):
         [name, f"-max_len={longest}", *options],
         target.run,
         # `Fuzz` replaces `Mutate`, so it must be looked up late.
-        custom_mutator=lambda *given: mutate.mutate(*given, atheris.Mutate),
+        custom_mutator=lambda *given: mutate.mutate(*given, atheris.Mutate, target.words),
     )
     atheris.Fuzz()
 

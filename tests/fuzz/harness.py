@@ -1,7 +1,9 @@
 """What the targets share. Nothing here needs atheris."""
 
 import importlib
+import inspect
 import itertools
+import re
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,8 +17,10 @@ SEPARATOR = b"<|>"
 class Target:
     """The parsers of one family of formats. An input's first byte picks one."""
 
-    def __init__(self):
+    def __init__(self, *tables):
+        """No fuzzer guesses a name that is looked up, so it gets each word of these modules."""
         self.parsers = []
+        self.words = sorted(set(re.findall(r"\w+", " ".join(map(inspect.getsource, tables)))))
 
     def parser(self, seeds):
         """`seeds` is a function that gives the inputs to start from."""
@@ -44,6 +48,17 @@ def load(name):
 def public(pattern):
     """More seeds, where the public vectors and real evidence are at hand."""
     return [path.read_bytes() for path in sorted(DATA.glob(pattern))]
+
+
+@contextmanager
+def printable_errors():
+    """For the readers of files, whose refusals are shown in a terminal."""
+    try:
+        yield
+    except Error as error:
+        if str(error).replace("\n", "").isprintable():
+            raise
+        raise AssertionError("the refusal holds a control character") from error
 
 
 @contextmanager

@@ -8,22 +8,25 @@ _VALUES = json.loads(
     r"""[null, true, false, 0, -1, 1, 0.5, 1e300, 4294967296, 18446744073709551616,
     "", "a", "\u0000", "\r\n", "\u001b[2J", "\u00e9", "\ud800", "AA==", [], [[]], [null], {}]"""
 )
+_TEXTS = [rb"\U00110000", rb"\u001b", rb"\ud800", b"9" * 4301, "\ufeff".encode(), "\u2028".encode()]
 
 
-def mutate(data, max_size, seed, mutate_bytes):
+def mutate(data, max_size, seed, mutate_bytes, words):
     chance = random.Random(seed)
     roll = chance.random()
     if roll < 0.4:
         with suppress(ValueError, RecursionError):
-            return _in_json(data, chance, mutate_bytes)[:max_size]
+            return _in_json(data, chance, mutate_bytes, words)[:max_size]
     if roll > 0.98 and len(data) > 1:
         at = chance.randrange(1, len(data))
         run = data[at : at + chance.randint(1, 8)] * chance.choice((3, 70, 300, 1100, 4400))
+        if roll > 0.99:
+            run = chance.choice(_TEXTS)
         return (data[:at] + run + data[at:])[:max_size]
     return mutate_bytes(data, max_size)
 
 
-def _in_json(data, chance, mutate_bytes):
+def _in_json(data, chance, mutate_bytes, words):
     """Changes one value of a JSON document somewhere in `data`."""
     text = data.decode("latin-1")
     starts = [at for at in (text.find(mark, 1) for mark in ['{"', '[["', "[{"]) if at > 0]
@@ -34,7 +37,7 @@ def _in_json(data, chance, mutate_bytes):
     places = list(_places(document))
     (holder, key), (other, other_key) = chance.choice(places), chance.choice(places)
     copied = json.loads(json.dumps(other[other_key]))
-    match chance.randrange(5):
+    match chance.randrange(8 if words else 5):
         case 0:
             del holder[key]
         case 1:
@@ -44,6 +47,10 @@ def _in_json(data, chance, mutate_bytes):
         case 3 if isinstance(value := holder[key], str):
             raw = value.encode("latin-1", "replace")
             holder[key] = mutate_bytes(raw, len(raw) + 16).decode("latin-1")
+        case 5 | 6 if isinstance(holder, dict):
+            holder[chance.choice(words)] = chance.choice([copied, *_VALUES])
+        case 7:
+            holder[key] = chance.choice(words)
         case _:
             holder[key] = chance.choice(_VALUES)
     return data[:start] + json.dumps(document).encode() + data[end:]

@@ -41,7 +41,7 @@ _TEXT = ("text/plain", "text/vtt", "application/x-subrip")
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 _answers = msgspec.json.Decoder(dict[str, Raw] | list[dict[str, Raw]]).decode
 _encode = msgspec.json.Encoder().encode
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_UNREADABLE = (ValueError, RecursionError)  # Bad JSON or UTF-8, or a number too long to write.
 _NULL, _TRUE, _ERROR = Raw(b"null"), Raw(b"true"), Raw(b'"error"')
 
 

@@ -42,6 +42,9 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise ConfigError(f"{source}:{line}: not valid YAML: {error.problem}") from None
+        except (ValueError, OverflowError):  # PyYAML lets the errors of `int` and `chr` through.
+            reason = "a number in an escape or a directive is too large"
+            raise ConfigError(f"{source}: not valid YAML: {reason}") from None
 
     def get(self, place: Place) -> Any:
         """The value at a place, or None."""

@@ -7,7 +7,7 @@ from fuzz.harness import Target, however_cut, join, no_error, split
 from underseal_core import minimal
 from underseal_sandbox.model_answers import STREAMED, WHOLE, Reply
 
-target = Target()
+target = Target(minimal.answers)
 
 REPLY = Reply({"model": "m", "stream_options": {"include_usage": True}}, ["Hi"], 3)
 

@@ -2,9 +2,8 @@
 
 import yaml
 
-from fuzz.harness import Target
+from fuzz.harness import Target, printable_errors
 from support.compose import node_compose
-from underseal_core.errors import ConfigError
 from underseal_core.gateway_config import TokenConfig
 from underseal_publisher.compose import check
 from underseal_publisher.compose.document import Document
@@ -19,16 +18,13 @@ def nodes():
 
 
 @target.parser(nodes)
+@printable_errors()
 def node(data):
-    try:
-        check.plan_of(data, "file")
-    except ConfigError as error:
-        if str(error).replace("\n", "").isprintable():
-            raise
-        raise AssertionError("the refusal is not safe in a terminal") from error
+    check.plan_of(data, "file")
 
 
 @target.parser(lambda: [b"a:\n  - b: [1, 'c', {d: true}]\n    e: |\n      f\n  - \"g\" # h\ni:\n"])
+@printable_errors()
 def document(data):
     """Whatever is accepted must mean the same to a whole YAML parser."""
     assert Document(data, "file").root == yaml.safe_load(data)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from fuzz.harness import SEPARATOR, Target, join
+from fuzz.harness import SEPARATOR, Target, join, printable_errors
 from fuzz.simulated import factory, vm
 from support.evidence import COMPOSE, NOW, REPORT_DATA
 from underseal.inspect import reading, saved
@@ -38,6 +38,7 @@ def saved_files():
 
 
 @target.parser(saved_files)
+@printable_errors()
 def evidence(data):
     paths = []
     for number, content in enumerate(data.split(SEPARATOR, 4)):
@@ -55,6 +56,7 @@ def registries():
 
 
 @target.parser(registries)
+@printable_errors()
 def images(data):
     found = registry.parse(data, "registry")[:2]
     for platform in ("tdx", "snp"):

@@ -7,9 +7,9 @@ from fuzz.harness import Target, join, no_error, split
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
-from underseal_core.minimal import form
+from underseal_core.minimal import content, form, routes
 
-target = Target()
+target = Target(routes, content)
 
 MODEL = Model("m", "0" * 64, "vllm", extra_fields=("extra",))
 
@@ -46,8 +46,8 @@ def document(data):
 def forms():
     fields = {"model": "m", "file": form.File(memoryview(b"RIFF"), "wav"), "temperature": 0.5}
     more = {"stream": True, "seed": 7, "include[]": ["logprobs"], "extra": "e", "user": "u"}
-    for content in (fields, fields | more):
-        content_type, body = form.write(content)
+    for parts in (fields, fields | more):
+        content_type, body = form.write(parts)
         boundary = content_type.partition("=")[2].encode()
         yield join(content_type.encode(), body).replace(boundary, b"b")
 

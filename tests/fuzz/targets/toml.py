@@ -3,7 +3,7 @@
 import msgspec
 import tomli_w
 
-from fuzz.harness import Target
+from fuzz.harness import Target, printable_errors
 from support.compose import LOG_KEY, digest, snp_image, tdx_image
 from underseal_core.attestation.types import Policy, SimulatedRoots, SnpTcb
 from underseal_core.gateway_config import (
@@ -57,21 +57,25 @@ def seed(record):
 
 
 @target.parser(seed(SERVICE))
+@printable_errors()
 def service(data):
     from_toml(data, Service, "file")
 
 
 @target.parser(seed(POLICY))
+@printable_errors()
 def policy(data):
     from_toml(data, Policy, "file")
 
 
 @target.parser(seed(GATEWAY))
+@printable_errors()
 def gateway(data):
     for model in from_toml(data, GatewayConfig, "file").models:
         model.published()
 
 
 @target.parser(seed(RELAY))
+@printable_errors()
 def relay(data):
     Proxies(from_toml(data, RelayConfig, "file").trusted_proxies)

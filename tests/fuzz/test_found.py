@@ -1,0 +1,27 @@
+"""Inputs that once got past a parser as something other than a typed error."""
+
+import pytest
+
+from underseal_core import minimal
+from underseal_core.errors import ConfigError, FormatError
+from underseal_publisher.compose.document import Document
+
+LONGEST = b"9" * 4300  # Python converts no longer number to or from text.
+
+
+@pytest.mark.parametrize(
+    "text",
+    [rb'a: "\U00110000"', rb'a: "\UFFFFFFFF"', b"%YAML 1.9" + LONGEST + b"\n---\na: b"],
+    ids=["past Unicode", "past a C int", "directive"],
+)
+def test_yaml_with_a_number_too_large(text):
+    with pytest.raises(ConfigError, match=r"^file: not valid YAML: a number"):
+        Document(text, "file")
+
+
+@pytest.mark.parametrize("content_type", ["application/json", "application/x-ndjson"])
+def test_an_answer_whose_token_counts_add_up_to_a_number_too_long_to_write(content_type):
+    usage = b'{"input_tokens":%b,"cache_read_input_tokens":%b}' % (LONGEST, LONGEST)
+    answer = minimal.AnswerFilter(minimal.Call("/v1/messages", "m"), 200, content_type)
+    with pytest.raises(FormatError, match="JSON"):
+        answer.feed(b'{"usage":%b}\n' % usage) + answer.finish()
