@@ -1,8 +1,8 @@
-"""The client's checks on a node's evidence.
+"""The client's checks on a node's evidence, numbered as in docs/protocol.md.
 
-    appraise   hardware, freshness, key, log    need only the evidence
-    (History)  consistency                      needs the client's state, and picks the manifest
-    admit      release, node, backend, gpu, model
+    appraise   1 hardware, 2 freshness, 3 key, 6 log    need only the evidence
+    (History)  7 consistency                            needs state, and picks the manifest
+    admit      4 release, 5 node, 8 backend, 9 gpu, 10 model
 
 Each check raises `VerificationError` or tells `passed` in plain words what it found.
 """
@@ -87,7 +87,7 @@ class VerifiedNode:
 def appraise(
     data: bytes, nonce: bytes, service: Service, now: int, passed: Passed, allow_simulated: bool
 ) -> Appraisal:
-    # The service file is the publisher's, who must not be able to slip simulated hardware in.
+    # 1. The service file is the publisher's, who must not be able to slip simulated hardware in.
     if service.simulated and not (allow_simulated or is_loopback(host_of(service.relay, "relay"))):
         raise VerificationError(
             "hardware",
@@ -102,10 +102,11 @@ def appraise(
         machine = quote.verify(evidence.quote, service.hardware, service.simulated, now)
     passed("hardware", machine.summary)
 
+    # 2.
     with _checking("freshness"):
         _require_nonce(nonce, evidence.nonce, machine)
 
-    # Nothing in the statement is read, its expiry included, before the quote vouches for it.
+    # 3. Nothing in the statement is read, its expiry included, before the quote vouches for it.
     with _checking("key"):
         if statement_binding(evidence.statement) != machine.report_data[:32]:
             raise VerificationError("key", "the keys on offer are not those that the quote binds")
@@ -117,6 +118,7 @@ def appraise(
     kind = "post-quantum X-Wing" if key.kem_id == hpke.XWING else "classical"
     passed("key", f"the quote binds the {kind} key that prompts are sealed to")
 
+    # 6.
     head = log_head.verify(evidence.log, service.log, now)
     passed("log", head.summary)
     return Appraisal(evidence, machine, statement, key, head)
@@ -126,13 +128,15 @@ def admit(
     name: str, appraisal: Appraisal, newest: Head, service: Service, now: int, passed: Passed
 ) -> VerifiedNode:
     """`newest` is the newest head that the client has verified, whatever the node stapled."""
+    # 4.
     release = _release(appraisal, newest.manifest, now, passed)
 
-    # The name counts too, or a relay could answer for every node with one machine.
+    # 5. The name counts too, or a relay could answer for every node with one machine.
     if Node(name, appraisal.machine.hardware_id) not in newest.manifest.nodes:
         raise VerificationError("node", f"the publisher does not list this machine as {name}")
     passed("node", f"the publisher lists this machine ({appraisal.machine.hardware_id[:16]}…)")
 
+    # 8 and 9.
     listed = {model.name: model for model in release.models}
     models = {model: listed[model] for model in appraisal.statement.models if model in listed}
     expiries = [
@@ -144,6 +148,7 @@ def admit(
         *_backends_and_gpus(appraisal, release, models, service, now, passed),
     ]
 
+    # 10.
     if len(models) < len(set(appraisal.statement.models)):
         raise VerificationError("model", "the node offers a model that its release does not list")
     if not models:

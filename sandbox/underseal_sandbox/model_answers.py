@@ -135,7 +135,7 @@ def _message(reply: Reply) -> Json:
 
 
 def _message_events(reply: Reply) -> Events:
-    begun = _message(reply) | {"content": [], "stop_reason": None}
+    begun: dict[str, Any] = _message(reply) | {"content": [], "stop_reason": None}
     yield {"type": "message_start", "message": begun}
     yield {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}
     for piece in reply.pieces:
