@@ -42,9 +42,11 @@ def from_toml(data: bytes, kind: type[T], source: str) -> T:
         return msgspec.convert(tomllib.loads(data.decode("utf-8-sig")), kind)
     except UnicodeDecodeError:
         raise ConfigError(f"{source}: not UTF-8 text; save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{source}: not valid TOML: {error}") from None
     except msgspec.ValidationError as error:
-        problem, _, key = re.sub(r"\\+[AZ]", "", str(error)).partition(" - at `$.")
+        # It can quote a key, and TOML has escapes.
+        message = "".join(c if c.isprintable() else "?" for c in str(error))
+        problem, _, key = re.sub(r"\\+[AZ]", "", message).partition(" - at `$.")
         place = f"{source}: {key.rstrip('`')}" if key else source
         raise ConfigError(f"{place}: {problem}") from None
+    except (ValueError, RecursionError) as error:  # tomllib lets the errors of `int` through.
+        raise ConfigError(f"{source}: not valid TOML: {error}") from None

@@ -3,10 +3,22 @@
 import pytest
 
 from underseal_core import minimal
+from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError, FormatError
+from underseal_core.schema import from_toml
 from underseal_publisher.compose.document import Document
 
 LONGEST = b"9" * 4300  # Python converts no longer number to or from text.
+
+
+def test_toml_with_a_number_too_long_to_read():
+    with pytest.raises(ConfigError, match=r"^file: not valid TOML"):
+        from_toml(b"a = 9" + LONGEST, Policy, "file")
+
+
+def test_toml_with_a_key_that_would_steer_a_terminal():
+    with pytest.raises(ConfigError, match=r"unknown field `\?\[2J`"):
+        from_toml(rb'"\u001b[2J" = 1', Policy, "file")
 
 
 @pytest.mark.parametrize(

@@ -74,10 +74,7 @@ def _plan(document: Document) -> Plan:
         reason = "write NAME: value; in a list, a bare name takes its value from the host"
         raise document.refusal(CONFIG[:-1], reason)
     text = _text(document, CONFIG)
-    try:
-        config = from_toml(text.encode(), GatewayConfig, document.name(CONFIG))
-    except ConfigError as error:  # It can quote a key, and TOML has escapes.
-        raise ConfigError("".join(c if c.isprintable() else "?" for c in str(error))) from None
+    config = from_toml(text.encode(), GatewayConfig, document.name(CONFIG))
     if config.listen != layout.LISTEN:
         raise document.refusal(CONFIG, f'listen must be "{layout.LISTEN}"')
     if config.tokens and config.tokens.sqlite not in (None, layout.SPENT_STORE):
