@@ -1,10 +1,12 @@
 """What the targets share. Nothing here needs atheris."""
 
+import asyncio
 import importlib
 import inspect
 import itertools
 import re
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from support.data import DATA
@@ -12,6 +14,8 @@ from underseal_core.errors import Error
 
 NAMES = sorted(path.stem for path in (Path(__file__).parent / "targets").glob("*.py"))
 SEPARATOR = b"<|>"
+
+loop = cache(asyncio.new_event_loop)
 
 
 class Target:

@@ -1,15 +1,12 @@
 """An upstream server's HTTP/1.1 answer, and the addresses that a proxy forwards."""
 
 import asyncio
-from functools import cache
 
-from fuzz.harness import Target, however_cut
+from fuzz.harness import Target, however_cut, loop
 from underseal_net.upstream_connection import Connection
 from underseal_relay import addresses
 
 target = Target()
-
-loop = cache(asyncio.new_event_loop)
 
 ANSWERS = [
     b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nKeep-Alive: timeout=5, max=9\r\n"
