@@ -109,9 +109,8 @@ def item(*parts):
 def api_objects(value):
     if isinstance(value, dict) and value != OWN:
         yield value
-        for name, inner in value.items():
-            if name not in ("response_format", "text", "reasoning", "thinking"):
-                yield from api_objects(inner)
+        for inner in value.values():
+            yield from api_objects(inner)
     elif isinstance(value, list):
         for inner in value:
             yield from api_objects(inner)
@@ -184,6 +183,42 @@ def test_nested_names_and_cache_keys_are_dropped(path, body):
     once = sent(path, body)
     assert b"alice" not in once
     assert sent(path, once) == once
+
+
+NAMED = {"type": "function", "function": {"name": "f"}}
+SCHEMA = {"type": "json_schema", "schema": {}}
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        (CHAT, "tool_choice", NAMED),
+        (CHAT, "tool_choice", {"type": "allowed_tools", "allowed_tools": {"tools": [NAMED]}}),
+        (CHAT, "function_call", {"name": "f"}),
+        (CHAT, "response_format", {"type": "json_object", "schema": {}}),
+        (CHAT, "structured_outputs", {"regex": "a+", "choice": ["b", "a"]}),
+        (CHAT, "reasoning", {"effort": "low"}),
+        ("/v1/responses", "tool_choice", {"type": "function", "name": "f"}),
+        ("/v1/responses", "text", {"verbosity": "low", "format": SCHEMA | {"strict": True}}),
+        ("/v1/responses", "reasoning", {"summary": "auto", "effort": "low"}),
+        ("/v1/messages", "tool_choice", {"type": "any", "disable_parallel_tool_use": True}),
+        ("/v1/messages", "thinking", {"type": "adaptive", "display": "omitted"}),
+        ("/v1/messages", "output_config", {"format": SCHEMA, "effort": "low"}),
+        ("/v1/messages", "output_format", SCHEMA),
+    ],
+)
+def test_settings_show_no_sdk_and_carry_nothing_else(path, name, value):
+    body = sent(path, {name: value})
+    assert json.loads(body)[name] == value
+    assert body == sent(path, {name: json.loads(json.dumps(value, sort_keys=True))})
+    assert f"`{name}.user`" in refusal(path, {name: value | {"user": "alice"}}).message
+
+
+def test_an_empty_value_asks_for_nothing_unless_it_is_an_object():
+    from_go = {"prompt": "p", "suffix": "", "system": "", "template": "", "options": None}
+    assert b"template" not in sent("/api/generate", from_go)
+    assert sent("/v1/messages", {"mcp_servers": []}) == sent("/v1/messages", {})
+    assert refusal(CHAT, {"web_search_options": {}}).code == "unsupported_field"
 
 
 def test_a_file_keeps_its_format():
@@ -466,6 +501,12 @@ def test_the_limit_on_values():
     assert sent("/v1/embeddings", {"input": [7] * 499_990})
     assert refusal("/v1/embeddings", {"input": [7] * 500_001}).status == 413
     assert refusal(CHAT, b'"' * 2_000_002).status == 413
+    assert refusal(CHAT, b"[" * 64 + b"]" * 500_001).status == 413
+
+
+def test_the_limit_on_digits():
+    assert sent("/api/generate", {"format": [int(1.7e308), 10**399], "prompt": "9" * 5000})
+    assert refusal("/api/generate", {"format": 10**400}).status == 413
 
 
 @given(st.text('[]{},"\\a', max_size=12))
@@ -555,5 +596,5 @@ def test_the_manual_states_the_limits():
     page = (ROOT / "docs/requests.md").read_text()
     assert f"| {minimal.MAX_REQUEST_BYTES >> 20} MiB |" in page
     assert f"| {answers.MAX_HELD_BYTES >> 20} MiB |" in page
-    for limit in (document.MAX_DEPTH, document.MAX_VALUES, form.MAX_PARTS):
+    for limit in (document.MAX_DEPTH, document.MAX_VALUES, document.MAX_DIGITS, form.MAX_PARTS):
         assert f"| {limit:,} |" in page

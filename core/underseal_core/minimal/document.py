@@ -10,11 +10,12 @@ from underseal_core.errors import Refusal
 MAX_DEPTH = 64
 # A value costs far more memory and time than its text, so a limit on bytes is not enough.
 MAX_VALUES = 500_000
+MAX_DIGITS = 400  # Any double fits. Reading and writing an integer take quadratic time.
 
 # Fractions stay as they were written: a float could round a number in a schema or an argument.
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
-_ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_ALIKE = bytes.maketrans(b"{}123456789", b"[]000000000")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},0123456789"))
 
 
 def read(body: bytes) -> dict[str, Any]:
@@ -30,14 +31,17 @@ def read(body: bytes) -> dict[str, Any]:
 
 
 def _check_limits(body: bytes) -> None:
-    """Measures the brackets and commas outside strings, before any object is built."""
+    """Measures the brackets, commas and digits outside strings, before any object is built."""
     if b"\\" in body:
         body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = body.translate(_ONE_BRACKET, _NOT_STRUCTURE)
     # A value brings at most two strings: its key and itself.
-    pieces = marks.split(b'"', 4 * MAX_VALUES + 1)
-    structure = b"".join(pieces[::2])
-    if len(pieces) > 4 * MAX_VALUES + 1 or len(structure) - structure.count(b"]") > MAX_VALUES:
+    pieces = body.split(b'"', 4 * MAX_VALUES + 1)
+    marks = b"".join(pieces[::2]).translate(_ALIKE, _NOT_STRUCTURE)
+    if b"0" * (MAX_DIGITS + 1) in marks:
+        raise Refusal(413, "too_large", f"a number has more than {MAX_DIGITS} digits")
+    structure = marks.translate(None, b"0")
+    closed = structure.count(b"]")
+    if len(pieces) > 4 * MAX_VALUES + 1 or max(closed, len(structure) - closed) > MAX_VALUES:
         raise Refusal(413, "too_large", f"the request has more than {MAX_VALUES:,} JSON values")
     brackets = structure.replace(b",", b"")
     for _ in range(MAX_DEPTH):

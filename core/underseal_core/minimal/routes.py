@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from underseal_core.minimal import content
+from underseal_core.minimal import content, settings
 from underseal_core.minimal.content import STORED
 from underseal_core.minimal.rules import (
     Each,
@@ -105,14 +105,19 @@ _COMPLETING: dict[str, Rule] = {
     **_STREAM,
     **_all(integer, "max_tokens min_tokens"),
     **_all(flag, "echo ignore_eos skip_special_tokens include_stop_str_in_output"),
-    **_all(data, "logit_bias response_format structured_outputs json_schema"),
+    **_all(data, "logit_bias json_schema"),
+    "response_format": settings.FORMAT,
+    "structured_outputs": settings.STRUCTURED_OUTPUTS,
     "grammar": text,
     "stop_token_ids": tokens,
     "n": count,
 }
 _MESSAGES: dict[str, Rule] = {
     **_TEMPLATE_OPTIONS,
-    **_all(data, "tool_choice thinking output_config output_format"),
+    "tool_choice": settings.TOOL_CHOICE,
+    "thinking": settings.THINKING,
+    "output_config": settings.OUTPUT_CONFIG,
+    "output_format": settings.FORMAT,
     "messages": Each(content.ANTHROPIC_MESSAGE),
     "system": content.TEXT_BLOCKS,
     "tools": Each(content.ANTHROPIC_TOOL),
@@ -133,7 +138,8 @@ _OLLAMA_OPTIONS = Shape(
 )
 _OLLAMA: dict[str, Rule] = {
     **_all(flag, "stream logprobs truncate shift"),
-    **_all(data, "format think"),
+    "format": data,
+    "think": Either(flag),
     "top_logprobs": integer,
     "options": _OLLAMA_OPTIONS,
 }
@@ -170,7 +176,7 @@ ROUTES: dict[str, Route] = {
         _fields(
             _COMPLETING,
             _TEMPLATE_OPTIONS,
-            _all(data, "tool_choice function_call reasoning"),
+            _all(settings.TOOL_CHOICE, "tool_choice function_call"),
             _all(flag, "logprobs parallel_tool_calls include_reasoning"),
             _all(flag, "add_generation_prompt continue_final_message"),
             _all(integer, "max_completion_tokens top_logprobs thinking_token_budget"),
@@ -179,6 +185,7 @@ ROUTES: dict[str, Route] = {
                 "messages": Each(content.CHAT_MESSAGE),
                 "tools": Each(content.CHAT_TOOL),
                 "functions": Each(content.FUNCTION),
+                "reasoning": settings.REASONING,
                 "prediction": Shape({"type": text, "content": content.CHAT_CONTENT}),
                 "modalities": Refuse("the models answer in text", harmless=(["text"],)),
             },
@@ -213,12 +220,14 @@ ROUTES: dict[str, Route] = {
             _SAMPLING,
             _STREAM,
             _TEMPLATE_OPTIONS,
-            _all(data, "tool_choice text reasoning"),
             _all(integer, "max_output_tokens max_tool_calls top_logprobs"),
             _all(text, "instructions truncation"),
             {
                 "input": Either(Each(content.RESPONSE_ITEM)),
                 "tools": Each(content.RESPONSE_TOOL),
+                "tool_choice": settings.TOOL_CHOICE,
+                "text": settings.TEXT,
+                "reasoning": settings.REASONING,
                 "parallel_tool_calls": flag,
                 "include": Each(text),
                 "prompt": STORED,

@@ -116,7 +116,8 @@ class Refuse:
 
     def __init__(self, reason: str, harmless: tuple[Any, ...] = ()) -> None:
         self.reason = reason
-        self.harmless = harmless
+        # Go's clients write what is unset as empty. An empty object can turn a feature on.
+        self.harmless = ("", [], *harmless)
 
     def __call__(self, value: Any) -> Any:
         if value in self.harmless:
