@@ -121,8 +121,7 @@ def release(
         versions=image_version or (),
         templates=template or (),
     )
-    if compose.plan_of(text, str(file)).config.log.key != publisher.vkey:
-        raise ConfigError(f"{file}: the gateway's log.key is not this log's, {publisher.vkey}")
+    rules.require_log(compose.plan_of(text, str(file)).config.log.key, publisher.vkey, str(file))
     if isinstance(new.images[0], SnpImage) and not publisher.service().hardware.snp_floor:
         raise ConfigError(
             f"{publisher.service_path}: clients refuse SEV-SNP nodes without a hardware.snp_floor"

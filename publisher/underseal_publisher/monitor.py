@@ -123,6 +123,11 @@ class Monitor:
             audited = state.audited if state else _Audited(0, Manifest(1), frozenset(), None)
             state = _State(1, largest.note.encode().decode(), served.checkpoint.size, audited)
             self._file.write(state)
+            if self._since > tree.size:
+                raise ConfigError(
+                    f"--since {self._since} would pass over entries that are still to come; "
+                    f"the log has {tree.size:,}"
+                )
             audited, findings = await self._audit(remote, largest.checkpoint, audited, now)
         self._file.write(replace(state, audited=audited))
         if findings:
@@ -210,7 +215,10 @@ class Monitor:
     async def _problems(self, remote: Remote, release: Release) -> list[str]:
         try:
             text = await _compose(remote, release.compose_sha256)
-            compose.recompute(text, f"compose/{release.compose_sha256}", self._registry, release)
+            source = f"compose/{release.compose_sha256}"
+            compose.recompute(text, source, self._registry, release)
+            followed = compose.plan_of(text, source).config.log.key
+            rules.require_log(followed, self._policy.logs[0].key.vkey, source)
             for sha256 in rules.backend_composes(release):
                 await _compose(remote, sha256)
         except (ConfigError, FormatError, NotFound) as error:

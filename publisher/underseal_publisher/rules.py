@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Set
 
+from underseal_core.errors import ConfigError
 from underseal_core.manifest import Manifest, Release
 
 
@@ -22,6 +23,12 @@ def breaches(manifest: Manifest, revoked: Set[str]) -> Iterator[str]:
 
 def revoked_after(before: Manifest, after: Manifest, revoked: frozenset[str]) -> frozenset[str]:
     return revoked | (before.compose_digests() - after.compose_digests())
+
+
+def require_log(followed: str, vkey: str, source: str) -> None:
+    """A gateway takes its token keys from the log that its compose file names."""
+    if followed != vkey:
+        raise ConfigError(f"{source}: the gateway's log.key is not this log's, {vkey}")
 
 
 def backend_composes(release: Release) -> list[str]:

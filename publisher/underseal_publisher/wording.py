@@ -44,5 +44,5 @@ def _release(release: Release) -> str:
     images = ", ".join(dict.fromkeys(f"{i.vm_type} {i.artifacts_ver}" for i in release.images))
     return (
         f"release {release.name}, compose {release.compose_sha256}, models {models or 'none'}, "
-        f"on SecretVM {images}, until {when(release.expires)}"
+        f"from commit {release.source_commit}, on SecretVM {images}, until {when(release.expires)}"
     )

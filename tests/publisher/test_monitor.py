@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from support.compose import COMMIT, REGISTRY, node_compose, tdx_image
+from support.compose import COMMIT, LOG_KEY, REGISTRY, node_compose, tdx_image
 from support.tlog import LOG, NOW, ORIGIN, TRUST, MemoryLog, entry, filler, hosting
-from underseal_core.errors import NetworkError, VerificationError
+from underseal_core.errors import ConfigError, NetworkError, VerificationError
 from underseal_core.evidence import digest
 from underseal_core.gateway_config import ModelConfig
 from underseal_core.manifest import Backend, Manifest, Node
@@ -27,9 +27,10 @@ REMOTE = ModelConfig(
     (),
     Backend(digest(BACKEND), REGISTRY[:1]),
 )
-COMPOSE = node_compose(more=[REMOTE])
+FOREIGN = node_compose(more=[REMOTE])
+COMPOSE = FOREIGN.replace(LOG_KEY.encode(), LOG.verifier.vkey.encode())
 UNSAFE = COMPOSE + b"include: [more.yaml]\n"
-COMPOSES = {f"compose/{digest(text)}": text for text in (COMPOSE, UNSAFE, BACKEND)}
+COMPOSES = {f"compose/{digest(text)}": text for text in (COMPOSE, FOREIGN, UNSAFE, BACKEND)}
 RELEASE = release_of(COMPOSE, "compose", REGISTRY, name="v1", source_commit=COMMIT, expires=NOW)
 VIEW = f"a/{digest(ORIGIN.encode())}/checkpoint"
 
@@ -74,6 +75,7 @@ async def test_it_tells_what_each_manifest_changed_once(world):
         f"entry 1: + node n1 on hardware {node.hardware_id}",
         "ok: 2 entries on one history",
     ]
+    assert COMMIT in world.said[0]
     await world.check(entries)
     assert [line[:25] for line in world.said] == [
         "warning: the view of witn",
@@ -95,6 +97,7 @@ async def test_it_reads_every_bundle_once(world):
     [
         ([manifest(RELEASE), manifest(), manifest(RELEASE)], {}, "was revoked"),
         ([manifest(replace(RELEASE, compose_sha256=digest(UNSAFE)))], {}, "include"),
+        ([manifest(replace(RELEASE, compose_sha256=digest(FOREIGN)))], {}, "not this log's"),
         (
             [manifest(replace(RELEASE, images=(tdx_image(version="v9"),)))],
             {},
@@ -119,6 +122,11 @@ async def test_a_finding_fails_every_run_even_once_withdrawn(world, entries, fil
         assert line.startswith(f"entry {bad}: ")
         assert finding in line
     await world.check(log, files, since=bad + 1)
+
+
+async def test_entries_to_come_cannot_be_passed_over(world):
+    with pytest.raises(ConfigError, match="still to come"):
+        await world.check(filler(2), since=3)
 
 
 async def test_a_revocation_is_remembered_between_runs(world):
