@@ -48,9 +48,10 @@ class Remote:
         content = bytearray()
         try:
             async with asyncio.timeout(TIMEOUT) as deadline, request as response:
-                # Layers of compression would multiply a piece beyond any limit in one step.
-                if "," in response.headers.get("content-encoding", ""):
-                    raise NetworkError(f"{url} is compressed more than once")
+                # Brotli, Zstandard or layers would multiply a piece beyond any limit in one step.
+                coding = response.headers.get("content-encoding", "identity").lower()
+                if coding not in ("identity", "gzip"):
+                    raise NetworkError(f"{url} has a content coding other than gzip")
                 async for piece in response.aiter_bytes():
                     if len(content) + len(piece) > limit:
                         if response.is_success:

@@ -120,13 +120,14 @@ async def test_a_silent_log_times_out(monkeypatch):
             await Log(LogConfig(silent.url, LOG.verifier.vkey)).refresh()
 
 
-async def test_layers_of_compression_are_not_unpacked():
+@pytest.mark.parametrize("coding", ["gzip, gzip", "br", "zstd"])
+async def test_only_one_layer_of_gzip_is_unpacked(coding):
     async def answer(request):
         body = gzip.compress(gzip.compress(bytes(1 << 20)))
-        return web.Response(body=body, headers={"Content-Encoding": "gzip, gzip"})
+        return web.Response(body=body, headers={"Content-Encoding": coding})
 
     async with server.serve(answer, "127.0.0.1:0") as listener:
-        with pytest.raises(NetworkError, match="more than once"):
+        with pytest.raises(NetworkError, match="other than gzip"):
             await Log(LogConfig(listener.url, LOG.verifier.vkey)).refresh()
 
 
