@@ -1,6 +1,7 @@
 import warnings
 
 import pytest
+from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from msgspec.structs import asdict, replace
 
@@ -241,6 +242,33 @@ def test_revocation():
     for at in range(len(stapled.crl)):
         with pytest.raises(REFUSED):
             verify(replace(stapled, crl=flip(stapled.crl, at)))
+
+
+def test_a_crl_must_say_when_it_expires():
+    def der(tag, content):
+        size = len(content).to_bytes((len(content).bit_length() + 7) // 8)
+        return (
+            bytes([tag])
+            + (bytes([0x80 | len(size)]) if len(content) > 127 else b"")
+            + size
+            + content
+        )
+
+    def content_of(value):
+        return value[2 + (value[1] & 0x7F if value[1] > 127 else 0) :]
+
+    # The library writes no such list, so the date is cut out and the rest signed again.
+    stapled = simulated()
+    crl = x509.load_der_x509_crl(stapled.crl)
+    next_update = der(0x17, f"{crl.next_update_utc:%y%m%d%H%M%SZ}".encode())
+    signed = der(0x30, content_of(crl.tbs_certlist_bytes).replace(next_update, b""))
+    signature = factory().amd.ark.key.sign(
+        signed, crl.signature_algorithm_parameters, crl.signature_hash_algorithm
+    )
+    fields = content_of(stapled.crl).replace(crl.tbs_certlist_bytes, signed)
+    endless = der(0x30, fields.replace(crl.signature, signature))
+    with pytest.raises(VerificationError, match="no expiry"):
+        verify(replace(stapled, crl=endless))
 
 
 @pytest.mark.parametrize("part", ["raw", "vcek", "ask", "ark"])
