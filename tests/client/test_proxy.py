@@ -66,6 +66,13 @@ async def connected(origin):
         writer.close()
 
 
+async def test_a_path_with_dot_segments_streams_to_its_end(origin):
+    body = json.dumps(ASKED | {"stream": True}).encode()
+    async with connected(origin) as (reader, writer):
+        writer.write(head(body, "Connection: close").replace(b"/v1/", b"/v1/./") + body)
+        assert (await reader.read()).endswith(b"data: [DONE]\n\n\r\n0\r\n\r\n")
+
+
 async def test_both_sdks_stream_and_leave_no_trace(origin, model, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     async with openai.AsyncOpenAI(base_url=f"{origin}/v1", api_key="alice") as ai:

@@ -96,9 +96,7 @@ async def _forward(client: AsyncClient, exchange: Exchange, body: bytes) -> None
             return
         # An app hangs up when it reads the last event. If that cancelled this request, the relay
         # would see when the model really ended; so that event waits until the filler is over.
-        events = minimal.AnswerFilter(
-            minimal.Call(exchange.path), response.status_code, content_type
-        )
+        events = minimal.AnswerFilter(minimal.Call(url.path), response.status_code, content_type)
         await exchange.start(response.status_code, fields)
         try:
             async for data in response.aiter_raw():
