@@ -35,7 +35,7 @@ class KeyRejected(RelayError):
 
 
 class NodeDown(RelayError):
-    """The clear claim that the relay could not connect to the node. It may be forged."""
+    """The clear claim that the node is down and did not get the request. It may be forged."""
 
 
 class Inner:
@@ -140,14 +140,14 @@ async def _clear_error(node: str, reply: Reply, deadline: float) -> RelayError:
     kind, cause = RelayError, responses.get(reply.status, "an unknown status")
     if reply.status < 300:
         cause = "an answer that is not sealed"
-    elif b"connection_refused" in reply.headers.get(b"proxy-status", b""):
-        kind, cause = NodeDown, "the node is down"
     elif _media_type(reply) == ohttp_media.PROBLEM:
         problem = b""
         while len(problem) < 4096 and (piece := await _read(reply, deadline)):
             problem += piece
         if ohttp_media.KEY_PROBLEM.encode() in problem:
             kind, cause = KeyRejected, "the node does not hold the key that was used"
+        elif b'"gateway_unreachable"' in problem or b'"draining"' in problem:
+            kind, cause = NodeDown, "the node is down"
     message = f"the relay answered {reply.status} for node {node}: {cause} (unauthenticated)"
     return kind(message, reply.status)
 

@@ -18,6 +18,14 @@ NodeName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,6
 Label = Annotated[str, msgspec.Meta(pattern=r"\A[!-~]{1,200}\Z")]
 Time = Annotated[int, msgspec.Meta(ge=0, le=253402300799)]  # POSIX seconds, up to the year 9999.
 
+_FIXES = (
+    (r"Expected `(int|float|bool)[^`]*`, got `str`", "write it without quotes"),
+    (r"Expected `str[^`]*`, got `(int|float|bool)`", "put it in quotes"),
+    (r"Expected `array[^`]*`, got `str`", 'write a list, like ["one"]'),
+    (r"Object missing required field", "add it"),
+    (r"Object contains unknown field", "check its spelling, and which [table] it stands under"),
+)
+
 
 @dataclass_transform(frozen_default=True)
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -47,6 +55,10 @@ def from_toml(data: bytes, kind: type[T], source: str) -> T:
         message = "".join(c if c.isprintable() else "?" for c in str(error))
         problem, _, key = re.sub(r"\\+[AZ]", "", message).partition(" - at `$.")
         place = f"{source}: {key.rstrip('`')}" if key else source
-        raise ConfigError(f"{place}: {problem}") from None
+        raise ConfigError(f"{place}: {problem}{_fix_for(problem)}") from None
     except (ValueError, RecursionError) as error:  # tomllib lets the errors of `int` through.
         raise ConfigError(f"{source}: not valid TOML: {error}") from None
+
+
+def _fix_for(problem: str) -> str:
+    return next((f"; {fix}" for pattern, fix in _FIXES if re.match(pattern, problem)), "")

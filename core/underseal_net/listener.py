@@ -30,6 +30,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 _SILENT = logging.Logger("silent", logging.CRITICAL + 1)
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _BUSY = Refusal(503, "overloaded", "the server has too many requests in flight")
+_DRAINING = Refusal(503, "draining", "the server is stopping, and did not read this request")
 _MALFORMED = Refusal(400, "bad_request", "the request is not valid HTTP/1.1, or its head too large")
 _FAILED = Refusal(500, "internal_error", "the server failed")
 
@@ -42,6 +43,8 @@ class Limits:
     idle_time: float
     stall_time: float
     grace_time: float
+    linger_time: float
+    backed_up: int
 
 
 def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -98,14 +101,21 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self.listener.forget(self)
+        self.listener.backed_up.pop(self, None)
         super().connection_lost(exc)
 
     def pause_writing(self) -> None:
         super().pause_writing()
         self.wait_since(self.listener.loop.time())
+        # Only such connections hold full buffers, so their number bounds what all of them hold.
+        backed_up = self.listener.backed_up
+        backed_up[self] = None
+        if len(backed_up) > self.listener.limits.backed_up:
+            next(iter(backed_up)).drop()
 
     def resume_writing(self) -> None:
         super().resume_writing()
+        self.listener.backed_up.pop(self, None)
         self.stop_waiting()
 
     def wait_since(self, since: float) -> None:
@@ -123,6 +133,7 @@ class Connection(web.RequestHandler):
 
     def drop(self) -> None:
         self.listener.forget(self)
+        self.listener.backed_up.pop(self, None)
         if self.wire is not None:
             if self.answering:
                 with suppress(OSError):
@@ -179,6 +190,7 @@ class Listener:
         self.idle: dict[Connection, float] = {}
         self.active: set[Connection] = set()
         self.lagging: dict[Connection, float] = {}
+        self.backed_up: dict[Connection, None] = {}  # Those with no room to write, oldest first.
         self._handler = handler
         self._socket = sock
         self._tasks: set[asyncio.Task[None]] = set()
@@ -195,12 +207,15 @@ class Listener:
         self.draining = True
         self._sweeper.cancel()
         self.loop.remove_reader(self._socket.fileno())
+        self._accept()  # Closing would reset those that the kernel has already accepted.
         self._socket.close()
         deadline = self.loop.time() + seconds
         try:
             while True:
-                for connection in [each for each in self.idle if not each.has_unsent()]:
-                    connection.drop()
+                lately = self.loop.time() - self.limits.linger_time
+                for connection, since in list(self.idle.items()):
+                    if since <= lately and not connection.has_unsent():
+                        connection.drop()
                 if not (self.idle or self.active) or self.loop.time() >= deadline:
                     break
                 await asyncio.sleep(0.02)
@@ -277,6 +292,8 @@ class Listener:
         connection = cast(Connection, request.protocol)
         if connection not in self.idle:
             raise asyncio.CancelledError  # It was dropped while this request was on its way.
+        if self.draining and self.limits.linger_time:
+            return self.refuse(_DRAINING)
         if len(self.active) >= self.limits.requests and not self._make_room():
             return self.refuse(_BUSY)
         del self.idle[connection]

@@ -46,17 +46,31 @@ async def serve(
     stall_time: float = 120.0,
     grace_time: float = 1.0,
     drain_time: float = 25.0,
+    linger_time: float = 0.0,
+    max_backed_up: int = 256,
     refuse: Callable[[Refusal], web.StreamResponse] = problem,
 ) -> AsyncIterator[Listener]:
     """Serves `HOST:PORT`, or a listening socket, and drains on leaving.
 
     The handler is cancelled when its peer hangs up. If it raises before its head is sent, `refuse`
     makes the answer (a 500 unless it raised a `Refusal`); after that, the connection is aborted.
+
+    A peer cannot tell if a request that crossed the closing of its connection was run. So while
+    draining, connections used within `linger_time` stay open, and their requests are refused.
     """
     # A request may need a second descriptor, for its upstream.
     connections = max(2, min(max_connections, (raise_file_limit() - 64) // 2))
     requests = min(max_requests, connections * 3 // 4)
-    limits = Limits(connections, requests, head_time, idle_time, stall_time, grace_time)
+    limits = Limits(
+        connections,
+        requests,
+        head_time,
+        idle_time,
+        stall_time,
+        grace_time,
+        linger_time,
+        max_backed_up,
+    )
     sock = sockets.bind(listen, reuse_port=reuse_port) if isinstance(listen, str) else listen
     listener = Listener(handler, sock, tls, limits, refuse)
     try:

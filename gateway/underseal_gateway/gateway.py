@@ -12,6 +12,9 @@ from underseal_core.urls import is_loopback
 from underseal_gateway.endpoint import Endpoint
 from underseal_gateway.node import Node
 from underseal_net import events, server, sockets
+from underseal_net.upstream_connection import IDLE_TIME
+
+_LINGER = IDLE_TIME + 0.5  # Longer than our relay keeps an idle connection.
 
 
 class Event(StrEnum):
@@ -29,7 +32,7 @@ async def running(node: Node, listen: str) -> AsyncIterator[server.Listener]:
         sock = sockets.bind(listen)
         async with asyncio.TaskGroup() as tasks:
             maintenance = tasks.create_task(node.maintain())
-            async with server.serve(endpoint.handle, sock, tls) as listener:
+            async with server.serve(endpoint.handle, sock, tls, linger_time=_LINGER) as listener:
                 yield listener
             maintenance.cancel()
     finally:

@@ -43,7 +43,7 @@ class Sandbox:
             thread.start()
             stack.callback(thread.join)
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
-            stack.callback(lambda: self.stop(*reversed(self._running)))
+            stack.callback(self._stop_all)
             for stage in self.plan.stages:
                 self.start(*stage)
             self._stack = stack.pop_all()
@@ -63,6 +63,10 @@ class Sandbox:
         for name in names:
             self.call(self._stop(name))
             self.parties.pop(name, None)
+
+    def _stop_all(self) -> None:
+        # The relay goes first, or each gateway would wait for it to let go of its connections.
+        self.stop(*sorted(list(self._running)[::-1], key=lambda name: name != "relay"))
 
     async def _start(self, name: str) -> object:
         ready, stop = self._loop.create_future(), asyncio.Event()

@@ -14,7 +14,9 @@ import underseal
 from support import wire
 from support.service import CHAT, chat, key_problem, meddling, prompts, sealed_reply
 from underseal import draw, nodes, session
+from underseal_core.errors import Refusal
 from underseal_core.manifest import Node
+from underseal_net import server
 from underseal_sandbox import Sandbox
 
 
@@ -166,7 +168,7 @@ def test_a_forged_error_does_not_get_the_prompt_run_twice(fleet, claim, rotated)
             keys = fleet.parties[post.node].keys
             keys.live[0].born -= 1800
             keys.age()
-        down = web.Response(status=502, headers={"proxy-status": "r; error=connection_refused"})
+        down = server.problem(Refusal(502, "gateway_unreachable", ""))
         return key_problem() if claim == "stale key" else down
 
     with (

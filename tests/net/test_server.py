@@ -309,6 +309,29 @@ async def test_drains(secure):
     await leaving
 
 
+async def test_a_request_that_crosses_a_drain_is_told_that_it_did_not_run():
+    serving = serve(app := App(), drain_time=600, linger_time=600)
+    listener = await serving.__aenter__()
+    end = await (await connect(listener.url, ECHO)).message()
+    leaving = asyncio.create_task(serving.__aexit__(None, None, None))
+    await wire.until(lambda: listener.draining)
+    end.send(ECHO)
+    assert b'"draining"' in (await end.message()).content
+    assert (end.status, end.headers["connection"], app.started) == (503, "close", 1)
+    end.close()
+    await leaving
+
+
+async def test_only_so_many_stalled_readers_hold_buffers():
+    async with serve(App(), max_backed_up=2, drain_time=0) as listener:
+        first, *others = [
+            await (await connect(listener.url, request("GET /large"))).head() for _ in range(3)
+        ]
+        assert [len(await end.body()) for end in others] == [16 << 20] * 2
+        with pytest.raises((h11.RemoteProtocolError, ConnectionResetError)):
+            await first.body()
+
+
 async def test_draining_waits_for_an_answer_that_is_still_being_sent():
     async with serve(App(), drain_time=600) as listener:
         end = await (await connect(listener.url, request("GET /large"))).head()

@@ -94,6 +94,6 @@ class Policy(Record):
 class SimulatedRoots(Record):
     """Roots that stand in place of the vendors'. Evidence under them proves nothing."""
 
-    intel: bytes  # A certificate, DER.
+    intel: Annotated[bytes, Meta(min_length=1)]  # A certificate, DER.
     amd: Sha256  # The hash of the ARK's SubjectPublicKeyInfo.
-    nvidia: bytes  # A certificate, DER.
+    nvidia: Annotated[bytes, Meta(min_length=1)]  # A certificate, DER.
