@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from underseal_core.attestation.types import Policy, SimulatedRoots
-from underseal_core.errors import ConfigError, FormatError, NetworkError, StateError
+from underseal_core.errors import ConfigError, Error, FormatError, NetworkError, StateError
 from underseal_core.evidence import digest
 from underseal_core.manifest import Manifest, Node
 from underseal_core.schema import from_json, from_toml, to_json
@@ -185,13 +185,13 @@ class Publisher:
         """
         trust = self.service().log
         witnesses = policy_of(trust).witnesses
-        built_in = [Witness(path) for path in self._private.glob("witness-*/")]
+        built_in, damaged = self._built_in()
         with self._ledger.locked() as tip, self._ledger.tree(tip) as tree:
             now = int(time.time()) if now is None else now
             served = self._ledger.served() or tip.note
             last_size = min(checkpoint.parse(served).size, tree.size)
-            asked = Round(tip.note, tree, last_size, {w.key: w for w in built_in}, now)
-            lines, failures = asked.ask(witnesses)
+            lines, failures = Round(tip.note, tree, last_size, built_in, now).ask(witnesses)
+            failures |= damaged
             # A witness that is down for a while keeps its vote until that goes stale.
             earlier = Note(tip.note.text, served.signatures)
             kept = [key.line(earlier) for key, _ in witnesses.values() if _holds(key, earlier)]
@@ -201,6 +201,17 @@ class Publisher:
                 return Cosigning(tree.size, failures, served.text == cosigned.text, served_until)
             self._ledger.serve(cosigned)
         return Cosigning(tree.size, failures, expires is not None, expires)
+
+    def _built_in(self) -> tuple[dict[keys.Verifier, Witness], dict[str, str]]:
+        """One that is damaged is a witness that fails: the others may still make a quorum."""
+        working, damaged = {}, {}
+        for path in self._private.glob("witness-*/"):
+            try:
+                witness = Witness(path)
+                working[witness.key] = witness
+            except Error as error:
+                damaged[path.name] = str(error)
+        return working, damaged
 
 
 def _external(witness: tuple[str, str]) -> Party:

@@ -403,3 +403,13 @@ async def test_only_the_logs_files_are_served(publisher):
             answer = await http.get(path)
             assert (answer.status_code, answer.headers["cache-control"]) == (404, "no-store")
         assert (await http.put("/checkpoint")).status_code == 405
+
+
+def test_a_damaged_built_in_witness_costs_one_vote(tmp_path):
+    publisher = create(tmp_path, built_in=3)
+    (tmp_path / "private/witness-1/witness.state").write_bytes(b"")
+    add(publisher, "v1")
+    assert size_in_force(publisher) == 2
+    (tmp_path / "private/witness-2/witness.state").unlink()
+    with pytest.raises(NotWitnessed, match=r"witness\.state is damaged"):
+        revoke(publisher, "v1")
