@@ -1,0 +1,131 @@
+"""Guesses topics from traces, with all that the relay sees and with duration and size alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+from .prompts import PROMPTS
+
+TOPICS = np.unique([prompt.topic for prompt in PROMPTS], return_inverse=True)[1]
+SUBJECTS = np.unique([prompt.subject for prompt in PROMPTS], return_inverse=True)[1]
+CHANCE = np.bincount(TOPICS).max() / len(TOPICS)
+
+FOLDS, REPEATS = 5, 3
+QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 1)
+
+
+class Estimate(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, scores):
+        """With a 95% interval. The bootstrap draws subjects, since their prompts are alike."""
+        means = np.bincount(SUBJECTS, scores) / np.bincount(SUBJECTS)
+        draws = np.random.default_rng(0).choice(means, (10_000, len(means))).mean(axis=1)
+        return cls(means.mean(), *np.quantile(draws, (0.025, 0.975)))
+
+    def __str__(self):
+        return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * value for value in self))
+
+
+def baseline(traces):
+    """How often each trace's topic is guessed, by the best learner that knows two numbers."""
+    return _best(_on_numbers(np.array([_totals(trace) for trace in traces])))
+
+
+def attack(traces):
+    """The same for the best learner that knows more. Each has a view, lest noise drown a leak."""
+    totals = np.array([_totals(trace) for trace in traces])
+    sizes = np.hstack([totals, [_sizes(trace) for trace in traces], _histograms(traces)])
+    gaps = np.array([_gaps(trace) for trace in traces])
+    steps = np.hstack([totals, [_steps(trace) for trace in traces]])
+    words = TfidfVectorizer(analyzer=_ngrams, min_df=2, sublinear_tf=True)
+    guesses = [_guess(make_pipeline(words, LogisticRegression(C=10, max_iter=1000)), traces)]
+    for view in (sizes, steps, np.hstack([totals, gaps]), np.hstack([sizes, steps, gaps])):
+        guesses += _on_numbers(view)
+    return _best([*guesses, (guesses[0] + np.mean(guesses[1:5], axis=0))])
+
+
+def _on_numbers(features):
+    learners = (
+        make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000)),
+        make_pipeline(StandardScaler(), SVC()),
+        ExtraTreesClassifier(100, min_samples_leaf=3, random_state=0),
+        RandomForestClassifier(60, min_samples_leaf=5, random_state=0),
+    )
+    return [_guess(learner, features) for learner in learners]
+
+
+def _guess(learner, features):
+    """Scores by repeat, trace and topic. No subject is in both training and test."""
+    method = "predict_proba" if hasattr(learner, "predict_proba") else "decision_function"
+    folds = (StratifiedGroupKFold(FOLDS, shuffle=True, random_state=n) for n in range(REPEATS))
+    scores = np.array(
+        [
+            cross_val_predict(learner, features, TOPICS, groups=SUBJECTS, cv=cv, method=method)
+            for cv in folds
+        ]
+    )
+    return scores / scores.std()
+
+
+def _best(guesses):
+    """Choosing by the test results flatters the side with more learners, which is the attack."""
+    guesses = [*guesses, np.mean(guesses, axis=0)]
+    return max(((each.argmax(axis=2) == TOPICS).mean(axis=0) for each in guesses), key=np.mean)
+
+
+def _totals(trace):
+    duration, size = trace.times[-1], sum(trace.writes)
+    return [duration, size, size / duration, np.log(duration), np.log(size)]
+
+
+def _sizes(trace):
+    inner = np.array(trace.chunks[2:-2] or trace.chunks)
+    spread = [inner.mean(), inner.std(), np.abs(np.diff(inner, prepend=inner[0])).mean()]
+    counts = [trace.request, len(trace.chunks), len(trace.writes)]
+    return [*counts, *spread, *np.quantile(inner, QUANTILES), *_first(trace.chunks, 8)]
+
+
+def _histograms(traces):
+    sizes, counts = np.unique(np.concatenate([t.chunks for t in traces]), return_counts=True)
+    common = sizes[np.argsort(-counts)[:24]]
+    return np.array([np.equal.outer(common, trace.chunks).mean(axis=1) for trace in traces])
+
+
+def _steps(trace):
+    """When the size of a write changes, and to what."""
+    writes = np.array(trace.writes)
+    changes = np.flatnonzero(np.abs(np.diff(writes)) > 512) + 1
+    return [
+        *(len(writes), len(changes), writes.max(), writes.argmax(), *_first(writes[::-1], 3)),
+        *_first(changes, 3),
+        *_first(writes[changes], 3),
+        *_first(np.array(trace.times)[changes], 3),
+        *_first(len(writes) - changes[::-1], 3),
+    ]
+
+
+def _gaps(trace):
+    gaps = np.diff(trace.times, prepend=0)
+    ends = [*_first(gaps, 12), *_first(gaps[::-1], 12)]
+    return [gaps.mean(), gaps.std(), *np.quantile(gaps, QUANTILES), *ends]
+
+
+def _ngrams(trace):
+    """Runs of sizes: without cover the lengths of tokens, and with it the frames in each tick."""
+    sizes = trace.chunks if len(set(trace.chunks)) > 2 else trace.writes
+    return [tuple(sizes[i : i + n]) for n in (1, 2, 3, 4) for i in range(len(sizes) - n + 1)]
+
+
+def _first(values, count):
+    return [*values[:count], *[0] * (count - len(values))]
