@@ -66,7 +66,8 @@ class Sandbox:
 
     def _stop_all(self) -> None:
         # The relay goes first, or each gateway would wait for it to let go of its connections.
-        self.stop(*sorted(list(self._running)[::-1], key=lambda name: name != "relay"))
+        self.stop(*self._running.keys() & {"relay"})
+        self.stop(*reversed(self._running))
 
     async def _start(self, name: str) -> object:
         ready, stop = self._loop.create_future(), asyncio.Event()
