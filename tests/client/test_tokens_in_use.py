@@ -1,12 +1,17 @@
 """Tokens from the command line to the gateway, in a whole service."""
 
+import json
+
 import pytest
 from typer.testing import CliRunner
 
 import underseal
-from support.service import CHAT, chat, prompts
+from support.service import CHAT, Standard, chat, message, prompts
+from support.tokens import header, prompt_with, token_for
 from underseal.cli import app
 from underseal_core.errors import ConfigError, QuotaExhausted
+from underseal_core.gateway_config import TokenConfig
+from underseal_core.tokens import headers
 from underseal_publisher import issuer
 from underseal_sandbox import Sandbox
 
@@ -52,3 +57,42 @@ def test_a_quota_that_ends_keeps_what_it_gave(paid, monkeypatch):
 def test_a_service_without_tokens_says_so(shared):
     error = tokens(shared).exception
     assert (type(error), "no token issuer" in str(error)) == (ConfigError, True)
+
+
+def refusal(sandbox, request, node="node-1"):
+    """The status and code of an answer for which the model was asked nothing."""
+    before = len(prompts(sandbox))
+    answer = Standard(sandbox, node).ask(request)
+    assert len(prompts(sandbox)) == before
+    return answer.status, answer.code
+
+
+def test_the_model_gets_nothing_without_a_good_token(paid):
+    token = token_for(paid.plan)
+    raw = headers.token_in(token)
+    forged = headers.authorization(raw[:-1] + bytes([raw[-1] ^ 1]))
+    of_another_issuer = header(challenge=paid.publisher.manifest().tokens.challenge)
+    assert refusal(paid, message(chat())) == (401, "token_required")
+    for bad in (forged, of_another_issuer, f"Bearer {paid.api_key}"):
+        assert refusal(paid, prompt_with(bad)) == (401, "token_invalid")
+
+    before = len(prompts(paid))
+    assert Standard(paid).ask(prompt_with(token)).status == 200
+    assert len(prompts(paid)) == before + 1
+    for node in paid.plan.nodes:
+        assert refusal(paid, prompt_with(token), node) == (401, "token_spent")
+
+
+def test_an_invalid_request_does_not_spend_its_token(paid):
+    token, limits = token_for(paid.plan), TokenConfig()
+    for document, path, wanted in (
+        (chat(), "/v1/files", (404, "unknown_route")),
+        (chat(model="another"), CHAT, (404, "model_not_found")),
+        (chat(temperature="hot"), CHAT, (400, "invalid_field")),
+        (chat("x" * limits.max_request_bytes), CHAT, (413, "too_much_work")),
+    ):
+        assert refusal(paid, message(document, path, fields=[("authorization", token)])) == wanted
+
+    greedy = chat(max_tokens=limits.max_output_tokens + 1)
+    assert Standard(paid).ask(message(greedy, fields=[("authorization", token)])).status == 200
+    assert json.loads(prompts(paid)[-1])["max_tokens"] == limits.max_output_tokens
