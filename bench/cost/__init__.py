@@ -1,0 +1,1 @@
+"""What privacy costs, measured side by side with peers."""

@@ -1,0 +1,136 @@
+"""The processes under test and their peers. Each starts when a row first needs it."""
+
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from string import Template
+from typing import Any, TypeVar
+
+from cost import model
+from cost.load import Server
+from cost.measure import Sample
+from support.data import ROOT
+from underseal_core.protocol import GATEWAY_PATH
+from underseal_publisher.publisher import Publisher
+from underseal_sandbox.plan import Options
+from underseal_sandbox.prepare import prepare
+from underseal_sandbox.processes import Processes
+
+T = TypeVar("T")
+
+BIN = Path(sys.executable).parent
+# One thread for WebCrypto costs ohttp-ts the least CPU.
+PEER = ["env", "UV_THREADPOOL_SIZE=1", "node", str(ROOT / ".cache/node/bench.mjs")]
+
+
+class Rig:
+    def __init__(self, stack: ExitStack, folder: Path, quick: bool) -> None:
+        self.stack = stack
+        self.quick = quick
+        self._folder = folder
+
+    def scaled(self, count: int) -> int:
+        return max(count // 25, 2) if self.quick else count
+
+    def rounds(self, *samples: Callable[[], T], count: int, warm: bool = True) -> list[list[T]]:
+        """The samples take turns, so that all of them meet the same noise."""
+        skipped = int(warm and not self.quick)
+        rounds = [[take() for take in samples] for _ in range(1 if self.quick else skipped + count)]
+        return [list(figures) for figures in zip(*rounds[skipped:], strict=True)]
+
+    def medians(self, *samples: Sample, count: int = 5, warm: bool = True) -> list[float]:
+        return list(map(statistics.median, self.rounds(*samples, count=count, warm=warm)))
+
+    def folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._folder))
+
+    @cached_property
+    def model(self) -> Server:
+        return self.start(lambda at: [sys.executable, "-m", model.__name__, at], model.PATH)
+
+    @cached_property
+    def service(self) -> Processes:
+        """TDX with a GPU, in front of `model`."""
+        return self.stack.enter_context(self.new_service())
+
+    def new_service(self, **options: Any) -> Processes:
+        options = {"backend": self.model.origin, "model": model.NAME, "relay_rate": 0} | options
+        return Processes(prepare(self.folder(), Options(**options)))
+
+    @cached_property
+    def ohttp_ts(self) -> Server:
+        return self.start(lambda at: [*PEER, "gateway", at, self.model.origin], GATEWAY_PATH)
+
+    def nginx(self, path: str) -> Server:
+        """`/proxy` is a plain reverse proxy and `/relay` a relay."""
+
+        def command(listen: str) -> list[str | Path]:
+            folder = self.folder()
+            template = Template(Path(__file__).with_name("nginx.conf").read_text())
+            model_at = self.model.origin.removeprefix("http://")
+            text = template.safe_substitute(listen=listen, model=model_at)
+            (folder / "nginx.conf").write_text(text)
+            return ["/usr/sbin/nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf"]
+
+        return self.start(command, path)
+
+    def relay(self, workers: int = 1) -> Server:
+        """It counts each address's requests, against a limit that it never reaches."""
+
+        def command(listen: str) -> list[str | Path]:
+            config = self.folder() / "relay.toml"
+            config.write_text(
+                f'version = 1\nlisten = "{listen}"\nworkers = {workers}\nrate = 1000000\n'
+                f'[nodes]\na = "{self.model.origin}{GATEWAY_PATH}"\n'
+            )
+            return [BIN / "underseal-relay", "--config", config]
+
+        return self.start(command, "/a")
+
+    def proxy(self) -> Server:
+        command = [BIN / "underseal", "proxy", "--service", service_file(self.service), "--listen"]
+        return self.start(lambda at: [*command, at], model.PATH)
+
+    def start(self, command: Callable[[str], Sequence[str | Path]], path: str) -> Server:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        listen = f"127.0.0.1:{port}"
+        pid = self.stack.enter_context(_listening(command(listen), port, self.folder() / "log"))
+        return Server(pid, f"http://{listen}", path)
+
+
+def service_file(service: Processes) -> Path:
+    return Publisher(service.plan.path("publisher")).service_path
+
+
+def gateway_of(service: Processes) -> Server:
+    return Server(service.running["node-1"].pid, service.plan.url("node-1"), GATEWAY_PATH)
+
+
+@contextmanager
+def _listening(command: Sequence[str | Path], port: int, log: Path) -> Iterator[int]:
+    with log.open("wb") as out, subprocess.Popen(command, stdout=out, stderr=out) as process:
+        try:
+            deadline = time.monotonic() + 60
+            while not _accepts(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    name = " ".join(map(os.fspath, command))
+                    raise RuntimeError(f"{name} did not start: {log.read_text()}")
+                time.sleep(0.02)
+            yield process.pid
+        finally:
+            process.terminate()
+
+
+def _accepts(port: int) -> bool:
+    with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False

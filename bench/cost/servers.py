@@ -1,0 +1,108 @@
+"""The gateway, the relay and the local proxy under load."""
+
+import os
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from cost.load import Server
+from cost.measure import Row, Sample
+from cost.model import MIB, Job
+from cost.rig import Rig, gateway_of
+from underseal_core import hpke, ohttp_media
+from underseal_core.cover import Mode
+
+CONNECTIONS = 32
+SMALL = Job()
+LARGE = {"1 MiB request": Job(up=MIB), "1 MiB answer": Job(down=MIB)}
+
+# Two workers, the load and the model each need a core, and more to spare.
+_CORES_TO_SCALE = 8
+
+
+def sealed(server: Server, job: Job, count: int, connections: int, **how: Any) -> Sample:
+    return lambda: server.serve(server.sealed(job, count, **how), connections).cpu
+
+
+def plain(server: Server, job: Job, count: int, connections: int, *content_type: str) -> Sample:
+    return lambda: server.serve(server.plain(job, count, *content_type), connections).cpu
+
+
+def gateway_streams(rig: Rig) -> Iterator[Row]:
+    gateway, streams = gateway_of(rig.service), rig.scaled(200)
+    sealed(rig.ohttp_ts, Job(events=rig.scaled(100)), streams, streams)()  # For Node's compiler.
+    load = Job(events=rig.scaled(500)), streams, streams
+    covered, bare, peer = rig.medians(
+        sealed(gateway, *load, mode=Mode.STREAM),
+        sealed(gateway, *load),
+        sealed(rig.ohttp_ts, *load),
+        count=3,
+        warm=False,
+    )
+    yield Row("gateway, a reply of 500 events, with cover", covered, "ohttp-ts", peer, 1 / 2)
+    yield Row("gateway, a reply of 500 events, no cover", bare, "ohttp-ts", peer, 1 / 2)
+
+
+def gateway_small(rig: Rig) -> Iterator[Row]:
+    gateway, count = gateway_of(rig.service), rig.scaled(2000)
+    ours, held, nginx, peer = rig.medians(
+        sealed(gateway, SMALL, count, CONNECTIONS),
+        sealed(gateway, SMALL, count // 2, CONNECTIONS, kem=hpke.XWING, mode=Mode.HOLD),
+        plain(rig.nginx("/proxy"), SMALL, 2 * count, CONNECTIONS),
+        sealed(rig.ohttp_ts, SMALL, count, CONNECTIONS),
+    )
+    yield Row("gateway, 1 KiB each way, X25519", ours, "nginx proxy", nginx, 8)
+    yield Row("gateway, 1 KiB each way, X25519", ours, "ohttp-ts", peer, 1 / 4)
+    yield Row("gateway, 1 KiB each way, X-Wing with cover", held, "ohttp-ts, X25519", peer)
+
+
+def gateway_large(rig: Rig) -> Iterator[Row]:
+    for name, job in LARGE.items():
+        load = job, rig.scaled(64), 8
+        ours, peer = rig.medians(
+            sealed(gateway_of(rig.service), *load), sealed(rig.ohttp_ts, *load)
+        )
+        yield Row(f"gateway, {name}", ours, "ohttp-ts", peer, 1 / 2)
+
+
+def relay(rig: Rig) -> Iterator[Row]:
+    relays, count = (rig.relay(), rig.nginx("/relay")), rig.scaled(4000)
+
+    def costs(job: Job, count: int, connections: int, rounds: int = 5) -> list[float]:
+        kind = ohttp_media.CHUNKED_REQUEST if job.events else ohttp_media.REQUEST
+        samples = (plain(server, job, count, connections, kind) for server in relays)
+        return rig.medians(*samples, count=rounds, warm=not job.events)
+
+    ours, nginx = costs(SMALL, count, CONNECTIONS)
+    yield Row("relay, 1 KiB each way", ours, "nginx relay", nginx, 4)
+    events, streams = rig.scaled(200), rig.scaled(200)
+    ours, nginx = costs(Job(events=events), streams, streams, rounds=3)
+    yield Row("relay, a chunk", ours / events, "nginx relay", nginx / events, 2.5)
+    for name, job in LARGE.items():
+        ours, nginx = costs(job, rig.scaled(64), 8)
+        yield Row(f"relay, {name}", ours, "nginx relay", nginx)
+
+    requests = relays[0].plain(SMALL, count, ohttp_media.REQUEST)
+    samples = (partial(s.serve, requests, CONNECTIONS) for s in (rig.relay(workers=2), relays[0]))
+    (two_cpu, two_wall), (one_cpu, one_wall) = (
+        map(statistics.median, zip(*rounds, strict=True))
+        for rounds in rig.rounds(*samples, count=5)
+    )
+    yield Row("relay with two workers, 1 KiB each way", two_cpu, "one worker", one_cpu)
+    target = 1.8 if (os.cpu_count() or 1) >= _CORES_TO_SCALE else None
+    work = "relay with two workers, requests"
+    yield Row(work, 1 / two_wall, "one worker", 1 / one_wall, at_least=target, unit="a second")
+
+
+def proxy(rig: Rig) -> Iterator[Row]:
+    """No peer seals for an app, so a proxy that does nothing gives the scale."""
+    proxies = rig.proxy(), rig.nginx("/proxy")
+    for name, job, count in [
+        ("1 KiB each way", SMALL, 200),
+        *((name, job, 8) for name, job in LARGE.items()),
+        ("a reply of 100 events", Job(events=rig.scaled(100)), 4),
+    ]:
+        samples = (plain(server, job, rig.scaled(count), 4) for server in proxies)
+        ours, nginx = rig.medians(*samples, count=3, warm=not job.events)
+        yield Row(f"`underseal proxy`, {name}", ours, "nginx proxy", nginx)

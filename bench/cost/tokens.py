@@ -1,0 +1,49 @@
+"""A token's life: issued, taken from the wallet, and redeemed."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+
+import httpx
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import padding, rsa
+
+from cost.measure import Row, cpu, own_cpu
+from cost.rig import Rig, gateway_of
+from cost.servers import CONNECTIONS, SMALL, sealed
+from underseal.tokens import TokenSource
+from underseal.tokens.source import BATCH
+from underseal_core.tokens.type2 import KEY_BITS
+from underseal_publisher.publisher import Publisher
+
+
+def tokens(rig: Rig) -> Iterator[Row]:
+    with rig.new_service(tokens=True) as service:
+        plan, issuer = service.plan, service.running["issuer"].pid
+        keys = Publisher(plan.path("publisher")).manifest().tokens
+        assert keys is not None
+        client = partial(httpx.Client, trust_env=False, verify=httpx.create_ssl_context())
+        count = BATCH * rig.scaled(16)
+
+        def life() -> tuple[float, ...]:
+            with closing(TokenSource(plan.url("issuer"), plan.api_key, rig.folder(), client)) as s:
+                before, fetched, taken = cpu(issuer), count + BATCH, []  # So no refill starts.
+                fetching = own_cpu(lambda: s.fill(keys, fetched)) / fetched
+                issuing = (cpu(issuer) - before) / fetched
+                taking = own_cpu(lambda: taken.append(s.take(keys)), count)
+            paid = sealed(gateway_of(service), SMALL, count, CONNECTIONS, tokens=taken)()
+            free = sealed(gateway_of(rig.service), SMALL, count, CONNECTIONS)()
+            return issuing, fetching, taking, paid, free, own_cpu(sign, BATCH)
+
+        key = rsa.generate_private_key(65537, KEY_BITS)
+        sign = partial(key.sign, b"", padding.PKCS1v15(), hashes.SHA384())
+        (rounds,) = rig.rounds(life, count=3)
+    issuing, fetching, taking, paid, free, signing = map(
+        statistics.median, zip(*rounds, strict=True)
+    )
+    yardstick = "an OpenSSL RSA signature"
+    yield Row("issuer, a token", issuing, yardstick, signing)
+    yield Row("client, fetching a token", fetching, yardstick, signing)
+    yield Row("client, taking a token from its wallet", taking, yardstick, signing)
+    yield Row("gateway, 1 KiB each way with a token (SQLite)", paid, "without", free)

@@ -1,0 +1,76 @@
+"""Verifying a node from the client, and a backend from the gateway."""
+
+import time
+from asyncio import Runner
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import dcap_qvl
+import uvloop
+
+import underseal
+from cost import model
+from cost.measure import Row, own_cpu, require
+from cost.rig import Rig, service_file
+from underseal_core.attestation.types import TdxQuote
+from underseal_core.gateway_config import GatewayConfig, HardwareConfig, LogConfig
+from underseal_gateway.attester import Platform
+from underseal_gateway.backends import Backends
+from underseal_gateway.backends.transport import fetch
+from underseal_net.attest_server import tls_context
+from underseal_net.upstream import Pool
+from underseal_net.vendors import Vendors, VendorUrls
+from underseal_sandbox import prepare
+
+
+def node(rig: Rig) -> Iterator[Row]:
+    """All that the client does: the challenge through the relay, and every check."""
+    plan, now, count = rig.service.plan, int(time.time()), rig.scaled(20)
+    factory = prepare.factory_of(plan)
+    quote = factory.staple(prepare.node_vm(plan, factory, "node-1").quote(bytes(64)), now)
+    assert isinstance(quote, TdxQuote)
+    collateral = dcap_qvl.QuoteCollateralV3.from_json(quote.collateral)
+    alone = partial(dcap_qvl.verify_with_root_ca, quote.raw, collateral, factory.roots.intel, now)
+    with underseal.Client(service_file(rig.service)) as client:
+        ours, peer = rig.medians(
+            partial(own_cpu, client.verify, count), partial(own_cpu, alone, count)
+        )
+    yield Row("verifying a node (TDX, GPU, log)", ours, "`dcap_qvl` on one quote", peer, 10)
+
+
+def backend(rig: Rig) -> Iterator[Row]:
+    with (
+        rig.new_service(remote_backend=True) as service,
+        Runner(loop_factory=uvloop.new_event_loop) as runner,
+    ):
+        plan, tls, count = service.plan, tls_context(), rig.scaled(200)
+        factory, vendors = prepare.factory_of(plan), Vendors(VendorUrls.under(plan.url("vendors")))
+        config = GatewayConfig(
+            version=1,
+            listen="127.0.0.1:0",
+            hardware=HardwareConfig("configfs-tsm"),
+            log=LogConfig(plan.url("log"), ""),
+            models=(prepare.model_config(plan),),
+            policy=factory.policy,
+        )
+        platform = Platform(prepare.node_vm(plan, factory, "node-1"), vendors, factory.roots)
+
+        async def afresh() -> None:
+            with closing(Pool(f"https://{plan.listen('backend-attest')}", tls=tls)) as pool:
+                require((await fetch(pool, "/cpu")).status == 200, "the backend gave no quote")
+
+        def cost(check: Callable[[], Coroutine[Any, Any, object]]) -> float:
+            async def repeat() -> None:
+                for _ in range(count):
+                    await check()
+
+            return own_cpu(lambda: runner.run(repeat())) / count
+
+        with closing(Backends(config, platform, None, lambda: None)) as backends:
+            runner.run(backends.start())
+            fast = partial(backends.verified, model.NAME)
+            ours, peer = rig.medians(partial(cost, fast), partial(cost, afresh))
+        runner.run(vendors.aclose())
+    yield Row("fast verification of a backend", ours, "over a new TLS connection", peer, 1 / 5)
