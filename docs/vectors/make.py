@@ -1,0 +1,309 @@
+"""Writes the test vectors beside this file. docs/protocol.md says how to read them."""
+
+import json
+import shutil
+import time
+import tomllib
+from hashlib import sha256
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from underseal_core import bhttp, challenge, cover, hpke, keyconfig, ohttp, padding
+from underseal_core.cover.coding import ABORT, DATA, END, HEAD, RECORD, encode_head
+from underseal_core.evidence import LogEvidence, NonceProof, Statement, digest, statement_binding
+from underseal_core.protocol import AUTHORITY, MAX_EVIDENCE, MAX_SEALED_REQUEST
+from underseal_core.schema import from_json, to_json
+from underseal_core.tlog import merkle, note, proof, tiles
+from underseal_publisher.publisher import Publisher
+from underseal_sandbox import Sandbox
+
+JSON, EVENTS = "application/json", "text/event-stream"
+NONCES = [sha256(b"nonce %d" % number).digest() for number in range(7)]
+
+
+def challenge_vector():
+    sealed, _ = challenge.seal(NONCES[0], MAX_EVIDENCE)
+    opened = ohttp.ServerRequest({challenge.KEY_ID: challenge.KEY}, chunked=False, limit=1024)
+    return {
+        "private_key": sha256(b"underseal challenge key v1").hexdigest(),
+        "key_config": challenge.KEY.config.encode().hex(),
+        "nonce": NONCES[0].hex(),
+        "request": (opened.feed(sealed) + opened.finish()).hex(),
+        "sealed_request": sealed.hex(),
+    }
+
+
+def binding_vector():
+    key = keyconfig.GatewayKey.from_private_bytes(1, hpke.X25519, bytes(range(32)))
+    keys = keyconfig.encode_list([key.config])
+    statement = to_json(Statement(1, keys, 1800000000, (), ("model",), {}, None))
+    trees = []
+    for size in (1, 2, 3, 7):
+        root, paths = merkle.inclusion_proofs([merkle.leaf_hash(n) for n in NONCES[:size]])
+        trees.append(
+            {
+                "nonces": [nonce.hex() for nonce in NONCES[:size]],
+                "root": root.hex(),
+                "proofs": [NonceProof(index, size, path) for index, path in enumerate(paths)],
+            }
+        )
+    # The second means the same as the first, but bytes are hashed as they come.
+    statements = [
+        {"statement": data.hex(), "binding": statement_binding(data).hex()}
+        for data in (statement, statement + b"\n")
+    ]
+    return {"statements": statements, "trees": trees}
+
+
+def size_vector():
+    classes = [padding.FLOOR]
+    while (following := padding.size_class(classes[-1] + 1)) < MAX_SEALED_REQUEST:
+        classes.append(following)
+    sizes = (0, 2047, 2048, 2049, 2288, 2289, 16384, 1_000_000)
+    return {
+        "classes": classes,
+        "examples": [{"size": size, "class": padding.size_class(size)} for size in sizes],
+    }
+
+
+def shaped(mode, content_type, pieces):
+    """What a gateway sends for a model that writes one piece in each tick."""
+    shaper, response = cover.Shaper(mode), b""
+    shaper.head(200, content_type)
+    for piece in pieces[:-1]:
+        shaper.data(piece)
+        response += shaper.tick()
+    shaper.data(pieces[-1])
+    shaper.end()
+    while not shaper.finished:
+        response += shaper.tick()
+    return response
+
+
+def cover_vector():
+    def record(kind, payload=b""):
+        return RECORD.pack(kind, len(payload)) + payload
+
+    def response(*pieces):
+        start = bhttp.encode_head(bhttp.ResponseHead(200, [("content-encoding", cover.CODING)]))
+        return start + b"".join(map(bhttp.encode_content, pieces)) + bhttp.encode_end()
+
+    def case(name, message, status=None, content_type=None, data=b""):
+        answer = status and {"status": status, "content_type": content_type, "data": data.hex()}
+        return {"name": name, "response": message.hex(), "answer": answer}
+
+    events = [b'data: {"n":1}\n\n', b'data: {"n":2}\n\n', b"data: [DONE]\n\n"]
+    stream = shaped(cover.Mode.STREAM, EVENTS, events)
+    head, data, end = encode_head(200, JSON), record(DATA, b"["), record(END, b"]")
+    filled = bytes(3).join([b"", head, data, end, b""])
+    refused = response(encode_head(502, JSON), record(END, b"{}"))
+    return [
+        case("a gateway's stream", stream, 200, EVENTS, b"".join(events)),
+        case("filler around each record", response(filled), 200, JSON, b"[]"),
+        case("records across pieces", response(*(b"%c" % b for b in filled)), 200, JSON, b"[]"),
+        case("an error's real status", refused, 502, JSON, b"{}"),
+        case("no END", response(head, data, bytes(8))),
+        case("a cut record", response(head, end[:-1])),
+        case("ABORT", response(head, data, record(ABORT, b"]"))),
+        case("ABORT alone", response(record(ABORT))),
+        case("no HEAD", response(data, end)),
+        case("a second HEAD", response(head, head, end)),
+        case("a HEAD with no status", response(record(HEAD, b"\1"), end)),
+        case("a record after END", response(head, end, data)),
+        case("an unknown type", response(head, record(5), end)),
+    ]
+
+
+def exchange_vector():
+    seed = bytes(range(32))
+    key = keyconfig.GatewayKey.from_private_bytes(1, hpke.XWING, seed)
+    prompt = b'{"messages":[{"content":"Hello","role":"user"}],"model":"model","stream":false}'
+    fields = [("content-type", JSON), cover.request_field(cover.Mode.HOLD)]
+    head = bhttp.RequestHead("POST", "https", AUTHORITY, "/v1/chat/completions", fields)
+    request = bhttp.encode(head, prompt)
+    sealed = ohttp.ClientRequest(key.config, chunked=True).seal(padding.pad(request), final=True)
+
+    opened = ohttp.ServerRequest({1: key}, chunked=True, limit=MAX_SEALED_REQUEST)
+    opened.feed(sealed)
+    opened.finish()
+    context = hpke.suite(hpke.XWING, *key.config.suites[0]).hpke.create_recipient_context(
+        opened.enc, key.private_key, b"message/bhttp chunked request\0" + sealed[:7]
+    )
+    data = b'{"choices":[{"message":{"role":"assistant","content":"Hello to you"}}]}'
+    response, sealer = shaped(cover.Mode.HOLD, JSON, [data]), opened.response()
+    sealed_response = sealer.seal_frames(response, cover.FRAME) + sealer.seal(b"", final=True)
+    return {
+        "private_key": seed.hex(),
+        "key_config": key.config.encode().hex(),
+        "request": request.hex(),
+        "padded_size": padding.size_class(len(request)),
+        "sealed_request": sealed.hex(),
+        "secret": context.export(b"message/bhttp chunked response", 16).hex(),
+        "response": response.hex(),
+        "chunk_size": cover.FRAME,
+        "sealed_response": sealed_response.hex(),
+        "answer": {"status": 200, "content_type": JSON, "data": data.hex()},
+    }
+
+
+def put(path, value):
+    return {"path": path.split(), "set": value}
+
+
+def flip(path, offset):
+    return {"path": path.split(), "flip": offset}
+
+
+def case(name, check, *edits):
+    return {"name": name, "check": check, "edits": edits}
+
+
+def with_release(**changes):
+    return lambda manifest: replace(manifest, releases=(replace(manifest.releases[0], **changes),))
+
+
+def branch(sandbox, *changes):
+    """The heads of a copy of the sandbox's log, after each of the changes."""
+    folder = sandbox.plan.path("branch")
+    shutil.copytree(sandbox.plan.path("publisher"), folder)
+    publisher, heads = Publisher(folder), []
+    for change in changes:
+        publisher.update(change)
+        heads.append(head_of(publisher.log_directory))
+    shutil.rmtree(folder)
+    return heads
+
+
+def head_of(folder, index=-1):
+    """For a log of one tile."""
+    checkpoint = note.parse((folder / "checkpoint").read_bytes())
+    size = int(checkpoint.text.split(b"\n")[1])
+    (tile,) = tiles.edge(size)
+    hashes = (folder / tile.path).read_bytes()
+    entry = tiles.entries((folder / tiles.last_bundle(size).path).read_bytes())[index]
+    path = merkle.inclusion_proofs(tiles.hashes(hashes))[1][index]
+    included = proof.Proof(index % size, path, checkpoint)
+    return LogEvidence(entry, included.encode(), {tile.path: hashes})
+
+
+def tdx_cases(sandbox, evidence, now):
+    def signed_by(*lines):
+        parsed = proof.parse(evidence.log.proof)
+        kept = tuple(parsed.note.signatures[line] for line in lines)
+        fewer = parsed._replace(note=parsed.note._replace(signatures=kept))
+        return put("evidence log proof", fewer.encode())
+
+    revoked, longer = branch(
+        sandbox,
+        lambda manifest: replace(manifest, releases=()),
+        lambda manifest: replace(manifest, nodes=()),
+    )
+    (no_nodes,) = branch(sandbox, lambda manifest: replace(manifest, nodes=()))
+    (renamed,) = branch(sandbox, with_release(name="renamed"))
+    (expired,) = branch(sandbox, with_release(expires=now))
+    (no_models,) = branch(sandbox, with_release(models=()))
+    image = sandbox.publisher.manifest().releases[0].images[0]
+    (dev,) = branch(sandbox, with_release(images=(image, replace(image, vm_type="dev"))))
+    earlier = head_of(sandbox.publisher.log_directory, 0)
+    expires = from_json(evidence.statement, Statement, "the statement").expires
+    log, seen, tile = "evidence log", "seen", next(iter(evidence.log.tiles))
+    return [
+        case("a changed quote", "hardware", flip("evidence quote raw", 568)),
+        case("the vendors' real roots", "hardware", put("service simulated", None)),
+        case("simulated, far away", "hardware", put("service relay", "https://relay.example")),
+        case("a stricter policy", "hardware", put("service hardware tdx_statuses", [])),
+        case("an unknown version", "hardware", put("evidence version", 2)),
+        case("an unknown key", "hardware", put("evidence more", 1)),
+        case("another client's nonce", "freshness", put("nonce", NONCES[0].hex())),
+        case("another index", "freshness", put("evidence nonce index", 0)),
+        case("the keys' last second", None, put("now", expires - 1)),
+        case("expired keys", "freshness", put("now", expires)),
+        case("a changed statement", "key", flip("evidence statement", 40)),
+        case("another app id", "release", put("evidence app_id", bytes(20))),
+        case("a revocation seen elsewhere", "release", put(seen, [revoked])),
+        case("an expired release", "release", put(log, expired)),
+        case("a dev image that matches too", "release", put(log, dev)),
+        case("another node's name", "node", put("node", "node-2")),
+        case("an empty roster", "node", put(log, no_nodes)),
+        case("a changed manifest", "log", flip("evidence log manifest", 40)),
+        case("an entry that is not the last", "log", put(log, earlier)),
+        case("no signature by the log", "log", signed_by(1, 2, 3)),
+        case("two witnesses of three", None, signed_by(0, 1, 3)),
+        case("one witness of three", "log", signed_by(0, 2)),
+        case("one witness twice", "log", signed_by(0, 2, 2)),
+        case("stale cosignatures", "log", put("service log max_age", 30)),
+        case("a changed tile", "log", flip(f"evidence log tiles {tile}", 0)),
+        case("no tiles", "log", put("evidence log tiles", {})),
+        case("a later head seen elsewhere", None, put(seen, [renamed])),
+        case("a fork of equal size", "consistency", put(seen, [no_nodes]), put(log, renamed)),
+        case("a longer fork", "consistency", put(seen, [longer]), put(log, renamed)),
+        case("no GPU evidence", "gpu", put("evidence gpu", None)),
+        case("a changed boot quote", "gpu", flip("evidence gpu boot_quote raw", 600)),
+        case("a token without its key", "gpu", put("evidence gpu token chains", {})),
+        case("a model that is not listed", "model", put(log, no_models)),
+    ]
+
+
+def snp_cases(sandbox, evidence, now):
+    (model,) = sandbox.publisher.manifest().releases[0].models
+    backend = replace(model.backend, compose_sha256=digest(b"another"))
+    (swapped,) = branch(sandbox, with_release(models=(replace(model, backend=backend),)))
+    image = sandbox.publisher.manifest().releases[0].images[0]
+    (other,) = branch(sandbox, with_release(images=(replace(image, cmdline_extra="quiet"),)))
+    stapled = f"evidence backends {model.name}"
+    return [
+        case("a changed report", "hardware", flip("evidence quote raw", 80)),
+        case("no revocation list", "hardware", put("evidence quote crl", None)),
+        case("no floor", "hardware", put("service hardware snp_floor", {})),
+        case("another command line", "release", put("evidence log", other)),
+        case("no backend evidence", "backend", put("evidence backends", {})),
+        case("a changed boot quote", "backend", flip(f"{stapled} boot_quote raw", 80)),
+        case("a backend with other software", "backend", put("evidence log", swapped)),
+        case("no token for the backend", "gpu", put(f"{stapled} token", None)),
+    ]
+
+
+def evidence_vector(cases, **options):
+    with Sandbox(**options) as sandbox:
+        root, paths = merkle.inclusion_proofs([merkle.leaf_hash(n) for n in NONCES[:3]])
+        evidence = sandbox.call(sandbox.parties["node-1"].attest(root))(NonceProof(1, 3, paths[1]))
+        statement = from_json(evidence.statement, Statement, "the statement")
+        key = keyconfig.decode_list(statement.keys)[-1]
+        manifest, now = sandbox.publisher.manifest(), int(time.time()) + 60
+        return {
+            "input": {
+                "service": tomllib.loads(sandbox.service.read_text()),
+                "node": "node-1",
+                "nonce": NONCES[1].hex(),
+                "now": now,
+                "seen": [],
+                "evidence": evidence,
+            },
+            "expected": {
+                "hardware_id": manifest.nodes[0].hardware_id,
+                "release": manifest.releases[0].name,
+                "models": statement.models,
+                "key_id": key.key_id,
+                "expires": statement.expires,
+            },
+            "cases": cases(sandbox, evidence, now),
+        }
+
+
+def vectors():
+    return {
+        "challenge": challenge_vector(),
+        "binding": binding_vector(),
+        "size-classes": size_vector(),
+        "cover": cover_vector(),
+        "exchange": exchange_vector(),
+        "evidence-tdx": evidence_vector(tdx_cases),
+        "evidence-snp": evidence_vector(snp_cases, platform="snp", remote_backend=True),
+    }
+
+
+if __name__ == "__main__":
+    for name, vector in vectors().items():
+        text = json.dumps(json.loads(to_json(vector)), indent=1)
+        Path(__file__).with_name(f"{name}.json").write_text(text + "\n")

@@ -1,0 +1,362 @@
+"""docs/protocol.md and its vectors say what the code does."""
+
+import ast
+import json
+import re
+import runpy
+from typing import get_args
+
+import msgspec
+import pytest
+from msgspec import inspect
+
+from support import sealing
+from support.data import ROOT
+from support.vectors import edited, vector
+from underseal import draw, nodes, session
+from underseal.history import History
+from underseal_core import (
+    bhttp,
+    challenge,
+    cover,
+    hpke,
+    keyconfig,
+    ohttp,
+    ohttp_framing,
+    ohttp_media,
+    padding,
+    protocol,
+    schema,
+    verifier,
+)
+from underseal_core.attestation import measure, snp, snp_report, types
+from underseal_core.errors import Check, FormatError, VerificationError
+from underseal_core.evidence import Evidence, LogEvidence, NonceProof, Statement, statement_binding
+from underseal_core.manifest import HardwareId, Manifest
+from underseal_core.service import Service
+from underseal_core.tlog import head, merkle, trust
+from underseal_gateway import keys
+
+DOCS = ROOT / "docs"
+PAGE = (DOCS / "protocol.md").read_text()
+unhex = bytes.fromhex
+
+
+def rows(after):
+    """The cells of the first table that follows some text, without its head."""
+    table = re.search(r"(?m)(^\|.*\n)+", PAGE[PAGE.index(after) :])[0]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+
+
+# The records.
+
+_ALIASES = {
+    "Time": schema.Time,
+    "Sha256": schema.Sha256,
+    "Sha384": schema.Sha384,
+    "Label": schema.Label,
+    "NodeName": schema.NodeName,
+    "HardwareId": HardwareId,
+    "Quote": types.Quote,
+    "Image": types.Image,
+}
+NAMED = {name: inspect.type_info(alias) for name, alias in _ALIASES.items()}
+
+
+def bounds(low, high):
+    return "" if low is high is None else f"({low or 0}..{'' if high is None else high})"
+
+
+def spelled_out(kind, records):
+    """A type in the page's notation. The records that it names are added to `records`."""
+    match kind:
+        case inspect.StructType():
+            records[kind.cls.__name__] = kind
+            return kind.cls.__name__
+        case inspect.UnionType():
+            return " or ".join(notation(member, records) for member in kind.types)
+        case inspect.LiteralType():
+            return " or ".join(map(json.dumps, sorted(kind.values)))
+        case inspect.VarTupleType():
+            return f"[{notation(kind.item_type, records)}]" + bounds(
+                kind.min_length, kind.max_length
+            )
+        case inspect.DictType(min_length=None, max_length=None):
+            return f"{{{notation(kind.key_type, records)}: {notation(kind.value_type, records)}}}"
+        case inspect.BytesType():
+            return "bytes" + bounds(kind.min_length, kind.max_length)
+        case inspect.IntType(gt=None):
+            return "int" + bounds(kind.ge, kind.le if kind.lt is None else kind.lt - 1)
+        case inspect.StrType(pattern=None):
+            return "string" + bounds(kind.min_length, kind.max_length)
+        case inspect.StrType(min_length=None, max_length=None):
+            pattern = re.fullmatch(r"\\A(?:\(\?:)?(.*?)\)?\\Z", kind.pattern)[1]
+            return f"string({pattern.replace('|', ' or ')})"
+    return {inspect.BoolType: "bool", inspect.NoneType: "null"}[type(kind)]
+
+
+def notation(kind, records):
+    text = spelled_out(kind, records)
+    return next((name for name, named in NAMED.items() if kind == named), text)
+
+
+def field_table(record, records):
+    table = [(record.tag_field, json.dumps(record.tag))] if record.tag_field else []
+    for field in record.fields:
+        text = notation(field.type, records)
+        if not field.required:
+            default = (
+                field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+            )
+            # A record whose fields all have their defaults is an empty object.
+            empty = isinstance(default, msgspec.Struct) and default == type(default)()
+            text += f" = {json.dumps({} if empty else default)}"
+        table.append((field.encode_name, text))
+    return [[f"`{name}`", f"`{text}`"] for name, text in table]
+
+
+def test_every_record_has_its_table():
+    records, tables = {}, {}
+    for root in (Evidence, Statement, Manifest, Service):
+        notation(inspect.type_info(root), records)
+    while unvisited := records.keys() - tables.keys():
+        record = records[name := unvisited.pop()]
+        assert record.forbid_unknown_fields
+        tables[name] = field_table(record, records)
+    headings = re.findall(r"(?m)^#### `(\w+)`$", PAGE)
+    assert {name: [row[:2] for row in rows(f"#### `{name}`")] for name in headings} == tables
+
+
+def test_the_named_types():
+    assert dict(rows("| name | is |")) == {
+        f"`{name}`": f"`{spelled_out(kind, {})}`" for name, kind in NAMED.items()
+    }
+
+
+# Names and numbers.
+
+
+def test_the_checks_are_numbered_as_in_the_code():
+    numbered = [(str(number), name) for number, name in enumerate(get_args(Check), 1)]
+    assert re.findall(r"(?m)^### (\d+)\. `(\w+)`$", PAGE) == numbered
+    assert set(re.findall(r"(\d+) ([a-z]+)", verifier.__doc__)) == set(numbered)
+
+
+PHRASES = [
+    f"| key identifier | `{challenge.KEY_ID}` |",
+    f"| public key | `{challenge.KEY.config.public_key.hex()}` |",
+    f"X25519 (`{challenge.KEY.config.kem_id:#06x}`), HKDF",
+    f"HKDF-SHA256 (`{keyconfig.SUITES[0][0]:#06x}`), AES-128-GCM (`{keyconfig.SUITES[0][1]:#06x}`)",
+    f"P-256 (`{hpke.P256:#06x}`) and X-Wing (`{hpke.XWING:#06x}`)",
+    f"*nonce*: {challenge.NONCE_SIZE} bytes",
+    f"`POST https://{protocol.AUTHORITY}/challenge`",
+    f"`GET {protocol.LOG_PREFIX}`",
+    f"inner field `{protocol.ERROR_FIELD}`",
+    f"the refusal `{protocol.STALE_KEY}`",
+    f"| `{cover.CODING}` | `{cover.Mode.STREAM}` for",
+    f"otherwise `{cover.Mode.HOLD}`",
+    f"`Content-Type: {ohttp_media.REQUEST}` | `Content-Type: {ohttp_media.RESPONSE}`",
+    f"`Content-Type: {ohttp_media.CHUNKED_REQUEST}`, `Incremental: ?1`",
+    f"?1` | `Content-Type: {ohttp_media.CHUNKED_RESPONSE}`",
+    f"`{ohttp_media.KEY_PROBLEM}`",
+    f"at most {ohttp_framing.MAX_CHUNK:,} bytes of plaintext",
+    f"a sealed request is at most {protocol.MAX_SEALED_REQUEST >> 20} MiB",
+    f"Read at most {protocol.MAX_EVIDENCE >> 20} MiB",
+    f"The first class is {padding.FLOOR:,} bytes",
+    f"t ≤ now + {trust.CLOCK_SKEW}`",
+    f"- {verifier.MAX_EVIDENCE_AGE:,} seconds after the check",
+    f"Stop using it {nodes.MARGIN} seconds before",
+    f"every {keys.ROTATE_AFTER // 60} minutes and drops each set after {keys.LIFETIME // 60}.",
+    f"failed in the last {draw.BACK_OFF:g} seconds",
+    f"does not count for {draw.BACK_OFF:g} seconds",
+    f"it gets {session.RESTART_WAIT:g} seconds",
+    f"any of the first {measure.MAX_VCPUS}.",
+    f"report, of {snp_report.SIZE:,} bytes",
+    f"`{snp.CHIP_ID_OID}` in `vcek`",
+]
+
+
+def test_the_constants():
+    text = " ".join(PAGE.split())
+    assert [phrase for phrase in PHRASES if phrase not in text] == []
+
+
+def refusals_in_the_source():
+    """Each status and code that the gateway, or the code under it, can refuse with."""
+    found = set()
+    for path in [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("core/**/*.py")]:
+        source = path.read_text().replace("STALE_KEY", repr(protocol.STALE_KEY))
+        found |= set(re.findall(r"""\bRefusal\(\s*(\d+),\s*["'](\w+)""", source))
+        if path.parent.name != "minimal":
+            continue
+        # A rule raises `Unfit` with a code, which becomes a refusal with status 400.
+        for node in ast.walk(ast.parse(source)):
+            match node:
+                case ast.Call(func=ast.Name("Unfit"), args=[_, ast.Constant(code)]) | ast.keyword(
+                    "code", ast.Constant(code)
+                ):
+                    found.add(("400", code))
+    return found
+
+
+def test_the_refusals():
+    assert {
+        (status, code)
+        for statuses, codes, _ in rows("### Refusals") + rows("### Clear errors")
+        for status in statuses.split(", ")
+        for code in re.findall(r"\w+", codes)
+    } == refusals_in_the_source()
+
+
+def test_the_links_lead_somewhere():
+    prose = re.sub("`[^`]*`", "", PAGE)
+    for file, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = DOCS / (file or "protocol.md")
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], file
+
+
+# The vectors.
+
+
+def test_the_page_lists_the_vectors():
+    listed = {file.strip("`") for file, _ in rows("## Test vectors")}
+    assert listed == {path.name for path in DOCS.glob("vectors/*.json")}
+
+
+def opened(key, sealed, *, chunked):
+    request = sealing.server_request(key, chunked=chunked)
+    return sealing.drain(request, [sealed]), request
+
+
+def test_the_challenge():
+    given = {name: unhex(value) for name, value in vector("challenge").items()}
+    key = keyconfig.GatewayKey.from_private_bytes(0, hpke.X25519, given["private_key"])
+    assert key.config.encode() == challenge.KEY.config.encode() == given["key_config"]
+    ours, _ = challenge.seal(given["nonce"], protocol.MAX_EVIDENCE)
+    for sealed in (given["sealed_request"], ours):
+        assert opened(challenge.KEY, sealed, chunked=False)[0] == given["request"]
+
+
+def test_the_statement_binding():
+    for given in vector("binding")["statements"]:
+        assert statement_binding(unhex(given["statement"])).hex() == given["binding"]
+
+
+def test_the_nonce_trees():
+    for tree in vector("binding")["trees"]:
+        leaves = [merkle.leaf_hash(unhex(nonce)) for nonce in tree["nonces"]]
+        root, paths = merkle.inclusion_proofs(leaves)
+        assert root.hex() == tree["root"]
+        proofs = msgspec.convert(tree["proofs"], list[NonceProof])
+        assert proofs == [NonceProof(index, len(leaves), path) for index, path in enumerate(paths)]
+
+
+def test_the_size_classes():
+    given, expected = vector("size-classes"), padding.FLOOR
+    assert "`c + 16 \N{MULTIPLICATION SIGN} floor(12 \N{MULTIPLICATION SIGN} c / 1600)`" in PAGE
+    for size in given["classes"]:
+        assert size == expected == padding.size_class(size)
+        expected += 16 * (12 * size // 1600)
+        assert padding.size_class(size + 1) == expected
+    assert expected >= protocol.MAX_SEALED_REQUEST
+    for example in given["examples"]:
+        assert padding.size_class(example["size"]) == example["class"]
+
+
+def uncovered(response):
+    decoder, unshaper = bhttp.ResponseDecoder(), cover.Unshaper()
+    data = sealing.drain(unshaper, [sealing.drain(decoder, [response])])
+    assert dict(decoder.head.fields) == {"content-encoding": cover.CODING}
+    status, content_type = unshaper.head
+    return {"status": status, "content_type": content_type, "data": data.hex()}
+
+
+@pytest.mark.parametrize("given", vector("cover"), ids=lambda given: given["name"])
+def test_a_covered_answer(given):
+    if given["answer"]:
+        assert uncovered(unhex(given["response"])) == given["answer"]
+    else:
+        with pytest.raises(FormatError):
+            uncovered(unhex(given["response"]))
+
+
+def test_the_exchange(monkeypatch):
+    given = vector("exchange")
+    key = keyconfig.GatewayKey.from_private_bytes(1, hpke.XWING, unhex(given["private_key"]))
+    assert key.config.encode().hex() == given["key_config"]
+    padded, request = opened(key, unhex(given["sealed_request"]), chunked=True)
+    assert padded == padding.pad(unhex(given["request"]))
+    assert len(padded) == given["padded_size"]
+
+    # Its nonce is all that is random in a response.
+    sealed, response = unhex(given["sealed_response"]), unhex(given["response"])
+    monkeypatch.setattr(ohttp.secrets, "token_bytes", lambda size: sealed[:size])
+    sealer = request.response()
+    assert (
+        sealer.seal_frames(response, given["chunk_size"]) + sealer.seal(b"", final=True) == sealed
+    )
+    assert uncovered(response) == given["answer"]
+
+
+def verify(given, passed=lambda *_: None):
+    service, now = msgspec.convert(given["service"], Service), given["now"]
+    history = History(service.log)
+    for seen in msgspec.convert(given["seen"], list[LogEvidence]):
+        history.observe(head.verify(seen, service.log, now), {})
+    evidence, nonce = json.dumps(given["evidence"]).encode(), unhex(given["nonce"])
+    appraisal = verifier.appraise(evidence, nonce, service, now, passed, False)
+    newest = history.observe(appraisal.head, {})
+    passed("consistency", "")
+    return verifier.admit(given["node"], appraisal, newest, service, now, passed)
+
+
+def failed_check(given):
+    try:
+        verify(given)
+    except VerificationError as error:
+        return error.check
+    return None
+
+
+EVIDENCE = ["evidence-tdx", "evidence-snp"]
+CASES = [(name, case) for name in EVIDENCE for case in vector(name)["cases"]]
+
+
+@pytest.mark.parametrize("name", EVIDENCE)
+def test_whole_evidence(name):
+    order = []
+    node = verify(vector(name)["input"], lambda check, _: order.append(check))
+    assert vector(name)["expected"] == {
+        "hardware_id": node.hardware_id,
+        "release": node.release.name,
+        "models": list(node.models),
+        "key_id": node.seal("GET", "/", (), b"")[0][0],
+        "expires": node.expires,
+    }
+    numbers = ", ".join(str(get_args(Check).index(check) + 1) for check in order)
+    assert f"in the order **{numbers}**" in PAGE
+
+
+@pytest.mark.parametrize(("name", "case"), CASES, ids=[f"{n}: {c['name']}" for n, c in CASES])
+def test_edited_evidence(name, case):
+    assert failed_check(edited(vector(name)["input"], case["edits"])) == case["check"]
+
+
+def test_each_check_has_a_case():
+    assert {case["check"] for _, case in CASES} == {*get_args(Check), None}
+
+
+def test_the_script_still_makes_the_vectors():
+    made = runpy.run_path(str(DOCS / "vectors" / "make.py"))["vectors"]()
+    made = json.loads(schema.to_json(made))
+    assert made.keys() == {path.stem for path in DOCS.glob("vectors/*.json")}
+    for name in ("binding", "size-classes"):  # The others hold random keys or the shaper's pacing.
+        assert made[name] == vector(name)
+    for name in EVIDENCE:
+        assert failed_check(made[name]["input"]) is None
+        assert [c["name"] for c in made[name]["cases"]] == [
+            c["name"] for c in vector(name)["cases"]
+        ]
