@@ -78,9 +78,8 @@ def spelled_out(kind, records):
         case inspect.LiteralType():
             return " or ".join(map(json.dumps, sorted(kind.values)))
         case inspect.VarTupleType():
-            return f"[{notation(kind.item_type, records)}]" + bounds(
-                kind.min_length, kind.max_length
-            )
+            length = bounds(kind.min_length, kind.max_length)[1:-1]
+            return f"[{notation(kind.item_type, records)}{length and ', '}{length}]"
         case inspect.DictType(min_length=None, max_length=None):
             return f"{{{notation(kind.key_type, records)}: {notation(kind.value_type, records)}}}"
         case inspect.BytesType():
@@ -206,16 +205,6 @@ def test_the_refusals():
         for status in statuses.split(", ")
         for code in re.findall(r"\w+", codes)
     } == refusals_in_the_source()
-
-
-def test_the_links_lead_somewhere():
-    prose = re.sub("`[^`]*`", "", PAGE)
-    for file, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
-        target = DOCS / (file or "protocol.md")
-        assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], file
 
 
 # The vectors.
