@@ -5,14 +5,15 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
-from support.tokens import CHALLENGE, key, live, sign, token_source
+from support.tokens import CHALLENGE, EPOCH, key, live, sign, token_source
 from underseal.tokens import source as source_module
 from underseal.tokens.source import BATCH, LOW, URGENT
 from underseal_core.errors import ConfigError, QuotaExhausted, StateError, TokenError
@@ -69,7 +70,7 @@ def issuer():
 def new_source(issuer, tmp_path):
     with ExitStack() as stack:
         yield lambda api_key="secret": stack.enter_context(
-            closing(token_source(issuer.url, api_key, tmp_path))
+            closing(token_source(issuer.url, api_key, tmp_path / "tokens"))
         )
 
 
@@ -108,7 +109,7 @@ def test_a_filled_wallet_needs_no_request_and_no_api_key(issuer, new_source, tmp
     assert len(issuer.seen) == 1
     with pytest.raises(TokenError, match="UNDERSEAL_API_KEY"):
         source.take(live(0))
-    for path in (tmp_path / "wallets", *(tmp_path / "wallets").iterdir()):
+    for path in (tmp_path / "tokens", *(tmp_path / "tokens").iterdir()):
         assert path.stat().st_mode & 0o077 == 0
         assert path.is_dir() or b"secret" not in path.read_bytes()
 
@@ -172,6 +173,37 @@ def test_a_lost_answer_is_asked_for_again_as_it_was(issuer, new_source):
     assert not set(lost) & set(following)
 
 
+def test_an_unanswered_batch_is_shown_to_no_other_account(issuer, new_source):
+    issuer.answer = lambda _: (500, b"")
+    for api_key in ("one", None, "one", "two"):
+        with pytest.raises(TokenError):
+            new_source(api_key).take(live(0))
+    first, repeated, other = (requests for *_, requests in issuer.seen)
+    assert first == repeated
+    assert not set(first) & set(other)
+
+
+def test_tokens_outlive_a_change_of_the_issuers_address(new_source, tmp_path):
+    new_source().fill(live(0), 1)
+    with closing(token_source("https://moved.invalid", None, tmp_path / "tokens")) as source:
+        assert signer_of(source.take(live(0)), live(0)) == 0
+
+
+@pytest.mark.parametrize("start", [b"", b"HTTP/1.1 200 OK\r\nX: ", b"HTTP/1.1 200 OK\r\n\r\n"])
+def test_an_answer_that_never_ends_is_given_up(issuer, new_source, monkeypatch, start):
+    def drip(handler):
+        with suppress(OSError):
+            handler.wfile.write(start)
+            while True:
+                handler.wfile.write(b"x" if start else b"HTTP/1.1 102 Processing\r\n\r\n")
+                time.sleep(0.02)
+
+    monkeypatch.setattr("underseal.tokens.issuer._TIMEOUT", 0.2)
+    monkeypatch.setattr(Handler, "do_POST", drip)
+    with pytest.raises(TokenError, match=r"within 0\.2 seconds"):
+        new_source().take(live(0))
+
+
 def under_a_key_of_its_own(requests):
     return 200, batch.encode_response([sign(key(1), r[:3] + b"\0" + r[4:]) for r in requests])
 
@@ -212,9 +244,36 @@ def test_unlawful_keys_are_never_asked_for(issuer, new_source):
     assert not issuer.seen
 
 
+@pytest.mark.parametrize(
+    ("weeks", "later", "why"),
+    [
+        (1.1, lambda: live(1), "retired before"),
+        (0, lambda: TokenKeys(CHALLENGE, (replace(key(1), not_before=EPOCH),)), "within 7 days"),
+        (0.5, lambda: live(0, challenge=type2.encode_challenge(b"you.example")), "challenge"),
+        (9, lambda: live(2, 1), "dated before"),
+    ],
+)
+def test_keys_that_do_not_follow_the_wallets_are_refused(
+    issuer, new_source, monkeypatch, weeks, later, why
+):
+    """Each manifest is lawful alone. Such changes would sort users by when they fetched."""
+    monkeypatch.setattr(source_module, "_now", lambda: EPOCH + int(weeks * MIN_LIFETIME))
+    new_source().fill(live(0), 1)
+    with pytest.raises(TokenError, match=why):
+        new_source().take(later())
+    assert (len(issuer.seen), new_source().count(live(0))) == (1, BATCH)
+
+
+@pytest.mark.usefixtures("no_refill")
+def test_a_device_may_miss_rotations(new_source, monkeypatch):
+    for keys in (live(0), live(2, 1)):
+        monkeypatch.setattr(source_module, "_now", lambda keys=keys: keys.keys[0].not_before)
+        assert signer_of(new_source().take(keys), keys) == keys.keys[0].serial
+
+
 @pytest.mark.usefixtures("no_refill")
 def test_through_a_rotation_only_tokens_that_every_node_takes_are_spent(
-    issuer, new_source, monkeypatch
+    issuer, new_source, monkeypatch, tmp_path
 ):
     source, keys, start = new_source(), live(1, 0), key(1).not_before
 
@@ -237,8 +296,7 @@ def test_through_a_rotation_only_tokens_that_every_node_takes_are_spent(
     assert len(issuer.seen) == 3
     with pytest.raises(QuotaExhausted):
         source.take(live(2, 1))
-    at(start - 1)
-    assert source.count(live(0)) == 0
+    assert to_json(key(0)) not in (tmp_path / "tokens" / "wallet.json").read_bytes()
 
 
 def test_threads_share_one_fetch_and_no_token(issuer, new_source, no_refill):
@@ -298,7 +356,7 @@ os.waitpid(child, 0) if child else os._exit(0)
 def test_no_token_is_handed_out_twice_across_forks_and_kills(issuer, new_source, tmp_path):
     total, taken = 4 * BATCH, []
     new_source().fill(live(0), total)
-    command = [sys.executable, "-c", TAKE, issuer.url, tmp_path, to_json(live(0))]
+    command = [sys.executable, "-c", TAKE, issuer.url, tmp_path / "tokens", to_json(live(0))]
     for killed in (True, True, False):
         with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
             try:
@@ -313,7 +371,7 @@ def test_no_token_is_handed_out_twice_across_forks_and_kills(issuer, new_source,
 def test_a_damaged_wallet_is_named_and_kept(new_source, tmp_path):
     source = new_source()
     source.fill(live(0), 1)
-    [path] = (tmp_path / "wallets").glob("*.json")
+    [path] = (tmp_path / "tokens").glob("*.json")
     path.write_bytes(damaged := path.read_bytes()[:-99])
     with pytest.raises(StateError, match="Delete it"):
         source.take(live(0))

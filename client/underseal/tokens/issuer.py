@@ -1,7 +1,13 @@
 """The one request that carries the account's API key."""
 
+import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from hashlib import sha256
+from typing import Any
 
 import httpx
 
@@ -23,6 +29,14 @@ class Issuer:
         self._api_key = (api_key or "").strip()
         self._client_factory = client_factory
 
+    def account(self) -> bytes:
+        """A name for the API key that may be stored. Raises if there is no key to send."""
+        if not self._api_key:
+            raise TokenError("fetching tokens needs an API key: pass one or set UNDERSEAL_API_KEY")
+        if not issuance.bearer_is_wellformed(self._api_key):
+            raise TokenError("the API key holds a character that no API key has")
+        return sha256(f"{self._url} {self._api_key}".encode()).digest()
+
     def issue(self, key: TokenKey, pending: Sequence[Pending]) -> list[bytes]:
         """At least one verified token; fewer than asked for when the quota ends."""
         status, body = self._post(batch.encode_request([one.request for one in pending]))
@@ -42,10 +56,7 @@ class Issuer:
         return tokens
 
     def _post(self, content: bytes) -> tuple[int, bytes]:
-        if not self._api_key:
-            raise TokenError("fetching tokens needs an API key: pass one or set UNDERSEAL_API_KEY")
-        if not issuance.bearer_is_wellformed(self._api_key):
-            raise TokenError("the API key holds a character that no API key has")
+        cleanup = ExitStack()
         # Built apart from the client, so none of its default headers describe this device.
         request = httpx.Request(
             "POST",
@@ -57,16 +68,42 @@ class Issuer:
                 "accept-encoding": "identity",
             },
             content=content,
-            extensions={"timeout": httpx.Timeout(_TIMEOUT).as_dict()},
+            extensions={
+                "timeout": httpx.Timeout(_TIMEOUT).as_dict(),
+                "trace": partial(_limit_time, cleanup),
+            },
         )
         deadline, body = time.monotonic() + _TIMEOUT, bytearray()
         try:
-            with self._client_factory() as client:
+            with cleanup, self._client_factory() as client:
                 response = client.send(request, stream=True, follow_redirects=False)
                 for piece in response.iter_raw():
                     body += piece
-                    if len(body) > batch.MAX_SIZE or time.monotonic() > deadline:
-                        raise TokenError("the token issuer's answer is too long or too slow")
+                    if len(body) > batch.MAX_SIZE:
+                        raise TokenError("the token issuer's answer is too long")
         except httpx.HTTPError as error:
-            raise TokenError(f"the token issuer did not answer ({type(error).__name__})") from None
-        return response.status_code, bytes(body)
+            if time.monotonic() < deadline:
+                reason = type(error).__name__
+                raise TokenError(f"the token issuer did not answer ({reason})") from None
+        else:
+            if time.monotonic() < deadline:
+                return response.status_code, bytes(body)
+        raise TokenError(f"the token issuer did not answer within {_TIMEOUT} seconds")
+
+
+def _limit_time(cleanup: ExitStack, event: str, info: dict[str, Any]) -> None:
+    """httpx limits each read but not their number, so a timer ends the connection."""
+    if not event.endswith(".connect_tcp.complete"):
+        return
+    # A copy, since starting TLS detaches the socket.
+    connection = cleanup.enter_context(info["return_value"].get_extra_info("socket").dup())
+
+    def cut() -> None:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+    timer = threading.Timer(_TIMEOUT, cut)
+    timer.daemon = True
+    timer.start()
+    cleanup.callback(timer.join)
+    cleanup.callback(timer.cancel)

@@ -52,8 +52,7 @@ class TokenSource:
         directory: Path,
         client_factory: Callable[[], httpx.Client],
     ) -> None:
-        self._issuer_url = issuer_url.rstrip("/")
-        self._issuer = Issuer(self._issuer_url, api_key, client_factory)
+        self._issuer = Issuer(issuer_url.rstrip("/"), api_key, client_factory)
         self._directory = directory
         self._processes: dict[int, _Process] = {}
         self._closed = False
@@ -101,7 +100,7 @@ class TokenSource:
                 type2.decode_key(key.spki)
         except FormatError as error:
             raise TokenError(f"the manifest is wrong: {error}") from None
-        return Wallet(self._directory, self._issuer_url, keys)
+        return Wallet(self._directory, keys, _now)
 
     def _take(self, wallet: Wallet, keys: Sequence[TokenKey]) -> bytes | None:
         process = self._process()
@@ -142,7 +141,8 @@ class TokenSource:
                     raise type(error)(*error.args)
                 key = wallet.keys.current(now)
                 try:
-                    tokens = self._issuer.issue(key, wallet.begin(key, BATCH))
+                    pending = wallet.begin(key, BATCH, self._issuer.account())
+                    tokens = self._issuer.issue(key, pending)
                 except TokenError as error:
                     process.failure = time.monotonic(), error
                     raise

@@ -1,18 +1,19 @@
 """Unspent tokens on disk. A token leaves the file, durably, before anyone is given it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from underseal_core.token_keys import TokenKey, TokenKeys
+from underseal_core.errors import TokenError
+from underseal_core.token_keys import TokenKey, TokenKeys, check_succession
 from underseal_core.tokens import type2
 from underseal_net.stored import Stored
 
 _ADVICE = "Delete it to start with an empty wallet."
+_LAG = 86400  # Far more than a verified manifest can be behind the log, or this clock ahead.
 
 
 class _Purse(msgspec.Struct, forbid_unknown_fields=True):
@@ -20,15 +21,18 @@ class _Purse(msgspec.Struct, forbid_unknown_fields=True):
     tokens: bytes = b""
     # A batch that was asked for and has not arrived. The issuer answers a repeat free of charge.
     pending: tuple[type2.Pending, ...] = ()
+    account: bytes = b""  # Who asked. The same batch from another account would link the two.
 
 
 class _Contents(msgspec.Struct, forbid_unknown_fields=True):
     version: Literal[1]
+    keys: TokenKeys  # The newest that were seen, and a time at which none had followed them.
+    since: int
     purses: list[_Purse]
 
     def purse(self, key: TokenKey) -> _Purse:
         for purse in self.purses:
-            if purse.key.spki == key.spki:
+            if purse.key == key:
                 return purse
         self.purses.append(_Purse(key))
         return self.purses[-1]
@@ -38,12 +42,12 @@ class _Contents(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Wallet:
-    """The tokens of one issuer, seen through one manifest's keys."""
+    """The tokens of one service, seen through one manifest's keys."""
 
-    def __init__(self, directory: Path, issuer_url: str, keys: TokenKeys) -> None:
-        name = sha256(issuer_url.encode() + b"\0" + keys.challenge).hexdigest()[:32]
-        self._file = Stored(directory / "wallets" / f"{name}.json", _Contents, _ADVICE)
-        self._fetching = Stored(self._file.path.with_stem(f"{name}-fetch"), _Contents, _ADVICE)
+    def __init__(self, directory: Path, keys: TokenKeys, clock: Callable[[], int]) -> None:
+        self._file = Stored(directory / "wallet.json", _Contents, _ADVICE)
+        self._fetching = Stored(directory / "fetching", _Contents, _ADVICE)
+        self._clock = clock
         self.keys = keys
 
     def count(self, keys: Sequence[TokenKey]) -> int:
@@ -62,13 +66,15 @@ class Wallet:
         """Held from `begin` to `finish`. It never stands in the way of `take`."""
         return self._fetching.locked()
 
-    def begin(self, key: TokenKey, count: int) -> tuple[type2.Pending, ...]:
-        """The batch to ask for: the one that was interrupted, or else a new one."""
-        if pending := self._read().purse(key).pending:
-            return pending
+    def begin(self, key: TokenKey, count: int, account: bytes) -> tuple[type2.Pending, ...]:
+        """The batch to ask for: this account's interrupted one, or else a new one."""
+        purse = self._read().purse(key)
+        if purse.pending and purse.account == account:
+            return purse.pending
         pending = tuple(type2.begin(key, self.keys.challenge) for _ in range(count))
         with self._changing() as contents:
-            contents.purse(key).pending = pending
+            purse = contents.purse(key)
+            purse.pending, purse.account = pending, account
         return pending
 
     def finish(self, key: TokenKey, tokens: Sequence[bytes]) -> None:
@@ -76,21 +82,30 @@ class Wallet:
         with self._changing() as contents:
             purse = contents.purse(key)
             purse.tokens += b"".join(tokens)
-            purse.pending = ()
+            purse.pending, purse.account = (), b""
 
     def _read(self) -> _Contents:
-        return self._file.read() or _Contents(1, [])
+        """Raises unless this manifest's keys follow from those that the wallet knows."""
+        keys, now = self.keys, self._clock()
+        contents = self._file.read() or _Contents(1, keys, now - _LAG, [])
+        known = contents.keys
+        # Another process may know the manifest after this one.
+        if keys == known or (keys.challenge, keys.keys[:1]) == (known.challenge, known.keys[1:]):
+            return contents
+        try:
+            check_succession(known, keys, now, contents.since)
+        except TokenError as error:
+            raise TokenError(
+                f"{error}, which could mark this device. If you trust the publisher's reason, "
+                f"delete {self._file.path}"
+            ) from None
+        return _Contents(1, keys, now - _LAG, contents.purses)
 
     @contextmanager
     def _changing(self) -> Iterator[_Contents]:
         with self._file.locked():
             contents = self._read()
             yield contents
-            # Only older keys go: another process may know a newer manifest than this one.
-            oldest = self.keys.keys[-1].not_before
-            contents.purses = [
-                purse
-                for purse in contents.purses
-                if purse.key in self.keys.keys or purse.key.not_before >= oldest
-            ]
+            live = contents.keys.keys + self.keys.keys
+            contents.purses = [purse for purse in contents.purses if purse.key in live]
             self._file.write(contents)
