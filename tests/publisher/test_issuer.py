@@ -104,6 +104,22 @@ async def test_a_repeat_is_free_and_gives_nothing_new(service):
     assert batch.decode_response(second[1], QUOTA + 2).count(None) == 2
 
 
+def test_a_repeat_is_free_though_the_accounts_other_devices_came_between(tmp_path, monkeypatch):
+    monkeypatch.setattr("underseal_publisher.issuer.accounts.REMEMBERED", 3)
+    with Accounts(tmp_path) as accounts:
+        ours, theirs = accounts.add("a", 100), accounts.add("b", 100)
+
+        def left_after(api_key, *requests):
+            for request in requests:
+                assert accounts.charge(api_key, request, 10, 0) == 10
+            return [account.left for account in accounts.list(0)]
+
+        assert left_after(ours, b"lost", b"2", b"3") == [70, 100]
+        assert left_after(theirs, b"lost", b"2", b"3", b"4") == [70, 60]
+        assert left_after(ours, b"lost") == [70, 60]
+        assert left_after(ours, b"4", b"lost") == [50, 60]
+
+
 async def test_two_issuers_at_once_keep_to_one_quota(service, publisher):
     async def ask(url):
         fields = {"Content-Type": batch.REQUEST_TYPE, "Authorization": f"Bearer {service.api_key}"}

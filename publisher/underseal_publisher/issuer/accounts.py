@@ -12,13 +12,16 @@ from underseal_net import database
 
 MAX_QUOTA = 10**12
 MAX_DAYS = 3660
+REMEMBERED = 256  # Requests of each account. Its devices may fetch while one of them is away.
 
 _VERSION = 1
 _TABLES = (
     """CREATE TABLE accounts (
         name TEXT PRIMARY KEY, key_hash BLOB UNIQUE, quota INTEGER NOT NULL, days INTEGER,
-        period INTEGER NOT NULL DEFAULT 0, used INTEGER NOT NULL DEFAULT 0,
-        last_request BLOB, last_granted INTEGER)""",
+        period INTEGER NOT NULL DEFAULT 0, used INTEGER NOT NULL DEFAULT 0)""",
+    """CREATE TABLE charged (
+        name TEXT NOT NULL, number INTEGER NOT NULL, digest BLOB NOT NULL,
+        granted INTEGER NOT NULL, PRIMARY KEY (name, number)) WITHOUT ROWID""",
 )
 
 
@@ -87,24 +90,32 @@ class Accounts:
     def charge(self, api_key: str, request: bytes, count: int, now: int) -> int:
         """Returns how many of `count` tokens the quota covers.
 
-        The account's last request is free the second time: the same blinded messages give the same
-        tokens, and a client whose answer was lost has no other way to them.
+        A recent request is free the second time: the same blinded messages give the same tokens,
+        and a client whose answer was lost has no other way to them.
         """
         digest = sha256(request).digest()
         with database.transaction(self._db, self._path):
-            name, quota, days, period, used, last_request, last_granted = self._row(
-                api_key, "name, quota, days, period, used, last_request, last_granted"
-            )
-            if digest == last_request:
-                return int(last_granted)
+            name, quota, days, period, used = self._row(api_key, "name, quota, days, period, used")
+            last, repeated = self._db.execute(
+                """SELECT ifnull(max(number), 0), max(granted * (digest = ?))
+                FROM charged WHERE name = ?""",
+                (digest, name),
+            ).fetchone()
+            if repeated:
+                return int(repeated)
             period, used = _usage(days, period, used, now)
             granted: int = min(count, quota - used)
             if granted <= 0:
                 raise Refusal(429, QUOTA_EXHAUSTED, "this account has used up its quota of tokens")
             self._db.execute(
-                """UPDATE accounts SET period = ?, used = ?, last_request = ?, last_granted = ?
-                WHERE name = ?""",
-                (period, used + granted, digest, granted, name),
+                "UPDATE accounts SET period = ?, used = ? WHERE name = ?",
+                (period, used + granted, name),
+            )
+            self._db.execute(
+                "DELETE FROM charged WHERE name = ? AND number <= ?", (name, last + 1 - REMEMBERED)
+            )
+            self._db.execute(
+                "INSERT INTO charged VALUES (?, ?, ?, ?)", (name, last + 1, digest, granted)
             )
         return granted
 

@@ -61,7 +61,8 @@ def list_accounts(directory: Folder = HERE) -> None:
     """List the accounts, with what is left of each quota."""
     with _accounts(directory) as accounts:
         for account in accounts.list(int(time.time())):
-            period = f", afresh every {account.days} days" if account.days else ""
+            days = "day" if account.days == 1 else f"{account.days} days"
+            period = f", afresh every {days}" if account.days else ""
             revoked = ", revoked" if account.revoked else ""
             typer.echo(
                 f"{account.name}\t{account.left:,} of {account.quota:,} left{period}{revoked}"
