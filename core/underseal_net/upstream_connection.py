@@ -1,6 +1,7 @@
 """One HTTP/1.1 connection of `upstream.Pool`, and the answer that is being read from it."""
 
 import asyncio
+import os
 import re
 from collections.abc import AsyncIterable, Callable
 from typing import Literal, Self, cast
@@ -86,11 +87,19 @@ class Response:
         data = b"".join(self._pieces)
         self._pieces.clear()
         if self._unread > MAX_UNREAD and self._connection is not None:
-            self._connection.transport.resume_reading()
+            self._connection.listen()
         self._unread = 0
         return data
 
+    def poll(self) -> bytes:
+        """For a reader on a timer: until its next `read`, what arrives does not wake the loop."""
+        if self._connection is not None:
+            self._connection.poll()
+        return self.read_nowait()
+
     async def read(self) -> bytes:
+        if self._connection is not None and self._connection.polled:
+            self._connection.listen()
         while not self._pieces and self._connection is not None:
             self._waiter = self._connection.loop.create_future()
             await self._waiter
@@ -131,6 +140,7 @@ class Connection(asyncio.Protocol):
         self.loop = asyncio.get_running_loop()
         self.certificate: bytes | None = None
         self.usable = True
+        self.polled = False
         self._release = release
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._response: Response | None = None
@@ -176,6 +186,30 @@ class Connection(asyncio.Protocol):
             self.fail(error)
         else:
             self._sender = None
+
+    def poll(self) -> None:
+        """Takes what the kernel holds. Under TLS only the transport can, so it goes on reading."""
+        if self.certificate is not None or self.transport.is_closing():
+            return
+        if not self.polled:
+            self.polled = True
+            self.transport.pause_reading()
+            self._descriptor = self.transport.get_extra_info("socket").fileno()
+        try:
+            data = os.read(self._descriptor, MAX_UNREAD)
+        except BlockingIOError:
+            return
+        except OSError:
+            self.fail(UpstreamError("http_response_incomplete", "the answer was cut short"))
+            return
+        if data:
+            self.data_received(data)
+        else:
+            self.listen()  # The transport finds the end for itself.
+
+    def listen(self) -> None:
+        self.polled = False
+        self.transport.resume_reading()
 
     def fail(self, error: Exception) -> None:
         if (response := self._response) is not None:
@@ -240,8 +274,8 @@ class Connection(asyncio.Protocol):
     def _reuse_or_drop(self, response: Response) -> None:
         sent = self._sender is None and not self.transport.get_write_buffer_size()
         if self.usable and sent and self._keep_for:
-            if response._unread > MAX_UNREAD:
-                self.transport.resume_reading()
+            if self.polled or response._unread > MAX_UNREAD:
+                self.listen()
             self._release(self, self._keep_for)
         else:
             self.drop()

@@ -61,10 +61,11 @@ class Answer:
         if not response.done:
             self._watch(response, -1)
 
-    def read_nowait(self) -> bytes:
+    def poll(self) -> bytes:
+        """What has come since the last tick."""
         assert self._response is not None
         try:
-            return self._filtered(self._response, self._response.read_nowait())
+            return self._filtered(self._response, self._response.poll())
         except (NetworkError, FormatError) as error:
             raise _broken(error) from None
 

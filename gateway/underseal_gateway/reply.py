@@ -1,6 +1,7 @@
 """The three forms of a sealed reply: whole and padded, plainly streamed, and under cover."""
 
 import asyncio
+import time
 
 from aiohttp import web
 
@@ -16,6 +17,9 @@ from underseal_net import server
 _WHOLE = {"Content-Type": ohttp_media.RESPONSE, "Cache-Control": "private, no-store"}
 _CHUNKED = {**_WHOLE, "Content-Type": ohttp_media.CHUNKED_RESPONSE, "Incremental": "?1"}
 _JSON = "application/json"
+
+_QUICK_EVENTS = 8  # In a row, before a model counts as fast.
+_BULK = 32 << 10  # Pieces this large are cheap already.
 
 
 class Reply:
@@ -39,18 +43,29 @@ class Reply:
         return self.whole(refusal.status, _JSON, content, (ERROR_FIELD, refusal.code))
 
     async def streamed(self, answer: Answer) -> web.StreamResponse:
-        """For standard clients: each event leaves as it comes, so the relay sees its size."""
+        """For standard clients: events leave as they come, so the relay sees their sizes.
+
+        Those of a fast model are gathered for a tick, which costs half the CPU.
+        """
         await answer.start()
         seal = self._sealer.seal
         head = bhttp.ResponseHead(answer.status, (("content-type", answer.content_type),))
         response = await self._begin()
         await response.write(seal(bhttp.encode_head(head), final=False))
         try:
-            data = await answer.read()
+            data, quick = b"", 0
             while not answer.done:
                 if data:
                     await response.write(seal(bhttp.encode_content(data), final=False))
-                data = await answer.read()
+                if quick < _QUICK_EVENTS:
+                    asked = time.monotonic()
+                    data = await answer.read()
+                    quick = quick + 1 if time.monotonic() - asked < cover.TICK / 2 else 0
+                else:
+                    await self._clock.next_tick()
+                    data = answer.poll()
+                if not 0 < len(data) < _BULK:
+                    quick = 0
         except Refusal:
             server.abort(self._request)  # With no final chunk, no client takes it for whole.
         else:
@@ -107,7 +122,7 @@ async def _fill(shaper: cover.Shaper, answer: Answer, mode: cover.Mode) -> bool:
 def _pour(shaper: cover.Shaper, answer: Answer) -> bool:
     """Gives the shaper what has come since the last tick. Returns whether more will."""
     try:
-        shaper.data(answer.read_nowait())
+        shaper.data(answer.poll())
     except Refusal:
         shaper.abort()
         return False

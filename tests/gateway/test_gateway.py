@@ -261,6 +261,27 @@ def test_a_standard_client_gets_each_event_as_it_comes(standard, shared):
         assert b"".join(stream) == DONE
 
 
+def test_a_fast_models_events_all_arrive_in_order_even_if_it_then_pauses(standard, shared):
+    events, go_on = [event(str(number)) for number in range(100)], threading.Event()
+
+    async def model(request):
+        response = await begin_stream(request)
+        for each in events:
+            await response.write(each)
+            await asyncio.sleep(0.002)
+        await wire.until(go_on.is_set)
+        await response.write(DONE)
+        return response
+
+    with scripted_model(shared, model):
+        received = b""
+        for piece in stream_of(standard, chat(stream=True)):
+            received += piece
+            if received == b"".join(events):
+                go_on.set()
+    assert received == b"".join(events) + DONE
+
+
 @pytest.mark.parametrize("cleanly", [False, True])
 def test_a_stream_that_the_model_cuts_has_no_final_chunk(standard, shared, cleanly):
     async def model(request):

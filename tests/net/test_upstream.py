@@ -367,3 +367,42 @@ async def test_names_why_it_could_not_connect():
         assert await failure(url) == "connection_refused"
         sock.listen()
         assert await failure(url, connect_time=0.05) == "connection_timeout"
+
+
+async def polled(response):
+    while not (data := response.poll()) and not response.done:
+        await asyncio.sleep(0.005)
+    return data
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@on_both_loops
+async def test_polling_and_reading_can_take_turns_and_the_connection_is_kept(secure):
+    async with asked(secure=secure) as (origin, end, pending):
+        end.send(answer(200, CHUNKED))
+        response = await pending
+        for take in (polled, type(response).read, polled):
+            end.send(chunk(b"piece"))
+            assert await take(response) == b"piece"
+        end.send(chunk(b""))
+        assert (await polled(response), response.done) == (b"", True)
+        pending = start(origin.pool)
+        (await end.message()).send(OK)
+        assert await (await pending).read_all(2) == b"ok"
+
+
+@pytest.mark.parametrize(("fields", "reset"), [((CHUNKED,), False), ((), True), ((), False)])
+@on_both_loops
+async def test_polling_tells_a_cut_from_an_end(fields, reset):
+    async with asked() as (_, end, pending):
+        end.send(answer(200, *fields))
+        response = await pending
+        assert response.poll() == b""
+        if reset:
+            sockets.reset_on_close(end.writer.get_extra_info("socket"))
+        end.writer.transport.abort()
+        if fields or reset:
+            with pytest.raises(NetworkError, match="cut short"):
+                await polled(response)
+        else:
+            assert await polled(response) == b""
