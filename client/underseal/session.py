@@ -113,7 +113,7 @@ class Session:
             except (KeyRejected, NodeDown, _KeyDropped) as error:
                 again = await self._with_new_keys(node, call.model or "", error, deadline)
             return await self._send(again, call, timeout, deadline)
-        except (KeyRejected, NodeDown):
+        except (KeyRejected, NodeDown, _KeyDropped):
             self._draw.dropped(node)
             raise
 
@@ -150,6 +150,15 @@ class Session:
             await answer.close()
             self._nodes.forget(node)
             raise _KeyDropped(f"node {node.name} replaced its keys while the request travelled")
+        # A relay can provoke most refusals, by padding, slowing or copying the request.
+        if answer.refusal not in (None, "too_much_work"):
+            self._draw.dropped(node)
+        if answer.refusal in ("replayed", "token_spent"):
+            await answer.close()
+            raise RelayError(
+                f"node {node.name} had seen this request or its token before ({answer.refusal}): "
+                "the relay may have sent it twice, and the first copy may have run"
+            )
         return answer
 
     def _lost(self, node: VerifiedNode, error: BaseException) -> None:

@@ -6,7 +6,7 @@ AUTHORITY = "underseal.invalid"  # The model's name picks the backend, so this s
 LOG_PREFIX = "/log/"  # Followed by a tlog-tiles path.
 
 ERROR_FIELD = "underseal-error"  # On the gateway's own refusals: the refusal's code.
-STALE_KEY = "stale_key"  # The key was dropped after the request opened, and nothing was run.
+STALE_KEY = "stale_key"  # The key was dropped after the request opened, and this copy did not run.
 
 MAX_SEALED_REQUEST = 40 << 20  # Room for a 32 MiB body after padding and sealing.
 MAX_EVIDENCE = 4 << 20

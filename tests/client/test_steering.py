@@ -116,10 +116,13 @@ def test_failing_challenges_until_the_target_is_drawn_does_not_win_the_draw(flee
     assert 0 < drawn["node-1"] < 30
 
 
-@pytest.mark.parametrize("how", ["refuse", "limit", "cut", "forge"])
+@pytest.mark.parametrize("how", ["refuse", "limit", "cut", "forge", "copy"])
 def test_dropping_prompts_gets_an_app_that_retries_refused_not_steered(fleet, monkeypatch, how):
     async def drop(post, request):
         if post.is_challenge or post.node == "node-1":
+            return None
+        if how == "copy":  # The app then gets the node's sealed refusal of the second.
+            await relay.fetch(post)
             return None
         if how == "cut":
             return sealed_reply((await relay.fetch(post))[:-17])
@@ -132,7 +135,7 @@ def test_dropping_prompts_gets_an_app_that_retries_refused_not_steered(fleet, mo
         while not {"node-2", "node-3"} <= {post.node for post in relay.sealed}:
             sent = len(relay.sealed)
             with contextlib.suppress(underseal.RelayError, underseal.Truncated):
-                client.post(CHAT, json=chat())
+                assert client.post(CHAT, json=chat()).status_code == 200
             assert len(relay.sealed) == sent + 1  # Never again, and never to another node.
         assert "a prompt was dropped" in refused(client, "node")
         assert len(relay.sealed) == sent + 1

@@ -61,7 +61,11 @@ def test_the_request_field():
     for mode in Mode:
         assert cover.requested_mode([("a", "b"), cover.request_field(mode)]) is mode
     assert cover.requested_mode([("accept-encoding", "gzip")]) is None
-    for fields in ([(cover.CODING, "other")], [cover.request_field(mode) for mode in Mode]):
+    for fields in (
+        [(cover.CODING, "other")],
+        [("underseal-cover-v2", "stream")],
+        [cover.request_field(mode) for mode in Mode],
+    ):
         with pytest.raises(Refusal):
             cover.requested_mode(fields)
 

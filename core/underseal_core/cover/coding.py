@@ -13,7 +13,8 @@ import struct
 from underseal_core.bhttp import Fields, message
 from underseal_core.errors import FormatError, Refusal
 
-CODING = "underseal-cover-v1"
+_ANY_VERSION = "underseal-cover-"
+CODING = f"{_ANY_VERSION}v1"
 
 HEAD, DATA, END, ABORT = 1, 2, 3, 4
 RECORD = struct.Struct("!BH")
@@ -32,7 +33,8 @@ def request_field(mode: Mode) -> tuple[str, str]:
 
 
 def requested_mode(fields: Fields) -> Mode | None:
-    values = [value for name, value in fields if name == CODING]
+    # Another version's field gives no valid value, so it is refused too.
+    values = [v if name == CODING else "" for name, v in fields if name.startswith(_ANY_VERSION)]
     if not values:
         return None
     try:
