@@ -7,6 +7,7 @@ Every wait has a deadline in monotonic time, and raises `TimeoutError` past it. 
 read would not do: a relay could send a byte, or a 1xx head, just often enough.
 """
 
+import math
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -40,7 +41,7 @@ class Lock(Protocol):
 
 class Runtime(Protocol):
     async def send(self, request: httpcore.Request, deadline: float) -> Reply: ...
-    async def call(self, blocking: Callable[[], T]) -> T: ...
+    async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T: ...
     async def sleep(self, seconds: float) -> None: ...
     def lock(self) -> Lock: ...
     async def close(self) -> None: ...
@@ -70,8 +71,8 @@ class Blocking:
 
         return Reply(response.status, _headers(response), read, close)
 
-    async def call(self, blocking: Callable[[], T]) -> T:
-        return blocking()
+    async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
+        return blocking()  # A thread cannot be interrupted; each such call has its own limit.
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -98,8 +99,9 @@ class Suspending:
 
         return Reply(response.status, _headers(response), read, response.aclose)
 
-    async def call(self, blocking: Callable[[], T]) -> T:
-        return await anyio.to_thread.run_sync(blocking)
+    async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
+        with anyio.fail_after(deadline - time.monotonic()):
+            return await anyio.to_thread.run_sync(blocking, abandon_on_cancel=True)
 
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)

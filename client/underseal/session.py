@@ -25,6 +25,7 @@ from underseal_core.errors import (
     NetworkError,
     Refusal,
     RelayError,
+    Timeout,
     TokenError,
     VerificationError,
 )
@@ -127,7 +128,10 @@ class Session:
         if keys := node.head.manifest.tokens:
             if self._tokens is None:
                 raise TokenError("this service asks for tokens, but its file names no issuer")
-            token = await self._runtime.call(partial(self._tokens.take, keys))
+            try:
+                token = await self._runtime.call(partial(self._tokens.take, keys), deadline)
+            except TimeoutError:
+                raise Timeout("no token could be had in time") from None
             fields.append(("authorization", token))
 
         sealed, opener = node.seal("POST", call.path, fields, body)

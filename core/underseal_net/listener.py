@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from http.client import responses
 from typing import Any, cast
 
-from aiohttp import HttpVersion11, web
+from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, web
 from aiohttp.http import StreamWriter
 
 from underseal_core import ohttp_media
@@ -26,6 +26,8 @@ from underseal_net import sockets
 from underseal_net.events import ServerEvent, emit
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+MAX_SURPLUS = 32 << 10  # Of an unfinished head, or of requests sent ahead of their turn.
 
 _SILENT = logging.Logger("silent", logging.CRITICAL + 1)
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -94,6 +96,25 @@ class Connection(web.RequestHandler):
         # aiohttp forgets its transport on closing, though the socket may stay open for long.
         self.wire: asyncio.Transport | None = None
         self.answering = False
+        self.body: StreamReader = EMPTY_PAYLOAD  # Of the latest request.
+        self.writer: StreamWriter | None = None
+        self.surplus = 0  # Bytes that came since, and belong to no body.
+
+    def data_received(self, data: bytes) -> None:
+        """aiohttp would queue 32 pipelined heads, or 32 errors that each quote a whole read."""
+        body = self.body
+        before = body.total_bytes
+        super().data_received(data)
+        self.surplus = 0 if body.total_bytes > before else self.surplus + len(data)
+        if self.surplus > MAX_SURPLUS + (1 << 20):
+            self.drop()
+        elif self.surplus > MAX_SURPLUS:
+            # If this was a head with the start of its body, the request is taken up before then.
+            self.listener.loop.call_later(0.1, self._limit_surplus)
+
+    def _limit_surplus(self) -> None:
+        if self.surplus > MAX_SURPLUS:
+            self.drop()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.wire = cast(asyncio.Transport, transport)
@@ -130,6 +151,13 @@ class Connection(web.RequestHandler):
         if self.wire is None:
             return False
         return sockets.has_unsent(self.sock) or self.wire.get_write_buffer_size() > 0
+
+    def retire(self) -> None:
+        """Under TLS, `has_unsent` cannot see the lower transport's buffer. Closing flushes it."""
+        if self.listener.tls and self.writer and self.writer.output_size > 64 << 10:
+            self.force_close()
+        else:
+            self.drop()
 
     def drop(self) -> None:
         self.listener.forget(self)
@@ -215,7 +243,7 @@ class Listener:
                 lately = self.loop.time() - self.limits.linger_time
                 for connection, since in list(self.idle.items()):
                     if since <= lately and not connection.has_unsent():
-                        connection.drop()
+                        connection.retire()
                 if not (self.idle or self.active) or self.loop.time() >= deadline:
                     break
                 await asyncio.sleep(0.02)
@@ -236,7 +264,7 @@ class Listener:
                 del self.idle[connection]
                 self.idle[connection] = now
             else:
-                connection.drop()
+                connection.retire()
 
     def _accept(self) -> None:
         for _ in range(16):
@@ -277,7 +305,11 @@ class Listener:
     def _request(
         self, message: Any, payload: Any, protocol: Any, _: Any, task: Any
     ) -> web.BaseRequest:
-        writer = _Writer(protocol, self.loop)
+        protocol.body, protocol.surplus = payload, 0
+        # aiohttp reads the body of a CONNECT as the next request. HTTP/1.0: RFC 9112, section 6.1.
+        if message.method == "CONNECT" or (message.chunked and message.version < HttpVersion11):
+            message = message._replace(should_close=True)
+        writer = protocol.writer = _Writer(protocol, self.loop)
         return web.BaseRequest(message, payload, protocol, writer, task, self.loop)
 
     def _make_room(self) -> bool:

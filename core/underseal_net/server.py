@@ -97,7 +97,10 @@ class Body:
         self._seconds = seconds
         self._lag = 0.0
         self.size = 0
-        self.length = request.content_length
+        try:
+            self.length = request.content_length
+        except ValueError:  # Thousands of leading zeros.
+            raise Refusal(400, "bad_request", "the body's length is malformed") from None
         if (self.length or 0) > limit:
             raise self._too_large()
 

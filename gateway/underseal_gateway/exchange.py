@@ -1,6 +1,7 @@
 """One opened request, from its checks to the model. Every answer from here on is sealed."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,6 +14,7 @@ from underseal_core.errors import FormatError, Refusal, TooLarge
 from underseal_core.keyconfig import GatewayKey
 from underseal_core.protocol import LOG_PREFIX, MAX_SEALED_REQUEST
 from underseal_core.schema import to_json
+from underseal_core.tokens.headers import www_authenticate
 from underseal_gateway.answer import Answer
 from underseal_gateway.budget import Share
 from underseal_gateway.keys import stale_key
@@ -66,6 +68,10 @@ class Exchange:
                 content = await answer.whole()
                 return reply.whole(answer.status, answer.content_type, content)
         except Refusal as refusal:
+            if refusal.status == 401 and (keys := node.log.manifest.tokens):
+                # This is how a standard Privacy Pass client learns the challenge.
+                offer = www_authenticate(keys.challenge, keys.current(int(time.time())).spki)
+                return reply.refuse(path, refusal, ("www-authenticate", offer))
             return reply.refuse(path, refusal)
 
     async def _admit(

@@ -38,9 +38,9 @@ class Reply:
         sealed = self._sealer.seal(padding.pad(bhttp.encode(head, content)), final=True)
         return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
 
-    def refuse(self, path: str, refusal: Refusal) -> web.Response:
+    def refuse(self, path: str, refusal: Refusal, *fields: tuple[str, str]) -> web.Response:
         content = minimal.error_body(path, refusal)
-        return self.whole(refusal.status, _JSON, content, (ERROR_FIELD, refusal.code))
+        return self.whole(refusal.status, _JSON, content, (ERROR_FIELD, refusal.code), *fields)
 
     async def streamed(self, answer: Answer) -> web.StreamResponse:
         """For standard clients: events leave as they come, so the relay sees their sizes.

@@ -1,12 +1,13 @@
 """Tokens from the command line to the gateway, in a whole service."""
 
+import asyncio
 import json
 
 import pytest
 from typer.testing import CliRunner
 
 import underseal
-from support.service import CHAT, Standard, chat, message, prompts
+from support.service import CHAT, Standard, chat, message, prompts, serving
 from support.tokens import header, prompt_with, token_for
 from underseal.cli import app
 from underseal_core.errors import ConfigError, QuotaExhausted
@@ -96,3 +97,24 @@ def test_an_invalid_request_does_not_spend_its_token(paid):
     greedy = chat(max_tokens=limits.max_output_tokens + 1)
     assert Standard(paid).ask(message(greedy, fields=[("authorization", token)])).status == 200
     assert json.loads(prompts(paid)[-1])["max_tokens"] == limits.max_output_tokens
+
+
+def test_a_standard_client_learns_the_challenge_from_the_refusal(paid):
+    keys = paid.publisher.manifest().tokens
+    offer = Standard(paid).ask(message(chat())).fields["www-authenticate"]
+    assert headers.challenges_in(offer) == [(keys.challenge, keys.keys[0].spki)]
+
+
+async def test_the_apps_timeout_covers_fetching_a_token():
+    async def silent(request):
+        await asyncio.Future()
+
+    with Sandbox(tokens=True) as sandbox:
+        sandbox.stop("issuer")
+        async with underseal.AsyncClient(sandbox.service, api_key=sandbox.api_key) as client:
+            await client.verify()
+            with (
+                serving(sandbox, silent, sandbox.plan.listen("issuer")),
+                pytest.raises(underseal.Timeout, match="no token"),
+            ):
+                await client.post(CHAT, json=chat(), timeout=0.3)

@@ -375,3 +375,42 @@ def test_refuses_an_unusable_certificate_or_key():
 def test_only_fixed_words_are_logged():
     with pytest.raises(TypeError):
         events.emit("free text")
+
+
+@pytest.mark.parametrize(
+    "excess",
+    [
+        b"GET / HTTP/1.1\r\n" + b"x: %b\r\n" % (b"y" * 8000) * 8,
+        request("GET /hold") + request("GET /", *["x: " + "y" * 8000] * 4) * 8,
+        request("POST /echo", "Transfer-Encoding: chunked") + b"1\r\na\r\n" + b"\1" * (4 << 20),
+    ],
+    ids=["an unfinished head", "requests sent ahead", "garbage for a body"],
+)
+async def test_bytes_that_belong_to_no_body_are_bounded(excess):
+    async with serve(App(), head_time=600, drain_time=0) as listener:
+        end = await connect(listener.url, excess[:100])
+        await wire.until(lambda: listener.idle or listener.active)
+        await asyncio.sleep(0.05)
+        end.send(excess[100:])
+        async with asyncio.timeout(20):  # Sooner than any other limit would end it.
+            await wire.until(lambda: not (listener.idle or listener.active))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        request("CONNECT test:1", body=ECHO),
+        b"POST /echo HTTP/1.0\r\nConnection: keep-alive\r\nTransfer-Encoding: chunked\r\n\r\n"
+        + b"0\r\n\r\n"
+        + ECHO,
+    ],
+)
+async def test_nothing_after_doubtful_framing_is_taken_for_a_request(first):
+    async with serve(App(), drain_time=0) as listener:
+        assert b"hello" not in await (await connect(listener.url, first)).closed()
+
+
+async def test_a_length_of_thousands_of_zeros_is_a_bad_request():
+    async with serve(App(), drain_time=0) as listener:
+        sent = request("POST /echo", "Content-Length: " + "0" * 5000 + "1") + b"x"
+        assert (await wire.ask(listener.url, sent)).status == 400
