@@ -104,6 +104,7 @@ services:
       OLLAMA_NO_CLOUD: '1'
       OLLAMA_NOPRUNE: '1'
       OLLAMA_KEEP_ALIVE: '-1'
+      NVIDIA_VISIBLE_DEVICES: void
     depends_on:
       weights-1:
         condition: service_completed_successfully

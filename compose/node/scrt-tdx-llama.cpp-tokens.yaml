@@ -119,6 +119,7 @@ services:
       - --offline
     environment:
       HOME: /tmp
+      NVIDIA_VISIBLE_DEVICES: void
     depends_on:
       weights-1:
         condition: service_completed_successfully

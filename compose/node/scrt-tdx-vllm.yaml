@@ -118,6 +118,7 @@ services:
       USER: model
       VLLM_NO_USAGE_STATS: '1'
       HF_HUB_OFFLINE: '1'
+      NVIDIA_VISIBLE_DEVICES: void
     depends_on:
       weights-1:
         condition: service_completed_successfully

@@ -54,7 +54,9 @@ def init(
     threshold: Annotated[
         int | None, Option(help="How many witnesses must cosign.  [default: a majority]")
     ] = None,
-    log_url: Annotated[str | None, Option(metavar="URL", help="Where the log will be.")] = None,
+    log_url: Annotated[
+        str | None, Option(metavar="URL", help="Where nodes will read the log.")
+    ] = None,
     max_age: Annotated[
         int, Option(metavar="SECONDS", help="The longest delay of a revocation.")
     ] = DEFAULT_MAX_AGE,
@@ -94,15 +96,17 @@ app.command()(compose_cli.check_compose)
 def release(
     file: Annotated[Path, Argument(help="The node's compose file.")],
     name: Annotated[str, Option(help="What reports and `revoke` call the release.")],
-    commit: Annotated[str, Option(help="The Git commit that the images are built from.")],
+    commit: Annotated[str, Option(help="The full Git id of the gateway image's source.")],
     registry: Registry,
     directory: Folder = HERE,
     days: Annotated[int, Option(min=1, max=3650, help="How long until it expires.")] = 90,
     image_version: Annotated[
-        list[str] | None, Option(help="A SecretVM version to run on.  [default: the newest]")
+        list[str] | None,
+        Option(metavar="VERSION", help="Of the SecretVM image. Repeatable.  [default: the newest]"),
     ] = None,
     template: Annotated[
-        list[str] | None, Option(help="A SecretVM size to run on.  [default: any]")
+        list[str] | None,
+        Option(metavar="SIZE", help="Of the SecretVM. Repeatable.  [default: any]"),
     ] = None,
     backend_compose: Annotated[
         list[Path] | None, Option(metavar="FILE", help="The compose file of each remote backend.")
@@ -132,6 +136,8 @@ def release(
             "--backend-compose must give exactly the compose files of the release's remote "
             f"backends, which have these digests: {', '.join(needed) or 'none'}"
         )
+    for path, backend in zip(backend_compose or (), backends, strict=True):
+        compose.check_backend(backend, str(path))
     _publish(publisher, partial(changes.add_release, new), [text, *backends])
 
 
@@ -158,10 +164,13 @@ def add_node(
 
 
 @node_app.command("remove")
-def remove_node(name: str, directory: Folder = HERE) -> None:
+def remove_node(
+    name: Annotated[str, Argument(help="The node's name on the roster.")], directory: Folder = HERE
+) -> None:
     """Take a node off the roster."""
     publisher = Publisher(directory)
     _publish(publisher, partial(changes.remove_node, name))
+    say("Clients that verified it earlier may send it prompts for up to 45 minutes more.")
     service, roster = publisher.service(), publisher.manifest().nodes
     if not any(node.name in service.nodes for node in roster):
         warn(f"no node that {publisher.service_path} names is left for new clients to start from")

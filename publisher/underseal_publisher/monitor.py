@@ -220,7 +220,7 @@ class Monitor:
             followed = compose.plan_of(text, source).config.log.key
             rules.require_log(followed, self._policy.logs[0].key.vkey, source)
             for sha256 in rules.backend_composes(release):
-                await _compose(remote, sha256)
+                compose.check_backend(await _compose(remote, sha256), f"compose/{sha256}")
         except (ConfigError, FormatError, NotFound) as error:
             return [str(error)]
         return []

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from underseal_core.evidence import digest
-from underseal_core.manifest import Manifest, Release
+from underseal_core.manifest import Manifest, Model, Release
 
 
 def when(time: int) -> str:
@@ -39,8 +39,14 @@ def _items(manifest: Manifest) -> dict[object, tuple[object, str]]:
     return items
 
 
+def _model(model: Model) -> str:
+    if model.backend is None:
+        return model.name
+    return f"{model.name} on a backend with compose {model.backend.compose_sha256}"
+
+
 def _release(release: Release) -> str:
-    models = ", ".join(model.name for model in release.models)
+    models = ", ".join(map(_model, release.models))
     images = ", ".join(dict.fromkeys(f"{i.vm_type} {i.artifacts_ver}" for i in release.images))
     return (
         f"release {release.name}, compose {release.compose_sha256}, models {models or 'none'}, "

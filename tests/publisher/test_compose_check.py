@@ -362,3 +362,11 @@ def test_a_damaged_file_is_refused_clearly_or_read_as_yaml_reads_it(data):
     except ConfigError:
         return
     assert Document(compose, "node.yaml").root == yaml.safe_load(compose)
+
+
+def test_a_server_gets_no_gpu_that_is_not_attested():
+    def environment(gpu):
+        return yaml.safe_load(node_compose(gpu=gpu))["services"]["model-1"]["environment"]
+
+    assert environment(gpu=False)["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert "NVIDIA_VISIBLE_DEVICES" not in environment(gpu=True)

@@ -30,8 +30,14 @@ REMOTE = ModelConfig(
 FOREIGN = node_compose(more=[REMOTE])
 COMPOSE = FOREIGN.replace(LOG_KEY.encode(), LOG.verifier.vkey.encode())
 UNSAFE = COMPOSE + b"include: [more.yaml]\n"
-COMPOSES = {f"compose/{digest(text)}": text for text in (COMPOSE, FOREIGN, UNSAFE, BACKEND)}
+LOOSE_BACKEND = b"services: {model: {image: vllm}}"
+LOOSE = COMPOSE.replace(digest(BACKEND).encode(), digest(LOOSE_BACKEND).encode())
+COMPOSES = {
+    f"compose/{digest(text)}": text
+    for text in (COMPOSE, FOREIGN, UNSAFE, BACKEND, LOOSE, LOOSE_BACKEND)
+}
 RELEASE = release_of(COMPOSE, "compose", REGISTRY, name="v1", source_commit=COMMIT, expires=NOW)
+LOOSE_RELEASE = release_of(LOOSE, "compose", REGISTRY, name="v1", source_commit=COMMIT, expires=NOW)
 VIEW = f"a/{digest(ORIGIN.encode())}/checkpoint"
 
 
@@ -108,6 +114,7 @@ async def test_it_reads_every_bundle_once(world):
         ([manifest(RELEASE)], {f"compose/{digest(COMPOSE)}": 404}, "answered 404"),
         ([manifest(RELEASE)], {f"compose/{digest(COMPOSE)}": UNSAFE}, "another digest"),
         ([manifest(RELEASE)], {f"compose/{digest(BACKEND)}": 404}, "answered 404"),
+        ([manifest(LOOSE_RELEASE)], {}, "needs its digest"),
         ([with_key(b"one"), manifest(), with_key(b"two")], {}, "token key"),
         ([b"not JSON"], {}, "malformed"),
     ],

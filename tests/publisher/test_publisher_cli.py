@@ -9,7 +9,7 @@ from unittest.mock import AsyncMock, Mock
 import msgspec
 import pytest
 
-from support.compose import COMMIT, GATEWAY_IMAGE, REGISTRY, SERVER_IMAGE, node_compose
+from support.compose import COMMIT, GATEWAY_IMAGE, REGISTRY, SERVER_IMAGE, digest, node_compose
 from underseal_core.attestation.types import SnpImage, TdxImage
 from underseal_core.errors import NetworkError, VerificationError
 from underseal_publisher import cli
@@ -114,12 +114,27 @@ def test_releases_that_could_not_work_or_be_checked_are_refused(run):
         run, f"scrt-tdx --backend-url https://b.test {backend} --backend-registry tdx.csv"
     )
     assert "--backend-compose" in run(f"{RELEASE} v1", 2)
-    run(f"{RELEASE} v1 {backend}")
+    assert f"m on a backend with compose {digest('services: {}')}" in run(f"{RELEASE} v1 {backend}")
     assert len(list(Path("log/compose").iterdir())) == 2
 
     write_compose(run, f"scrt-tdx {LOCAL}")
     assert "choose a new name" in run(f"{RELEASE} v1", 2)
     assert "it has v1" in run("revoke v2", 2)
+
+
+def test_a_backend_whose_operator_could_change_its_code_is_not_released(run):
+    run(INIT)
+    backend = "--backend-compose backend.yaml"
+    remote = f"scrt-tdx --backend-url https://b.test {backend} --backend-registry tdx.csv"
+    pinned, tagged = (f"services:\n  m:\n    image: {i}\n" for i in (SERVER_IMAGE, "vllm:latest"))
+    Path("backend.yaml").write_text(pinned)
+    written = run(f"{COMPOSE} {remote}")
+
+    Path("backend.yaml").write_text(tagged)
+    Path("node.yaml").write_text(written.replace(digest(pinned), digest(tagged)))
+    reason = "backend.yaml:3: services.m.image: an image needs its digest"
+    assert reason in run(f"{RELEASE} v1 {backend}", 2)
+    assert reason in run(f"{COMPOSE} {remote}", 2)
 
 
 def test_sev_snp_needs_a_floor(run):

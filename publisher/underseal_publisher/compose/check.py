@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,7 +21,7 @@ Problems = Iterator[tuple[Place, str]]
 
 _GATEWAY = ("services", "gateway")
 CONFIG = (*_GATEWAY, "environment", ENV_CONFIG)
-_IMAGE = re.compile(r"[a-z0-9][A-Za-z0-9._:/-]{0,254}@sha256:[0-9a-f]{64}")
+IMAGE = re.compile(r"[a-z0-9][A-Za-z0-9._:/-]{0,254}@sha256:[0-9a-f]{64}")
 _MAX_PROBLEMS = 20
 
 
@@ -32,16 +32,22 @@ def plan_of(compose: bytes, source: str) -> Plan:
 
 def checked(document: Document) -> Plan:
     # The first pass needs no plan, so it also explains a file that is nothing like a node's.
-    _refuse(document, _hazards(document.root, ()))
+    refuse(document, _hazards(document.root, ()))
     plan = _plan(document)
-    _refuse(document, _differences(document.root, layout.layout(plan), ()))
+    refuse(document, _differences(document.root, layout.layout(plan), ()))
     return plan
 
 
-def _refuse(document: Document, problems: Problems) -> None:
+def refuse(document: Document, problems: Problems) -> None:
     found = [str(document.refusal(*problem)) for problem in islice(problems, _MAX_PROBLEMS)]
     if found:
         raise ConfigError("\n".join(found))
+
+
+def entries(value: Any) -> Iterable[tuple[str | int, Any]]:
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list) else ()
 
 
 def _hazards(value: Any, place: Place) -> Problems:
@@ -49,19 +55,18 @@ def _hazards(value: Any, place: Place) -> Problems:
     if (in_service or len(place) == 1) and place[-1] in reasons.NEVER:
         yield place, f"not allowed: {reasons.NEVER[str(place[-1])]}"
     elif in_service and place[-1] == "image":
-        if not isinstance(value, str) or not _IMAGE.fullmatch(value):
-            yield place, "an image needs its digest, as in name@sha256:<64 hex digits>"
+        if not isinstance(value, str) or not IMAGE.fullmatch(value):
+            yield place, reasons.NO_DIGEST
     elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, item in entries(value):
             yield from _hazards(item, (*place, key))
     elif isinstance(value, str):
         own = place[:-1] == CONFIG[:-1] and place[-1] in UNMEASURED and value == f"${{{place[-1]}}}"
         if (found := re.search(r"\$\S{0,60}", value)) and not own:
             yield (
                 place,
-                f"`{found[0]}` is not allowed: Compose fills in variables from the unmeasured "
-                f"environment. Only the gateway takes any, as NAME: ${{NAME}}, and only "
-                f"{', '.join(sorted(UNMEASURED))}",
+                f"{reasons.variable(found[0])} Only the gateway takes any, as NAME: ${{NAME}}, "
+                f"and only {', '.join(sorted(UNMEASURED))}",
             )
         if "docker.sock" in value:
             yield place, "not allowed: the Docker socket gives a container the whole VM"
@@ -71,8 +76,7 @@ def _plan(document: Document) -> Plan:
     """What is taken loosely here is still compared, as written, with the layout."""
     image = _text(document, (*_GATEWAY, "image"))
     if isinstance(document.get(CONFIG[:-1]), list):
-        reason = "write NAME: value; in a list, a bare name takes its value from the host"
-        raise document.refusal(CONFIG[:-1], reason)
+        raise document.refusal(CONFIG[:-1], reasons.LISTED_VARIABLES)
     text = _text(document, CONFIG)
     config = from_toml(text.encode(), GatewayConfig, document.name(CONFIG))
     if config.listen != layout.LISTEN:

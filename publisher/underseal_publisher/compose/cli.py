@@ -15,6 +15,7 @@ from underseal_core.service import Service
 from underseal_core.tlog.trust import policy_of
 from underseal_net.files import load_toml, read
 from underseal_publisher.compose import layout, rows
+from underseal_publisher.compose.backend import check_backend
 from underseal_publisher.compose.check import plan_of
 from underseal_publisher.compose.digests import weights_digest
 from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
@@ -30,21 +31,21 @@ def compose(
     platform: Annotated[Platform, typer.Option(help="Where the SecretVM runs.")],
     server: Annotated[Server, typer.Option(help="The model server.")],
     model: Annotated[str, _option("NAME", "The name that apps ask for.")],
-    gateway_image: Annotated[str, _option("IMAGE", "As name@sha256:digest.")],
+    gateway_image: Annotated[str, _option("IMAGE", "From `make images`, as name@sha256:digest.")],
     service: Annotated[Path, _option("FILE", "The service file, for log key and hardware policy.")],
     log_url: Annotated[str | None, _option("URL", "If the service file does not say.")] = None,
     weights: Annotated[
-        Path | None, _option("PATH", "A copy to take the digest of: GGUF, folder or manifest.")
+        Path | None, _option("PATH", "Your copy: a GGUF, a vLLM folder or an Ollama manifest.")
     ] = None,
     weights_sha256: Annotated[str | None, _option("HEX", "Instead of --weights.")] = None,
-    weights_url: Annotated[str | None, _option("URL", "Where the node fetches them.")] = None,
+    weights_url: Annotated[str | None, _option("URL", "Where the node fetches weights.")] = None,
     server_image: Annotated[str | None, _option("IMAGE", "As name@sha256:digest.")] = None,
     tune: Annotated[
         list[str] | None,
         _option("NAME[=VALUE]", "A server option, like ctx-size=8192. Repeatable."),
     ] = None,
     gpu: Annotated[
-        bool | None, typer.Option(help="The model runs on GPUs. Default: only a remote one does.")
+        bool | None, typer.Option(help="Use and attest GPUs. Default: only with --backend-url.")
     ] = None,
     tokens: Annotated[
         Literal["sqlite", "valkey"] | None, typer.Option(help="Require tokens, with this store.")
@@ -88,9 +89,8 @@ def compose(
                 raise ConfigError(f"{service}: a backend on SEV-SNP needs hardware.snp_floor")
             known = registries.parse(read(backend_registry), str(backend_registry))
             images = rows.select(known, provider, backend_gpu, backend_version or ())
-            backend = Backend(
-                hashlib.sha256(read(backend_compose)).hexdigest(), images, backend_gpu
-            )
+            check_backend(text := read(backend_compose), str(backend_compose))
+            backend = Backend(hashlib.sha256(text).hexdigest(), images, backend_gpu)
             models.append(ModelConfig(model, backend_url, digest, server, ("tee",), (), backend))
         else:
             raise ConfigError(
@@ -107,8 +107,8 @@ def compose(
     sys.stdout.buffer.write(data)
 
 
-def check_compose(file: Path) -> None:
-    """Check a compose file as `release` would, and print its digest."""
+def check_compose(file: Annotated[Path, typer.Argument(help="A node's compose file.")]) -> None:
+    """Check a node's compose file, and print its digest."""
     data = read(file)
     plan_of(data, str(file))
     print(hashlib.sha256(data).hexdigest())

@@ -159,4 +159,7 @@ def _server(plan: Plan, model: ModelConfig, server: LocalServer, number: int) ->
     if plan.config.hardware.gpu:
         gpus = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
         service["deploy"] = {"resources": {"reservations": {"devices": [gpus]}}}
+    else:
+        # CUDA images ask for every GPU, and get them unattested if NVIDIA's runtime is the default.
+        environment["NVIDIA_VISIBLE_DEVICES"] = "void"
     return service

@@ -4,6 +4,9 @@ _OUTSIDE = "brings in content that is not measured"
 _SHARED = "would share a namespace with the VM or another container"
 _CODE = "would change what the pinned image runs"
 
+NO_DIGEST = "an image needs its digest, as in name@sha256:<64 hex digits>"
+LISTED_VARIABLES = "write NAME: value; in a list, a bare name takes its value from the host"
+
 # No service has these keys, whatever else the file says.
 NEVER = {
     "build": "builds an image that no digest pins",
@@ -51,3 +54,7 @@ FIXED = {
     "cap_drop": "each service runs with the fewest privileges",
     "security_opt": "each service runs with the fewest privileges",
 }
+
+
+def variable(text: str) -> str:
+    return f"`{text}` is not allowed: Compose fills in variables from the unmeasured environment."
