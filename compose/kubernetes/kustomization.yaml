@@ -1,4 +1,4 @@
-# A fleet of relays. Make the two secrets first; docs/compose.md has the commands.
+# A fleet of relays. Make the two secrets first; see docs/guides/relay-operator.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

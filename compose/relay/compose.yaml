@@ -1,4 +1,4 @@
-# A relay on one machine. Put relay.crt, relay.key and credential beside config/relay.toml.
+# A relay on one machine. See docs/guides/relay-operator.md for the files that go in config/.
 name: underseal-relay
 services:
   relay:

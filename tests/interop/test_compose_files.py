@@ -112,6 +112,7 @@ def test_the_relay_accepts_its_configuration(path, stem, tmp_path):
     certificate = trustme.CA().issue_cert("relay.example")
     certificate.cert_chain_pems[0].write_to_path(tmp_path / f"{stem}.crt")
     certificate.private_key_pem.write_to_path(tmp_path / f"{stem}.key")
+    trustme.CA().cert_pem.write_to_path(tmp_path / "gateways.crt")
     (tmp_path / "credential").write_text("secret\n")
     file = shutil.copy(COMPOSE / path, tmp_path)
     command = [sys.executable, "-m", "underseal_relay", "--config", file, "--check"]

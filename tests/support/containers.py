@@ -10,7 +10,7 @@ sys.path.append(str(ROOT))  # The build scripts are not installed.
 
 from images import build, inputs, lock
 
-__all__ = ["Container", "inputs", "lock", "registry_csv"]
+__all__ = ["Container", "in_namespaces", "inputs", "lock", "registry_csv"]
 
 # Mount points that a container runtime adds.
 RUNTIME_FILES = {"etc/hostname", "etc/hosts", "etc/resolv.conf", "run/.containerenv"}
@@ -46,6 +46,11 @@ class Container:
         return [
             name for name, s in self.files().items() if s.st_mtime and name not in RUNTIME_FILES
         ]
+
+
+def in_namespaces(*command):
+    """With no network but its own, and no process that outlives it."""
+    return ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", *command]
 
 
 def registry_csv(row):

@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from support.compose import GATEWAY_IMAGE, node_compose, tdx_image
-from support.containers import Container, inputs, lock, registry_csv
+from support.containers import Container, in_namespaces, inputs, lock, registry_csv
 from support.data import ROOT
 from underseal_publisher import changes, serve
 from underseal_publisher.compose import release_of
@@ -98,11 +98,6 @@ def test_an_image_has_all_that_its_code_needs_and_no_other_program(source, name,
 
     command = container.command(["-Ic", IMPORT_ALL, f"underseal_{name}"], program="python3.11")
     assert int(subprocess.check_output(command)) > 100  # Certificate authorities.
-
-
-def in_namespaces(*command):
-    """With no network but its own, and no process that outlives it."""
-    return ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", *command]
 
 
 def test_a_verified_prompt_goes_through_the_images(source, tmp_path):

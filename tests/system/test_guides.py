@@ -1,0 +1,46 @@
+"""The guides, the README and the sandbox's page work as they are written."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.containers import in_namespaces
+from support.data import ROOT
+from support.pages import blocks
+
+# Every other block must run. Each key is how a block starts.
+CANNOT_RUN = {
+    "pip install": "needs the network; test_install.py installs each extra",
+    "make demo": "CI runs these targets itself",
+    "make images": "needs a registry to push to; test_images.py builds the images",
+    "SERVER_IMAGE=": "needs a registry",
+    "caddy": "needs a public name and a certificate authority",
+    "certbot": "needs a public name and a certificate authority",
+    "cd compose/publisher": "needs Docker",
+    "cd compose/relay": "needs Docker",
+    "cd compose/kubernetes": "needs a cluster",
+    '{"relay"': "is output, not a command",
+}
+
+
+@pytest.mark.parametrize("start", CANNOT_RUN)
+def test_each_excuse_is_still_needed(start):
+    assert any(block.text.startswith(start) for block in blocks())
+
+
+@pytest.mark.timeout(600)
+def test_every_other_block_runs(tmp_path):
+    script = Path(__file__).with_name("following_guides.py")
+    subprocess.run(
+        in_namespaces(sys.executable, script, tmp_path),
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+        check=True,
+        timeout=500,
+    )
+    ran = json.loads((tmp_path / "ran.json").read_text())
+    left = [block for block in blocks() if [block.page, block.number] not in ran]
+    assert [str(block) for block in left if not block.text.startswith(tuple(CANNOT_RUN))] == []
