@@ -1,7 +1,6 @@
 """Ten times the input may cost ten times the CPU and the memory, and no more."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from cost.load import Server
 from cost.measure import Row, Sample, memory
@@ -44,19 +43,22 @@ def growth(rig: Rig) -> Iterator[Row]:
         ("`underseal proxy`", rig.proxy, proxied, 2),  # It serves one user.
     ]
     for part, start, load, kinds in parts:
-        if rig.quick:
-            start = partial(lambda server: server, start())
         for large_name, small_name, small, large in inputs[:kinds]:
             # A peak cannot be reset, so each input gets a new process.
             server = start()
             load(server, SMALL, 1)()
             idle = memory(server.pid, "VmRSS")
-            load(server, *small)()
-            small_peak = memory(server.pid, "VmHWM") - idle
-            load(server, *large)()
-            large_peak = memory(server.pid, "VmHWM") - idle
+            small_peak, large_peak = (
+                _peak(server, load(server, *given), idle) for given in (small, large)
+            )
             samples = load(server, *small), load(server, *large)
             small_cpu, large_cpu = rig.medians(*samples, count=3, warm=False)
             work = f"{part}, {large_name}"
             yield Row(work, large_cpu * large[1], small_name, small_cpu * small[1], _LINEAR)
             yield Row(f"{work}: memory", large_peak, small_name, small_peak, _LINEAR, unit="MiB")
+
+
+def _peak(server: Server, sample: Sample, idle: float) -> float:
+    """MiB above the idle process. Less than one is the allocator's noise."""
+    sample()
+    return max(memory(server.pid, "VmHWM") - idle, 1)

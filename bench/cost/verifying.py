@@ -23,6 +23,7 @@ from underseal_net.attest_server import tls_context
 from underseal_net.upstream import Pool
 from underseal_net.vendors import Vendors, VendorUrls
 from underseal_sandbox import prepare
+from underseal_sandbox.tap import Tap
 
 
 def node(rig: Rig) -> Iterator[Row]:
@@ -37,7 +38,17 @@ def node(rig: Rig) -> Iterator[Row]:
         ours, peer = rig.medians(
             partial(own_cpu, client.verify, count), partial(own_cpu, alone, count)
         )
-    yield Row("verifying a node (TDX, GPU, log)", ours, "`dcap_qvl` on one quote", peer, 10)
+    work = f"verifying a node (TDX, GPU, log); round trips: {_round_trips(rig)}"
+    yield Row(work, ours, "`dcap_qvl` on one quote", peer, 10)
+
+
+def _round_trips(rig: Rig) -> int:
+    relay, tapped = rig.service.plan.url("relay"), rig.folder() / "service.toml"
+    with Tap(relay) as tap:
+        tapped.write_text(service_file(rig.service).read_text().replace(relay, tap.url))
+        with underseal.Client(tapped) as client:
+            client.verify()
+    return sum(talk.sent.count(b" HTTP/1.1\r\n") for talk in tap.conversations)
 
 
 def backend(rig: Rig) -> Iterator[Row]:
