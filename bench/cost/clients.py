@@ -20,7 +20,7 @@ from cost.servers import LARGE, SMALL
 from support import llama
 from underseal_core import cover, hpke
 from underseal_core.keyconfig import GatewayKey
-from underseal_core.ohttp import ClientRequest, ServerRequest
+from underseal_core.ohttp import ClientRequest, ClientResponse, ServerRequest
 
 _HEADERS = {"content-type": JSON}
 
@@ -44,7 +44,8 @@ def _ask(node: subprocess.Popen[str], count: int) -> float:
 
 
 def _seal_and_open(key: GatewayKey, count: int) -> float:
-    message, requests, answers, echoes = b"x" * KIB, [], [], []
+    message, requests, echoes = b"x" * KIB, [], []
+    answers: list[tuple[bytes, ClientResponse]] = []
 
     def send() -> None:
         request = ClientRequest(key.config, chunked=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 from cost.measure import Row, Sample, require
 from cost.model import MIB
 from cost.rig import BIN, Rig, service_file
-from support.data import data_path
+from support.data import DATA
 from underseal_sandbox.model import NAME
 
 _UNDERSEAL = BIN / "underseal"
@@ -47,7 +47,7 @@ def start(rig: Rig) -> Iterator[Row]:
 
 def _inspect(evidence: str, at: str, **files: str) -> Sample:
     """Real evidence, as of a time when its collateral was valid."""
-    folder = data_path("attestation")
+    folder = DATA / "attestation"
     options = (f"--{option}={folder / name}" for option, name in files.items())
     return _run(_UNDERSEAL, "inspect", folder / evidence, "--at", at, *options)
 

@@ -1,6 +1,5 @@
 """The processes under test and their peers. Each starts when a row first needs it."""
 
-import os
 import socket
 import statistics
 import subprocess
@@ -62,7 +61,7 @@ class Rig:
         return self.stack.enter_context(self.new_service())
 
     def new_service(self, **options: Any) -> Processes:
-        options = {"backend": self.model.origin, "model": model.NAME, "relay_rate": 0} | options
+        options = {"backend": self.model.origin, "model": model.NAME, "relay_rate": 0, **options}
         return Processes(prepare(self.folder(), Options(**options)))
 
     @cached_property
@@ -96,8 +95,8 @@ class Rig:
         return self.start(command, "/a")
 
     def proxy(self) -> Server:
-        command = [BIN / "underseal", "proxy", "--service", service_file(self.service), "--listen"]
-        return self.start(lambda at: [*command, at], model.PATH)
+        command = BIN / "underseal", "proxy", "--service", service_file(self.service)
+        return self.start(lambda at: [*command, "--listen", at], model.PATH)
 
     def start(self, command: Callable[[str], Sequence[str | Path]], path: str) -> Server:
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -122,8 +121,7 @@ def _listening(command: Sequence[str | Path], port: int, log: Path) -> Iterator[
             deadline = time.monotonic() + 60
             while not _accepts(port):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    name = " ".join(map(os.fspath, command))
-                    raise RuntimeError(f"{name} did not start: {log.read_text()}")
+                    raise RuntimeError(f"{command} did not start: {log.read_text()}")
                 time.sleep(0.02)
             yield process.pid
         finally:
