@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from underseal_core.attestation.types import Image, TdxImage
 from underseal_core.evidence import digest
 from underseal_core.manifest import Manifest, Model, Release
 
@@ -45,9 +46,14 @@ def _model(model: Model) -> str:
     return f"{model.name} on a backend with compose {model.backend.compose_sha256}"
 
 
+def _image(image: Image) -> str:
+    size = f" {image.template_name}" if isinstance(image, TdxImage) else ""
+    return f"{image.vm_type} {image.artifacts_ver}{size}"
+
+
 def _release(release: Release) -> str:
     models = ", ".join(map(_model, release.models))
-    images = ", ".join(dict.fromkeys(f"{i.vm_type} {i.artifacts_ver}" for i in release.images))
+    images = ", ".join(dict.fromkeys(map(_image, release.images)))
     return (
         f"release {release.name}, compose {release.compose_sha256}, models {models or 'none'}, "
         f"from commit {release.source_commit}, on SecretVM {images}, until {when(release.expires)}"

@@ -117,7 +117,8 @@ def test_a_remote_backend_has_a_gpu_unless_told_otherwise(compose, tmp_path):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"gateway_image": "gateway:latest"}, "needs its digest"),
+        ({"gateway_image": "gateway:latest"}, "--gateway-image 'gateway:latest': .* its digest"),
+        ({"server_image": ""}, "--server-image '': .* its digest"),
         ({"weights_sha256": "abc"}, "weights_sha256"),
         ({"weights": "smol.gguf"}, "give --weights or --weights-sha256"),
         ({"server": "vllm"}, "a local vLLM needs --weights"),
@@ -136,6 +137,8 @@ def test_what_could_not_be_released_is_not_written(compose, options, reason):
 
 
 def test_weights_of_the_wrong_kind_are_named(compose, tmp_path):
+    with pytest.raises(ConfigError, match="No such file"):
+        compose(weights=tmp_path / "pointer.gguf", **LOCAL)
     (tmp_path / "pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(ConfigError, match="must be the GGUF file"):
         compose(weights=tmp_path / "pointer.gguf", **LOCAL)

@@ -71,6 +71,7 @@ def test_a_release_from_init_to_revocation(run):
             monitor = f"monitor --service service.toml --log {url}"
             write_compose(run, f"scrt-tdx {LOCAL}")
             assert "+ release v1" in run(f"{RELEASE} v1")
+            assert "on SecretVM prod v0.0.34 small," in run("show")
             assert "~ release v1" in run(f"{RELEASE} v1 --days 5")
             assert "entry 3 is in force" in run(f"node add b {'b' * 32}")
             assert "FINDING" in run(f"{monitor} --registry sev.json", 1)

@@ -14,9 +14,9 @@ from underseal_core.manifest import Backend, Server
 from underseal_core.service import Service
 from underseal_core.tlog.trust import policy_of
 from underseal_net.files import load_toml, read
-from underseal_publisher.compose import layout, rows
+from underseal_publisher.compose import layout, reasons, rows
 from underseal_publisher.compose.backend import check_backend
-from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.check import IMAGE, plan_of
 from underseal_publisher.compose.digests import weights_digest
 from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
 from underseal_publisher.compose.layout import LocalServer
@@ -62,6 +62,9 @@ def compose(
     ] = None,
 ) -> None:
     """Print the compose file of a node that serves a model."""
+    for option, image in (("--gateway-image", gateway_image), ("--server-image", server_image)):
+        if image is not None and not IMAGE.fullmatch(image):
+            raise ConfigError(f"{option} {image!a}: {reasons.NO_DIGEST}")
     trust = load_toml(service, Service)
     log_party = policy_of(trust.log).logs[0]
     if not (log_url := log_url or log_party.url):

@@ -17,6 +17,7 @@ _WHAT = {
 def weights_digest(server: Server, path: Path) -> tuple[str, str | None]:
     """Returns weights_sha256 and, for vLLM, the listing that it is the digest of."""
     try:
+        path.stat()  # Names a missing file as that, and not as one of the wrong kind.
         if server == "vllm" and path.is_dir() and (listing := _listing(path)):
             return hashlib.sha256(os.fsencode(listing)).hexdigest(), listing
         if server != "vllm" and path.is_file():
