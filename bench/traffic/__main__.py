@@ -11,7 +11,7 @@ from . import classify, record, replay
 from .classify import Estimate
 
 CLIENTS = {"without cover": replay.standard_client, "with cover": replay.our_client}
-MAX_LANES = 32
+MAX_LANES = 12  # The model and all the clients share one process.
 EVENTS_A_SECOND = 1200  # In all lanes together: more would measure the machine.
 CLEARLY = 0.05  # The least that the attack must gain without cover, at the interval's low end.
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
+from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
@@ -17,7 +17,8 @@ TOPICS = np.unique([prompt.topic for prompt in PROMPTS], return_inverse=True)[1]
 SUBJECTS = np.unique([prompt.subject for prompt in PROMPTS], return_inverse=True)[1]
 CHANCE = np.bincount(TOPICS).max() / len(TOPICS)
 
-FOLDS, REPEATS = 5, 3
+WRAPPING = 18  # In a plain chunk: Binary HTTP's length, and the tag.
+FOLDS, REPEATS = 5, 2
 QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 1)
 
 
@@ -45,14 +46,14 @@ def baseline(traces):
 def attack(traces):
     """The same for the best learner that knows more. Each has a view, lest noise drown a leak."""
     totals = np.array([_totals(trace) for trace in traces])
-    sizes = np.hstack([totals, [_sizes(trace) for trace in traces], _histograms(traces)])
+    sizes = np.hstack([totals, _sizes(traces)])
     gaps = np.array([_gaps(trace) for trace in traces])
     steps = np.hstack([totals, [_steps(trace) for trace in traces]])
     words = TfidfVectorizer(analyzer=_ngrams, min_df=2, sublinear_tf=True)
     guesses = [_guess(make_pipeline(words, LogisticRegression(C=10, max_iter=1000)), traces)]
     for view in (sizes, steps, np.hstack([totals, gaps]), np.hstack([sizes, steps, gaps])):
         guesses += _on_numbers(view)
-    return _best([*guesses, (guesses[0] + np.mean(guesses[1:5], axis=0))])
+    return _best([*guesses, (guesses[0] + np.mean(guesses[1:4], axis=0))])
 
 
 def _on_numbers(features):
@@ -60,7 +61,6 @@ def _on_numbers(features):
         make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000)),
         make_pipeline(StandardScaler(), SVC()),
         ExtraTreesClassifier(100, min_samples_leaf=3, random_state=0),
-        RandomForestClassifier(60, min_samples_leaf=5, random_state=0),
     )
     return [_guess(learner, features) for learner in learners]
 
@@ -89,17 +89,19 @@ def _totals(trace):
     return [duration, size, size / duration, np.log(duration), np.log(size)]
 
 
-def _sizes(trace):
-    inner = np.array(trace.chunks[2:-2] or trace.chunks)
-    spread = [inner.mean(), inner.std(), np.abs(np.diff(inner, prepend=inner[0])).mean()]
-    counts = [trace.request, len(trace.chunks), len(trace.writes)]
-    return [*counts, *spread, *np.quantile(inner, QUANTILES), *_first(trace.chunks, 8)]
-
-
-def _histograms(traces):
-    sizes, counts = np.unique(np.concatenate([t.chunks for t in traces]), return_counts=True)
-    common = sizes[np.argsort(-counts)[:24]]
-    return np.array([np.equal.outer(common, trace.chunks).mean(axis=1) for trace in traces])
+def _sizes(traces):
+    """The spread of the events' sizes. The commonest size tells how many share a larger chunk."""
+    usual = np.bincount(np.concatenate([trace.chunks for trace in traces])).argmax() - WRAPPING
+    rows = []
+    for trace in traces:
+        chunks = np.array(trace.chunks[2:] or trace.chunks) - WRAPPING
+        counts = np.maximum(np.round(chunks / usual), 1).astype(int)
+        events = np.clip(np.repeat(chunks / counts - usual, counts), -8, 12)
+        histogram = np.histogram(events, np.arange(-4.5, 12))[0] / len(events)
+        spread = [events.mean(), events.std(), np.abs(np.diff(events, prepend=0)).mean()]
+        spread += [*np.quantile(events, QUANTILES), *histogram, *_first(events, 8)]
+        rows.append([trace.request, len(events), *spread])
+    return rows
 
 
 def _steps(trace):
@@ -123,7 +125,7 @@ def _gaps(trace):
 
 def _ngrams(trace):
     """Runs of sizes: without cover the lengths of tokens, and with it the frames in each tick."""
-    sizes = trace.chunks if len(set(trace.chunks)) > 2 else trace.writes
+    sizes = trace.chunks if len(set(trace.chunks)) > 1 else trace.writes
     return [tuple(sizes[i : i + n]) for n in (1, 2, 3, 4) for i in range(len(sizes) - n + 1)]
 
 

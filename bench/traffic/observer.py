@@ -14,19 +14,18 @@ from typing import NamedTuple
 import h11
 import uvloop
 
-from underseal_core import challenge, varint
+from underseal_core import challenge
 from underseal_core.protocol import GATEWAY_PATH
 from underseal_relay import relay
 from underseal_relay.config import RelayConfig
-
-NONCE_SIZE = 16  # Both clients choose AES-128-GCM.
+from underseal_sandbox.recording import chunk_sizes
 
 
 class Trace(NamedTuple):
     request: int  # Its sealed size.
     times: list[float]  # Of each of the gateway's writes, in seconds from the request.
     writes: list[int]  # Their sizes. HTTP's chunked coding shows them however they arrive.
-    chunks: list[int]  # The size of each sealed chunk.
+    chunks: list[int]  # The size of each sealed chunk but the final one.
 
 
 class Exchange(NamedTuple):
@@ -52,7 +51,7 @@ class Exchange(NamedTuple):
                         times.append(at - self.began)
                         writes.append(len(body) - noted)
                         noted = len(body)
-        return Trace(len(self.sealed_request), times, writes, _chunk_sizes(bytes(body)))
+        return Trace(len(self.sealed_request), times, writes, chunk_sizes(bytes(body)))
 
 
 @contextmanager
@@ -117,12 +116,3 @@ async def _copy(source, sink, note):
             note(piece)
             sink.write(piece)
     sink.close()
-
-
-def _chunk_sizes(body):
-    sizes = []
-    size, start = varint.decode(body, NONCE_SIZE)
-    while size:
-        sizes.append(size)
-        size, start = varint.decode(body, start + size)
-    return [*sizes, len(body) - start]
