@@ -110,10 +110,10 @@ class Connection(web.RequestHandler):
             self.drop()
         elif self.surplus > MAX_SURPLUS:
             # If this was a head with the start of its body, the request is taken up before then.
-            self.listener.loop.call_later(0.1, self._limit_surplus)
+            self.listener.loop.call_later(0.1, self._limit_surplus, self.writer)
 
-    def _limit_surplus(self) -> None:
-        if self.surplus > MAX_SURPLUS:
+    def _limit_surplus(self, latest: StreamWriter | None) -> None:
+        if self.writer is latest and self.surplus > MAX_SURPLUS:
             self.drop()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -414,3 +414,12 @@ async def test_a_length_of_thousands_of_zeros_is_a_bad_request():
     async with serve(App(), drain_time=0) as listener:
         sent = request("POST /echo", "Content-Length: " + "0" * 5000 + "1") + b"x"
         assert (await wire.ask(listener.url, sent)).status == 400
+
+
+async def test_large_bodies_back_to_back_are_not_taken_for_surplus():
+    sent = request("POST /count", body=bytes(100_000))
+    async with serve(App(), drain_time=0) as listener:
+        end, until = await connect(listener.url), asyncio.get_running_loop().time() + 0.6
+        while asyncio.get_running_loop().time() < until:
+            end.send(sent)
+            assert (await end.message()).content == b"100000"
