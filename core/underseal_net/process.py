@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import logging
 import resource
 import signal
@@ -57,6 +58,10 @@ def prepare() -> None:
     sys.excepthook = lambda *_: emit(ServerEvent.CRASHED)
     sys.unraisablehook = lambda _: None
     threading.excepthook = lambda _: None
+
+    # Requests free their objects by count, so frequent collections only walk live ones.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":

@@ -1,6 +1,7 @@
 """Reading a JSON request within limits."""
 
 import codecs
+import re
 from typing import Any
 
 import msgspec
@@ -16,6 +17,8 @@ MAX_DIGITS = 400  # Any double fits. Reading and writing an integer take quadrat
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 _ALIKE = bytes.maketrans(b"{}123456789", b"[]000000000")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},0123456789"))
+# A quote with no backslash before it. Led by the quote, the search skips text at full speed.
+_split_at_quotes = re.compile(rb'"(?<!\\")').split
 
 
 def read(body: bytes) -> dict[str, Any]:
@@ -32,16 +35,18 @@ def read(body: bytes) -> dict[str, Any]:
 
 def _check_limits(body: bytes) -> None:
     """Measures the brackets, commas and digits outside strings, before any object is built."""
-    if b"\\" in body:
-        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    escapes = b"\\" in body
+    if escapes and b'\\\\"' in body:  # Only here can a backslash before a quote be an escaped one.
+        body = body.replace(b"\\\\", b"  ")
     # A value brings at most two strings: its key and itself.
-    pieces = body.split(b'"', 4 * MAX_VALUES + 1)
+    most = 4 * MAX_VALUES + 1
+    pieces = _split_at_quotes(body, most) if escapes else body.split(b'"', most)
     marks = b"".join(pieces[::2]).translate(_ALIKE, _NOT_STRUCTURE)
     if b"0" * (MAX_DIGITS + 1) in marks:
         raise Refusal(413, "too_large", f"a number has more than {MAX_DIGITS} digits")
     structure = marks.translate(None, b"0")
     closed = structure.count(b"]")
-    if len(pieces) > 4 * MAX_VALUES + 1 or max(closed, len(structure) - closed) > MAX_VALUES:
+    if len(pieces) > most or max(closed, len(structure) - closed) > MAX_VALUES:
         raise Refusal(413, "too_large", f"the request has more than {MAX_VALUES:,} JSON values")
     brackets = structure.replace(b",", b"")
     for _ in range(MAX_DEPTH):
