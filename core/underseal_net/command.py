@@ -10,11 +10,13 @@ import typer
 from underseal_core.errors import ConfigError, Error
 
 
-def new_app(help: str) -> typer.Typer:
+def new_app(help: str, *, serves: bool = False) -> typer.Typer:
+    """A command that `serves` does so even with no arguments; the others then show their help."""
     # Typer's own tracebacks can print local variables, which may hold prompts or keys.
     return typer.Typer(
         help=help,
         add_completion=False,
+        no_args_is_help=not serves,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},

@@ -12,7 +12,7 @@ from underseal_gateway.weights import fetch_weights
 from underseal_net import server
 from underseal_net.command import new_app
 
-app = new_app("The attested gateway. It runs inside a confidential machine.")
+app = new_app("The attested gateway. It runs inside a confidential machine.", serves=True)
 app.command()(doctor)
 app.command()(fetch_weights)
 

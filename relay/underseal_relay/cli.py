@@ -12,7 +12,7 @@ from underseal_relay import relay
 from underseal_relay.config import RelayConfig, Settings, load, resolve
 from underseal_relay.workers import Supervisor
 
-app = command.new_app("An Oblivious HTTP relay.")
+app = command.new_app("An Oblivious HTTP relay.", serves=True)
 
 
 @app.command()

@@ -39,7 +39,11 @@ def demo(prompt: str, backend: str | None, model: str, fault: str | None) -> Non
 
         with underseal.Client(service) as client:
             _heading("1. This device checks the node before it sends anything")
-            display.show(client.report())
+            report = client.report()
+            display.show(report)
+            if not report.ok:
+                typer.echo("\nThe device refuses this node, so the prompt never left it.")
+                raise typer.Exit(1)
             client.headers.update(_APP_HEADERS)
             _heading("2. It seals the prompt and sends it through the relay")
             typer.echo(f"Prompt: {display.as_text(prompt)}")

@@ -117,7 +117,7 @@ def test_a_witness_votes_once_and_a_stranger_not_at_all():
 
 def test_the_summary_says_which_witnesses_are_not_independent():
     one = head.verify(STAPLED, replace(TRUST, own_witnesses=("a",)), NOW).summary
-    assert one.endswith("a (run by the publisher, so not independent), b")
+    assert one.endswith("by b, 1 of the publisher's own witnesses (not independent)")
     two = head.verify(STAPLED, replace(TRUST, own_witnesses=("a", "c")), NOW).summary
     assert two.endswith("the publisher alone can make a quorum")
 

@@ -46,8 +46,9 @@ def quorum(note: Note, trust: LogTrust, now: int) -> Quorum:
     since = rules.quorum_time(recent)
     if since is None:
         raise FormatError(_shortfall(rules, times, trust, now))
-    own = "run by the publisher, so not independent"
-    names = (f"{name} ({own})" if name in trust.own_witnesses else name for name in recent)
+    names = [name for name in recent if name not in trust.own_witnesses]
+    if own := len(recent) - len(names):
+        names.append(f"{own} of the publisher's own witnesses (not independent)")
     summary = f"cosigned by {', '.join(names)}"
     if rules.quorum_time(dict.fromkeys(trust.own_witnesses, now)) is not None:
         summary += "; the publisher alone can make a quorum"

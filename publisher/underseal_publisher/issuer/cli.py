@@ -16,7 +16,7 @@ from underseal_publisher.issuer.server import running
 from underseal_publisher.publisher import Publisher
 from underseal_publisher.wording import when
 
-app = new_app("Issue Privacy Pass tokens to accounts. With no subcommand, serve.")
+app = new_app("Issue Privacy Pass tokens to accounts. With no subcommand, serve.", serves=True)
 
 Name = Annotated[str, typer.Argument(help="The account's name.")]
 Quota = Annotated[int, typer.Option(metavar="N", help="How many tokens it may fetch.")]
