@@ -1,0 +1,54 @@
+from contextlib import ExitStack
+
+import pytest
+import uvloop
+
+from stress.watch import ran_twice
+from support.deployment import Deployment
+from underseal_net.process import raise_file_limit
+
+_FIGURES = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="the sizes that docs/limits.md records")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for line in config.stash.get(_FIGURES, ()):
+        terminalreporter.write_line(line)
+
+
+def pytest_asyncio_loop_factories():
+    return {"uvloop": uvloop.new_event_loop}  # The load shares its cores with the servers.
+
+
+@pytest.fixture
+def size(request):
+    return lambda short, long: long if request.config.getoption("long") else short
+
+
+@pytest.fixture
+def report(request):
+    """Takes figures for the end of the run."""
+    lines = request.config.stash.setdefault(_FIGURES, [])
+    return lambda text: lines.append(f"{request.node.name}\n    {text}")
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    """Whatever else a test shows, no prompt may run twice and no server may hit a fault."""
+    raise_file_limit()
+    with ExitStack() as stack:
+
+        def start(**options):
+            service = stack.enter_context(Deployment(tmp_path, "stress.model", **options))
+            stack.callback(check, service)
+            return service
+
+        def check(service):
+            assert not ran_twice(service)
+            for name in ["relay", *service.plan.nodes]:
+                assert not {b"internal_error", b"crashed"} & set(service.output(name).split())
+
+        yield start

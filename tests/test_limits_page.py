@@ -1,0 +1,56 @@
+"""The limits in docs/limits.md are those of the code."""
+
+import re
+
+from support.data import ROOT
+from underseal import nodes, options, relay, session
+from underseal_core import ohttp_framing, protocol, verifier
+from underseal_core.bhttp import decoder
+from underseal_gateway import answer, attester, budget, challenges, endpoint, keys
+from underseal_net import remote_log, upstream_connection
+
+UNITS = {"": 1, "s": 1, "min": 60, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+
+
+def stated(heading):
+    section = (ROOT / "docs/limits.md").read_text().split(f"## {heading}\n")[1].split("\n#")[0]
+    rows = re.findall(r"(?m)^\| (.+?) \| ([\d,]+) ?(\w*) \|", section)
+    return {what: int(number.replace(",", "")) * UNITS[unit] for what, number, unit in rows}
+
+
+def test_the_gateways_limits():
+    assert stated("Gateway") == {
+        "a sealed request": protocol.MAX_SEALED_REQUEST,
+        "plaintext in one chunk": ohttp_framing.MAX_CHUNK,
+        "a sealed challenge": endpoint.MAX_CHALLENGE,
+        "the inner request's head and trailers": decoder.MAX_HEAD,
+        "the inner request's fields": decoder.MAX_FIELDS,
+        "requests and unstreamed answers held, in all": budget.MAX_BUFFERED,
+        "of each, not counted in that total": budget.FREE,
+        "challenges waiting for a quote": challenges.MAX_WAITING,
+        "waiting for a quote": attester.QUOTE_TIMEOUT,
+        "fetching a tile of the log for a client": 2 * remote_log.TIMEOUT,
+        "a model's silence": answer.MAX_SILENCE,
+        "an unstreamed or held answer": protocol.MAX_WHOLE_ANSWER,
+        "a streamed answer": protocol.MAX_STREAMED_ANSWER,
+        "a stream's bytes read ahead of its client": upstream_connection.MAX_UNREAD,
+        "prompts under the newest key": keys.MAX_REMEMBERED // 2,
+        "prompts remembered for one key": keys.MAX_REMEMBERED,
+        "age of the newest key": keys.ROTATE_AFTER,
+        "age of any key": keys.LIFETIME,
+    }
+
+
+def test_the_clients_limits():
+    assert stated("Client") == {
+        "connecting to the relay": relay.CONNECT_TIMEOUT,
+        "silence from the relay": relay.SILENCE_TIMEOUT,
+        "a whole challenge": nodes.CHALLENGE_TIMEOUT,
+        "evidence, or a tile of the log": protocol.MAX_EVIDENCE,
+        "rounds of fetching tiles": nodes._MAX_TILE_ROUNDS,
+        "age of verified evidence": verifier.MAX_EVIDENCE_AGE,
+        "waiting for an answer, or its next data": options.DEFAULT_TIMEOUT,
+        "an unstreamed answer, with its filler": 2 * protocol.MAX_WHOLE_ANSWER,
+        "a streamed answer, with its filler": 2 * protocol.MAX_STREAMED_ANSWER,
+        "waiting for a prompt's node to restart": session.RESTART_WAIT,
+    }
