@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from cost.load import Server
+from cost.load import Cost, Server
 from cost.measure import Row, Sample
 from cost.model import MIB, Job
 from cost.rig import Rig, gateway_of
@@ -32,16 +32,23 @@ def plain(server: Server, job: Job, count: int, connections: int, *content_type:
 def gateway_streams(rig: Rig) -> Iterator[Row]:
     gateway, streams = gateway_of(rig.service), rig.scaled(200)
     sealed(rig.ohttp_ts, Job(events=rig.scaled(100)), streams, streams)()  # For Node's compiler.
-    load = Job(events=rig.scaled(500)), streams, streams
-    covered, bare, peer = rig.medians(
-        sealed(gateway, *load, mode=Mode.STREAM),
-        sealed(gateway, *load),
-        sealed(rig.ohttp_ts, *load),
-        count=3,
-        warm=False,
+    job = Job(events=rig.scaled(500))
+
+    def replies(server: Server, mode: Mode | None = None) -> Cost:
+        return server.serve(server.sealed(job, streams, mode=mode), streams)
+
+    samples = partial(replies, gateway, Mode.STREAM), partial(replies, gateway)
+    *ours, peer = map(
+        _median, rig.rounds(*samples, partial(replies, rig.ohttp_ts), count=3, warm=False)
     )
-    yield Row("gateway, a reply of 500 events, with cover", covered, "ohttp-ts", peer, 1 / 2)
-    yield Row("gateway, a reply of 500 events, no cover", bare, "ohttp-ts", peer, 1 / 2)
+    for name, cost in zip(("with cover", "no cover"), ours, strict=True):
+        # Late streams merge events and take more ticks, so the rows show how long they lasted.
+        work = f"gateway, a reply of 500 events, {name} ({cost.wall * streams:.1f} s)"
+        yield Row(work, cost.cpu, f"ohttp-ts ({peer.wall * streams:.1f} s)", peer.cpu, 1 / 2)
+
+
+def _median(rounds: list[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*rounds, strict=True)))
 
 
 def gateway_small(rig: Rig) -> Iterator[Row]:
@@ -85,14 +92,11 @@ def relay(rig: Rig) -> Iterator[Row]:
 
     requests = relays[0].plain(SMALL, count, ohttp_media.REQUEST)
     samples = (partial(s.serve, requests, CONNECTIONS) for s in (rig.relay(workers=2), relays[0]))
-    (two_cpu, two_wall), (one_cpu, one_wall) = (
-        map(statistics.median, zip(*rounds, strict=True))
-        for rounds in rig.rounds(*samples, count=5)
-    )
-    yield Row("relay with two workers, 1 KiB each way", two_cpu, "one worker", one_cpu)
+    two, one = map(_median, rig.rounds(*samples, count=5))
+    yield Row("relay with two workers, 1 KiB each way", two.cpu, "one worker", one.cpu)
     target = 1.8 if (os.cpu_count() or 1) >= _CORES_TO_SCALE else None
     work = "relay with two workers, requests"
-    yield Row(work, 1 / two_wall, "one worker", 1 / one_wall, at_least=target, unit="a second")
+    yield Row(work, 1 / two.wall, "one worker", 1 / one.wall, at_least=target, unit="a second")
 
 
 def proxy(rig: Rig) -> Iterator[Row]:
