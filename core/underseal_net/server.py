@@ -47,7 +47,7 @@ async def serve(
     grace_time: float = 1.0,
     drain_time: float = 25.0,
     linger_time: float = 0.0,
-    max_backed_up: int = 256,
+    max_backed_up: int = 64,
     refuse: Callable[[Refusal], web.StreamResponse] = problem,
 ) -> AsyncIterator[Listener]:
     """Serves `HOST:PORT`, or a listening socket, and drains on leaving.
