@@ -24,6 +24,7 @@ class Answer:
         self.status = 0
         self.content_type = ""
         self.done = False
+        self.trailing = 0  # Once done, the bytes that the filter kept for the end.
         self._post: Callable[[], Awaitable[Response]] | None = post
         self._call = call
         self._share = share
@@ -94,8 +95,9 @@ class Answer:
             raise _too_long(MAX_STREAMED_ANSWER)
         data = self._filter.feed(data)
         if response.done:
-            data += self._filter.finish()
-            self.done = True
+            last = self._filter.finish()
+            data += last
+            self.done, self.trailing = True, len(last) if self._filter.streams else 0
         return data
 
     def _watch(self, response: Response, size_then: int) -> None:

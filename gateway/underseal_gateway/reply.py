@@ -127,5 +127,5 @@ def _pour(shaper: cover.Shaper, answer: Answer) -> bool:
         shaper.abort()
         return False
     if answer.done:
-        shaper.end()
+        shaper.end(answer.trailing)
     return not answer.done

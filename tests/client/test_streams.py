@@ -96,6 +96,24 @@ def test_a_stream_that_the_model_cuts_gives_what_came_and_then_raises(shared):
         assert client.post(CHAT, json=chat()).status_code == 502
 
 
+def test_large_closing_events_leave_with_the_last_tick(shared, monkeypatch):
+    told, end = [], cover.Shaper.end
+    monkeypatch.setattr(cover.Shaper, "end", lambda self, n=0: (told.append(n), end(self, n)))
+    closing = b'data: {"type":"response.output_text.done","text":"%b"}\n\n' % (b"x" * 3000)
+    closing += b'data: {"type":"response.completed"}\n\n'
+    delta = b'data: {"type":"response.output_text.delta"}\n\n'
+
+    async def model(request):
+        response = await begin_stream(request)
+        await response.write_eof(delta + closing)
+        return response
+
+    with scripted_model(shared, model), underseal.Client(shared.service) as client:
+        document = {"model": "stand-in", "input": "hello", "stream": True}
+        assert client.post("/v1/responses", json=document).content == delta + closing
+    assert told == [len(closing)]
+
+
 def test_frames_are_equal_and_flow_while_the_model_is_silent(shared):
     async def model(request):
         await wire.until(lambda: relay.answers and len(relay.answers[0]) > 5 * cover.FRAME)

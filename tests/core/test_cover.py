@@ -117,6 +117,26 @@ def test_the_closing_event_comes_only_with_the_end(size):
     assert reader.ended
 
 
+@pytest.mark.parametrize("token", [200, 2000])
+@pytest.mark.parametrize("trailing", [5000, 70_000])
+def test_large_closing_events_do_not_mark_the_end_or_delay_a_token(token, trailing):
+    seen = set()
+    for length in range(40, 48):
+        sizes = [token] * (length - 1) + [token + trailing]
+        ticks = shape(Mode.STREAM, sizes, close=lambda shaper: shaper.end(trailing))
+        answer, reader = b"".join(map(piece, sizes)), Reader()
+        assert reader.feed(b"".join(ticks[: length + 1])).startswith(answer[:-trailing])
+        assert drain(Reader(), ticks) == answer
+        seen.add(tuple(frames(ticks)))
+    assert len(seen) == 1
+
+
+def test_closing_events_that_fit_do_not_wait():
+    ticks, reader = shape(Mode.STREAM, [200, 700], close=lambda shaper: shaper.end(500)), Reader()
+    assert reader.feed(b"".join(ticks[:3])) == piece(200) + piece(700)
+    assert reader.ended
+
+
 def test_sealed_frames_are_equal():
     server, client = exchange(KEY, chunked=True)
     client.feed(server.seal(b"", final=False))

@@ -200,3 +200,10 @@ def test_buffers_are_bounded_but_streams_are_not(monkeypatch):
     for kind, piece in [(JSON, b" "), (SSE, b"x"), (NDJSON, b"x"), (SSE, b"data: [DONE]\n\n")]:
         with pytest.raises(TooLarge):
             run(CHAT, kind, *[piece] * 101)
+
+
+def test_events_that_repeat_the_text_wait_for_the_next_or_for_the_end():
+    done, added = (event({"type": f"response.output_item.{kind}"}) for kind in ("done", "added"))
+    last = event({"type": "response.completed"})
+    fed, finished = run("/v1/responses", SSE, done, added, done, last)
+    assert (fed, finished) == ([b"", done + added, b"", b""], done + last)

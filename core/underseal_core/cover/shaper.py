@@ -22,6 +22,11 @@ _EPOCH = 32  # Ticks.
 _MAX_TOP_UP = 256  # Frames in a tick, since rounding up an hour's total can take megabytes.
 
 
+def _frames_for(size: int) -> int:
+    # Every tick has room for the end, or the last one could need a frame more than the others.
+    return -(-(_LENGTH_SIZE + size + len(_END)) // FRAME)
+
+
 class _Pace:
     """The frames in each tick of a stream.
 
@@ -35,10 +40,13 @@ class _Pace:
         self._steady = 1
         self._peak = 1
 
+    def holds(self, needed: int) -> bool:
+        return needed <= self._steady
+
     def frames(self, needed: int) -> int:
         if needed > self._peak:
             self._peak = next((rate for rate in _RATES if rate >= needed), _RATES[-1])
-        if needed <= self._steady:
+        if self.holds(needed):
             return self._steady
         self._steady = min(4 * self._steady, _MAX_STEADY_RATE)
         return next((rate for rate in _RATES if rate >= needed), _COUNTS.round_up(needed))
@@ -63,6 +71,7 @@ class Shaper:
         self._data = bytearray()
         self._last_type: int | None = None
         self._last_sent = False
+        self._trailing = 0
         self._pace = _Pace()
         self._ticks = 0
         self._frames = 0
@@ -83,11 +92,14 @@ class Shaper:
             raise RuntimeError("data belongs between an answer's head and its end")
         self._data += data
 
-    def end(self) -> None:
-        """The answer is whole."""
+    def end(self, trailing: int = 0) -> None:
+        """The answer is whole. Its last `trailing` bytes are closing events, with no new token.
+
+        If those overflow the rate they wait for the closing tick, or they would mark the true end.
+        """
         if self._head is None or self._last_type is not None:
             raise RuntimeError("an answer has one end, after its head")
-        self._last_type = coding.END
+        self._last_type, self._trailing = coding.END, trailing
 
     def abort(self) -> None:
         """The answer broke off. This does nothing to one that has ended."""
@@ -103,10 +115,13 @@ class Shaper:
         classes = _COUNTS if self._holding else _STREAM_COUNTS
         closing = self._last_type is not None and self._ticks == classes.round_up(self._ticks)
 
-        records = self._take_records() if closing or not self._holding else []
+        records: list[bytes | memoryview] = []
+        if closing or not self._holding:
+            whole = len(start) + len(self._head or b"") + coding.RECORD.size + len(self._data)
+            fits = closing or self._pace.holds(_frames_for(whole))
+            records = self._take_records(0 if fits else self._trailing)
         size = sum(map(len, records))
-        # Every tick has room for the end, or the last one could need a frame more than the others.
-        needed = -(-(len(start) + _LENGTH_SIZE + size + len(_END)) // FRAME)
+        needed = _frames_for(len(start) + size)
         frames = (self._held_frames if self._holding else self._streamed_frames)(needed, closing)
 
         end = _END if self.finished else b""
@@ -133,19 +148,20 @@ class Shaper:
         self.finished = self._frames == self._total
         return frames
 
-    def _take_records(self) -> list[bytes | memoryview]:
+    def _take_records(self, kept: int) -> list[bytes | memoryview]:
         records: list[bytes | memoryview] = []
         if self._head:
             records.append(self._head)
             self._head = b""
-        if self._last_sent or not (self._data or self._last_type):
+        last_type, cut = None if kept else self._last_type, len(self._data) - kept
+        if self._last_sent or not (cut or last_type):
             return records
-        data, self._data = memoryview(self._data), bytearray()
+        data, self._data = memoryview(self._data)[:cut], self._data[cut:]
         # The last record is the full one, so that a closing event is never split from END.
         last = max(len(data) - coding.MAX_PAYLOAD, 0)
         for start in range(0, last, coding.MAX_PAYLOAD):
             payload = data[start : min(start + coding.MAX_PAYLOAD, last)]
             records += coding.RECORD.pack(coding.DATA, len(payload)), payload
-        records += coding.RECORD.pack(self._last_type or coding.DATA, len(data) - last), data[last:]
-        self._last_sent = self._last_type is not None
+        records += coding.RECORD.pack(last_type or coding.DATA, len(data) - last), data[last:]
+        self._last_sent = last_type is not None
         return records

@@ -42,13 +42,15 @@ _members = msgspec.json.Decoder(dict[str, Raw]).decode
 _answers = msgspec.json.Decoder(dict[str, Raw] | list[dict[str, Raw]]).decode
 _encode = msgspec.json.Encoder().encode
 _UNREADABLE = (ValueError, RecursionError)  # Bad JSON or UTF-8, or a number too long to write.
-_NULL, _TRUE, _ERROR = Raw(b"null"), Raw(b"true"), Raw(b'"error"')
+_NULL, _TRUE = Raw(b"null"), Raw(b"true")
 
 
 class AnswerFilter:
     """Gives out whole events only, and keeps the one that ends a stream until `finish`.
 
-    An SDK hangs up when it reads that event, so it must not leave before the end is certain.
+    An SDK hangs up when it reads that event, so it must not leave before the end is certain. The
+    Responses API first repeats the whole text in `.done` events. Those wait for the event after
+    them, so that all the closing events leave together and cover can hide them.
     """
 
     def __init__(self, call: Call, status: int, content_type: str | None) -> None:
@@ -61,11 +63,13 @@ class AnswerFilter:
             self.content_type = "application/octet-stream"
         self._passes = not 200 <= status < 300 or kind not in (_JSON, _EVENTS, _LINES)
         self._separator = {_EVENTS: b"\n\n", _LINES: b"\n"}.get(kind)
+        self.streams = self._separator is not None
         self._ends = ROUTES[call.path].ends if call.path in ROUTES else ()
         self._wrapper = _WRAPPERS.get(call.path)
         self._pending = bytearray()
         self._held = bytearray()
         self._ended = False
+        self._repeats = False  # Whether the latest event with a type was a `.done`.
         self._after_cr = False
 
     def feed(self, data: bytes) -> bytes:
@@ -93,8 +97,11 @@ class AnswerFilter:
         try:
             for event in events:
                 event = clean(event)
-                if self._ended:
+                if self._ended or self._repeats:
                     self._held += event
+                elif self._held:
+                    out.append(bytes(self._held) + event)
+                    self._held.clear()
                 else:
                     out.append(event)
         except _UNREADABLE:
@@ -157,8 +164,9 @@ class AnswerFilter:
     def _payload(self, payload: bytes) -> bytes:
         members = _members(payload)
         if "type" in members:
-            kind = members["type"]
-            self._ended |= kind == _ERROR or bytes(kind) in self._ends
+            kind = bytes(members["type"])
+            self._ended |= kind == b'"error"' or kind in self._ends
+            self._repeats = kind.endswith(b'.done"')
         elif "done" in members and self._separator == b"\n":
             self._ended |= members["done"] == _TRUE
         if "error" in members:
