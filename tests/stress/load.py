@@ -9,7 +9,7 @@ from stress.model import Prompt
 from stress.watch import PATIENCE
 from support.service import CHAT
 from underseal_core import bhttp, challenge, cover, hpke, keyconfig, ohttp, ohttp_media, padding
-from underseal_core.errors import Refusal, RelayError
+from underseal_core.errors import Refusal
 from underseal_core.evidence import Evidence
 from underseal_core.protocol import AUTHORITY, MAX_EVIDENCE
 from underseal_core.schema import from_json
@@ -63,7 +63,8 @@ class Light:
     async def _request(self, method, fields, body):
         response = await self._pool.request(method, self._target, fields, body)
         if response.status != 200:
-            raise RelayError((await response.read_all(4096)).decode(), response.status)
+            problem = json.loads(await response.read_all(4096))
+            raise Refusal(response.status, problem.get("code", "key_problem"), str(problem))
         return response
 
 

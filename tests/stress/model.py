@@ -55,12 +55,18 @@ class Model:
     def __init__(self, ledger):
         self._ledger = ledger
         self._state = {"active": 0, "pieces": 0, "released": False}
+        self._running = asyncio.Event()
+        self._running.set()
 
     async def handle(self, request):
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": "stand-in"}]})
-        if request.path in ("/state", "/release"):
+        if request.method == "GET":
             self._state["released"] |= request.path == "/release"
+            if request.path == "/pause":
+                self._running.clear()
+            elif request.path == "/resume":
+                self._running.set()
             return web.json_response(self._state)
         prompt = Prompt.read(json.loads(await request.content.read()))
         self._ledger.write(b"%d\n" % prompt.name)
@@ -79,6 +85,7 @@ class Model:
                 await response.write(prompt.piece(number))
             self._state["pieces"] += 1
             await asyncio.sleep(prompt.gap)
+            await self._running.wait()
             if self._state["released"] and prompt.pieces == UNTIL_RELEASED:
                 break
         if not prompt.stream:

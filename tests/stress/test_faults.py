@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from stress.load import Light, ask_sdk, outcome, sdk
 from stress.model import UNTIL_RELEASED, Prompt
-from stress.watch import model_state, ran, release, until
+from stress.watch import model_state, ran, tell_model, until
 from underseal_core.manifest import Manifest
 from underseal_core.schema import from_json
 
@@ -151,7 +151,7 @@ async def test_sigterm_lets_answers_finish(deploy, report, name):
         await until(lambda: b"draining" in service.output(name))
         assert await outcome(light.ask(Prompt(), covered=True)) != "whole"
         assert await model_has(count)
-        await release(service)
+        await tell_model(service, "release")
     await until(lambda: process.poll() is not None)
     report(f"{count} whole; exit status {process.returncode}")
     assert process.returncode == 0

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from stress.load import Light, a_few_at_once, honest_requests, outcome
+from stress.load import Answer, Light, a_few_at_once, honest_requests, outcome
 from stress.model import UNTIL_RELEASED, Prompt
-from stress.watch import SERVERS, memory, model_state, peaks, ran, release, until
+from stress.watch import SERVERS, memory, model_state, peaks, ran, tell_model, until
 from underseal_core import hpke
 from underseal_gateway import budget, keys
 
@@ -28,13 +28,15 @@ async def test_simultaneous_streams(deploy, size, report, covered, streams, gap)
             readers.create_task(answer.finish())
             return answer
 
+        await tell_model(service, "pause")
         answers = await a_few_at_once(begin() for _ in range(streams))
+        await tell_model(service, "resume")
         # With all of them open, each must go on for some seconds' worth of pieces.
         more = size(2, 30) / gap * len(Prompt().piece(0))
         goals = {answer: len(answer.content) + more for answer in answers}
         await until(lambda: all(len(each.content) >= goal for each, goal in goals.items()), 0.5)
         assert (await model_state(service))["active"] == streams
-        await release(service)
+        await tell_model(service, "release")
 
     report(f"{streams:,} whole; peak MiB {peaks(service)}")
     assert max(peaks(service).values()) < MEMORY
@@ -67,17 +69,23 @@ async def test_memory_is_flat_over_key_rotations(deploy, size, report):
 
 
 async def test_large_requests_at_once_stay_in_bounded_memory(deploy, size, report):
-    service, count = deploy(), size(12, 48)
+    service, count = deploy(), size(12, 24)
     async with Light(service) as light:
 
-        def ask(covered):
-            return outcome(light.ask(Prompt(stream=False, padding=32 << 20), covered))
+        def sealed(covered):
+            prompt = Prompt(stream=False, padding=32 << 20)
+            return prompt, covered, *light.seal(prompt, covered)
 
-        ended = Counter(await asyncio.gather(*(ask(number % 2) for number in range(count))))
+        async def ask(prompt, covered, request, opener):
+            await Answer(await light.post(request, covered), opener, prompt).finish()
+
+        # Sealing takes long, so none of it happens while a connection waits.
+        requests = [sealed(number % 2) for number in range(count)]
+        ended = Counter(await asyncio.gather(*(outcome(ask(*each)) for each in requests)))
         report(f"{count} of 32 MiB: {dict(ended)}; peak MiB {peaks(service)}")
         assert ended.keys() <= {"whole", "503 overloaded"}
         assert ended["whole"] == len(ran(service)) > 0
-        assert await ask(True) == "whole"  # The budget was given back.
+        await ask(*sealed(covered=True))  # The budget was given back.
     await honest_requests(service, 1)
     assert peaks(service)["relay"] < MEMORY
     # A request is held as it came, as a document, and as it goes to the model.

@@ -47,8 +47,9 @@ async def model_state(service):
     return json.loads(await get(service.plan.url("model") + "/state"))
 
 
-async def release(service):
-    await get(service.plan.url("model") + "/release")
+async def tell_model(service, word):
+    """To "pause" its answers, "resume" them, or "release" those that have no end of their own."""
+    await get(f"{service.plan.url('model')}/{word}")
 
 
 async def relay_metric(service, name):
