@@ -3,9 +3,9 @@
 import yaml
 
 from fuzz.harness import Target, printable_errors
-from support.compose import node_compose
+from support.compose import SERVER_IMAGE, node_compose
 from underseal_core.gateway_config import TokenConfig
-from underseal_publisher.compose import check
+from underseal_publisher.compose import backend, check
 from underseal_publisher.compose.document import Document
 
 target = Target()
@@ -28,3 +28,21 @@ def node(data):
 def document(data):
     """Whatever is accepted must mean the same to a whole YAML parser."""
     assert Document(data, "file").root == yaml.safe_load(data)
+
+
+BACKEND = f"""services:
+  model:
+    image: {SERVER_IMAGE}
+    command: [serve, $$HOME]
+    environment:
+      VLLM_API_KEY: ${{VLLM_API_KEY}}
+configs:
+  start:
+    content: text
+"""
+
+
+@target.parser(lambda: [BACKEND.encode()])
+@printable_errors()
+def remote_backend(data):
+    backend.check_backend(data, "file")

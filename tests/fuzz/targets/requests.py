@@ -7,9 +7,9 @@ from fuzz.harness import Target, join, no_error, split
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
-from underseal_core.minimal import content, form, routes
+from underseal_core.minimal import content, form, routes, settings
 
-target = Target(routes, content)
+target = Target(routes, content, settings)
 
 MODEL = Model("m", "0" * 64, "vllm", extra_fields=("extra",))
 
