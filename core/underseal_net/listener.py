@@ -124,6 +124,8 @@ class Connection(web.RequestHandler):
         self.listener.forget(self)
         self.listener.backed_up.pop(self, None)
         super().connection_lost(exc)
+        # These point back here, and would keep their buffers until a collection.
+        self.wire, self.writer, self.body = None, None, EMPTY_PAYLOAD
 
     def pause_writing(self) -> None:
         super().pause_writing()

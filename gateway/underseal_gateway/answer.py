@@ -83,7 +83,8 @@ class Answer:
         parts = []
         while not self.done:
             before = self._size
-            parts.append(await self.read())
+            if part := await self.read():  # Joining a single part copies nothing.
+                parts.append(part)
             self._share.take(self._size - before)
             if self._size > MAX_WHOLE_ANSWER:
                 raise _too_long(MAX_WHOLE_ANSWER)

@@ -2,7 +2,7 @@
 
 from underseal_core.errors import Refusal
 
-MAX_BUFFERED = 256 << 20
+MAX_BUFFERED = 128 << 20  # A request takes about four times its size while it is checked.
 # So much of each request is free, so that slow large uploads cannot lock ordinary prompts out.
 # The limit on connections bounds the sum.
 FREE = 64 << 10

@@ -13,6 +13,7 @@ from underseal_core.schema import to_json
 from underseal_gateway.budget import Budget, Share
 from underseal_gateway.clock import Clock
 from underseal_gateway.exchange import Exchange
+from underseal_gateway.inner import InnerRequest
 from underseal_gateway.node import Node
 from underseal_gateway.reply import Reply
 from underseal_net import server
@@ -68,7 +69,7 @@ class Endpoint:
         keys = self._node.keys.by_id
         opened = ServerRequest(keys, chunked=chunked, limit=MAX_SEALED_REQUEST)
         try:
-            plaintext = await _open(request, opened, share)
+            inner = await _open(request, opened, share)
         except WrongKey:
             return _clear(400, ohttp_media.PROBLEM, _KEY_PROBLEM)
         except TooLarge as error:
@@ -81,24 +82,24 @@ class Endpoint:
         else:
             key = keys[opened.key_id]
             reply = Reply(request, opened.response(), chunked, self._clock)
-            return await Exchange(self._node, reply, share).serve(key, opened.enc, plaintext)
+            return await Exchange(self._node, reply, share).serve(key, opened.enc, inner)
         if not opened.authenticated:
             raise refusal
         return Reply(request, opened.response(), chunked, self._clock).refuse("", refusal)
 
 
-async def _open(request: web.BaseRequest, opened: ServerRequest, share: Share) -> list[bytes]:
+async def _open(request: web.BaseRequest, opened: ServerRequest, share: Share) -> InnerRequest:
     """Nothing is acted on until all of it has opened."""
     body = server.Body(request, MAX_SEALED_REQUEST)
-    plaintext = []
+    inner = InnerRequest()
     while piece := await body.read():
         if part := opened.feed(piece):
-            plaintext.append(part)
+            inner.feed(part)
         share.take(len(piece))
         if body.size > MAX_CHALLENGE and opened.key_id == challenge.KEY_ID:
             raise TooLarge("the challenge key serves only challenges")
-    plaintext.append(opened.finish())
-    return plaintext
+    inner.feed(opened.finish(), last=True)
+    return inner
 
 
 def _clear(status: int, content_type: str, body: bytes) -> web.Response:

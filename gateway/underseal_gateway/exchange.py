@@ -10,13 +10,14 @@ from typing import TypeVar
 from aiohttp import web
 
 from underseal_core import bhttp, challenge, cover, minimal
-from underseal_core.errors import FormatError, Refusal, TooLarge
+from underseal_core.errors import Refusal
 from underseal_core.keyconfig import GatewayKey
-from underseal_core.protocol import LOG_PREFIX, MAX_SEALED_REQUEST
+from underseal_core.protocol import LOG_PREFIX
 from underseal_core.schema import to_json
 from underseal_core.tokens.headers import www_authenticate
 from underseal_gateway.answer import Answer
 from underseal_gateway.budget import Share
+from underseal_gateway.inner import InnerRequest
 from underseal_gateway.keys import stale_key
 from underseal_gateway.node import Node
 from underseal_gateway.reply import Reply
@@ -37,12 +38,10 @@ class Exchange:
         self._share = share
         self._large = False
 
-    async def serve(
-        self, key: GatewayKey, enc: bytes, plaintext: list[bytes]
-    ) -> web.StreamResponse:
+    async def serve(self, key: GatewayKey, enc: bytes, inner: InnerRequest) -> web.StreamResponse:
         node, reply, path = self._node, self._reply, ""
         try:
-            head, content = _decode(plaintext)
+            head, content = inner.finish()
             path = head.path
             if key is challenge.KEY:
                 evidence = await node.challenges.answer(challenge.nonce_of(head, content))
@@ -56,10 +55,11 @@ class Exchange:
                 raise Refusal(400, "unknown_cover", "cover needs a chunked request")
             self._large = len(content) > LARGE
             call = await self._work(partial(minimal.parse, head.method, path, head.fields, content))
+            del content
             if call.model is None:
                 return reply.whole(200, _JSON, minimal.listing(call.path, node.models.values()))
             answer, stream = await self._admit(call, head, key, enc), call.stream
-            del call, content  # A stream may last an hour, and has no more need of its prompt.
+            del call  # A stream may last an hour, and has no more need of its prompt.
             with answer:
                 if mode is not None:
                     return await reply.covered(answer, mode)
@@ -109,20 +109,3 @@ class Exchange:
         if not self._large:
             return job()
         return await asyncio.wrap_future(_CHECKER.submit(job))
-
-
-def _decode(plaintext: list[bytes]) -> tuple[bhttp.RequestHead, bytes]:
-    decoder = bhttp.RequestDecoder(MAX_SEALED_REQUEST)
-    try:
-        content = b"".join([decoder.feed(part) for part in plaintext])
-        decoder.finish()
-    except TooLarge as error:
-        raise Refusal(431, "too_large", str(error)) from None
-    except FormatError as error:
-        raise Refusal(400, "bad_request", str(error)) from None
-    finally:
-        plaintext.clear()
-    assert decoder.head is not None
-    if any(name == "expect" for name, _ in decoder.head.fields):  # RFC 9458, section 5.1.
-        raise Refusal(417, "bad_request", "a sealed request cannot carry an Expect field")
-    return decoder.head, content

@@ -17,8 +17,9 @@ MEMORY = 400  # MiB.
 
 
 async def test_slow_senders(deploy, size, report):
-    # The short form gives the servers so few files that they take 96 requests, not 4,096.
-    slots, files = size((96, 320), (4096, 16448))
+    # With few files the servers take few requests. Two cores could not fill all 4,096 places
+    # before the first senders timed out.
+    slots, files = size((96, 320), (1536, 4160))
     service = deploy(prefix=lambda _: ["prlimit", f"--nofile={files}"])
     crowd, tls = slots + slots // 8, service.tls()
     relay = service.relay_host, service.plan.ports["relay"]

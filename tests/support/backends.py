@@ -214,7 +214,7 @@ class Rig:
         upstream = upstream or await self.backends.verified(model)
         response = await upstream.post(PATH, [("content-type", "text/plain")], prompt)
         assert await response.read_all(1 << 23) == prompt
-        return digest(upstream.server.quote)
+        return digest(upstream.server.quote) if hasattr(upstream, "server") else None
 
     async def wire(self, port):
         return await self.stack.enter_async_context(Wire(port).running())

@@ -1,0 +1,38 @@
+"""The request inside the seal, decoded as it opens so that a large one is held only once."""
+
+from io import BytesIO
+
+from underseal_core import bhttp
+from underseal_core.errors import FormatError, Refusal, TooLarge
+from underseal_core.protocol import MAX_SEALED_REQUEST
+
+
+class InnerRequest:
+    """A fault waits for `finish`: when it was found must not tell the relay what is inside."""
+
+    def __init__(self) -> None:
+        self._decoder = bhttp.RequestDecoder(MAX_SEALED_REQUEST)
+        self._content = BytesIO()
+        self._fault: Refusal | None = None
+
+    def feed(self, plaintext: bytes, *, last: bool = False) -> None:
+        if self._fault:
+            return
+        try:
+            self._content.write(self._decoder.feed(plaintext))
+            if last:
+                self._decoder.finish()
+        except TooLarge as error:
+            self._fault = Refusal(431, "too_large", str(error))
+        except FormatError as error:
+            self._fault = Refusal(400, "bad_request", str(error))
+
+    def finish(self) -> tuple[bhttp.RequestHead, bytes]:
+        with self._content as content:
+            if self._fault:
+                raise self._fault
+            head = self._decoder.head
+            assert head is not None
+            if any(name == "expect" for name, _ in head.fields):  # RFC 9458, section 5.1.
+                raise Refusal(417, "bad_request", "a sealed request cannot carry an Expect field")
+            return head, content.getvalue()
