@@ -1,5 +1,7 @@
 """One bound on the bytes that all requests together hold in memory."""
 
+import gc
+
 from underseal_core.errors import Refusal
 
 MAX_BUFFERED = 128 << 20  # A request takes about four times its size while it is checked.
@@ -11,6 +13,15 @@ FREE = 64 << 10
 class Budget:
     def __init__(self) -> None:
         self.used = 0
+        self._uncollected = 0
+
+    def give_back(self, size: int) -> None:
+        """A failed request's buffers can hang in a cycle, and the collector counts only objects."""
+        self.used -= size
+        self._uncollected += size
+        if self._uncollected > MAX_BUFFERED:
+            self._uncollected = 0
+            gc.collect()
 
 
 class Share:
@@ -32,5 +43,6 @@ class Share:
         self._held += size
 
     def release(self) -> None:
-        self._budget.used -= max(self._held - FREE, 0)
+        if self.charged:
+            self._budget.give_back(self._held - FREE)
         self._held = 0

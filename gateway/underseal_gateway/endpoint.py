@@ -72,20 +72,21 @@ class Endpoint:
             inner = await _open(request, opened, share)
         except WrongKey:
             return _clear(400, ohttp_media.PROBLEM, _KEY_PROBLEM)
-        except TooLarge as error:
-            refusal = Refusal(413, "too_large", str(error))
+        except (TooLarge, Refusal) as error:
+            if not opened.authenticated:
+                return server.problem(_as_refusal(error))
+            reply = Reply(request, opened.response(), chunked, self._clock)
+            return reply.refuse("", _as_refusal(error))
         except FormatError as error:
             # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.
-            raise Refusal(400, "bad_encapsulation", str(error)) from None
-        except Refusal as error:
-            refusal = error
-        else:
-            key = keys[opened.key_id]
-            reply = Reply(request, opened.response(), chunked, self._clock)
-            return await Exchange(self._node, reply, share).serve(key, opened.enc, inner)
-        if not opened.authenticated:
-            raise refusal
-        return Reply(request, opened.response(), chunked, self._clock).refuse("", refusal)
+            return server.problem(Refusal(400, "bad_encapsulation", str(error)))
+        reply = Reply(request, opened.response(), chunked, self._clock)
+        exchange = Exchange(self._node, reply, share)
+        return await exchange.serve(keys[opened.key_id], opened.enc, inner)
+
+
+def _as_refusal(error: TooLarge | Refusal) -> Refusal:
+    return error if isinstance(error, Refusal) else Refusal(413, "too_large", str(error))
 
 
 async def _open(request: web.BaseRequest, opened: ServerRequest, share: Share) -> InnerRequest:
