@@ -62,12 +62,11 @@ class Draw:
             self._dropped_lately(o.result) for o in outcomes if isinstance(o.result, VerifiedNode)
         )
         if fit or dropped:
-            because = "; a prompt was dropped just now" if dropped else ""
+            cause = errors[0] if errors else "a prompt was dropped just now" if dropped else ""
             raise VerificationError(
                 "node",
-                f"min_nodes is {self._needed} but only {len(fit)} distinct machine(s) can serve, so "
-                "the relay could be steering this client"
-                + (f"; {errors[0]}" if errors else because),
+                f"min_nodes is {self._needed} but only {len(fit)} distinct machine(s) can serve, "
+                "so the relay could be steering this client" + (f"; {cause}" if cause else ""),
             )
         raise errors[0] if errors else VerificationError("model", f"no node serves {model!a}")
 
