@@ -42,7 +42,8 @@ def demo(prompt: str, backend: str | None, model: str, fault: str | None) -> Non
             report = client.report()
             display.show(report)
             if not report.ok:
-                typer.echo("\nThe device refuses this node, so the prompt never left it.")
+                failed = report.nodes[0].checks[-1].name
+                typer.echo(f"\nRefused: the {failed} check failed, so the prompt was not sent.")
                 raise typer.Exit(1)
             client.headers.update(_APP_HEADERS)
             _heading("2. It seals the prompt and sends it through the relay")

@@ -51,4 +51,5 @@ def test_a_wheel_brings_the_client_alone_until_an_extra_is_asked_for(tmp_path, s
 
 
 def test_a_git_address_installs_a_working_demo(tmp_path):
-    require_demo(install(tmp_path, f"underseal[sandbox] @ git+{ROOT.as_uri()}"), tmp_path)
+    # The pip of Python 3.11 takes no address without a host.
+    require_demo(install(tmp_path, f"underseal[sandbox] @ git+file://localhost{ROOT}"), tmp_path)
