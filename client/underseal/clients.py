@@ -29,10 +29,7 @@ class Client(httpx.Client):
     ) -> None:
         self._sessions = Sessions(service, options, blocking=True)
         self.simulated = self._sessions.service.simulated is not None
-        super().__init__(
-            timeout=timeout,
-            **client_settings(httpx, self._sessions, blocking=True, translate=_AS_HTTPX),
-        )
+        super().__init__(timeout=timeout, **client_settings(httpx, self._sessions, _AS_HTTPX))
 
     def verify(self) -> Report:
         """Challenges every node, and raises what a prompt would if too few of them pass."""
@@ -57,10 +54,7 @@ class AsyncClient(httpx.AsyncClient):
     ) -> None:
         self._sessions = Sessions(service, options, blocking=False)
         self.simulated = self._sessions.service.simulated is not None
-        super().__init__(
-            timeout=timeout,
-            **client_settings(httpx, self._sessions, blocking=False, translate=_AS_HTTPX),
-        )
+        super().__init__(timeout=timeout, **client_settings(httpx, self._sessions, _AS_HTTPX))
 
     async def verify(self) -> Report:
         return await _verify(self._sessions)

@@ -48,7 +48,7 @@ def _client(package: str, name: str, service: ServicePath, options: Options) -> 
     translate = partial(
         twin, timeout=sdk.APITimeoutError, broken=sdk.APIConnectionError, other=base
     )
-    settings = client_settings(http, sessions, blocking=blocking, translate=translate)
+    settings = client_settings(http, sessions, translate)
     return getattr(sdk, name)(
         # Without a key of its own, the SDK takes the user's real one from the environment.
         api_key="underseal",

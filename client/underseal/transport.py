@@ -37,6 +37,7 @@ class Sessions:
 
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        self.blocking = blocking
         self.service = load_toml(Path(path), Service)
         runtime: Callable[..., Runtime] = Blocking if blocking else Suspending
         self._new: Callable[[], Session] = lambda: Session(self.service, runtime, options)
@@ -126,9 +127,7 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
     return Transport, AsyncTransport
 
 
-def client_settings(
-    http: ModuleType, sessions: Sessions, *, blocking: bool, translate: Translate
-) -> dict[str, Any]:
+def client_settings(http: ModuleType, sessions: Sessions, translate: Translate) -> dict[str, Any]:
     """For `http.Client` or `http.AsyncClient`: no proxy or mount can come before the transport."""
-    transport = transports(http)[0 if blocking else 1](sessions, translate)
+    transport = transports(http)[0 if sessions.blocking else 1](sessions, translate)
     return {"transport": transport, "base_url": BASE_URL, "trust_env": False}
