@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 import underseal_sandbox
+from underseal_sandbox.ports import reserved
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -21,6 +22,13 @@ def pytest_sessionfinish(session):
     if os.environ.get("UNDERSEAL_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("\nskipped tests count as failures in this run", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture
+def port():
+    """Nothing listens there unless the test does."""
+    with reserved() as number:
+        yield number
 
 
 @pytest.fixture

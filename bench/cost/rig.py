@@ -20,7 +20,8 @@ from support.data import ROOT
 from underseal_core.protocol import GATEWAY_PATH
 from underseal_publisher.publisher import Publisher
 from underseal_sandbox.plan import Options
-from underseal_sandbox.prepare import prepare
+from underseal_sandbox.ports import reserved
+from underseal_sandbox.prepare import prepared
 from underseal_sandbox.processes import Processes
 
 T = TypeVar("T")
@@ -60,9 +61,11 @@ class Rig:
         """TDX with a GPU, in front of `model`."""
         return self.stack.enter_context(self.new_service())
 
-    def new_service(self, **options: Any) -> Processes:
+    @contextmanager
+    def new_service(self, **options: Any) -> Iterator[Processes]:
         options = {"backend": self.model.origin, "model": model.NAME, "relay_rate": 0, **options}
-        return Processes(prepare(self.folder(), Options(**options)))
+        with prepared(self.folder(), Options(**options)) as plan, Processes(plan) as processes:
+            yield processes
 
     @cached_property
     def ohttp_ts(self) -> Server:
@@ -99,8 +102,7 @@ class Rig:
         return self.start(lambda at: [*command, "--listen", at], model.PATH)
 
     def start(self, command: Callable[[str], Sequence[str | Path]], path: str) -> Server:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = self.stack.enter_context(reserved())
         listen = f"127.0.0.1:{port}"
         pid = self.stack.enter_context(_listening(command(listen), port, self.folder() / "log"))
         return Server(pid, f"http://{listen}", path)

@@ -16,7 +16,7 @@ from underseal_core import bhttp, ohttp, ohttp_media, padding
 from underseal_net import server
 from underseal_net.upstream import Pool
 from underseal_sandbox.plan import Options
-from underseal_sandbox.prepare import prepare
+from underseal_sandbox.prepare import prepared
 from underseal_sandbox.processes import Processes
 
 from .observer import Trace, observing
@@ -59,12 +59,15 @@ class Model:
 
 @contextmanager
 def service(lanes):
-    with tempfile.TemporaryDirectory() as folder:
-        plan = prepare(Path(folder), Options())
-        with Processes(plan) as processes, observing(plan, lanes) as (urls, take):
-            processes.kill("model")
-            path = plan.path("publisher/service.toml")
-            yield SimpleNamespace(plan=plan, service=path, urls=urls, take=take)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        prepared(Path(folder), Options()) as plan,
+        Processes(plan) as processes,
+        observing(plan, lanes) as (urls, take),
+    ):
+        processes.kill("model")
+        path = plan.path("publisher/service.toml")
+        yield SimpleNamespace(plan=plan, service=path, urls=urls, take=take)
 
 
 async def replay(sandbox, answers, client, *, rate, lanes, prompts=PROMPTS):

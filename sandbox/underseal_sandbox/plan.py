@@ -1,8 +1,8 @@
 """What a sandbox consists of, and where each party listens."""
 
 import re
-import socket
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Literal, Self
@@ -12,6 +12,7 @@ from underseal_core.protocol import GATEWAY_PATH
 from underseal_core.schema import Record, from_json
 from underseal_core.urls import host_of, is_loopback
 from underseal_net import files
+from underseal_sandbox.ports import reserved
 
 MAX_NODES = 16
 
@@ -71,14 +72,12 @@ class Plan(Record):
     api_key: str | None = None
 
     @classmethod
-    def make(cls, folder: Path, options: Options) -> Self:
+    @contextmanager
+    def made(cls, folder: Path, options: Options) -> Iterator[Self]:
         nodes = [f"node-{number + 1}" for number in range(options.nodes)]
         names = ["vendors", "log", "issuer", "model", "backend", "backend-attest", "relay", *nodes]
         with ExitStack() as stack:
-            held = {name: stack.enter_context(socket.socket()) for name in names}
-            for sock in held.values():
-                sock.bind(("127.0.0.1", 0))
-            return cls(options, str(folder), {name: s.getsockname()[1] for name, s in held.items()})
+            yield cls(options, str(folder), {n: stack.enter_context(reserved()) for n in names})
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -1,6 +1,8 @@
 """What the vendors and the publisher do before any party starts."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -24,9 +26,15 @@ _RELEASE_LIFETIME = 365 * 86400
 _QUOTA = 1_000_000
 
 
-def prepare(folder: Path, options: Options) -> Plan:
-    plan = Plan.make(folder, options)
-    factory = Factory.generate()
+@contextmanager
+def prepared(folder: Path, options: Options) -> Iterator[Plan]:
+    """The plan's ports are its own until the block ends."""
+    with Plan.made(folder, options) as plan:
+        yield _publish(plan)
+
+
+def _publish(plan: Plan) -> Plan:
+    options, factory = plan.options, Factory.generate()
     files.write_atomically(plan.path("hardware.json"), factory.to_bytes())
     publisher = Publisher.create(
         plan.path("publisher"),

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from underseal_publisher.publisher import Publisher
 from underseal_sandbox.parties import party
 from underseal_sandbox.plan import Fault, Options
-from underseal_sandbox.prepare import prepare
+from underseal_sandbox.prepare import prepared
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Sandbox:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="underseal-sandbox-"))
-            self.plan = prepare(Path(folder), self._options)
+            self.plan = stack.enter_context(prepared(Path(folder), self._options))
             self.publisher = Publisher(self.plan.path("publisher"))
             self.service = self.publisher.service_path
             self.api_key = self.plan.api_key

@@ -14,7 +14,7 @@ from underseal.report import NO_PROTECTION
 from underseal_core.errors import ConfigError
 from underseal_net import files
 from underseal_sandbox.plan import Options
-from underseal_sandbox.prepare import prepare
+from underseal_sandbox.prepare import prepared
 from underseal_sandbox.processes import Processes
 
 
@@ -37,8 +37,7 @@ def up(directory: Path, options: Options) -> None:
         description.unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
         files.write_atomically(mark, b"")
-        plan = prepare(folder, options)
-        with Processes(plan) as processes:
+        with prepared(folder, options) as plan, Processes(plan) as processes:
             files.write_atomically(service, files.read(plan.path("publisher/service.toml")), 0o644)
             files.write_atomically(description, json.dumps(_describe(processes), indent=2).encode())
             print(

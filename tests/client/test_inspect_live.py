@@ -1,4 +1,3 @@
-import socket
 from contextlib import AsyncExitStack
 
 import pytest
@@ -39,13 +38,6 @@ async def rig():
     async with AsyncExitStack() as stack:
         vendors = await stack.enter_async_context(server.serve(handler(factory()), "127.0.0.1:0"))
         yield Rig(stack, VendorUrls.under(vendors.url))
-
-
-@pytest.fixture
-def dead_port():
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield held.getsockname()[1]
 
 
 async def test_tdx_with_an_app_id_and_a_gpu(rig):
@@ -91,19 +83,19 @@ async def test_documents_of_another_machine(rig):
     assert (found.exit_status, marks) == (1, {"tls": False})
 
 
-async def test_what_cannot_be_fetched_is_never_passed_over(rig, dead_port):
+async def test_what_cannot_be_fetched_is_never_passed_over(rig, port):
     host = await rig.boot()
     del host.documents["/docker-compose"]
     with pytest.raises(NetworkError, match="/docker-compose"):
         await rig.attest(host, Expected(None, IMAGES))
     pcs = rig.urls.pcs
-    rig.urls = VendorUrls(pcs, pcs, pcs, f"http://127.0.0.1:{dead_port}")
+    rig.urls = VendorUrls(pcs, pcs, pcs, f"http://127.0.0.1:{port}")
     with pytest.raises(NetworkError, match="NRAS"):
         await rig.attest(host)
 
 
-async def test_without_a_port_each_usual_one_is_tried(rig, dead_port):
-    ports = (dead_port, (await rig.boot()).attest_port)
+async def test_without_a_port_each_usual_one_is_tried(rig, port):
+    ports = (port, (await rig.boot()).attest_port)
     found = await live.attest("https://127.0.0.1/v1", WANTED, rig.urls, factory().roots, ports)
     assert found.exit_status == 0
 
@@ -117,9 +109,9 @@ async def test_without_a_port_each_usual_one_is_tried(rig, dead_port):
         ("https://127.0.0.1:{} --at 2026-07-01T00:00:00Z", "only for saved evidence"),
     ],
 )
-def test_addresses_that_give_no_verdict(dead_port, arguments, words):
+def test_addresses_that_give_no_verdict(port, arguments, words):
     app = new_app("")
     app.command()(inspect)
-    result = CliRunner().invoke(app, arguments.format(dead_port), catch_exceptions=False)
+    result = CliRunner().invoke(app, arguments.format(port), catch_exceptions=False)
     assert result.exit_code == 2
     assert words in result.stderr

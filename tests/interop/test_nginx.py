@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import socket
 import subprocess
 import threading
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from underseal_core import ohttp_media
 from underseal_core.protocol import GATEWAY_PATH
 from underseal_gateway.endpoint import Endpoint
 from underseal_sandbox import Sandbox
+from underseal_sandbox.ports import reserved
 
 PAGE = Path(__file__).parents[2] / "docs/relay.md"
 RELAY, GATEWAY = wire.identity(), wire.identity("other")
@@ -25,9 +25,13 @@ RELAY, GATEWAY = wire.identity(), wire.identity("other")
 
 @contextmanager
 def nginx(folder, gateway_url, authority=GATEWAY.authority):
+    with reserved() as port, nginx_at(port, folder, gateway_url, authority):
+        yield f"https://127.0.0.1:{port}"
+
+
+@contextmanager
+def nginx_at(port, folder, gateway_url, authority):
     """Only addresses and paths differ from the page."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
     temporary = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
     text = re.search(r"```nginx\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
@@ -50,7 +54,7 @@ def nginx(folder, gateway_url, authority=GATEWAY.authority):
         try:
             service.wait_until(lambda: (folder / "pid").exists() or process.poll() is not None)
             assert process.poll() is None
-            yield f"https://127.0.0.1:{port}"
+            yield
         finally:
             process.terminate()
 

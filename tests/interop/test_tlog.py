@@ -90,12 +90,10 @@ def listening(command, port):
             process.terminate()
 
 
-async def test_aics_witness_cosigns_our_log(tmp_path):
+async def test_aics_witness_cosigns_our_log(tmp_path, port):
     def aics(command, *options):
         return [TOOLS / "python/bin/aics-witness", command, "-c", tmp_path / "aics.json", *options]
 
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        port = reserved.getsockname()[1]
     listen = f"127.0.0.1:{port}"
     words = run(*aics("init", "--name", "aics.test/1", "--listen", listen)).split()
     vkey = next(word for word in words if word.startswith("aics.test/1+"))

@@ -1,7 +1,6 @@
 """The spent store on a real Valkey server."""
 
 import asyncio
-import socket
 import subprocess
 import threading
 import time
@@ -26,9 +25,8 @@ PASSWORD = "hunter2"
 class Server:
     """Runs with the settings that docs/tokens.md asks for."""
 
-    def __init__(self, directory):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+    def __init__(self, directory, port):
+        self.port = port
         self.address = f"valkey://:{PASSWORD}@127.0.0.1:{self.port}"
         self.client = valkey.Valkey.from_url(self.address)
         self.directory = directory
@@ -58,8 +56,8 @@ class Server:
 
 
 @pytest.fixture
-def server(tmp_path):
-    server = Server(tmp_path)
+def server(tmp_path, port):
+    server = Server(tmp_path, port)
     yield server
     server.client.close()
     server.kill()

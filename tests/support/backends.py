@@ -1,7 +1,6 @@
 """A remote backend, its vendors and a gateway's view of them, all on loopback sockets."""
 
 import asyncio
-import socket
 import time
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -19,6 +18,7 @@ from underseal_gateway.backends import Backends
 from underseal_net import server
 from underseal_net.vendors import Vendors, VendorUrls
 from underseal_sandbox.hardware import Factory, Vm, vendors
+from underseal_sandbox.ports import reserved
 from underseal_sandbox.secretvm import SimulatedSecretVm
 
 ANY_PORT = "127.0.0.1:0"
@@ -229,10 +229,7 @@ class Rig:
         return interceptor
 
     def dead_port(self):
-        """Held, so that it is nobody else's, but not listening."""
-        sock = self.stack.enter_context(socket.socket())
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
+        return self.stack.enter_context(reserved())
 
     def _changed(self):
         self.changes += 1

@@ -4,7 +4,6 @@ Only the hardware, its vendors and the model are simulated: see `simulated.py`.
 """
 
 import os
-import socket
 import ssl
 import subprocess
 import sys
@@ -29,6 +28,7 @@ from underseal_publisher.publisher import Publisher
 from underseal_publisher.witness import Witness
 from underseal_sandbox import prepare
 from underseal_sandbox.plan import Options
+from underseal_sandbox.ports import reserved
 
 BIN = Path(sys.executable).parent
 
@@ -56,8 +56,11 @@ class Deployment:
         self.folder, self.running = folder, {}
         self.relay_host, self.node_host = relay_host, node_host
         self._prefix, self._output_at_start = prefix, {}
-        plan = self.plan = prepare.prepare(folder, Options(**options))
-        _add_ports(plan, ["metrics", "witness", *(f"attest-{node}" for node in plan.nodes)])
+        self._ports = ExitStack()
+        plan = self.plan = self._ports.enter_context(prepare.prepared(folder, Options(**options)))
+        for name in ["metrics", "witness", *(f"attest-{node}" for node in plan.nodes)]:
+            plan.ports[name] = self._ports.enter_context(reserved())
+        plan.path("plan.json").write_bytes(to_json(plan))
         self.publisher = Publisher(plan.path("publisher"))
         self.service = self.publisher.service_path
         self.relay_url = f"https://{self.address('relay')}"
@@ -100,6 +103,7 @@ class Deployment:
     def __exit__(self, *_):
         for name in list(self.running):
             self.kill(name)
+        self._ports.close()
 
     def address(self, name):
         host = self.relay_host if name == "relay" else self.node_host
@@ -190,16 +194,6 @@ class Deployment:
                 policy=prepare.factory_of(plan).policy,
             )
             plan.path(f"{node}.toml").write_text(tomli_w.dumps(_set(msgspec.to_builtins(config))))
-
-
-def _add_ports(plan, parties):
-    with ExitStack() as held:
-        for name in parties:
-            while name not in plan.ports:
-                port = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-                if port not in plan.ports.values():
-                    plan.ports[name] = port
-    plan.path("plan.json").write_bytes(to_json(plan))
 
 
 def _set(value):

@@ -1,6 +1,5 @@
 """llama.cpp serving SmolLM2 on loopback. Run as a module, it is `make demo-llm`."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -10,6 +9,7 @@ import httpx
 import pytest
 
 from support.data import ROOT
+from underseal_sandbox.ports import reserved
 
 MODEL = "smollm2"
 SERVER = ROOT / ".cache/llm/llama/bin/llama-server"
@@ -26,8 +26,12 @@ def serve(flags=PRIVATE):
     """Gives the server's origin once the model has loaded."""
     if not (SERVER.exists() and WEIGHTS.exists()):
         raise RuntimeError("the model is not installed; run: make .cache/llm/installed")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    with reserved() as port, _serve_at(port, flags) as origin:
+        yield origin
+
+
+@contextmanager
+def _serve_at(port, flags):
     origin = f"http://127.0.0.1:{port}"
     command = [SERVER, "--model", WEIGHTS, "--alias", MODEL, "--ctx-size", "2048", "--threads", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), *flags]
