@@ -1,6 +1,6 @@
 # Fuzzing with atheris: every target, or those in TARGET. docs/fuzzing.md says more.
 FUZZ_SECONDS ?= 600
-FUZZ_JOBS ?= 3
+FUZZ_JOBS ?= 2
 
 .PHONY: fuzz
 

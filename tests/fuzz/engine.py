@@ -1,6 +1,10 @@
 """One target under atheris: `python -m fuzz.engine NAME [libFuzzer's options] CORPUS|INPUT`."""
 
+import os
+import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 import atheris
@@ -20,6 +24,13 @@ _WATCHED = [
 ]
 
 
+def stop_after(seconds):
+    """libFuzzer's own limit goes by the wall clock, so a busy machine would fuzz less."""
+    while time.process_time() < seconds:
+        time.sleep(1)
+    os.kill(os.getpid(), signal.SIGUSR1)  # libFuzzer then ends as it does when its time is up.
+
+
 def main(name, *options):
     with atheris.instrument_imports(include=_WATCHED, enable_loader_override=False):
         from fuzz import harness
@@ -36,6 +47,8 @@ def main(name, *options):
         # `Fuzz` replaces `Mutate`, so it must be looked up late.
         custom_mutator=lambda *given: mutate.mutate(*given, atheris.Mutate, target.words),
     )
+    if seconds := os.environ.get("FUZZ_SECONDS"):
+        threading.Thread(target=stop_after, args=[int(seconds)], daemon=True).start()
     atheris.Fuzz()
 
 

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,22 +18,22 @@ def fuzz(name, seconds):
     directory = CACHE / name
     (directory / "corpus").mkdir(parents=True, exist_ok=True)
     options = [
-        f"-max_total_time={seconds}",
         "-rss_limit_mb=1024",
         "-timeout=60",  # By the wall clock, and fuzzers run at the lowest priority.
         "-print_final_stats=1",
         f"-artifact_prefix={directory}/",
     ]
-    log, start = directory / "log", time.monotonic()
+    log = directory / "log"
     with log.open("wb") as output:
         command = [sys.executable, "-m", "fuzz.engine", name, *options, directory / "corpus"]
-        process = subprocess.Popen(command, stdout=output, stderr=output)
+        environment = {**os.environ, "FUZZ_SECONDS": str(seconds)}
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
-    wall, cpu = time.monotonic() - start, usage.ru_utime + usage.ru_stime
+    cpu = usage.ru_utime + usage.ru_stime
     runs = re.search(rb"number_of_executed_units: (\d+)", log.read_bytes())
     result = f"FAILED, see {log}" if status else "clean"
     count = int(runs[1]) if runs else 0
-    print(f"| `{name}` | {wall:.0f} | {cpu:.0f} | {count:,} | {result} |", flush=True)
+    print(f"| `{name}` | {cpu:.0f} | {count:,} | {result} |", flush=True)
     return not status
 
 
@@ -46,9 +45,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.targets) - set(NAMES):
         parser.error(f"no target {', '.join(unknown)}; there are {', '.join(NAMES)}")
-    print(
-        "| Target | Wall (s) | CPU (s) | Executions | Result |\n|---|--:|--:|--:|---|", flush=True
-    )
+    print("| Target | CPU (s) | Executions | Result |\n|---|--:|--:|---|", flush=True)
     with ThreadPoolExecutor(options.jobs) as pool:
         clean = list(pool.map(partial(fuzz, seconds=options.seconds), options.targets))
     sys.exit(not all(clean))
