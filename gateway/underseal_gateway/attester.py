@@ -1,9 +1,11 @@
 """This machine's evidence: fresh quotes with their collateral, and the verdict on its GPUs."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeVar, get_args
@@ -57,8 +59,7 @@ class Quoter:
 
     def __init__(self, provider: QuoteProvider) -> None:
         self._provider = provider
-        # Its own thread: a host that stalls quotes must not use up the loop's shared ones.
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="quote")
+        self._call: Future[bytes] | None = None
 
     async def quote(self, statement: bytes, nonce_root: bytes) -> bytes:
         if len(nonce_root) != 32:
@@ -66,9 +67,7 @@ class Quoter:
         report_data = statement_binding(statement) + nonce_root
         try:
             async with asyncio.timeout(QUOTE_TIMEOUT):
-                raw = await asyncio.wrap_future(
-                    self._thread.submit(self._provider.quote, report_data)
-                )
+                raw = await self._take(report_data)
             quoted = parse_quote(raw).report_data
         except TimeoutError:
             raise QuoteError(f"no quote came within {QUOTE_TIMEOUT} seconds") from None
@@ -77,6 +76,24 @@ class Quoter:
         if quoted != report_data:
             raise QuoteError("the quote does not hold the reportData that was sent")
         return raw
+
+    async def _take(self, report_data: bytes) -> bytes:
+        """One call at a time, so a host that stalls quotes holds one thread and no more."""
+        while self._call and not self._call.done():
+            with suppress(Exception):  # Its failure is for its own caller.
+                await asyncio.wrap_future(self._call)
+        call = self._call = Future()
+        call.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                call.set_result(self._provider.quote(report_data))
+            except Exception as error:
+                call.set_exception(error)
+
+        # Not an executor: Python waits for an executor's threads before it exits.
+        threading.Thread(target=run, name="quote", daemon=True).start()
+        return await asyncio.wrap_future(call)
 
 
 class Attester:

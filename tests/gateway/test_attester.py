@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import threading
 from contextlib import asynccontextmanager
 from hashlib import sha256
@@ -123,6 +125,47 @@ async def test_a_stalled_quote_blocks_nothing_and_piles_nothing_up(mock, monkeyp
             release.set()
     assert await attester.attest(b"", ROOT)
     assert len(calls) <= 2
+
+
+STALLED_SERVER = """
+import asyncio, os, signal, threading
+from underseal_gateway.attester import Quoter
+from underseal_net import server
+
+class Stalled:
+    def quote(self, report_data):
+        os.kill(os.getpid(), signal.SIGTERM)
+        threading.Event().wait()
+
+async def main():
+    quoting = asyncio.create_task(Quoter(Stalled()).quote(b"", bytes(32)))
+    await server.terminated()
+
+server.run(main())
+"""
+
+
+def test_a_quote_that_never_comes_does_not_keep_the_process_after_sigterm():
+    ended = subprocess.run([sys.executable, "-c", STALLED_SERVER], capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+async def test_the_provider_is_called_once_at_a_time_and_each_caller_gets_its_own_result():
+    vm, inside = new_vm(), threading.Lock()
+
+    def alone(report_data):
+        assert inside.acquire(blocking=False)
+        try:
+            if not report_data[-1]:
+                raise QuoteError("not this one")
+            return vm.quote(report_data)
+        finally:
+            inside.release()
+
+    quoter = attester_module.Quoter(SimpleNamespace(quote=alone))
+    calls = (quoter.quote(b"", bytes([number] * 32)) for number in (0, 1, 0, 2))
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    assert list(map(type, results)) == [QuoteError, bytes, QuoteError, bytes]
 
 
 @BOTH
