@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from underseal_core.attestation import quote, secretvm
 from underseal_core.attestation.quote import Machine
 from underseal_core.attestation.types import Image, Policy, SimulatedRoots
-from underseal_core.errors import FormatError, VerificationError
+from underseal_core.attestation.untrusted import checking
+from underseal_core.errors import VerificationError
 from underseal_core.evidence import BackendEvidence
 from underseal_core.manifest import Backend
 
@@ -34,12 +35,8 @@ def verify(
     roots: SimulatedRoots | None,
     now: int,
 ) -> VerifiedBackend:
-    try:
+    with checking("backend"):
         machine = quote.verify(evidence.boot_quote, policy, roots, now)
-    except FormatError as error:
-        raise VerificationError("backend", str(error)) from None
-    except VerificationError as error:
-        raise VerificationError("backend", error.detail) from None
     image = secretvm.require(
         machine, backend.images, backend.compose_sha256, evidence.app_id, "backend"
     )
@@ -51,10 +48,8 @@ def verify(
     nonce = gpu_nonce(machine.report_data)
     if evidence.token is None:
         raise VerificationError("gpu", "the backend has a GPU, but no token from NVIDIA for it")
-    try:
+    with checking("gpu"):
         gpus = nvidia.verify(evidence.token, nonce, roots, now)
-    except FormatError as error:
-        raise VerificationError("gpu", str(error)) from None
     return VerifiedBackend(machine, image, gpus, min(machine.expires, gpus.expires))
 
 

@@ -7,13 +7,13 @@
 Each check raises `VerificationError` or tells `passed` in plain words what it found.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from underseal_core import backend, bhttp, challenge, hpke, keyconfig, padding
 from underseal_core.attestation import quote, secretvm
 from underseal_core.attestation.quote import Machine
+from underseal_core.attestation.untrusted import checking
 from underseal_core.errors import Check, FormatError, VerificationError
 from underseal_core.evidence import Evidence, NonceProof, Statement, digest, statement_binding
 from underseal_core.keyconfig import KeyConfig
@@ -98,16 +98,16 @@ def appraise(
         evidence = from_json(data, Evidence, "the evidence")
     except FormatError:  # The parser's words could be the relay's.
         raise VerificationError("hardware", "the evidence is not in a known format") from None
-    with _checking("hardware"):
+    with checking("hardware"):
         machine = quote.verify(evidence.quote, service.hardware, service.simulated, now)
     passed("hardware", machine.summary)
 
     # 2.
-    with _checking("freshness"):
+    with checking("freshness"):
         _require_nonce(nonce, evidence.nonce, machine)
 
     # 3. Nothing in the statement is read, its expiry included, before the quote vouches for it.
-    with _checking("key"):
+    with checking("key"):
         if statement_binding(evidence.statement) != machine.report_data[:32]:
             raise VerificationError("key", "the keys on offer are not those that the quote binds")
         statement = from_json(evidence.statement, Statement, "the statement")
@@ -155,17 +155,6 @@ def admit(
         raise VerificationError("model", "the node has no verified model server at the moment")
     passed("model", "; ".join(map(_describe, models.values())))
     return VerifiedNode(_FROM_THE_VERIFIER, name, appraisal, newest, release, models, min(expiries))
-
-
-@contextmanager
-def _checking(check: Check) -> Iterator[None]:
-    """Whatever fails inside, a nested verifier or a parser, fails `check`."""
-    try:
-        yield
-    except FormatError as error:
-        raise VerificationError(check, str(error)) from None
-    except VerificationError as error:
-        raise VerificationError(check, error.detail) from None
 
 
 def _require_nonce(nonce: bytes, proof: NonceProof, machine: Machine) -> None:
@@ -238,7 +227,7 @@ def _backends_and_gpus(
     )
 
     if release.gpu:
-        with _checking("gpu"):
+        with checking("gpu"):
             summary, expires = _own_gpus(appraisal, service, now)
         expiries.append(expires)
         gpus.append(summary)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from underseal_core.errors import Error, FormatError, TooLarge
+from underseal_core.errors import Check, Error, FormatError, TooLarge, VerificationError
 
 T = TypeVar("T")
 
@@ -42,6 +42,17 @@ def failing_as(error: Callable[[str], Error]) -> Iterator[None]:
 def parsing(what: str) -> Iterator[None]:
     with failing_as(lambda reason: FormatError(f"{what} is malformed: {reason}")):
         yield
+
+
+@contextmanager
+def checking(check: Check) -> Iterator[None]:
+    """Whatever fails inside, a nested verifier or a parser, fails `check`."""
+    try:
+        yield
+    except FormatError as error:
+        raise VerificationError(check, str(error)) from None
+    except VerificationError as error:
+        raise VerificationError(check, error.detail) from None
 
 
 def read_json(data: bytes, kind: type[T], what: str) -> T:
