@@ -5,8 +5,8 @@ A check that a prompt set off never reaches the status: its time would tell when
 
 import asyncio
 from collections.abc import Callable
-from datetime import UTC, datetime
 
+from underseal_core.attestation.pki import rfc3339
 from underseal_gateway.backends.remote import Remote
 
 INTERVAL = 15.0
@@ -25,7 +25,7 @@ class Monitor:
             await self.refresh()
 
     async def refresh(self) -> None:
-        began = datetime.fromtimestamp(self._clock(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        began = rfc3339(int(self._clock()))
         outcome = await self._remote.attest()
         self.entries = []
         for model in self._remote.models:

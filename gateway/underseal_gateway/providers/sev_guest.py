@@ -5,6 +5,7 @@ import fcntl
 import struct
 from pathlib import Path
 
+from underseal_core.attestation import snp_report
 from underseal_gateway.providers.base import VMPL, QuoteError, open_device
 
 _SNP_GET_REPORT = 0xC0205300  # _IOWR('S', 0, 32)
@@ -13,7 +14,6 @@ _ARGUMENT = struct.Struct("<B7xQQII")
 _REQUEST = struct.Struct("<64sI28x")
 _RESPONSE = struct.Struct("<II24x")  # Status and the size of the report that follows.
 _RESPONSE_SIZE = 4000
-_REPORT_SIZE = 1184
 
 
 class SevGuest:
@@ -41,6 +41,8 @@ class SevGuest:
         status, size = _RESPONSE.unpack_from(response.raw)
         if status:
             raise QuoteError(f"the SEV firmware refused the request with status {status:#x}")
-        if size != _REPORT_SIZE:
-            raise QuoteError(f"the SEV firmware's report has {size:,} bytes, not {_REPORT_SIZE:,}")
+        if size != snp_report.SIZE:
+            raise QuoteError(
+                f"the SEV firmware's report has {size:,} bytes, not {snp_report.SIZE:,}"
+            )
         return response.raw[_RESPONSE.size : _RESPONSE.size + size]
