@@ -7,7 +7,6 @@ from support.evidence import COMPOSE, factory
 from underseal.inspect import live
 from underseal.inspect.command import inspect
 from underseal.inspect.expected import Expected
-from underseal_core.errors import NetworkError
 from underseal_net import server
 from underseal_net.command import new_app
 from underseal_net.vendors import VendorUrls
@@ -83,15 +82,31 @@ async def test_documents_of_another_machine(rig):
     assert (found.exit_status, marks) == (1, {"tls": False})
 
 
-async def test_what_cannot_be_fetched_is_never_passed_over(rig, port):
+@pytest.mark.parametrize(
+    ("path", "document", "check", "words"),
+    [("/docker-compose", None, "workload", "/docker-compose"), ("/gpu", b"{", "gpu", "malformed")],
+)
+async def test_a_document_that_does_not_come_is_never_passed_over(
+    rig, path, document, check, words
+):
     host = await rig.boot()
-    del host.documents["/docker-compose"]
-    with pytest.raises(NetworkError, match="/docker-compose"):
-        await rig.attest(host, Expected(None, IMAGES))
-    pcs = rig.urls.pcs
-    rig.urls = VendorUrls(pcs, pcs, pcs, f"http://127.0.0.1:{port}")
-    with pytest.raises(NetworkError, match="NRAS"):
-        await rig.attest(host)
+    host.documents[path] = document
+    found, marks = await rig.attest(host, Expected(None, IMAGES))
+    assert (found.exit_status, marks["hardware"], marks[check]) == (2, True, None)
+    assert words in found.missing[0]
+
+
+async def test_a_vendor_that_is_down_gives_no_pass_and_hides_no_failure(rig, port):
+    host, up, down = await rig.boot(), rig.urls.pcs, f"http://127.0.0.1:{port}"
+    rig.urls = VendorUrls(up, up, up, down)
+    found, marks = await rig.attest(host)
+    assert (found.exit_status, marks["workload"], marks["gpu"]) == (2, True, None)
+    assert "NRAS" in found.missing[0]
+    found, marks = await rig.attest(host, Expected(b"other", IMAGES))
+    assert (found.exit_status, marks["workload"]) == (1, False)
+    rig.urls = VendorUrls.under(down)
+    found, marks = await rig.attest(host)
+    assert (found.exit_status, marks) == (2, {"hardware": None})
 
 
 async def test_without_a_port_each_usual_one_is_tried(rig, port):

@@ -1,8 +1,8 @@
 """Attests a running SecretVM, with collateral fetched from the vendors."""
 
 import time
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing, contextmanager
 from urllib.parse import urlsplit
 
 from underseal.inspect import checks
@@ -33,16 +33,27 @@ async def attest(
             checks.state(found, view.hardware_id, view.report_data, view.measurements)
             vendors = await stack.enter_async_context(aclosing(Vendors(urls or VendorUrls())))
             machine = None
-            with found.checking("hardware"):
+            with _fetching(found, "hardware"), found.checking("hardware"):
                 stapled = await vendors.staple(server.quote)
                 found.now = int(time.time())  # What a vendor just signed is not valid any earlier.
                 machine = checks.hardware(found, stapled, wanted, roots)
             if machine is not None:
-                await _workload(found, server, machine, wanted)
-                await _gpu(found, server, machine, vendors, roots)
+                with _fetching(found, "workload"):
+                    await _workload(found, server, machine, wanted)
+                with _fetching(found, "gpu"):
+                    await _gpu(found, server, machine, vendors, roots)
                 bound = "key" if server.binding == "spki" else "certificate"
                 found.passed("tls", f"the server holds the TLS {bound} that the quote binds")
     return found
+
+
+@contextmanager
+def _fetching(found: Findings, check: str) -> Iterator[None]:
+    """A document that does not come rules out a pass, but must not hide the other findings."""
+    try:
+        yield
+    except (NetworkError, FormatError) as error:
+        found.lacks(check, str(error))
 
 
 def _origins(url: str, ports: Sequence[int]) -> list[str]:
