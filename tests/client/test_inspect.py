@@ -254,6 +254,7 @@ def test_a_policy(run):
         ((SMALL, INTEL), {"at": "2026-07-01T00:00:00"}, "with its offset"),
         ((SMALL, INTEL), {"at": "yesterday"}, "with its offset"),
         ((SMALL, INTEL), TDX_WORKLOAD | {"more": ("--json", "--app-id", "12")}, "40 hex"),
+        (GENOA, SEV_WORKLOAD | {"more": ("--json", "--app-id", "a" * 40)}, "measures no app id"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

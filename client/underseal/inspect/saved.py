@@ -39,6 +39,8 @@ def _machine(
         stapled = TdxQuote(quote.data, collateral.data.decode()) if collateral else None
         needed = f"Intel's collateral JSON for FMSPC {claimed.fmspc}"
     else:
+        if wanted.app_id:
+            raise ConfigError("--app-id is only for a TDX quote: SEV-SNP measures no app id")
         view = snp_report.parse(quote.data)
         stapled = _staple_snp(quote.data, inputs)
         needed = "the chip's VCEK and AMD's chain (ASK and ARK)"
