@@ -1,8 +1,10 @@
 import asyncio
 import sqlite3
+import ssl
 from contextlib import AsyncExitStack, closing
 
 import pytest
+import trustme
 
 from support.service import Standard
 from support.tokens import StoreContract, header, live, mint, outcome, prompt_with, token_for
@@ -144,3 +146,24 @@ def test_the_store_must_be_named_once_and_plainly(sqlite, address):
     with pytest.raises(ConfigError, match="UNDERSEAL_SPENT_STORE") as caught:
         Redeemer(TokenConfig(sqlite=sqlite), address)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("scheme", ["valkeys", "rediss"])
+@pytest.mark.parametrize(("name", "told"), [("127.0.0.1", True), ("other.example", False)])
+async def test_only_the_named_store_gets_the_password(tmp_path, monkeypatch, scheme, name, told):
+    async def listen(reader, writer):
+        heard.append(await reader.readuntil(b"hunter2"))
+        writer.close()
+
+    heard, authority, tls = [], trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert(name).configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.setattr("underseal_gateway.tokens.valkey_store._TIMEOUT", 60)
+    async with await asyncio.start_server(listen, "127.0.0.1", 0, ssl=tls) as store:
+        port = store.sockets[0].getsockname()[1]
+        redeemer = Redeemer(TokenConfig(), f"{scheme}://:hunter2@127.0.0.1:{port}")
+        with pytest.raises(StateError):
+            await redeemer.start()
+        await redeemer.close()
+    assert bool(heard) == told

@@ -16,6 +16,7 @@ from underseal_gateway.tokens.store import Outcome
 
 _TIMEOUT = 5
 _CONNECTIONS = 32
+_PLAIN, _TLS = ("valkey", "redis"), ("valkeys", "rediss")
 
 # KEYS[1] maps each key's id to its serial or to "retired". A key's tokens are a sorted set with
 # equal scores, which is ordered by digest; a small plain set would keep the order of arrival.
@@ -35,13 +36,16 @@ class ValkeyStore:
         try:
             parts = urlsplit(address)
             # The address is unmeasured, and a query would set any of the library's options.
-            if parts.scheme not in ("valkey", "valkeys", "redis", "rediss") or "?" in address:
+            if parts.scheme not in (*_PLAIN, *_TLS) or "?" in address:
                 raise ValueError
             if not parts.hostname or not (parts.path.removeprefix("/") or "0").isdecimal():
                 raise ValueError
+            # By default the library accepts a trusted certificate for any name.
+            tls = {"ssl_check_hostname": True} if parts.scheme in _TLS else {}
             # A repeat of a command that did arrive would report a fresh token as spent.
+            never = Retry(NoBackoff(), 0)
             pool = BlockingConnectionPool.from_url(
-                address, max_connections=_CONNECTIONS, timeout=None, retry=Retry(NoBackoff(), 0)
+                address, max_connections=_CONNECTIONS, timeout=None, retry=never, **tls
             )
         except ValueError:
             raise ConfigError(
