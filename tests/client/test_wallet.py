@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -201,6 +202,20 @@ def test_an_answer_that_never_ends_is_given_up(issuer, new_source, monkeypatch, 
     monkeypatch.setattr("underseal.tokens.issuer._TIMEOUT", 0.2)
     monkeypatch.setattr(Handler, "do_POST", drip)
     with pytest.raises(TokenError, match=r"within 0\.2 seconds"):
+        new_source().take(live(0))
+
+
+def test_connecting_counts_towards_the_limit(issuer, new_source, monkeypatch):
+    def slowly(*arguments, **options):
+        clock.monotonic = lambda: 3600
+        return connect(*arguments, **options)
+
+    clock, connect = SimpleNamespace(monotonic=lambda: 0), socket.create_connection
+    monkeypatch.setattr("underseal.tokens.issuer._TIMEOUT", 3600)
+    monkeypatch.setattr("underseal.tokens.issuer.time", clock)
+    monkeypatch.setattr(socket, "create_connection", slowly)
+    monkeypatch.setattr(Handler, "handle", lambda handler: handler.rfile.read())  # Never answers.
+    with pytest.raises(TokenError, match="within 3600 seconds"):
         new_source().take(live(0))
 
 

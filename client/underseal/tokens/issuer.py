@@ -56,7 +56,7 @@ class Issuer:
         return tokens
 
     def _post(self, content: bytes) -> tuple[int, bytes]:
-        cleanup = ExitStack()
+        cleanup, deadline = ExitStack(), time.monotonic() + _TIMEOUT
         # Built apart from the client, so none of its default headers describe this device.
         request = httpx.Request(
             "POST",
@@ -70,10 +70,10 @@ class Issuer:
             content=content,
             extensions={
                 "timeout": httpx.Timeout(_TIMEOUT).as_dict(),
-                "trace": partial(_limit_time, cleanup),
+                "trace": partial(_limit_time, cleanup, deadline),
             },
         )
-        deadline, body = time.monotonic() + _TIMEOUT, bytearray()
+        body = bytearray()
         try:
             with cleanup, self._client_factory() as client:
                 response = client.send(request, stream=True, follow_redirects=False)
@@ -91,7 +91,7 @@ class Issuer:
         raise TokenError(f"the token issuer did not answer within {_TIMEOUT} seconds")
 
 
-def _limit_time(cleanup: ExitStack, event: str, info: dict[str, Any]) -> None:
+def _limit_time(cleanup: ExitStack, deadline: float, event: str, info: dict[str, Any]) -> None:
     """httpx limits each read but not their number, so a timer ends the connection."""
     if not event.endswith(".connect_tcp.complete"):
         return
@@ -102,7 +102,7 @@ def _limit_time(cleanup: ExitStack, event: str, info: dict[str, Any]) -> None:
         with suppress(OSError):
             connection.shutdown(socket.SHUT_RDWR)
 
-    timer = threading.Timer(_TIMEOUT, cut)
+    timer = threading.Timer(deadline - time.monotonic(), cut)
     timer.daemon = True
     timer.start()
     cleanup.callback(timer.join)
