@@ -11,6 +11,7 @@ from underseal_core.attestation import registry as registries
 from underseal_core.errors import ConfigError
 from underseal_net.command import new_app
 from underseal_publisher.compose import cli, plan_of, release_of
+from underseal_publisher.compose.digests import weights_digest
 from underseal_publisher.publisher import Publisher
 
 app = new_app("")
@@ -144,3 +145,12 @@ def test_weights_of_the_wrong_kind_are_named(compose, tmp_path):
         compose(weights=tmp_path / "pointer.gguf", **LOCAL)
     with pytest.raises(ConfigError, match="must be the model's folder"):
         compose(server="vllm", weights=tmp_path / "pointer.gguf", **LOCAL)
+
+
+def test_a_linked_folder_is_part_of_the_weights(tmp_path):
+    for name in ("model/config.json", "elsewhere/config.json"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("{}")
+    (tmp_path / "model/pooling").symlink_to(tmp_path / "elsewhere")
+    _, listing = weights_digest("vllm", tmp_path / "model")
+    assert listing.split()[1::2] == ["config.json", "pooling/config.json"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from underseal_core.errors import ConfigError
@@ -31,9 +32,15 @@ def weights_digest(server: Server, path: Path) -> tuple[str, str | None]:
 
 def _listing(folder: Path) -> str:
     """Hidden files are the bookkeeping of Git and of model hubs, which servers do not read."""
-    paths = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
-    names = [path.as_posix() for path in paths if not any(p.startswith(".") for p in path.parts)]
-    return "".join(f"{_sha256(folder / name)}  {name}\n" for name in sorted(names))
+    names = sorted(path.relative_to(folder).as_posix() for path in _files(folder))
+    return "".join(f"{_sha256(folder / name)}  {name}\n" for name in names)
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    """`rglob` would pass over a linked or unreadable folder in silence."""
+    for path in folder.iterdir():
+        if not path.name.startswith("."):
+            yield from _files(path) if path.is_dir() else [path]
 
 
 def _sha256(path: Path) -> str:
