@@ -149,7 +149,7 @@ def revoke(
     """Withdraw a release for good."""
     publisher = Publisher(directory)
     _publish(publisher, partial(changes.revoke, name))
-    deadline = wording.when(int(time.time()) + publisher.service().log.max_age)
+    deadline = _deadline(publisher)
     say(f"A client refuses it once it sees this entry, and every client does after {deadline}.")
 
 
@@ -171,6 +171,7 @@ def remove_node(
     publisher = Publisher(directory)
     _publish(publisher, partial(changes.remove_node, name))
     say("Clients that verified it earlier may send it prompts for up to 45 minutes more.")
+    say(f"If its operator keeps it from reading the log, that lasts until {_deadline(publisher)}.")
     service, roster = publisher.service(), publisher.manifest().nodes
     if not any(node.name in service.nodes for node in roster):
         warn(f"no node that {publisher.service_path} names is left for new clients to start from")
@@ -190,7 +191,9 @@ def show(directory: Folder = HERE) -> None:
 @app.command()
 def cosign(directory: Folder = HERE) -> None:
     """Renew the cosignatures once, and say which witnesses fail."""
-    _cosign(Publisher(directory))
+    publisher = Publisher(directory)
+    publisher.require_newest()
+    _cosign(publisher)
 
 
 @app.command()
@@ -255,6 +258,11 @@ def _cosign(publisher: Publisher) -> None:
     for name, reason in result.failures.items():
         warn(f"witness {name} did not cosign: {reason}")
     say(f"entry {result.size - 1:,} is in force")
+
+
+def _deadline(publisher: Publisher) -> str:
+    """When the cosignatures of every earlier checkpoint have gone stale."""
+    return wording.when(int(time.time()) + publisher.service().log.max_age)
 
 
 def _images(paths: list[Path]) -> list[Image]:

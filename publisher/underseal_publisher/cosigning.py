@@ -1,9 +1,10 @@
 """The log's side of C2SP tlog-witness: asking witnesses to cosign a checkpoint."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from underseal_core.errors import ConfigError, Error, FormatError, NetworkError, StateError
 from underseal_core.tlog import note, text
@@ -15,7 +16,15 @@ from underseal_net.remote_log import Remote
 from underseal_publisher.service_file import address_of
 from underseal_publisher.witness import Witness
 
+T = TypeVar("T")
+
 _ATTEMPTS = 3
+
+
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    """A loop in a thread of its own works whether or not the caller's thread runs one."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, work).result()
 
 
 @dataclass(frozen=True)
@@ -30,9 +39,7 @@ class Round:
 
     def ask(self, witnesses: Mapping[str, Party]) -> tuple[list[Signature], dict[str, str]]:
         """The verified cosignatures, and why each of the other witnesses gave none."""
-        # A loop in a thread of its own works whether or not the caller's thread runs one.
-        with ThreadPoolExecutor(1) as pool:
-            answers = pool.submit(asyncio.run, self._ask_all(witnesses)).result()
+        answers = wait_for(self._ask_all(witnesses))
         lines = [answer for answer in answers.values() if isinstance(answer, Signature)]
         return lines, {name: why for name, why in answers.items() if isinstance(why, str)}
 

@@ -33,6 +33,7 @@ from underseal_net.remote_log import NotFound, Remote
 from underseal_net.stored import Stored
 from underseal_publisher import compose, rules, wording
 from underseal_publisher.service_file import address_of
+from underseal_publisher.views import view_of
 
 _ADVICE = "Delete it to check the log from its first entry."
 
@@ -140,10 +141,8 @@ class Monitor:
     async def _view_of(self, name: str, witness: Party) -> _View | None:
         if witness.url is None:
             return None
-        origin = digest(self._policy.logs[0].key.name.encode())
         try:
-            async with Remote(address_of(witness)) as remote:
-                return self._view(f"witness {name}", await remote.checkpoint(f"{origin}/"))
+            return self._view(f"witness {name}", await view_of(witness, self._policy.logs[0].key))
         except (NetworkError, FormatError) as error:
             # The log is not to blame for its witness.
             self._say(f"warning: the view of witness {name} was not compared: {error}")
@@ -192,6 +191,7 @@ class Monitor:
             try:
                 manifest = from_json(entry, Manifest, "the manifest")
                 problems = [
+                    *rules.ambiguities(entry, manifest),
                     *rules.breaches(manifest, past.revoked),
                     *past.key_problems(manifest, now),
                 ]

@@ -25,8 +25,9 @@ from underseal_core.tlog.tiles import MAX_ENTRY
 from underseal_core.tlog.trust import policy_of, quorum
 from underseal_net import files
 from underseal_publisher import rules, service_file
-from underseal_publisher.cosigning import Round
+from underseal_publisher.cosigning import Round, wait_for
 from underseal_publisher.ledger import Ledger, Tip
+from underseal_publisher.views import signed_views
 from underseal_publisher.witness import Witness
 from underseal_publisher.wording import when
 
@@ -161,7 +162,8 @@ class Publisher:
         self, change: Callable[[Manifest], Manifest], composes: Iterable[bytes] = ()
     ) -> Manifest:
         """`change` runs under the writer's lock. If it changes nothing, nothing is appended."""
-        self.service()  # An entry that could not be cosigned is better not appended.
+        # It reads the service file, too: an entry that could not be cosigned is not appended.
+        self.require_newest()
         by_digest = {digest(compose): compose for compose in composes}
         with self._ledger.locked() as tip:
             before = _manifest(tip)
@@ -176,6 +178,25 @@ class Publisher:
                 revoked = rules.revoked_after(before, after, tip.revoked)
                 self._ledger.append(self._signer, tip, entry, revoked)
         return after
+
+    def require_newest(self) -> None:
+        """Refuses a folder that lacks a checkpoint which the log's address or a witness shows."""
+        policy = policy_of(self.service().log)
+        parties = (*policy.logs, *policy.witnesses.values())
+        addresses = {party.url: party for party in parties if party.url}
+        # Asked before the lock is taken, so another writer can only put this folder further ahead.
+        views = wait_for(signed_views(addresses, self._signer.verifier))
+        with self._ledger.locked() as tip, self._ledger.tree(tip) as tree:
+            for url, seen in views.items():
+                if seen.size > tree.size or tree.root_at(seen.size) != seen.root:
+                    raise StateError(
+                        f"{url} shows a checkpoint of size {seen.size:,} that this log's key "
+                        f"signed, but that this folder, at size {tree.size:,}, does not hold. It "
+                        "is probably an old backup. Nothing was signed: going on would fork the "
+                        "log, and clients would refuse it for good.\n"
+                        "hint: restore the newest copy of the whole folder. If there is none, "
+                        "start a new log, as docs/release-log.md says under Backups"
+                    )
 
     def cosign(self, now: int | None = None) -> Cosigning:
         """Asks every witness of the service file to cosign the newest checkpoint, and serves it.

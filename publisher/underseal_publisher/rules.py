@@ -5,6 +5,16 @@ from collections.abc import Iterator, Set
 
 from underseal_core.errors import ConfigError
 from underseal_core.manifest import Manifest, Release
+from underseal_core.schema import to_json
+
+
+def ambiguities(entry: bytes, manifest: Manifest) -> Iterator[str]:
+    """Parsers differ on repeated keys, escapes and base64. One spelling rules all of that out."""
+    if entry != to_json(manifest):
+        yield (
+            "the entry is not the canonical JSON of its manifest, so another program could read "
+            "it differently; it may repeat a key"
+        )
 
 
 def breaches(manifest: Manifest, revoked: Set[str]) -> Iterator[str]:

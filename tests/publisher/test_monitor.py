@@ -10,7 +10,7 @@ from underseal_core.errors import ConfigError, NetworkError, VerificationError
 from underseal_core.evidence import digest
 from underseal_core.gateway_config import ModelConfig
 from underseal_core.manifest import Backend, Manifest, Node
-from underseal_core.schema import to_json
+from underseal_core.schema import from_json, to_json
 from underseal_core.tlog import note
 from underseal_core.tlog.keys import Kind, Signer
 from underseal_core.token_keys import TokenKey, TokenKeys
@@ -129,6 +129,23 @@ async def test_a_finding_fails_every_run_even_once_withdrawn(world, entries, fil
         assert line.startswith(f"entry {bad}: ")
         assert finding in line
     await world.check(log, files, since=bad + 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"nodes":', b'"nodes":[{"name":"spy","hardware_id":"0000000000000000"}],"nodes":'),
+        (b'"nodes":', b'"n\\u006fdes":[],"nodes":'),
+        (b'"serial":', b'"serial":1,"serial":'),
+        (b'"a2V5cw=="', b'"a2V5cx=="'),
+    ],
+)
+async def test_an_entry_that_could_be_read_in_two_ways_is_a_finding(world, old, new):
+    plain = with_key(b"keys")
+    assert from_json(plain.replace(old, new), Manifest, "") == from_json(plain, Manifest, "")
+    with pytest.raises(VerificationError, match="findings: 1, the first in entry 1"):
+        await world.check([plain, plain.replace(old, new)])
+    assert "canonical JSON" in world.said[-1]
 
 
 async def test_entries_to_come_cannot_be_passed_over(world):

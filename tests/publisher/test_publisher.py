@@ -20,7 +20,7 @@ from support.publishing import (
     served,
     size_in_force,
 )
-from support.tlog import LOG, WITNESSES, MemoryLog, release
+from support.tlog import LOG, WITNESSES, MemoryLog, filler, hosting, release
 from underseal_core.attestation.types import Policy, SimulatedRoots, SnpTcb
 from underseal_core.errors import ConfigError, StateError
 from underseal_core.evidence import digest
@@ -37,6 +37,7 @@ from underseal_publisher.publisher import NotWitnessed, Publisher
 from underseal_publisher.serve import running, serving
 
 OTHERS = [(key.verifier.vkey, "https://witness.test") for key in WITNESSES.values()]
+FOREIGN = MemoryLog(filler(9)).note().encode()  # The same origin, under another key.
 
 
 @pytest.fixture
@@ -219,6 +220,43 @@ def test_a_state_from_an_old_backup_does_not_fork_the_log(publisher):
     state.write_bytes(backup)
     with pytest.raises(StateError, match="older"):
         add(publisher, "two")
+
+
+@pytest.mark.parametrize("offline_appends", [0, 1, 2])
+async def test_an_old_backup_is_refused_by_what_the_logs_address_shows(tmp_path, offline_appends):
+    async with hosting({}) as host:
+        publisher = await asyncio.to_thread(create, tmp_path / "log", log_url=host.url)
+        backup = Publisher(shutil.copytree(publisher.directory, tmp_path / "backup"))
+        await asyncio.to_thread(add, publisher, "one")
+        for number in range(offline_appends):
+            await asyncio.to_thread(add, backup, f"offline{number}")
+        host.files, before = public_files(publisher), public_files(backup)
+        with pytest.raises(StateError, match=rf"(?s){host.url} shows .* size 2 .*hint: restore"):
+            await asyncio.to_thread(add, backup, "two")
+        assert public_files(backup) == before
+        assert "two" not in names(backup.manifest())
+        # An address that lags is no reason to refuse.
+        for name in ("two", "three"):
+            await asyncio.to_thread(add, publisher, name)
+
+
+async def test_an_old_backup_is_refused_by_what_a_witness_has_seen(tmp_path):
+    async with remote_witness(tmp_path, "a.test") as (witness, line):
+        publisher = await asyncio.to_thread(create, tmp_path / "log", witnesses=[line])
+        witness.add_log(publisher.vkey)
+        backup = Publisher(shutil.copytree(publisher.directory, tmp_path / "backup"))
+        await asyncio.to_thread(add, publisher, "one")
+        with pytest.raises(StateError, match="old backup"):
+            await asyncio.to_thread(add, backup, "two")
+    assert backup.manifest() == Manifest(1)
+
+
+@pytest.mark.parametrize("shown", [503, b"<html>", pytest.param(FOREIGN, id="foreign")])
+async def test_only_the_logs_own_signature_stops_an_append(tmp_path, shown):
+    async with hosting({"checkpoint": shown}) as host:
+        publisher = await asyncio.to_thread(create, tmp_path, log_url=host.url)
+        await asyncio.to_thread(add, publisher, "one")
+    assert (host.asked, size_in_force(publisher)) == (["checkpoint"], 2)
 
 
 @pytest.mark.parametrize("start", ["publisher", "almost_full"])

@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -70,7 +71,9 @@ def test_a_release_from_init_to_revocation(run):
         with started("serve") as url:
             monitor = f"monitor --service service.toml --log {url}"
             write_compose(run, f"scrt-tdx {LOCAL}")
+            shutil.copytree(".", "backup", ignore=shutil.ignore_patterns("backup"))
             assert "+ release v1" in run(f"{RELEASE} v1")
+            assert "old backup" in run("cosign --dir backup", 1)
             assert "on SecretVM prod v0.0.34 small," in run("show")
             assert "~ release v1" in run(f"{RELEASE} v1 --days 5")
             assert "entry 3 is in force" in run(f"node add b {'b' * 32}")
@@ -99,7 +102,9 @@ def test_the_roster(run):
     run(f"node add c {'c' * 32}")
     assert "new clients to start from" in run("node remove a")
     assert run("show").splitlines()[1:] == [f"node c on hardware {'c' * 32}"]
-    assert "min_nodes" in run("node remove c")
+    output = run("node remove c")
+    assert "min_nodes" in output
+    assert "keeps it from reading the log" in output
     assert Path("service.toml").read_bytes() == before
 
 
