@@ -234,7 +234,7 @@ def _rerank(reply: Reply) -> Json:
 
 
 def _score(reply: Reply) -> Json:
-    queries = _batch(reply.asked.get("text_1") or reply.asked.get("queries"))
+    queries = _batch(reply.asked.get("text_1") or reply.asked.get("queries") or "")
     documents = _batch(reply.asked.get("text_2") or reply.asked.get("documents"))
     scores = [_overlap(queries[n % len(queries)], item) for n, item in enumerate(documents)]
     return _listed(reply, "score", scores)
@@ -255,6 +255,7 @@ WHOLE: dict[str, Callable[[Reply], Json | str]] = {
     "/api/generate": _ollama_whole,
     "/api/embed": lambda reply: {"model": reply.asked["model"], "embeddings": _vectors(reply)},
     "/api/embeddings": lambda reply: {"embedding": _vector(reply.asked.get("prompt"))},
+    "/api/show": lambda reply: {"details": {}, "model_info": {}, "capabilities": ["completion"]},
 }
 STREAMED: dict[str, Callable[[Reply], Events]] = {
     "/v1/chat/completions": _chat_events,

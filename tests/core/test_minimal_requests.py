@@ -50,7 +50,10 @@ RICH = {
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "ok"},
         ],
-        "tools": [{"type": "function", **FUNCTION}],
+        "tools": [
+            {"type": "function", **FUNCTION, "output_schema": OWN},
+            {"type": "namespace", "tools": [{"type": "custom", "defer_loading": False}]},
+        ],
         "text": {"format": {"type": "json_schema", "schema": OWN}},
         "reasoning": {"effort": "low"},
     },
@@ -79,6 +82,7 @@ RICH = {
     "/api/generate": {"prompt": "p", "raw": True, "context": [1, 2]},
     "/api/embed": {"input": "a"},
     "/api/embeddings": {"prompt": "a"},
+    "/api/show": {},
 }
 
 
@@ -171,6 +175,8 @@ def test_what_names_a_user_or_shares_a_cache_is_dropped(path, name):
     [
         (CHAT, turn({"type": "image_url", "image_url": PIXEL, "uuid": "alice"})),
         (CHAT, turn({"type": "text", "text": "t", "prompt_cache_breakpoint": "alice"})),
+        (CHAT, turn({"type": "text", "text": "t", "id": "lc_alice", "index": "alice"})),
+        ("/api/show", {"name": "alice", "system": "", "template": "", "verbose": False}),
         (CHAT, turn({"type": "image_url", "image_url": "data:image/png;name=alice;base64,AA"})),
         (CHAT, turn({"type": "file", "file": {"file_data": "AA", "filename": "alice.PDF"}})),
         ("/v1/responses", item({"type": "input_file", "filename": "of.alice", "file_data": "A"})),
@@ -219,6 +225,39 @@ def test_an_empty_value_asks_for_nothing_unless_it_is_an_object():
     assert b"template" not in sent("/api/generate", from_go)
     assert sent("/v1/messages", {"mcp_servers": []}) == sent("/v1/messages", {})
     assert refusal(CHAT, {"web_search_options": {}}).code == "unsupported_field"
+
+
+KEEP_THINKING = {"type": "clear_thinking_20251015", "keep": "all"}
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "default", "other"),
+    [
+        ("/api/chat", "shift", True, False),
+        ("/api/generate", "shift", True, False),
+        ("/v1/messages", "speed", "standard", "fast"),
+        (
+            "/v1/messages",
+            "context_management",
+            {"edits": [KEEP_THINKING]},
+            {"edits": [KEEP_THINKING, {"type": "clear_tool_uses_20250919"}]},
+        ),
+    ],
+)
+def test_a_default_that_is_spelled_out_is_dropped(path, name, default, other):
+    assert sent(path, {name: default}) == sent(path, {})
+    assert refusal(path, {name: other}).code == "unsupported_field"
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"), [("/v1/responses", "function"), ("/v1/messages", "custom")]
+)
+def test_only_the_model_may_call_a_tool(path, kind):
+    def tools(*callers):
+        return {"tools": [{"type": kind, "name": "f", "allowed_callers": callers or None}]}
+
+    assert sent(path, tools("direct")) == sent(path, tools())
+    assert refusal(path, tools("direct", "programmatic")).code == "unsupported_field"
 
 
 def test_a_file_keeps_its_format():

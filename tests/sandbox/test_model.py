@@ -176,6 +176,8 @@ async def test_rerank_and_score(http):
         "/v1/score", json={"model": NAME, "text_1": "red", "text_2": documents}
     )
     assert [item["score"] for item in scored.json()["data"]] == [0, 1]
+    unasked = await http.post("/v1/score", json={"model": NAME, "queries": [], "text_2": "a"})
+    assert unasked.json()["data"][0]["score"] == 0
 
 
 async def test_ollama_streams_unless_told_not_to(http):

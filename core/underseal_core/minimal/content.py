@@ -59,7 +59,8 @@ _CHAT_PART = ByType(
         "input_audio": {"input_audio": _AUDIO},
         "file": {"file": Shape(_FILE)},
     },
-    common=CACHE_HINTS,
+    # LangChain gives each part an id, which would link the requests of a conversation.
+    common={**CACHE_HINTS, "id": drop, "index": drop},
 )
 CHAT_CONTENT = Either(Each(Either(_CHAT_PART)))
 _CALLED = Shape({"name": text, "arguments": data, "parsed_arguments": drop, "index": drop})
@@ -133,7 +134,14 @@ RESPONSE_ITEM = ByType(
     common={"id": text, "status": text},
     default="message",
 )
-_APP_TOOLS = {"function": _FUNCTION, "custom": _CUSTOM_TOOL}
+_TOOL_USE: dict[str, Rule] = {
+    "defer_loading": flag,
+    "allowed_callers": Refuse("only the model itself can call a tool", harmless=(["direct"],)),
+}
+_APP_TOOLS: dict[str, dict[str, Rule]] = {
+    "function": {**_FUNCTION, **_TOOL_USE, "output_schema": data},
+    "custom": {**_CUSTOM_TOOL, **_TOOL_USE},
+}
 RESPONSE_TOOL = ByType(
     {
         **_APP_TOOLS,
@@ -143,7 +151,6 @@ RESPONSE_TOOL = ByType(
             "tools": Each(ByType(_APP_TOOLS, verbatim=True)),
         },
     },
-    common={"defer_loading": flag},
     verbatim=True,
 )
 
@@ -202,8 +209,8 @@ ANTHROPIC_TOOL = ByType(
             "input_schema": data,
             "input_examples": data,
             "strict": flag,
-            "defer_loading": flag,
             "eager_input_streaming": flag,
+            **_TOOL_USE,
         }
     },
     common=CACHE_HINTS,

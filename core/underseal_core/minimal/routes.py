@@ -41,6 +41,7 @@ def _all(rule: Rule, names: str) -> dict[str, Rule]:
 
 _SERVER_TOOL = Refuse("tools that run on the server could carry the prompt out of it")
 _STEERS = Refuse("it would steer the model server, which other people share")
+_RELOAD = "Ollama would load the model again for everyone; leave it out to use the release's own"
 
 # These hold on every route.
 EVERYWHERE: dict[str, Rule] = {
@@ -121,6 +122,11 @@ _MESSAGES: dict[str, Rule] = {
     "messages": Each(content.ANTHROPIC_MESSAGE),
     "system": content.TEXT_BLOCKS,
     "tools": Each(content.ANTHROPIC_TOOL),
+    "speed": Refuse("there is one speed", harmless=("standard",)),
+    "context_management": Refuse(
+        "the server does not edit a conversation",
+        harmless=({"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
+    ),
 }
 _AUDIO: dict[str, Rule] = {
     "file": data,
@@ -133,11 +139,12 @@ _OLLAMA_OPTIONS = Shape(
     {
         **_SAMPLING,
         **_all(integer, "num_predict num_keep"),
-        **_all(_STEERS, "num_ctx num_batch num_gpu main_gpu num_thread use_mmap"),
+        **_all(Refuse(_RELOAD), "num_ctx num_batch num_gpu main_gpu num_thread use_mmap"),
     }
 )
 _OLLAMA: dict[str, Rule] = {
-    **_all(flag, "stream logprobs truncate shift"),
+    **_all(flag, "stream logprobs truncate"),
+    "shift": Refuse(_RELOAD, harmless=(True,)),
     "format": data,
     "think": Either(flag),
     "top_logprobs": integer,
@@ -284,6 +291,8 @@ ROUTES: dict[str, Route] = {
         )
     ),
     "/api/embeddings": Route(_fields({"prompt": text, "options": _OLLAMA_OPTIONS})),
+    # Its answer describes the published weights alone. Go's client always sends these two fields.
+    "/api/show": Route(_fields({"system": text, "name": drop})),
 }
 
 # These take GET and are answered from the manifest, as is one model under `ONE_MODEL`.
