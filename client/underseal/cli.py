@@ -9,7 +9,7 @@ import typer
 
 from underseal import Client, display
 from underseal.chat import require_text, stream
-from underseal.flags import AllowSharedCache, AllowSimulated, ServiceFile
+from underseal.flags import AllowSharedCache, AllowSimulated, Hold, ServiceFile
 from underseal.inspect.command import inspect
 from underseal.proxy.command import proxy
 from underseal.report import NO_PROTECTION
@@ -25,7 +25,7 @@ def chat(
     service: ServiceFile,
     prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
     model: Annotated[str | None, typer.Option(help="Default: the first one published.")] = None,
-    hold: Annotated[bool, typer.Option("--hold", help="Have the answer sent whole.")] = False,
+    hold: Hold = False,
     allow_simulated: AllowSimulated = False,
     allow_shared_cache: AllowSharedCache = False,
 ) -> None:

@@ -8,6 +8,7 @@ import typer
 ServiceFile = Annotated[
     Path, typer.Option("--service", metavar="FILE", help="The publisher's service file.")
 ]
+Hold = Annotated[bool, typer.Option("--hold", help="Have streams held back until they are whole.")]
 AllowSimulated = Annotated[
     bool, typer.Option("--allow-simulated", help="Accept simulated hardware off loopback.")
 ]

@@ -13,6 +13,7 @@ import pytest
 
 import underseal
 from support.proxy import cut_streams, proxy_to, until
+from underseal.cli import app
 from underseal.proxy.run import serve
 from underseal_sandbox import Sandbox
 from underseal_sandbox.model import GREETING, NAME
@@ -150,6 +151,19 @@ async def test_a_failed_check_is_one_error_in_the_shape_of_the_api():
     assert (facts["report"]["ok"], facts["releases"]) == (False, [])
 
 
+async def test_an_unknown_model_is_not_an_outage(http):
+    refused = await http.post(CHAT, json=ASKED | {"model": "other"})
+    assert (refused.status_code, refused.json()["error"]["code"]) == (404, "model_not_found")
+    assert f"use one of: {NAME}" in refused.text
+
+
+async def test_what_an_editor_asks_of_ollama_first(http, model):
+    assert re.fullmatch(r"\d+\.\d+\.\d+", (await http.get("/api/version")).json()["version"])
+    assert not model.received
+    name = (await http.get("/api/tags")).json()["models"][0]["model"]
+    assert "completion" in (await http.post("/api/show", json={"model": name})).text
+
+
 async def test_a_refusal_names_the_field(http):
     refused = await http.post(CHAT, json=ASKED | {"surprise": 1})
     assert (refused.status_code, refused.headers["x-should-retry"]) == (400, "false")
@@ -267,6 +281,20 @@ async def test_the_status_page_and_its_facts(http):
     assert facts["report"]["ok"]
     assert facts["report"]["simulated"]
     assert facts["releases"][0]["models"][0]["name"] == NAME
+
+
+@pytest.mark.parametrize("flag", ["hold", "allow-simulated", "allow-shared-cache"])
+def test_each_flag_reaches_the_client(sandbox, monkeypatch, flag):
+    given = {}
+
+    def client(service, **options):
+        given.update(options)
+        raise SystemExit
+
+    monkeypatch.setattr(underseal, "AsyncClient", client)
+    with pytest.raises(SystemExit):
+        app(["proxy", "--service", str(sandbox.service), f"--{flag}"])
+    assert [name for name in given if given[name]] == [flag.replace("-", "_")]
 
 
 def test_the_command_runs_without_the_servers_libraries(sandbox, model):

@@ -22,6 +22,8 @@ from underseal_core.errors import (
 from underseal_core.urls import is_loopback
 
 _HOST = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9.]+))(?::[0-9]{1,5})?")
+# Editors ask before they use an Ollama server, and want at least this. No manifest names a version.
+_OLLAMA_VERSION = b'{"version":"0.6.4"}'
 _ERROR_EVENTS = {
     "text/event-stream": b"event: error\ndata: %b\n\n",
     "application/x-ndjson": b"%b\n",
@@ -43,6 +45,8 @@ async def handle(client: AsyncClient, exchange: Exchange) -> None:
         body = await exchange.read()
         if exchange.method in ("GET", "HEAD") and exchange.path in status.PATHS:
             await exchange.answer(200, *await status.resource(client, exchange.path))
+        elif exchange.method in ("GET", "HEAD") and exchange.path == "/api/version":
+            await exchange.answer(200, [("content-type", "application/json")], _OLLAMA_VERSION)
         else:
             await _forward(client, exchange, body)
     except Error as error:
@@ -69,6 +73,8 @@ def _require_local(headers: dict[str, str]) -> None:
 def _refusal(error: Error) -> Refusal:
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, VerificationError) and error.check == "model":
+        return Refusal(404, "model_not_found", str(error))  # Apps take a 5xx for an outage.
     return next(
         Refusal(code, word, str(error)) for kind, code, word in _FAILURES if isinstance(error, kind)
     )
