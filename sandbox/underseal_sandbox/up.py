@@ -12,6 +12,7 @@ import filelock
 
 from underseal.report import NO_PROTECTION
 from underseal_core.errors import ConfigError
+from underseal_core.service import Service
 from underseal_net import files
 from underseal_sandbox.plan import Options
 from underseal_sandbox.prepare import prepared
@@ -23,7 +24,7 @@ def up(directory: Path, options: Options) -> None:
     service, description = directory / "service.toml", directory / "sandbox.json"
     mark = folder / ".underseal-sandbox"  # Only an earlier sandbox's files may be replaced.
     for path in (folder, service, description):
-        if path.exists() and not mark.exists():
+        if path.exists() and not (_simulated(path) if path is service else mark.exists()):
             raise ConfigError(f"{path} exists and is not a sandbox's; choose another --dir")
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
@@ -55,6 +56,14 @@ def up(directory: Path, options: Options) -> None:
                         process.poll()
             finally:
                 description.unlink(missing_ok=True)
+
+
+def _simulated(service: Path) -> bool:
+    """A real service's file may have taken the place of an earlier sandbox's."""
+    try:
+        return files.load_toml(service, Service).simulated is not None
+    except ConfigError:
+        return False
 
 
 def _describe(processes: Processes) -> dict[str, object]:

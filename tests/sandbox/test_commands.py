@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -51,6 +52,8 @@ def test_the_demo_of_a_fault_refuses():
 def test_up_runs_each_party_as_a_process_until_sigterm(tmp_path, shared):
     path = tmp_path / "a folder" / "sandbox.json"
     arguments = ["up", "--dir", path.parent, "--nodes", "2", "--backend", shared.plan.url("model")]
+    path.parent.mkdir()
+    path.with_name("service.toml").write_text(shared.service.read_text())  # An earlier sandbox's.
     with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.DEVNULL) as up:
         try:
             wait_until(lambda: path.exists() or up.poll() is not None)
@@ -86,6 +89,17 @@ def test_up_refuses_bad_input_and_overwrites_nothing(tmp_path, arguments, why):
     assert done.returncode == 2
     assert why in done.stderr
     assert (tmp_path / "service.toml").read_text() == "mine"
+
+
+def test_up_keeps_a_real_service_file_in_an_earlier_sandboxs_folder(tmp_path, shared):
+    (tmp_path / "parties").mkdir()
+    (tmp_path / "parties/.underseal-sandbox").touch()
+    real = re.sub(r"(?ms)^\[+simulated.*?(?=^\[|\Z)", "", shared.service.read_text())
+    (tmp_path / "service.toml").write_text(real)
+    with underseal.Client(tmp_path / "service.toml") as client:
+        assert not client.simulated
+    assert "not a sandbox's" in run("up", "--dir", tmp_path).stderr
+    assert (tmp_path / "service.toml").read_text() == real
 
 
 def test_the_pytest_fixture(underseal_sandbox):
