@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import anyio
 import httpcore
 
-from underseal.deadline import DeadlineBackend
+from underseal import network
 
 T = TypeVar("T")
 
@@ -54,16 +54,16 @@ def _headers(response: httpcore.Response) -> dict[bytes, bytes]:
 # Both use httpcore bare: it adds no header, keeps no cookie and follows no redirect.
 class Blocking:
     def __init__(self, **connection: Any) -> None:
-        self._network = DeadlineBackend()
-        self._pool = httpcore.ConnectionPool(network_backend=self._network, **_POOL, **connection)
+        backend = network.Backend()
+        self._pool = httpcore.ConnectionPool(network_backend=backend, **_POOL, **connection)
 
     async def send(self, request: httpcore.Request, deadline: float) -> Reply:
-        self._network.until(deadline)
+        network.until(deadline)
         response = self._pool.handle_request(request)
         pieces = response.iter_stream()
 
         async def read(deadline: float) -> bytes:
-            self._network.until(deadline)
+            network.until(deadline)
             return next(pieces, b"")
 
         async def close() -> None:
@@ -86,16 +86,17 @@ class Blocking:
 
 class Suspending:
     def __init__(self, **connection: Any) -> None:
-        self._pool = httpcore.AsyncConnectionPool(**_POOL, **connection)
+        backend = network.AsyncBackend()
+        self._pool = httpcore.AsyncConnectionPool(network_backend=backend, **_POOL, **connection)
 
     async def send(self, request: httpcore.Request, deadline: float) -> Reply:
-        with anyio.fail_after(deadline - time.monotonic()):
-            response = await self._pool.handle_async_request(request)
+        network.until(deadline)
+        response = await self._pool.handle_async_request(request)
         pieces = response.aiter_stream()
 
         async def read(deadline: float) -> bytes:
-            with anyio.fail_after(deadline - time.monotonic()):
-                return await anext(pieces, b"")
+            network.until(deadline)
+            return await anext(pieces, b"")
 
         return Reply(response.status, _headers(response), read, response.aclose)
 

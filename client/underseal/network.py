@@ -1,0 +1,106 @@
+"""Sockets for httpcore, blocking and async, on which no wait passes the caller's deadline.
+
+Small writes are gathered until the next read, so that a request's head and body leave together.
+"""
+
+import ssl
+import threading
+import time
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, Generic, Self, TypeVar
+
+import httpcore
+
+Stream = TypeVar("Stream", httpcore.NetworkStream, httpcore.AsyncNetworkStream)
+
+_GATHERED = 64 << 10
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+def until(deadline: float) -> None:
+    """Holds for the calling thread or task."""
+    _deadline.set(deadline)
+
+
+def _left(timeout: float | None) -> float:
+    seconds = _deadline.get() - time.monotonic()
+    if seconds <= 0:
+        raise TimeoutError
+    return min(seconds, timeout or threading.TIMEOUT_MAX)
+
+
+class Backend(httpcore.SyncBackend):
+    def connect_tcp(
+        self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
+    ) -> httpcore.NetworkStream:
+        return _Blocking(super().connect_tcp(host, port, _left(timeout), *args, **kwargs))
+
+
+class AsyncBackend(httpcore.AnyIOBackend):
+    async def connect_tcp(
+        self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
+    ) -> httpcore.AsyncNetworkStream:
+        return _Async(await super().connect_tcp(host, port, _left(timeout), *args, **kwargs))
+
+
+class _Gathering(Generic[Stream]):
+    def __init__(self, stream: Stream) -> None:
+        self._stream: Stream = stream
+        self._unsent = b""
+
+    def _take(self) -> bytes:
+        data, self._unsent = self._unsent, b""
+        return data
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._stream.get_extra_info(info)
+
+
+class _Blocking(_Gathering[httpcore.NetworkStream], httpcore.NetworkStream):
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        self._unsent += buffer
+        if len(self._unsent) > _GATHERED:
+            self._stream.write(self._take(), _left(timeout))
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        if self._unsent:
+            with suppress(httpcore.WriteError):  # The peer may have answered early, and closed.
+                self._stream.write(self._take(), _left(timeout))
+        return self._stream.read(max_bytes, _left(timeout))
+
+    def start_tls(
+        self,
+        ssl_context: ssl.SSLContext,
+        server_hostname: str | None = None,
+        timeout: float | None = None,
+    ) -> Self:
+        return type(self)(self._stream.start_tls(ssl_context, server_hostname, _left(timeout)))
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _Async(_Gathering[httpcore.AsyncNetworkStream], httpcore.AsyncNetworkStream):
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        self._unsent += buffer
+        if len(self._unsent) > _GATHERED:
+            await self._stream.write(self._take(), _left(timeout))
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        if self._unsent:
+            with suppress(httpcore.WriteError):
+                await self._stream.write(self._take(), _left(timeout))
+        return await self._stream.read(max_bytes, _left(timeout))
+
+    async def start_tls(
+        self,
+        ssl_context: ssl.SSLContext,
+        server_hostname: str | None = None,
+        timeout: float | None = None,
+    ) -> Self:
+        secured = await self._stream.start_tls(ssl_context, server_hostname, _left(timeout))
+        return type(self)(secured)
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
