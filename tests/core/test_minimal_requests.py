@@ -2,6 +2,7 @@ import copy
 import json
 import re
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -554,6 +555,13 @@ def test_text_does_not_count_as_structure(text):
     assert json.loads(sent("/api/generate", {"system": text, "prompt": prompt}))["prompt"] == prompt
     deep = json.loads("[" * 64 + "]" * 64)
     assert refusal("/api/generate", {"system": text, "format": deep}).code == "too_deep"
+
+
+@given(st.lists(st.text('[,"\\1', max_size=6), max_size=4), st.integers(1, 9))
+def test_structure_is_the_same_wherever_a_window_ends(texts, window):
+    with mock.patch.object(document, "_WINDOW", window):
+        marks = b"".join(document._marks(json.dumps([texts, 12]).encode()))
+    assert marks == b"[[%b],00]" % (b"," * (len(texts) - 1))
 
 
 ANY_JSON = st.recursive(

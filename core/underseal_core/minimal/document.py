@@ -2,6 +2,8 @@
 
 import codecs
 import re
+from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any
 
 import msgspec
@@ -17,8 +19,11 @@ MAX_DIGITS = 400  # Any double fits. Reading and writing an integer take quadrat
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 _ALIKE = bytes.maketrans(b"{}123456789", b"[]000000000")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},0123456789"))
-# A quote with no backslash before it. Led by the quote, the search skips text at full speed.
-_split_at_quotes = re.compile(rb'"(?<!\\")').split
+_WINDOW = 64 << 10
+_past_backslashes = re.compile(rb"\\*+.?", re.DOTALL).match
+# Every quote but those after exactly one backslash. Led by the quote, it skips text at full speed.
+_split_at_quotes = re.compile(rb'"(?<![^\\]\\")').split
+_ends_in_backslash = methodcaller("endswith", b"\\")
 
 
 def read(body: bytes) -> dict[str, Any]:
@@ -35,19 +40,13 @@ def read(body: bytes) -> dict[str, Any]:
 
 def _check_limits(body: bytes) -> None:
     """Measures the brackets, commas and digits outside strings, before any object is built."""
-    escapes = b"\\" in body
-    if escapes and b'\\\\"' in body:  # Only here can a backslash before a quote be an escaped one.
-        body = body.replace(b"\\\\", b"  ")
-    # A value brings at most two strings: its key and itself.
-    most = 4 * MAX_VALUES + 1
-    pieces = _split_at_quotes(body, most) if escapes else body.split(b'"', most)
-    marks = b"".join(pieces[::2]).translate(_ALIKE, _NOT_STRUCTURE)
+    marks = b"".join(_marks(body))
     if b"0" * (MAX_DIGITS + 1) in marks:
         raise Refusal(413, "too_large", f"a number has more than {MAX_DIGITS} digits")
     structure = marks.translate(None, b"0")
     closed = structure.count(b"]")
-    if len(pieces) > most or max(closed, len(structure) - closed) > MAX_VALUES:
-        raise Refusal(413, "too_large", f"the request has more than {MAX_VALUES:,} JSON values")
+    if max(closed, len(structure) - closed) > MAX_VALUES:
+        raise _too_many()
     brackets = structure.replace(b",", b"")
     for _ in range(MAX_DEPTH):
         if b"[]" not in brackets:
@@ -55,3 +54,29 @@ def _check_limits(body: bytes) -> None:
         brackets = brackets.replace(b"[]", b"")  # Takes off the innermost level.
     if brackets:
         raise Refusal(400, "too_deep", f"the request nests more than {MAX_DEPTH} levels deep")
+
+
+def _marks(body: bytes) -> Iterator[bytes]:
+    """Works through windows, so that no copy of a large body is made."""
+    start = quotes = 0
+    while start < len(body):
+        found = _past_backslashes(body, start + _WINDOW)  # No escape is cut in two.
+        assert found is not None
+        pieces = _between_quotes(body[start : (start := found.end())])
+        yield b"".join(pieces[quotes % 2 :: 2]).translate(_ALIKE, _NOT_STRUCTURE)
+        quotes += len(pieces) - 1
+        if quotes > 4 * MAX_VALUES:  # A value brings at most two strings: its key and itself.
+            raise _too_many()
+
+
+def _between_quotes(text: bytes) -> list[bytes]:
+    if b"\\" not in text:
+        return text.split(b'"')
+    pieces = _split_at_quotes(b" " + text)
+    if any(map(_ends_in_backslash, pieces)):  # Several in a row, so pairs must be taken out first.
+        return _split_at_quotes(b" " + text.replace(b"\\\\", b"  "))
+    return pieces
+
+
+def _too_many() -> Refusal:
+    return Refusal(413, "too_large", f"the request has more than {MAX_VALUES:,} JSON values")
