@@ -131,8 +131,7 @@ async def _read(reply: Reply, deadline: float) -> bytes:
 
 
 def _media_type(reply: Reply) -> str:
-    content_type = reply.headers.get(b"content-type", b"").decode("latin-1")
-    return content_type.partition(";")[0].strip().lower()
+    return ohttp_media.type_of(reply.headers.get(b"content-type", b"").decode("latin-1"))
 
 
 async def _clear_error(node: str, reply: Reply, deadline: float) -> RelayError:

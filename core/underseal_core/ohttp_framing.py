@@ -8,6 +8,7 @@ The last ciphertext of either form has no length: it runs to the end of the oute
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from io import BytesIO
 from typing import cast
 
 from cryptography.exceptions import InvalidTag
@@ -40,12 +41,13 @@ class Sealer:
         cipher = self._live_cipher()
         if self._chunked:
             last = max(len(data) - 1, 0) // MAX_CHUNK * MAX_CHUNK
-            parts = self._chunks(cipher, data, last, MAX_CHUNK)
-            parts += b"\0", cipher(data[last:], _FINAL)
+            out = self._chunks(cipher, data, last, MAX_CHUNK)
+            out.write(b"\0" + cipher(data[last:], _FINAL))
+            sealed = out.getvalue()
         else:
-            parts = [self._prefix, cipher(data, b"")]
+            sealed = self._prefix + cipher(data, b"")
         self._cipher = None
-        return b"".join(parts)
+        return sealed
 
     def seal_frames(self, data: bytes, size: int) -> bytes:
         """Seal a non-final chunk for every `size` bytes, and one more for any rest."""
@@ -53,20 +55,22 @@ class Sealer:
             raise RuntimeError("a whole message is sealed in one final call")
         if not 0 < size <= MAX_CHUNK:
             raise ValueError(f"a chunk holds 1 to {MAX_CHUNK} bytes")
-        return b"".join(self._chunks(self._live_cipher(), data, len(data), size))
+        return self._chunks(self._live_cipher(), data, len(data), size).getvalue()
 
     def _live_cipher(self) -> Cipher:
         if self._cipher is None:
             raise RuntimeError("the message has already ended")
         return self._cipher
 
-    def _chunks(self, cipher: Cipher, data: bytes, end: int, size: int) -> list[bytes]:
-        parts = [self._prefix]
+    def _chunks(self, cipher: Cipher, data: bytes, end: int, size: int) -> BytesIO:
+        out = BytesIO()  # Unlike a list to be joined, it holds a large message only once.
+        out.write(self._prefix)
         self._prefix = b""
         for start in range(0, end, size):
             sealed = cipher(data[start : start + size], b"")
-            parts += varint.encode(len(sealed)), sealed
-        return parts
+            out.write(varint.encode(len(sealed)))
+            out.write(sealed)
+        return out
 
 
 class Opener(ABC):

@@ -9,3 +9,8 @@ PROBLEM = "application/problem+json"
 
 # RFC 9458, section 5.3.
 KEY_PROBLEM = "https://iana.org/assignments/http-problem-types#ohttp-key"
+
+
+def type_of(content_type: str | None) -> str:
+    """A Content-Type field's media type, without its parameters."""
+    return (content_type or "").partition(";")[0].strip().lower()

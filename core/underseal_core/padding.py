@@ -28,6 +28,7 @@ def size_class(size: int) -> int:
     return _SIZES.round_up(size)
 
 
-def pad(message: bytes) -> bytes:
-    """Fill a complete Binary HTTP message with zeros up to its class."""
-    return message.ljust(size_class(len(message)), b"\0")
+def pad(*parts: bytes) -> bytes:
+    """Join a complete Binary HTTP message, and fill it with zeros up to its class."""
+    size = sum(map(len, parts))
+    return b"".join((*parts, bytes(size_class(size) - size)))

@@ -75,7 +75,7 @@ class VerifiedNode:
         """Pads a request and seals it to the attested key, as chunked OHTTP."""
         head = bhttp.RequestHead(method, "https", AUTHORITY, path, fields)
         request = ClientRequest(self._key, chunked=True)
-        sealed = request.seal(padding.pad(bhttp.encode(head, content)), final=True)
+        sealed = request.seal(padding.pad(*bhttp.parts(head, content)), final=True)
         return sealed, request.response()
 
     def holds_keys_of(self, earlier: "VerifiedNode") -> bool:

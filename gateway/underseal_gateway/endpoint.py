@@ -62,8 +62,7 @@ class Endpoint:
                 raise Refusal(403, "unknown_relay", "the relay's credential is missing or wrong")
 
     async def _post(self, request: web.BaseRequest, share: Share) -> web.StreamResponse:
-        media_type = request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
-        chunked = _CHUNKED.get(media_type)
+        chunked = _CHUNKED.get(ohttp_media.type_of(request.headers.get("Content-Type")))
         if chunked is None:
             raise Refusal(415, "not_ohttp", f"the content type must be {' or '.join(_CHUNKED)}")
         keys = self._node.keys.by_id

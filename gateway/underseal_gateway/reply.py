@@ -20,6 +20,7 @@ _JSON = "application/json"
 
 _QUICK_EVENTS = 8  # In a row, before a model counts as fast.
 _BULK = 32 << 10  # Pieces this large are cheap already.
+_SLICE = 256 << 10  # Sealed whole, a large burst would be held several times over.
 
 
 class Reply:
@@ -35,7 +36,7 @@ class Reply:
         self, status: int, content_type: str, content: bytes, *fields: tuple[str, str]
     ) -> web.Response:
         head = bhttp.ResponseHead(status, (("content-type", content_type), *fields))
-        sealed = self._sealer.seal(padding.pad(bhttp.encode(head, content)), final=True)
+        sealed = self._sealer.seal(padding.pad(*bhttp.parts(head, content)), final=True)
         return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
 
     def refuse(self, path: str, refusal: Refusal, *fields: tuple[str, str]) -> web.Response:
@@ -80,18 +81,23 @@ class Reply:
         try:
             if mode is cover.Mode.HOLD:
                 await asyncio.wait([filling], timeout=cover.TICK)
-            frames = sealer.seal_frames(shaper.tick(), shaper.frame_size)
-            if shaper.finished:
-                return web.Response(body=frames + sealer.seal(b"", final=True), headers=_CHUNKED)
+            frames = shaper.tick()
+            if shaper.finished and len(frames) <= _SLICE:
+                sealed = sealer.seal_frames(frames, shaper.frame_size)
+                return web.Response(body=sealed + sealer.seal(b"", final=True), headers=_CHUNKED)
             response, streaming = await self._begin(), mode is cover.Mode.STREAM
-            while not shaper.finished:
-                await response.write(frames)
+            while True:
+                for start in range(0, len(frames), _SLICE):
+                    piece = frames[start : start + _SLICE]
+                    await response.write(sealer.seal_frames(piece, shaper.frame_size))
+                if shaper.finished:
+                    break
                 await self._clock.next_tick()
                 # A stream is read once a tick, so a slow reader slows the model.
                 if filling.done() and filling.result() and streaming:
                     streaming = _pour(shaper, answer)
-                frames = sealer.seal_frames(shaper.tick(), shaper.frame_size)
-            await response.write_eof(frames + sealer.seal(b"", final=True))
+                frames = shaper.tick()
+            await response.write_eof(sealer.seal(b"", final=True))
             return response
         finally:
             filling.cancel()

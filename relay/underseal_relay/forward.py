@@ -114,7 +114,7 @@ class Forwarder:
             return await node.pool.request("GET", node.target, _FOR_KEYS + self._credential)
         if request.method != "POST":
             raise Refusal(405, "bad_method", "a node takes POST, or GET for its keys")
-        fields = _TO_GATEWAY.get(_media_type(request.headers.get("Content-Type", "")))
+        fields = _TO_GATEWAY.get(media.type_of(request.headers.get("Content-Type")))
         if fields is None:
             message = f"the content type must be {media.REQUEST} or {media.CHUNKED_REQUEST}"
             raise Refusal(415, "bad_media_type", message)
@@ -131,7 +131,7 @@ class Forwarder:
     async def _reply(
         self, request: web.BaseRequest, answer: upstream.Response
     ) -> web.StreamResponse:
-        status, kind = answer.status, _media_type(answer.headers.get("content-type", ""))
+        status, kind = answer.status, media.type_of(answer.headers.get("content-type"))
         if status == 200 and (headers := _TO_CLIENT.get((request.method, kind))):
             outcome = Outcome.RELAYED
         elif status >= 400 and kind == media.PROBLEM:
@@ -189,7 +189,3 @@ class Forwarder:
     def _problem(self, refusal: Refusal, proxy_status: str) -> web.Response:
         self._counts[Outcome[refusal.code.upper()]] += 1
         return server.problem(refusal, {"Proxy-Status": f"underseal-relay; {proxy_status}"})
-
-
-def _media_type(content_type: str) -> str:
-    return content_type.partition(";")[0].rstrip().lower()

@@ -1,7 +1,7 @@
 """Binary HTTP (RFC 9292), in its known-length and indeterminate-length forms."""
 
 from underseal_core.bhttp.decoder import MAX_FIELDS, MAX_HEAD, RequestDecoder, ResponseDecoder
-from underseal_core.bhttp.encoder import encode, encode_content, encode_end, encode_head
+from underseal_core.bhttp.encoder import encode, encode_content, encode_end, encode_head, parts
 from underseal_core.bhttp.message import Fields, RequestHead, ResponseHead
 
 __all__ = [
@@ -16,4 +16,5 @@ __all__ = [
     "encode_content",
     "encode_end",
     "encode_head",
+    "parts",
 ]

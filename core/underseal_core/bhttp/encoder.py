@@ -7,9 +7,14 @@ from underseal_core.bhttp.message import Fields, RequestHead, ResponseHead
 
 def encode(head: RequestHead | ResponseHead, content: bytes = b"", trailers: Fields = ()) -> bytes:
     """A whole message in the known-length form."""
+    return b"".join(parts(head, content, trailers))
+
+
+def parts(head: RequestHead | ResponseHead, content: bytes, trailers: Fields = ()) -> list[bytes]:
+    """The same, for a caller that has more to join to it."""
     start = _control_data(head, 0) + _prefixed(_field_lines(head.fields))
     end = _prefixed(_field_lines(trailers))
-    return b"".join((start, varint.encode(len(content)), content, end))
+    return [start, varint.encode(len(content)), content, end]
 
 
 def encode_head(head: RequestHead | ResponseHead) -> bytes:
@@ -35,11 +40,11 @@ def _control_data(head: RequestHead | ResponseHead, form: int) -> bytes:
 
 
 def _field_lines(fields: Fields) -> bytes:
-    parts: list[bytes] = []
+    lines: list[bytes] = []
     for field in fields:
         name, value = message.checked_field(*field)
-        parts += _prefixed(name.encode()), _prefixed(value.encode("latin-1"))
-    return b"".join(parts)
+        lines += _prefixed(name.encode()), _prefixed(value.encode("latin-1"))
+    return b"".join(lines)
 
 
 def _prefixed(data: bytes) -> bytes:

@@ -68,7 +68,7 @@ class Shaper:
         self.frame_size = FRAME  # For the latest tick.
         self._holding = mode is Mode.HOLD
         self._head: bytes | None = None  # The HEAD record, and empty once that has left.
-        self._data = bytearray()
+        self._data = b""
         self._last_type: int | None = None
         self._last_sent = False
         self._trailing = 0
@@ -90,7 +90,7 @@ class Shaper:
     def data(self, data: bytes) -> None:
         if self._head is None or self._last_type is not None:
             raise RuntimeError("data belongs between an answer's head and its end")
-        self._data += data
+        self._data += data  # It comes once a tick, or once in all, so this seldom copies.
 
     def end(self, trailing: int = 0) -> None:
         """The answer is whole. Its last `trailing` bytes are closing events, with no new token.

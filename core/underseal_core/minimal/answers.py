@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from underseal_core import ohttp_media
 from underseal_core.errors import FormatError, TooLarge, Truncated
 from underseal_core.minimal.call import Call
 from underseal_core.minimal.routes import ROUTES
@@ -54,7 +55,7 @@ class AnswerFilter:
     """
 
     def __init__(self, call: Call, status: int, content_type: str | None) -> None:
-        kind = (content_type or "").partition(";")[0].strip().lower()
+        kind = ohttp_media.type_of(content_type)
         if kind in (_JSON, _EVENTS, _LINES):
             self.content_type = kind
         elif kind in _TEXT:
@@ -113,9 +114,10 @@ class AnswerFilter:
             return b""
         try:
             if self._separator is None:
-                answer = _answers(self._pending)
+                whole, self._pending = self._pending, bytearray()
+                answer = _answers(whole)
                 for members in answer if isinstance(answer, list) else [answer]:
-                    self._clean(members)
+                    _clean(members, self._wrapper)
                 return _encode(answer)
             if self._separator == b"\n":  # The last line needs no line feed.
                 self._held += self._line(bytes(self._pending))
@@ -171,22 +173,23 @@ class AnswerFilter:
             self._ended |= members["done"] == _TRUE
         if "error" in members:
             self._ended |= members["error"] != _NULL
-        return _encode(members) if self._clean(members) else payload
+        return _encode(members) if _clean(members, self._wrapper) else payload
 
-    def _clean(self, members: dict[str, Raw]) -> bool:
-        """Returns whether anything may have changed."""
-        removed = REMOVED.intersection(members)
-        for name in removed:
-            del members[name]
-        if members.get("usage", _NULL) != _NULL:
-            members["usage"] = Raw(_encode(_usage(msgspec.json.decode(members["usage"]))))
-            return True
-        if self._wrapper in members and bytes(members[self._wrapper]).startswith(b"{"):
-            inner = _members(members[self._wrapper])
-            self._clean(inner)
-            members[self._wrapper] = Raw(_encode(inner))
-            return True
-        return bool(removed)
+
+def _clean(members: dict[str, Raw], wrapper: str | None) -> bool:
+    """Returns whether anything may have changed."""
+    removed = REMOVED.intersection(members)
+    for name in removed:
+        del members[name]
+    if members.get("usage", _NULL) != _NULL:
+        members["usage"] = Raw(_encode(_usage(msgspec.json.decode(members["usage"]))))
+        return True
+    if wrapper in members and bytes(members[wrapper]).startswith(b"{"):
+        inner = _members(members[wrapper])
+        _clean(inner, None)
+        members[wrapper] = Raw(_encode(inner))
+        return True
+    return bool(removed)
 
 
 def _usage(usage: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from underseal_core import ohttp_media
 from underseal_core.errors import Refusal
 from underseal_core.minimal import rules
 
@@ -48,7 +49,7 @@ def _malformed(reason: str) -> Refusal:
 def _split(header: str) -> tuple[str, dict[str, str]]:
     found = _PARAMETER.findall(header)
     parameters = {name.lower(): quoted or bare for name, quoted, bare in found}
-    return header.partition(";")[0].strip().lower(), parameters
+    return ohttp_media.type_of(header), parameters
 
 
 def read(content_type: str, body: bytes, table: Mapping[str, rules.Rule]) -> dict[str, Any]:
