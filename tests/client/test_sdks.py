@@ -127,6 +127,27 @@ def test_tool_calls_and_structured_output(shared):
     assert asked[2]["messages"][-1] == result
 
 
+def test_anthropics_tool_runner_falls_back_to_whole_conversations(shared):
+    asked = []
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Looks outside."""
+        return f"sunny in {city}"
+
+    async def model(request):
+        asked.append(await request.json())
+        call = {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Bath"}}
+        content, end = ([call], "tool_use") if len(asked) == 1 else ([], "end_turn")
+        message = {"id": "m", "role": "assistant", "content": content, "stop_reason": end}
+        return web.json_response(message | {"usage": {"input_tokens": 1, "output_tokens": 1}})
+
+    with scripted_model(shared, model), underseal.anthropic_client(shared.service) as ai:
+        ai.beta.messages.tool_runner(**ASK, max_tokens=50, tools=[weather]).until_done()
+    assert [len(request["messages"]) for request in asked] == [1, 3]
+    assert "sunny in Bath" in json.dumps(asked[1])
+
+
 def test_two_users_sending_one_prompt_are_the_same_to_the_model(shared, monkeypatch):
     seen = []
     for name in ("ada", "grace"):

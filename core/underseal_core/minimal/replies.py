@@ -76,5 +76,8 @@ def error_body(path: str, refusal: Refusal) -> bytes:
         "message": refusal.message,
     }
     if path.startswith("/v1/messages"):
-        return to_json({"type": "error", "error": error})
+        # On this word the Anthropic SDK's tool runner sends whole conversations instead.
+        threaded = refusal.message.startswith("`thread` ")
+        more = {"details": {"error_code": "thread_unsupported_request"}} if threaded else {}
+        return to_json({"type": "error", "error": {**error, **more}})
     return to_json({"error": {**error, "param": None}})
