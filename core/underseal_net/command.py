@@ -1,5 +1,6 @@
 """What every command shares: one-line errors, and naming the extra that is missing."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,8 @@ def needing(extra: str) -> Iterator[None]:
 
 def run(module: str, extra: str) -> None:
     """Runs `module.app`. Exits with 2 for bad input and 1 for any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a character of an answer.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with needing(extra):
             import_module(module).app()

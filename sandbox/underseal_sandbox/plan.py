@@ -12,6 +12,7 @@ from underseal_core.protocol import GATEWAY_PATH
 from underseal_core.schema import Record, from_json
 from underseal_core.urls import host_of, is_loopback
 from underseal_net import files
+from underseal_relay.config import MAX_RATE, MIN_RATE
 from underseal_sandbox.ports import reserved
 
 MAX_NODES = 16
@@ -48,8 +49,8 @@ class Options(Record):
     def __post_init__(self) -> None:
         if not 1 <= self.nodes <= MAX_NODES:
             raise ConfigError(f"a sandbox has 1 to {MAX_NODES} nodes")
-        if not 0 <= (self.relay_rate or 0) <= 1_000_000:
-            raise ConfigError("the relay's rate is from 0 (no limit) to 1,000,000 a second")
+        if self.relay_rate and not MIN_RATE <= self.relay_rate <= MAX_RATE:
+            raise ConfigError(f"the relay's rate is from {MIN_RATE} to {MAX_RATE:,}, or 0 for none")
         if not re.fullmatch("[!-~]{1,200}", self.model):
             raise ConfigError("a model's name is printable ASCII without spaces")
         if self.backend is not None:

@@ -27,6 +27,11 @@ def test_chat_prints_the_answer_alone_on_standard_output(shared):
     assert "no hardware protection" in err
 
 
+def test_chat_escapes_what_the_locale_lacks(shared, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert run("chat", "--service", shared.service, "é")[:2] == (0, GREETING + "\\xe9\n")
+
+
 def test_chat_reads_a_prompt_from_standard_input(shared):
     status, out, _ = run("chat", "--service", shared.service, stdin="\ufeffone\ntwo".encode())
     assert (status, out) == (0, GREETING + "one\ntwo\n")

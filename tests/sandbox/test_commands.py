@@ -80,6 +80,7 @@ def test_up_runs_each_party_as_a_process_until_sigterm(tmp_path, shared):
     ("arguments", "why"),
     [
         ([], "not a sandbox's"),
+        (["--relay-rate", "0.00001"], "rate is from"),
         (["--backend", "http://127.0.0.1:1/v1", "--model", "m"], "must be an origin"),
     ],
 )
