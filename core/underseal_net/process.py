@@ -17,18 +17,17 @@ from typing import Any
 import uvloop
 
 from underseal_core.errors import Error
+from underseal_net import heap
 from underseal_net.events import ServerEvent, emit
 
 _PR_SET_DUMPABLE = 4
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 
 def run(main: Coroutine[Any, Any, object]) -> None:
     """Underseal's own errors, whose text is safe, are raised. Any other ends in one fixed word."""
     prepare()
     try:
-        uvloop.run(main, debug=False)
+        uvloop.run(_tended(main), debug=False)
     except Error:
         raise
     except KeyboardInterrupt:
@@ -36,6 +35,11 @@ def run(main: Coroutine[Any, Any, object]) -> None:
     except (Exception, asyncio.CancelledError, BaseExceptionGroup):
         emit(ServerEvent.CRASHED)
         raise SystemExit(1) from None
+
+
+async def _tended(main: Coroutine[Any, Any, object]) -> None:
+    with heap.trimmed_on_a_timer():
+        await main
 
 
 async def terminated() -> None:
@@ -65,14 +69,8 @@ def prepare() -> None:
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
         # The limit above does not bind when the kernel pipes core dumps to a program.
-        libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))
-        # By default glibc returns each large buffer to the kernel and faults the next one in,
-        # which makes a megabyte cost up to four times as much.
-        if hasattr(libc, "mallopt"):
-            libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-            libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))
 
 
 def raise_file_limit() -> int:

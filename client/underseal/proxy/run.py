@@ -13,7 +13,7 @@ from underseal.proxy import handler, server
 from underseal.report import NO_PROTECTION
 from underseal_core.errors import ConfigError
 from underseal_core.urls import is_loopback
-from underseal_net import sockets
+from underseal_net import heap, sockets
 
 ADVICE = """\
 Prompts are not sealed until they reach this proxy. If an app has HTTP_PROXY or ALL_PROXY set,
@@ -57,4 +57,5 @@ async def until_stopped(client: AsyncClient, listen: str) -> None:
         print(ADVICE.format(host=host, origin=origin), file=sys.stderr)
         if client.simulated:
             print(NO_PROTECTION, file=sys.stderr)
-        await stopped.wait()
+        with heap.trimmed_on_a_timer():
+            await stopped.wait()

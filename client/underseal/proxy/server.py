@@ -5,6 +5,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
+from io import BytesIO
 
 import h11
 
@@ -46,13 +47,13 @@ class Exchange:
             raise too_large
         if self._http.they_are_waiting_for_100_continue:
             await self._send(h11.InformationalResponse(status_code=100, headers=[]))
-        body = bytearray()
+        body = BytesIO()
         while isinstance(event := await self._next(), h11.Data):
-            body += event.data
-            if len(body) > limit:
+            body.write(event.data)
+            if body.tell() > limit:
                 raise too_large
         self._received.set()
-        return bytes(body)
+        return body.getvalue()
 
     async def start(self, status: int, headers: Headers) -> None:
         fields = [*headers, ("cache-control", "no-store"), ("x-content-type-options", "nosniff")]
@@ -70,7 +71,8 @@ class Exchange:
 
     async def answer(self, status: int, headers: Headers, body: bytes) -> None:
         await self.start(status, [*headers, ("content-length", str(len(body)))])
-        await self.write(body)
+        for start in range(0, len(body), _PIECE):  # The transport would copy all of it.
+            await self.write(body[start : start + _PIECE])
         await self.end()
 
     async def refuse(self, refusal: Refusal) -> None:
