@@ -60,13 +60,18 @@ def init(
     max_age: Annotated[
         int, Option(metavar="SECONDS", help="The longest delay of a revocation.")
     ] = DEFAULT_MAX_AGE,
-    min_nodes: Annotated[int, Option(help="The fewest machines that a client accepts.")] = 1,
+    min_nodes: Annotated[
+        int | None,
+        Option(help="The fewest machines that a client accepts.  [default: 2 from three nodes up]"),
+    ] = None,
     hardware: Annotated[
         Path | None, Option(metavar="FILE", help="TOML with tdx_statuses and snp_floor.")
     ] = None,
     issuer: Annotated[str | None, Option(metavar="URL", help="The token issuer.")] = None,
 ) -> None:
     """Make the keys, the log and the service file."""
+    if min_nodes is None:
+        min_nodes = 2 if len(node) > 2 else 1  # One is to spare, for failures and upgrades.
     publisher = Publisher.create(
         directory,
         origin=origin,
@@ -86,6 +91,8 @@ def init(
         say("Ask each witness's operator to add the log key, then run `cosign`.")
     else:
         say("The witness is built in, so reports will show it as not independent.")
+    if min_nodes == 1 and len(node) > 1:
+        say("min_nodes is 1, so the relay can choose which of the nodes serves a user.")
 
 
 app.command()(compose_cli.compose)

@@ -61,6 +61,14 @@ def write_compose(run, options):
     Path("node.yaml").write_text(run(f"{COMPOSE} {options}"))
 
 
+@pytest.mark.parametrize(
+    ("more", "least"), [("", 1), ("--node c", 2), ("--node c --min-nodes 1", 1)]
+)
+def test_init_keeps_the_choice_of_node_from_the_relay_when_one_is_to_spare(run, more, least):
+    assert ("the relay can choose" in run(f"{INIT} {more}")) == (least == 1)
+    assert f"min_nodes = {least}\n" in Path("service.toml").read_text()
+
+
 def test_a_release_from_init_to_revocation(run):
     vkey = run("witness init witness.test --dir w").strip()
     assert run("witness key --dir w").strip() == vkey
