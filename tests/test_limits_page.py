@@ -28,7 +28,7 @@ def test_the_gateways_limits():
         "requests and unstreamed answers held, in all": budget.MAX_BUFFERED,
         "of each, not counted in that total": budget.FREE,
         "challenges waiting for a quote": challenges.MAX_WAITING,
-        "waiting for a quote": attester.QUOTE_TIMEOUT,
+        "taking a quote; a challenge may first wait out the one before": attester.QUOTE_TIMEOUT,
         "fetching a tile of the log for a client": 2 * remote_log.TIMEOUT,
         "a model's silence": answer.MAX_SILENCE,
         "an unstreamed or held answer": protocol.MAX_WHOLE_ANSWER,

@@ -14,7 +14,7 @@ from underseal.inspect.command import inspect
 from underseal.proxy.command import proxy
 from underseal.report import NO_PROTECTION
 from underseal.tokens.command import tokens
-from underseal_core.errors import Error
+from underseal_core.errors import ConfigError, Error
 from underseal_net.command import new_app
 
 app = new_app("Private inference that this device verifies before a prompt leaves it.")
@@ -33,6 +33,8 @@ def chat(
     with Client(
         service, hold=hold, allow_simulated=allow_simulated, allow_shared_cache=allow_shared_cache
     ) as client:
+        if prompt in ("-", None) and sys.stdin is None:
+            raise ConfigError("standard input is closed; give the prompt as an argument")
         if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
             prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
         if prompt is not None:

@@ -32,6 +32,13 @@ def test_chat_escapes_what_the_locale_lacks(shared, monkeypatch):
     assert run("chat", "--service", shared.service, "é")[:2] == (0, GREETING + "\\xe9\n")
 
 
+def test_chat_says_when_standard_input_is_closed(shared):
+    command = ["sh", "-c", '"$@" <&-', "sh", *COMMAND, "chat", "--service", shared.service]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2
+    assert "standard input is closed" in done.stderr
+
+
 def test_chat_reads_a_prompt_from_standard_input(shared):
     status, out, _ = run("chat", "--service", shared.service, stdin="\ufeffone\ntwo".encode())
     assert (status, out) == (0, GREETING + "one\ntwo\n")

@@ -160,6 +160,13 @@ def test_an_event_that_cannot_be_cleaned_raises(bad):
         AnswerFilter(Call(CHAT), 200, SSE).feed(bad)
 
 
+def test_only_the_outer_wrapper_is_read():
+    """Following each one would cost the answer's size again at every level."""
+    answer = compact({"message": {"message": {"timings": 1}}})
+    reader = AnswerFilter(Call("/v1/messages"), 200, JSON)
+    assert reader.feed(answer) + reader.finish() == answer
+
+
 def test_a_whole_answer():
     said = b'[{"arguments": {"timings": 0.10000000000000000001, "text": "\\u00e9"}}]'
     answer = b'{"choices": %b, "timings": {}, "metrics": 1, "usage": {"cached_tokens": 1}}' % said
