@@ -1,6 +1,6 @@
 import asyncio
 import os
-import time
+import threading
 
 import pytest
 
@@ -18,14 +18,19 @@ from underseal_net.upstream import Pool
 from underseal_sandbox.hardware import Vm
 
 
-async def test_a_thousand_challenges_to_slow_hardware_take_three_quotes_at_most(
-    shared, monkeypatch
-):
+async def test_a_thousand_challenges_to_slow_hardware_take_two_quotes_at_most(shared, monkeypatch):
     quoted, quote = [], Vm.quote
+    arrived, all_in, enqueue = [], threading.Event(), challenges.Challenges.answer
+
+    def counted(batches, nonce):
+        arrived.append(nonce)
+        if len(arrived) == len(nonces):
+            all_in.set()
+        return enqueue(batches, nonce)
 
     def slow(vm, report_data):
         quoted.append(report_data)
-        time.sleep(1)
+        all_in.wait(60)
         return quote(vm, report_data)
 
     process.raise_file_limit()
@@ -47,9 +52,11 @@ async def test_a_thousand_challenges_to_slow_hardware_take_three_quotes_at_most(
         return await answer.read_all(1 << 22)
 
     monkeypatch.setattr(Vm, "quote", slow)
+    monkeypatch.setattr(challenges.Challenges, "answer", counted)
+    monkeypatch.setattr("underseal_gateway.attester.QUOTE_TIMEOUT", 90)
     answers = await asyncio.gather(*(ask(sealed) for sealed, _ in requests))
     pool.close()
-    assert len(quoted) <= 3
+    assert len(quoted) <= 2
     for nonce, (_, opener), answer in zip(nonces, requests, answers, strict=True):
         content = bhttp.ResponseDecoder().feed(opener.feed(answer) + opener.finish())
         evidence = from_json(content, Evidence, "the evidence")

@@ -8,8 +8,8 @@ from underseal_gateway.clock import Clock
 @on_both_loops
 async def test_all_streams_share_each_tick_and_none_comes_early():
     clock, loop = Clock(), asyncio.get_running_loop()
-    clock.next_tick().cancel()
     began = loop.time()
+    clock.next_tick().cancel()
     for _ in range(6):
         ticks = [clock.next_tick() for _ in range(100)]
         await ticks[0]

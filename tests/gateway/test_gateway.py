@@ -307,16 +307,17 @@ def test_a_model_that_redirects_or_is_down_or_silent_gives_a_sealed_error(shared
         await asyncio.Future()
 
     async def falls_silent(request):
+        # Only now, so that the head has all the time it needs.
+        monkeypatch.setattr(answer, "MAX_SILENCE", 0.2)
         await (await begin_stream(request)).write(event("one"))
         await asyncio.Future()
 
-    monkeypatch.setattr(answer, "MAX_SILENCE", 0.2)
-    for model, status in ((redirecting, 502), (silent, 504), (falls_silent, 502)):
-        with scripted_model(shared, model):
-            assert standard.ask(message(chat(stream=True))).status == status
     shared.stop("model")
     assert standard.ask(message(chat())).code == "backend_failed"
     shared.start("model")
+    for model, status in ((redirecting, 502), (falls_silent, 502), (silent, 504)):
+        with scripted_model(shared, model):
+            assert standard.ask(message(chat(stream=True))).status == status
 
 
 def test_a_models_error_passes_inside_the_seal_without_its_headers(standard, shared):
