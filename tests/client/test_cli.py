@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -65,9 +66,12 @@ def test_on_a_terminal_chat_holds_a_conversation_and_the_model_cannot_command_it
     with scripted_model(shared, model):
         arguments = [*COMMAND, "chat", "--service", shared.service]
         subprocess.run(arguments, stdin=theirs, stdout=theirs, check=True, timeout=60)
-    shown = os.read(ours, 4096)
-    os.close(ours)
     os.close(theirs)
+    shown = b""
+    with suppress(OSError):  # Linux ends a terminal's output with EIO.
+        while piece := os.read(ours, 4096):
+            shown += piece
+    os.close(ours)
     assert shown.count(b"fine") == 2
     assert b"\x1b" not in shown
     assert [turn["role"] for turn in asked[1]["messages"]] == ["user", "assistant", "user"]

@@ -80,7 +80,8 @@ def test_a_relay_that_leaves_one_node_is_refused(fleet, meddle):
     assert not relay.sealed
 
 
-def test_a_failed_challenge_is_redrawn_and_not_repeated_for_each_prompt(fleet):
+def test_a_failed_challenge_is_redrawn_and_not_repeated_for_each_prompt(fleet, monkeypatch):
+    monkeypatch.setattr(draw, "BACK_OFF", 600)
     with meddling(fleet, fail_all_but_one) as relay, underseal.Client(relay.service) as client:
         for _ in range(20):
             assert client.post(CHAT, json=chat()).status_code == 200

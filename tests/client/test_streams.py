@@ -227,8 +227,10 @@ async def test_cancelling_before_the_model_has_answered_at_all_stops_it(shared, 
 def test_filler_does_not_defeat_the_apps_timeout(shared, head):
     model = Endless(head)
     with scripted_model(shared, model), underseal.Client(shared.service) as client:
-        with pytest.raises(underseal.Timeout):
-            client.post(CHAT, json=STREAM, timeout=0.5)
+        client.verify()
+        while not model.started:  # On a slow machine the time may run out before that.
+            with pytest.raises(underseal.Timeout):
+                client.post(CHAT, json=STREAM, timeout=0.5)
         wait_until(lambda: model.stopped)
 
 

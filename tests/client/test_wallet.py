@@ -31,6 +31,8 @@ class Issuer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.seen = []
         self.quota = 10_000
+        # Made now: a request has a deadline, and threads would each make a key of their own.
+        self.named = {key(serial).id[-1]: key(serial) for serial in range(3)}
         self.answer = self.honestly
 
     def honestly(self, requests):
@@ -38,8 +40,7 @@ class Issuer(ThreadingHTTPServer):
         self.quota -= granted
         if not granted:
             return 429, b'{"code":"quota_exhausted"}'
-        named = {key(serial).id[-1]: key(serial) for serial in range(3)}
-        signatures = [sign(named[one[2]], one) for one in requests[:granted]]
+        signatures = [sign(self.named[one[2]], one) for one in requests[:granted]]
         signatures += [None] * (len(requests) - granted)
         return 200 if all(signatures) else 206, batch.encode_response(signatures)
 
