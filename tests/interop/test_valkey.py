@@ -56,7 +56,9 @@ class Server:
 
 
 @pytest.fixture
-def server(tmp_path, port):
+def server(tmp_path, port, monkeypatch):
+    # It syncs each write to a disk that may be busy.
+    monkeypatch.setattr("underseal_gateway.tokens.valkey_store._TIMEOUT", 60)
     server = Server(tmp_path, port)
     yield server
     server.client.close()
@@ -91,8 +93,9 @@ def test_one_token_sent_100_times_to_two_real_gateways(server, rows, monkeypatch
     )
     with Sandbox(nodes=2, tokens=True) as sandbox:
         token = token_for(sandbox.plan)
-        gateways = [Standard(sandbox, name) for name in sandbox.plan.nodes]
-        sealed = [(each, *each.seal(prompt_with(token))) for each in gateways * 50]
+        # A client each: a shared pool closes spare connections under the threads that take them.
+        gateways = [Standard(sandbox, name) for name in sandbox.plan.nodes * 50]
+        sealed = [(each, *each.seal(prompt_with(token))) for each in gateways]
         together = threading.Barrier(len(sealed))
 
         def send(gateway, request, opener):

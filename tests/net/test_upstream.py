@@ -17,6 +17,12 @@ from underseal_net.upstream import Pool, UpstreamError
 OK = answer(200, body=b"ok")
 
 
+@pytest.fixture(autouse=True)
+def patient_connections(monkeypatch):
+    """Whether a connection is used again must not depend on this machine's speed."""
+    monkeypatch.setattr("underseal_net.upstream_connection.IDLE_TIME", 600)
+
+
 def start(pool, body=b"", headers=(), **options):
     return asyncio.create_task(pool.request("POST", "/x", headers, body, **options))
 

@@ -17,6 +17,7 @@ from underseal_publisher import cli
 from underseal_publisher.__main__ import main
 from underseal_publisher.console import say
 from underseal_publisher.publisher import Publisher
+from underseal_sandbox.ports import reserved
 
 INIT = f"init --origin log.test --relay https://relay.test --node a={'A' * 32} --node b"
 COMPOSE = (
@@ -47,14 +48,22 @@ def run(tmp_path, monkeypatch, capfd):
 
 
 @contextmanager
-def started(line):
-    command = [sys.executable, "-m", "underseal_publisher", *line.split(), "--listen=127.0.0.1:0"]
+def started(line, port):
+    listen = f"--listen=127.0.0.1:{port}"
+    command = [sys.executable, "-m", "underseal_publisher", *line.split(), listen]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().split()[-1]
         finally:
             process.terminate()
     assert process.returncode == 0
+
+
+@pytest.fixture
+def ports():
+    """They still refuse connections once their servers have gone."""
+    with reserved() as first, reserved() as second:
+        yield first, second
 
 
 def write_compose(run, options):
@@ -69,14 +78,14 @@ def test_init_keeps_the_choice_of_node_from_the_relay_when_one_is_to_spare(run, 
     assert f"min_nodes = {least}\n" in Path("service.toml").read_text()
 
 
-def test_a_release_from_init_to_revocation(run):
+def test_a_release_from_init_to_revocation(run, ports):
     vkey = run("witness init witness.test --dir w").strip()
     assert run("witness key --dir w").strip() == vkey
-    with started("witness serve --dir w") as witness_url:
+    with started("witness serve --dir w", ports[0]) as witness_url:
         assert "add the log key" in run(f"{INIT} --witness '{vkey} {witness_url}'")
         assert "does not know the log" in run("cosign", 1)
         run(f"witness add-log {Publisher(Path()).vkey} --dir w")
-        with started("serve") as url:
+        with started("serve", ports[1]) as url:
             monitor = f"monitor --service service.toml --log {url}"
             write_compose(run, f"scrt-tdx {LOCAL}")
             shutil.copytree(".", "backup", ignore=shutil.ignore_patterns("backup"))

@@ -21,7 +21,7 @@ from underseal_publisher import changes, serve
 from underseal_publisher.compose import release_of
 from underseal_publisher.publisher import Publisher
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(1800)  # The first test also downloads and builds every image.
 
 SOURCES = ["Makefile", "mk", "images", "core", "client", *inputs.COMPONENTS]
 
@@ -137,7 +137,9 @@ def test_the_local_stack_answers(source, tmp_path):
     assert container.written() == []
 
 
-async def test_reproduce_tells_a_true_release_from_a_false_one(source, tmp_path):
+async def test_reproduce_tells_a_true_release_from_a_false_one(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)  # It may sign commits, or ignore files.
+
     def git(*words):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
         return inputs.run("git", *identity, *words, cwd=source).strip()
