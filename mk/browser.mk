@@ -2,5 +2,5 @@
 interop: .cache/browser/installed
 
 .cache/browser/installed: $(VENV)/tools-installed
-	$(BIN)/pip install --quiet playwright
+	$(BIN)/pip install --quiet playwright==1.66.1
 	@mkdir -p $(@D) && touch $@

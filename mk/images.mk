@@ -17,11 +17,11 @@ interop: .cache/docker-compose/installed .cache/kubernetes/installed
 
 .cache/docker-compose/installed:
 	@command -v micromamba >/dev/null || { echo "error: installing Docker Compose needs micromamba" >&2; exit 1; }
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge docker-compose
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge docker-compose=5.5.1
 	@touch $@
 
 # It carries Kubernetes' schemas, so the check needs no cluster and no network.
 .cache/kubernetes/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet 'kubernetes-validate>=1.37,<2'
+	$(@D)/bin/pip install --quiet kubernetes-validate==1.37.0
 	@touch $@

@@ -9,7 +9,7 @@ interop: .cache/tlog/installed
 .cache/tlog/peers-installed:
 	@command -v micromamba >/dev/null || { echo "error: installing aics-witness needs micromamba" >&2; exit 1; }
 	micromamba create --yes --quiet --prefix $(CURDIR)/.cache/tlog/python --channel conda-forge python=3.12 pip
-	.cache/tlog/python/bin/python -m pip install --quiet aics-witness==0.1.0 tlog-scales==0.0.3
+	.cache/tlog/python/bin/python -m pip install --quiet aics-tlog==0.2.1 aics-witness==0.1.0 tlog-scales==0.0.3
 	@touch $@
 
 .cache/tlog/sumdb-check: tests/interop/tlog/sumdb_check.go

@@ -13,5 +13,5 @@ interop: .cache/privacypass/peer.mjs .cache/valkey/installed
 
 .cache/valkey/installed:
 	@command -v micromamba >/dev/null || { echo "error: installing Valkey needs micromamba" >&2; exit 1; }
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge valkey-server
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge valkey-server=9.1.0
 	@touch $@
