@@ -25,7 +25,7 @@ def test_the_gateways_limits():
         "a sealed challenge": endpoint.MAX_CHALLENGE,
         "the inner request's head and trailers": decoder.MAX_HEAD,
         "the inner request's fields": decoder.MAX_FIELDS,
-        "requests and unstreamed answers held, in all": budget.MAX_BUFFERED,
+        "requests, unstreamed answers and unfinished events held, in all": budget.MAX_BUFFERED,
         "of each, not counted in that total": budget.FREE,
         "challenges waiting for a quote": challenges.MAX_WAITING,
         "taking a quote; a challenge may first wait out the one before": attester.QUOTE_TIMEOUT,

@@ -30,6 +30,7 @@ class Answer:
         self._share = share
         self._response: Response | None = None
         self._size = 0
+        self._charged = 0
         self._watchdog: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
@@ -82,10 +83,9 @@ class Answer:
         await self.start()
         parts = []
         while not self.done:
-            before = self._size
             if part := await self.read():  # Joining a single part copies nothing.
                 parts.append(part)
-            self._share.take(self._size - before)
+            self._charge(self._size)
             if self._size > MAX_WHOLE_ANSWER:
                 raise _too_long(MAX_WHOLE_ANSWER)
         return b"".join(parts)
@@ -95,11 +95,17 @@ class Answer:
         if self._size > MAX_STREAMED_ANSWER:
             raise _too_long(MAX_STREAMED_ANSWER)
         data = self._filter.feed(data)
+        self._charge(self._filter.held)  # A stream can be one huge event, or no stream at all.
         if response.done:
             last = self._filter.finish()
             data += last
             self.done, self.trailing = True, len(last) if self._filter.streams else 0
         return data
+
+    def _charge(self, held: int) -> None:
+        if held > self._charged:
+            self._share.take(held - self._charged)
+            self._charged = held
 
     def _watch(self, response: Response, size_then: int) -> None:
         # A timer for each read would cost more than the read.

@@ -27,7 +27,7 @@ from support.service import (
 )
 from underseal_core import bhttp, challenge, cover, hpke, ohttp, ohttp_media, padding
 from underseal_core.attestation import tdx
-from underseal_core.errors import ConfigError
+from underseal_core.errors import ConfigError, Truncated
 from underseal_core.evidence import Statement, statement_binding
 from underseal_core.keyconfig import GatewayKey
 from underseal_core.schema import from_json
@@ -223,6 +223,27 @@ def test_a_large_answer_counts_until_its_reader_has_taken_it(standard, shared, m
         standard.http.stream("POST", standard.url, content=sealed, headers=headers),
     ):
         assert standard.ask(message(chat())).code == "overloaded"
+
+
+@pytest.mark.parametrize("kind", ["application/json", "text/event-stream"])
+def test_what_the_filter_holds_of_a_stream_counts_too(standard, shared, monkeypatch, kind):
+    async def model(request):
+        body = event("x" * (2 << 20)) + DONE
+        whole = body[6 : -len(DONE)]
+        return web.Response(body=whole if "json" in kind else body, content_type=kind)
+
+    def answer():
+        inner = message(chat(), fields=[cover.request_field(cover.Mode.STREAM)])
+        reader = cover.Unshaper()
+        data = reader.feed(standard.ask(inner, chunked=True).content)
+        reader.finish()
+        return data
+
+    with scripted_model(shared, model):
+        assert len(answer()) > 2 << 20
+        monkeypatch.setattr(budget, "MAX_BUFFERED", 1 << 20)
+        with pytest.raises(Truncated):
+            answer()
 
 
 def test_requests_that_reach_no_model_cannot_force_a_key_out(standard, monkeypatch):

@@ -73,10 +73,15 @@ class AnswerFilter:
         self._repeats = False  # Whether the latest event with a type was a `.done`.
         self._after_cr = False
 
+    @property
+    def held(self) -> int:
+        """The bytes that have come and not yet left."""
+        return len(self._pending) + len(self._held)
+
     def feed(self, data: bytes) -> bytes:
         if self._passes or not data:
             return data
-        if len(self._pending) + len(self._held) + len(data) > MAX_HELD_BYTES:
+        if self.held + len(data) > MAX_HELD_BYTES:
             raise TooLarge(f"the model's answer has a piece over {MAX_HELD_BYTES >> 20} MiB")
         separator = self._separator
         if separator is None:
