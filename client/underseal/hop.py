@@ -1,6 +1,7 @@
 """How this device reaches the relay or the issuer. A proxy only ever carries these hops."""
 
 import ssl
+from importlib.util import find_spec
 from typing import NamedTuple, Self
 from urllib.request import getproxies, proxy_bypass
 
@@ -30,9 +31,12 @@ class Hop(NamedTuple):
         if not proxy:
             return cls(tls, None)
         try:
-            return cls(tls, httpx.Proxy(proxy if "://" in proxy else f"http://{proxy}"))
+            through = httpx.Proxy(proxy if "://" in proxy else f"http://{proxy}")
         except (ValueError, httpx.InvalidURL):  # Their text can hold the proxy's password.
             raise ConfigError("the proxy must be an http, https or socks5 address") from None
+        if through.url.scheme.startswith("socks") and find_spec("socksio") is None:
+            raise ConfigError("a SOCKS proxy needs one more package: pip install socksio")
+        return cls(tls, through)
 
     def core_proxy(self) -> httpcore.Proxy | None:
         return httpcore.Proxy(str(self.proxy.url), self.proxy.raw_auth) if self.proxy else None
