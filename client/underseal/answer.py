@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from underseal.lag import Lag
 from underseal.relay import Inner
 from underseal_core import cover
 from underseal_core.errors import Error, FormatError, Timeout, Truncated
@@ -14,14 +15,19 @@ class Answer:
     """`on_lost` hears of a failure that the relay may have caused."""
 
     def __init__(
-        self, node: VerifiedNode, inner: Inner, timeout: float, on_lost: Callable[[Error], None]
+        self,
+        node: VerifiedNode,
+        inner: Inner,
+        timeout: float,
+        on_lost: Callable[[BaseException | None], None],
     ) -> None:
         self.node = node
         self._inner = inner
         self._timeout = timeout
         self._on_lost = on_lost
+        self._lag = Lag()
         self._unshaper: cover.Unshaper | None = None
-        self._first = b""
+        self._unread = b""
         self._whole = False
         self._closed = False
         self.status = 0
@@ -31,41 +37,68 @@ class Answer:
     async def start(self, deadline: float) -> None:
         """Reads until the status is known."""
         while not self.status:
-            self._first += await self._step(deadline)
+            self._unread += await self._step(deadline)
 
     async def read(self) -> bytes:
         """The next bytes, or none once the final chunk has opened."""
-        data, self._first = self._first, b""
+        data, self._unread = self._unread, b""
         # Filler keeps the connection busy, so the app's timeout counts from its last real data.
         deadline = time.monotonic() + self._timeout
-        while not data and not self._whole:
-            data = await self._step(deadline)
+        while not self._whole:
+            # An app hangs up at the closing event, so its last line waits until the filler is over.
+            end = data.rstrip(b"\n").rfind(b"\n") + 1 if self._ended else len(data)
+            if end:
+                data, self._unread = data[:end], data[end:]
+                break
+            if self._closed:
+                raise Truncated("the answer was closed before it was whole")
+            data += await self._step(self._filler_deadline() if self._ended else deadline)
         return data
 
     async def close(self) -> None:
         """Hanging up stops the model. But after its end, that would show the relay when."""
-        try:
-            while self._unshaper and self._unshaper.ended and not (self._whole or self._closed):
-                await self.read()
-        finally:
-            self._closed = True
-            await self._inner.close()
+        if self._closed or (self._ended and self._lag.waiting):  # That reader goes on to the end.
+            return
+        self._closed = True
+        if self._lag.stalled:
+            self._on_lost(None)
+        while self._ended and not self._whole:
+            await self._step(self._filler_deadline())
+        await self._hang_up()
+
+    @property
+    def _ended(self) -> bool:
+        return self._unshaper is not None and self._unshaper.ended
+
+    def _filler_deadline(self) -> float:
+        """A long answer's filler can outlast the app's timeout, so only the relay's lag counts."""
+        return time.monotonic() + self._timeout - self._lag.seconds
 
     async def _step(self, deadline: float) -> bytes:
-        if self._closed:
-            raise Truncated("the answer was closed before it was whole")
         try:
-            data = self._uncover(await self._inner.read(deadline))
+            self._lag.wait()
+            content = await self._inner.read(deadline)
+            self._lag.got(len(content))
+            data = self._uncover(content)
         except BaseException as error:
-            # A model that is slow, or broke off, is not the relay's doing.
-            slow = isinstance(error, Timeout) and self._inner.head is not None
-            if isinstance(error, Error) and not (slow or self._inner.done or self._closed):
+            if not self._closed and self._may_be_the_relays(error):
                 self._on_lost(error)
-            self._closed = True
-            await self._inner.close()
+            await self._hang_up()
             raise
-        self._whole = self._inner.done
+        if self._inner.done:
+            self._whole = True
+            await self._hang_up()
         return data
+
+    def _may_be_the_relays(self, error: BaseException) -> bool:
+        """A slow model, one that broke off and an app that changes its mind are not its doing."""
+        if isinstance(error, Timeout):
+            return self._inner.head is None or self._lag.stalled
+        return not self._inner.done if isinstance(error, Error) else self._lag.stalled
+
+    async def _hang_up(self) -> None:
+        self._closed = True
+        await self._inner.close()
 
     def _uncover(self, content: bytes) -> bytes:
         if not (self.status or self._unshaper) and (head := self._inner.head):

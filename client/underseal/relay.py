@@ -19,7 +19,7 @@ _EXTENSIONS = {
     "timeout": {"connect": CONNECT_TIMEOUT, "write": SILENCE_TIMEOUT, "read": SILENCE_TIMEOUT}
 }
 _FAILURES = (
-    TimeoutError,
+    OSError,  # Timeouts, and the TLS errors that httpcore's async streams let through.
     httpcore.TimeoutException,
     httpcore.NetworkError,
     httpcore.ProtocolError,

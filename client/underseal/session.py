@@ -13,6 +13,7 @@ from underseal import state
 from underseal.answer import Answer
 from underseal.draw import Draw
 from underseal.hop import Hop
+from underseal.lag import Lag
 from underseal.nodes import EVER, NEVER, Nodes
 from underseal.options import Options
 from underseal.relay import Inner, KeyRejected, NodeDown, Relay
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
     from underseal.tokens import TokenSource
 
 RESTART_WAIT = 5.0  # How long a node that is down gets to come back before its prompt fails.
-_STALLED = 1.0
 
 
 class LocalAnswer(NamedTuple):
@@ -109,12 +109,13 @@ class Session:
     ) -> Answer:
         """The node is now fixed, or a relay could fail a prompt until it liked the draw."""
         try:
-            try:
-                return await self._send(node, call, timeout, deadline)
-            except (KeyRejected, NodeDown, _KeyDropped) as error:
-                again = await self._with_new_keys(node, call.model or "", error, deadline)
+            return await self._send(node, call, timeout, deadline)
+        except (KeyRejected, NodeDown, _KeyDropped) as error:
+            refusal = error
+        try:
+            again = await self._with_new_keys(node, call.model or "", refusal, deadline)
             return await self._send(again, call, timeout, deadline)
-        except (KeyRejected, NodeDown, _KeyDropped):
+        except BaseException:  # However it ends, the first copy is lost.
             self._draw.dropped(node)
             raise
 
@@ -135,7 +136,8 @@ class Session:
             fields.append(("authorization", token))
 
         sealed, opener = node.seal("POST", call.path, fields, body)
-        sent, lost = time.monotonic(), partial(self._lost, node)
+        lag, lost = Lag(), partial(self._lost, node)
+        lag.wait()
         try:
             reply = await self._relay.post(node.name, sealed, deadline, chunked=True)
         except (KeyRejected, NodeDown):
@@ -143,7 +145,7 @@ class Session:
             raise
         except BaseException as error:
             # An app that gives up on a stalled prompt can be steered like one that is refused.
-            if isinstance(error, Error) or time.monotonic() > sent + _STALLED:
+            if isinstance(error, Error) or lag.stalled:
                 lost(error)
             raise
         # Twice the answer's limit leaves room for filler.
@@ -165,7 +167,7 @@ class Session:
             )
         return answer
 
-    def _lost(self, node: VerifiedNode, error: BaseException) -> None:
+    def _lost(self, node: VerifiedNode, error: BaseException | None) -> None:
         self._draw.dropped(node)
         if not (isinstance(error, RelayError) and error.status == 429):
             self._nodes.forget(node)

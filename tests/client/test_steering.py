@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import itertools
+import os
 from collections import Counter
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -13,7 +15,8 @@ from msgspec.structs import replace
 import underseal
 from support import wire
 from support.service import CHAT, chat, key_problem, meddling, prompts, sealed_reply
-from underseal import draw, nodes, session
+from underseal import draw, lag, nodes, session
+from underseal_core import cover, ohttp_media
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Node
 from underseal_net import server
@@ -146,17 +149,102 @@ def test_dropping_prompts_gets_an_app_that_retries_refused_not_steered(fleet, mo
         assert client.post(CHAT, json=chat()).status_code == 200
 
 
-async def test_stalling_a_prompt_until_the_app_gives_up_counts_as_dropping_it(fleet, monkeypatch):
-    async def stall(post, request):
-        return None if post.is_challenge else await asyncio.Future()
+def test_a_forged_stale_key_and_then_a_failed_challenge_count_as_a_drop(fleet, monkeypatch):
+    async def forge(post, request):
+        if not post.is_challenge:
+            return key_problem()
+        return web.Response(status=502) if relay.posts[-2:-1] == relay.sealed != [] else None
 
-    monkeypatch.setattr(session, "_STALLED", 0)
+    monkeypatch.setattr(draw, "BACK_OFF", 600)
+    with meddling(fleet, forge, min_nodes=3) as relay, underseal.Client(relay.service) as client:
+        with pytest.raises(underseal.RelayError, match="502"):
+            client.post(CHAT, json=chat())
+        assert "a prompt was dropped" in refused(client, "node")
+
+
+@pytest.mark.parametrize("giving_up", ["cancel", "close", "time out"])
+@pytest.mark.parametrize("passed", [None, 0, 5000])
+async def test_stalling_a_prompt_until_the_app_gives_up_counts_as_dropping_it(
+    fleet, monkeypatch, passed, giving_up
+):
+    """The relay stalls before its head, after it, or after the answer has begun."""
+    responses, stalling = [], []
+
+    async def stall(post, request):
+        if post.is_challenge:
+            return None
+        if passed is not None:
+            start = (await relay.fetch(post))[:passed]
+            response = web.StreamResponse(headers={"content-type": ohttp_media.CHUNKED_RESPONSE})
+            await response.prepare(request)
+            await response.write(start)
+        stalling.append(post)
+        return await asyncio.Future()
+
+    async def ask(timeout):
+        async with client.stream("POST", CHAT, json=chat(stream=True), timeout=timeout) as response:
+            responses.append(response)
+            await response.aread()
+
+    monkeypatch.setattr(lag, "STALLED", 0)
+    monkeypatch.setattr(draw, "BACK_OFF", 600)
+    monkeypatch.setattr(fleet.parties["model"], "delay", 0.05)
     with meddling(fleet, stall, min_nodes=3) as relay:
         async with underseal.AsyncClient(relay.service) as client:
-            call = asyncio.create_task(client.post(CHAT, json=chat()))
-            await wire.until(lambda: relay.sealed)
-            call.cancel()
-            await asyncio.wait([call])
+            await client.verify()
+            call = asyncio.create_task(ask(1.5 if giving_up == "time out" else None))
+            if giving_up != "time out":
+                await wire.until(lambda: stalling and (responses or not passed))
+                await asyncio.sleep(0.05)
+                if giving_up == "close" and responses:
+                    await responses[0].aclose()
+                call.cancel()
+            await asyncio.gather(call, return_exceptions=True)
+            with pytest.raises(underseal.VerificationError, match="dropped"):
+                await client.post(CHAT, json=chat(), timeout=5)
+
+
+async def test_a_silent_model_is_not_held_against_its_node(fleet, monkeypatch):
+    monkeypatch.setattr(lag, "STALLED", 30)
+    with meddling(fleet, min_nodes=3) as relay:
+        async with underseal.AsyncClient(relay.service) as client:
+            with monkeypatch.context() as patch:
+                patch.setattr(fleet.parties["model"], "delay", 600)
+                async with client.stream("POST", CHAT, json=chat(stream=True)) as response:
+                    with pytest.raises(TimeoutError):
+                        await asyncio.wait_for(response.aread(), 0.2)
+            assert (await client.post(CHAT, json=chat())).status_code == 200
+
+
+def test_lag_is_waiting_that_no_frames_account_for(monkeypatch):
+    def after(*steps):
+        behind = lag.Lag()
+        for seconds, frames in steps:
+            behind.wait()
+            clock.now += seconds
+            behind.got(frames * cover.FRAME)
+            clock.now += 60  # The app's own time.
+        return behind.stalled
+
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(lag, "time", clock)
+    assert not after(*[(cover.TICK, 1)] * 1000)
+    assert not after((5, 125))
+    assert after(*[(0.5, 1)] * 3)
+    assert after((0, 1000), (1.5, 1))
+
+
+async def test_a_bad_tls_record_is_a_typed_error_and_a_drop(fleet, monkeypatch):
+    async def garble(post, request):
+        if not post.is_challenge:
+            os.write(request.transport.get_extra_info("socket").fileno(), b"\x17\3\3\0\x20" * 9)
+            await asyncio.Future()
+
+    monkeypatch.setattr(draw, "BACK_OFF", 600)
+    with meddling(fleet, garble, wire.identity().server, min_nodes=3) as relay:
+        async with underseal.AsyncClient(relay.service, tls=wire.identity().client) as client:
+            with pytest.raises(underseal.RelayError, match="cut"):
+                await client.post(CHAT, json=chat())
             with pytest.raises(underseal.VerificationError, match="dropped"):
                 await client.post(CHAT, json=chat())
 

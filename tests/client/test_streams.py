@@ -20,7 +20,8 @@ from support.service import (
     wait_until,
 )
 from underseal import session
-from underseal_core import cover, ohttp_media
+from underseal_core import cover, ohttp_media, padding
+from underseal_core.cover import shaper
 from underseal_net import server
 from underseal_sandbox.recording import chunk_sizes
 
@@ -171,6 +172,42 @@ def test_hanging_up_at_done_does_not_give_the_true_end_away(shared):
         with client.stream("POST", CHAT, json=STREAM) as response:
             assert any(line == "data: [DONE]" for line in response.iter_lines())
         assert relay.whole == 1
+
+
+@pytest.mark.parametrize(("seen", "leave"), [(DONE, "cancel"), (DONE, "close"), (b"hi", "close")])
+async def test_nor_does_leaving_while_another_task_reads(shared, seen, leave):
+    async def model(request):
+        response = await begin_stream(request)
+        await response.write_eof(event("hi") + DONE)
+        return response
+
+    async def read():
+        async for data in response.aiter_raw():
+            if seen in data:
+                arrived.set()
+
+    arrived = asyncio.Event()
+    with scripted_model(shared, model), meddling(shared) as relay:
+        async with (
+            underseal.AsyncClient(relay.service) as client,
+            client.stream("POST", CHAT, json=STREAM) as response,
+        ):
+            reader = asyncio.create_task(read())
+            await arrived.wait()
+            if leave == "cancel":
+                reader.cancel()
+                await asyncio.wait([reader])
+            else:
+                await response.aclose()
+                await reader
+        assert relay.whole == 1
+
+
+def test_filler_after_the_end_may_outlast_the_apps_timeout(shared, monkeypatch):
+    monkeypatch.setattr(shaper, "_STREAM_COUNTS", padding.Classes(round(5 / cover.TICK), 8))
+    with underseal.Client(shared.service) as client:
+        client.verify()
+        assert client.post(CHAT, json=STREAM, timeout=4).content.endswith(DONE)
 
 
 class Endless:

@@ -1,0 +1,37 @@
+"""Telling a slow model from a relay that holds frames back."""
+
+import time
+
+from underseal_core import cover
+
+STALLED = 1.0  # Seconds.
+
+# However slow its model, a live gateway sends a frame at each tick. Half of that pace will do.
+_SECONDS_PER_BYTE = 2 * cover.TICK / cover.FRAME
+
+
+class Lag:
+    """The time spent waiting for the relay, less what the bytes that came account for."""
+
+    def __init__(self) -> None:
+        self._settled = 0.0
+        self._since: float | None = None
+
+    @property
+    def waiting(self) -> bool:
+        return self._since is not None
+
+    @property
+    def seconds(self) -> float:
+        return self._settled + (0 if self._since is None else time.monotonic() - self._since)
+
+    @property
+    def stalled(self) -> bool:
+        return self.seconds > STALLED
+
+    def wait(self) -> None:
+        self._since = time.monotonic()
+
+    def got(self, size: int) -> None:
+        """A burst pays for the wait before it, but buys no silence after it."""
+        self._settled, self._since = max(self.seconds - size * _SECONDS_PER_BYTE, 0), None
