@@ -18,6 +18,7 @@ class Answer:
         self,
         node: VerifiedNode,
         inner: Inner,
+        lag: Lag,
         timeout: float,
         on_lost: Callable[[BaseException | None], None],
     ) -> None:
@@ -25,7 +26,8 @@ class Answer:
         self._inner = inner
         self._timeout = timeout
         self._on_lost = on_lost
-        self._lag = Lag()
+        self._lag = lag
+        self._deadline = 0.0
         self._unshaper: cover.Unshaper | None = None
         self._unread = b""
         self._whole = False
@@ -36,23 +38,22 @@ class Answer:
 
     async def start(self, deadline: float) -> None:
         """Reads until the status is known."""
+        self._deadline = deadline
         while not self.status:
-            self._unread += await self._step(deadline)
+            self._unread += await self._step()
 
     async def read(self) -> bytes:
         """The next bytes, or none once the final chunk has opened."""
         data, self._unread = self._unread, b""
         # Filler keeps the connection busy, so the app's timeout counts from its last real data.
-        deadline = time.monotonic() + self._timeout
+        self._renew()
         while not self._whole:
-            # An app hangs up at the closing event, so its last line waits until the filler is over.
-            end = data.rstrip(b"\n").rfind(b"\n") + 1 if self._ended else len(data)
-            if end:
+            if end := self._ready(data):
                 data, self._unread = data[:end], data[end:]
                 break
             if self._closed:
                 raise Truncated("the answer was closed before it was whole")
-            data += await self._step(self._filler_deadline() if self._ended else deadline)
+            data += await self._step()
         return data
 
     async def close(self) -> None:
@@ -60,31 +61,39 @@ class Answer:
         if self._closed or (self._ended and self._lag.waiting):  # That reader goes on to the end.
             return
         self._closed = True
-        if self._lag.stalled:
+        if self._lag.stalled and not self._ended:
             self._on_lost(None)
+        self._renew()
         while self._ended and not self._whole:
-            await self._step(self._filler_deadline())
+            await self._step()
         await self._hang_up()
 
     @property
     def _ended(self) -> bool:
         return self._unshaper is not None and self._unshaper.ended
 
-    def _filler_deadline(self) -> float:
-        """A long answer's filler can outlast the app's timeout, so only the relay's lag counts."""
-        return time.monotonic() + self._timeout - self._lag.seconds
+    def _ready(self, data: bytes) -> int:
+        """An app hangs up at the closing event, so its last line waits until the filler is over."""
+        if self._unshaper and self._unshaper.ended and not self._unshaper.aborted:
+            return data.rstrip(b"\n").rfind(b"\n") + 1
+        return len(data)
 
-    async def _step(self, deadline: float) -> bytes:
+    def _renew(self) -> None:
+        self._deadline = time.monotonic() + self._timeout
+
+    async def _step(self) -> bytes:
         try:
             self._lag.wait()
-            content = await self._inner.read(deadline)
+            content = await self._inner.read(self._deadline)
             self._lag.got(len(content))
             data = self._uncover(content)
         except BaseException as error:
-            if not self._closed and self._may_be_the_relays(error):
+            if (self._ended or not self._closed) and self._may_be_the_relays(error):
                 self._on_lost(error)
             await self._hang_up()
             raise
+        if content and self._ended:  # A long answer's filler can outlast the app's timeout.
+            self._renew()
         if self._inner.done:
             self._whole = True
             await self._hang_up()

@@ -1,6 +1,7 @@
 """How this device reaches the relay or the issuer. A proxy only ever carries these hops."""
 
 import ssl
+import sys
 from importlib.util import find_spec
 from typing import NamedTuple, Self
 from urllib.request import getproxies, proxy_bypass
@@ -43,3 +44,9 @@ class Hop(NamedTuple):
 
     def client(self) -> httpx.Client:
         return httpx.Client(verify=self.tls, proxy=self.proxy, trust_env=False)
+
+
+def socks_errors() -> tuple[type[Exception], ...]:
+    """httpcore lets through the errors of this optional package."""
+    socksio = sys.modules.get("socksio")
+    return (socksio.SOCKSError,) if socksio else ()

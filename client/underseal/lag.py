@@ -22,16 +22,15 @@ class Lag:
         return self._since is not None
 
     @property
-    def seconds(self) -> float:
-        return self._settled + (0 if self._since is None else time.monotonic() - self._since)
-
-    @property
     def stalled(self) -> bool:
-        return self.seconds > STALLED
+        return self._seconds() > STALLED
 
     def wait(self) -> None:
         self._since = time.monotonic()
 
     def got(self, size: int) -> None:
         """A burst pays for the wait before it, but buys no silence after it."""
-        self._settled, self._since = max(self.seconds - size * _SECONDS_PER_BYTE, 0), None
+        self._settled, self._since = max(self._seconds() - size * _SECONDS_PER_BYTE, 0), None
+
+    def _seconds(self) -> float:
+        return self._settled + (0 if self._since is None else time.monotonic() - self._since)

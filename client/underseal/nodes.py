@@ -38,6 +38,7 @@ class Outcome:
     report: NodeReport
     began: float  # Monotonic time.
     ended: float
+    hurried: bool = False  # Its caller's time ran out. Others may have more patience.
 
 
 class Nodes:
@@ -74,12 +75,12 @@ class Nodes:
             outcome = self._outcomes.get(name)
             if outcome and outcome.began >= since:
                 failed_meanwhile = isinstance(outcome.result, Error) and outcome.ended >= asked
-                if failed_meanwhile or _still_valid(outcome, self.history.newest()):
+                shared = failed_meanwhile and not outcome.hurried
+                if shared or _still_valid(outcome, self.history.newest()):
                     return outcome
             outcome = self._outcomes[name] = await self._challenge(name, deadline)
             if isinstance(outcome.result, Timeout) and outcome.ended >= deadline:
-                # Those who wait may have more patience, so it ended before any of them asked.
-                self._outcomes[name] = replace(outcome, ended=asked)
+                self._outcomes[name] = replace(outcome, hurried=True)
                 raise outcome.result
             return outcome
         finally:

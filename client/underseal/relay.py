@@ -6,6 +6,7 @@ from http.client import responses
 
 import httpcore
 
+from underseal.hop import socks_errors
 from underseal.runtime import Reply, Runtime
 from underseal_core import bhttp, ohttp_media
 from underseal_core.errors import NetworkError, RelayError, Timeout
@@ -97,6 +98,8 @@ class Relay:
             reply = await self._runtime.send(request, deadline)
         except _FAILURES as error:
             raise _explain(error) from None
+        except socks_errors():
+            raise RelayError("cannot connect to the relay: the SOCKS proxy failed") from None
         expected = ohttp_media.CHUNKED_RESPONSE if chunked else ohttp_media.RESPONSE
         if reply.status == 200 and _media_type(reply) == expected:
             return reply

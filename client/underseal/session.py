@@ -115,8 +115,10 @@ class Session:
         try:
             again = await self._with_new_keys(node, call.model or "", refusal, deadline)
             return await self._send(again, call, timeout, deadline)
-        except BaseException:  # However it ends, the first copy is lost.
+        except BaseException as error:  # However it ends, the first copy is lost.
             self._draw.dropped(node)
+            if isinstance(error, TokenError):  # That would tell the app that no prompt ran.
+                raise refusal from error
             raise
 
     async def _send(
@@ -135,6 +137,8 @@ class Session:
                 raise Timeout("no token could be had in time") from None
             fields.append(("authorization", token))
 
+        if time.monotonic() >= deadline:  # Sending would fail at once, and the node get the blame.
+            raise Timeout("the time ran out before the prompt was sent")
         sealed, opener = node.seal("POST", call.path, fields, body)
         lag, lost = Lag(), partial(self._lost, node)
         lag.wait()
@@ -148,9 +152,10 @@ class Session:
             if isinstance(error, Error) or lag.stalled:
                 lost(error)
             raise
+        lag.got(0)
         # Twice the answer's limit leaves room for filler.
         limit = 2 * (MAX_STREAMED_ANSWER if call.stream else MAX_WHOLE_ANSWER)
-        answer = Answer(node, Inner(reply, opener, limit), timeout, lost)
+        answer = Answer(node, Inner(reply, opener, limit), lag, timeout, lost)
         await answer.start(deadline)
         if answer.refusal == STALE_KEY:
             await answer.close()

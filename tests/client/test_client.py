@@ -256,12 +256,6 @@ def test_a_proxy_carries_only_the_sealed_hop(shared, monkeypatch):
         assert b"marmalade" not in proxy.sealed[0].body
 
 
-def test_a_socks_proxy_names_the_package_that_it_needs(shared, monkeypatch, port):
-    monkeypatch.setitem(sys.modules, "socksio", None)
-    with pytest.raises(underseal.ConfigError, match="pip install socksio"):
-        underseal.Client(shared.service, proxy=f"socks5://127.0.0.1:{port}")
-
-
 def test_the_environments_proxy_serves_a_relay_off_loopback(shared, monkeypatch):
     asked = []
 

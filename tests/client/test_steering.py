@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -202,6 +203,55 @@ async def test_stalling_a_prompt_until_the_app_gives_up_counts_as_dropping_it(
             await asyncio.gather(call, return_exceptions=True)
             with pytest.raises(underseal.VerificationError, match="dropped"):
                 await client.post(CHAT, json=chat(), timeout=5)
+
+
+async def test_forwarding_a_prompt_late_counts_if_the_app_then_gives_up(fleet, monkeypatch):
+    async def delay(post, request):
+        if not post.is_challenge:
+            await asyncio.sleep(lag.STALLED + 1)
+
+    monkeypatch.setattr(draw, "BACK_OFF", 600)
+    monkeypatch.setattr(fleet.parties["model"], "delay", 600)
+    with meddling(fleet, delay, min_nodes=3) as relay:
+        async with underseal.AsyncClient(relay.service) as client:
+            async with client.stream("POST", CHAT, json=chat(stream=True)):
+                pass
+            with pytest.raises(underseal.VerificationError, match="dropped"):
+                await client.post(CHAT, json=chat(), timeout=5)
+
+
+def test_a_cut_that_only_closing_finds_counts_as_a_drop(fleet, monkeypatch):
+    async def cut(post, request):
+        return None if post.is_challenge else sealed_reply((await relay.fetch(post))[:-17])
+
+    monkeypatch.setattr(draw, "BACK_OFF", 600)
+    with meddling(fleet, cut, min_nodes=3) as relay, underseal.Client(relay.service) as client:
+        with pytest.raises(underseal.Truncated), client.stream("POST", CHAT, json=chat()):
+            pass
+        assert "a prompt was dropped" in refused(client, "node")
+
+
+def test_a_prompt_that_never_left_is_no_drop(fleet):
+    with meddling(fleet, min_nodes=3) as relay, underseal.Client(relay.service) as client:
+        client.verify()
+        with pytest.raises(underseal.Timeout, match="before the prompt was sent"):
+            client.post(CHAT, json=chat(), timeout=0)
+        assert client.post(CHAT, json=chat()).status_code == 200
+
+
+def test_a_hung_node_is_tried_last_however_long_the_app_waited(fleet, monkeypatch):
+    async def hung(self, name, deadline):
+        clock.now = deadline + draw.BACK_OFF
+        return nodes.Outcome(underseal.Timeout("hung"), None, 0, clock.now)
+
+    clock = SimpleNamespace(now=time.monotonic(), monotonic=lambda: clock.now, time=time.time)
+    monkeypatch.setattr(nodes, "time", clock)
+    monkeypatch.setattr(draw, "time", clock)
+    monkeypatch.setattr(nodes.Nodes, "_challenge", hung)
+    with underseal.Client(fleet.service) as client:
+        with pytest.raises(underseal.Timeout):
+            client.post(CHAT, json=chat(), timeout=draw.BACK_OFF)
+        assert len(client._sessions.current()._draw._untried(None, [])) == 2
 
 
 async def test_a_silent_model_is_not_held_against_its_node(fleet, monkeypatch):

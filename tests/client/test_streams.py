@@ -19,7 +19,7 @@ from support.service import (
     sealed_reply,
     wait_until,
 )
-from underseal import session
+from underseal import lag, session
 from underseal_core import cover, ohttp_media, padding
 from underseal_core.cover import shaper
 from underseal_net import server
@@ -204,10 +204,29 @@ async def test_nor_does_leaving_while_another_task_reads(shared, seen, leave):
 
 
 def test_filler_after_the_end_may_outlast_the_apps_timeout(shared, monkeypatch):
+    monkeypatch.setattr(lag, "_SECONDS_PER_BYTE", 0)  # As on a link too slow for the frames.
     monkeypatch.setattr(shaper, "_STREAM_COUNTS", padding.Classes(round(5 / cover.TICK), 8))
     with underseal.Client(shared.service) as client:
         client.verify()
         assert client.post(CHAT, json=STREAM, timeout=4).content.endswith(DONE)
+
+
+def test_a_stream_that_breaks_off_gives_its_last_whole_event_first(shared, monkeypatch):
+    async def at_once(post, request):
+        return None if post.is_challenge else sealed_reply(await relay.fetch(post))
+
+    monkeypatch.setattr(shaper.Shaper, "end", lambda self, trailing: self.abort())
+    got = b""
+    with (
+        meddling(shared, at_once) as relay,
+        underseal.Client(relay.service) as client,
+        client.stream("POST", CHAT, json=STREAM) as response,
+    ):
+        pieces = response.iter_raw()
+        while not got.endswith(DONE):
+            got += next(pieces)
+        with pytest.raises(underseal.Truncated, match="broke off"):
+            next(pieces)
 
 
 class Endless:

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import underseal
-from support.service import CHAT, Standard, chat, message, prompts, serving
+from support.service import CHAT, Standard, chat, key_problem, meddling, message, prompts, serving
 from support.tokens import header, prompt_with, token_for
 from underseal.cli import app
 from underseal_core.errors import ConfigError, QuotaExhausted
@@ -53,6 +53,23 @@ def test_a_quota_that_ends_keeps_what_it_gave(paid, monkeypatch):
         assert [client.post(CHAT, json=chat()).status_code for _ in range(2)] == [200] * 2
         with pytest.raises(QuotaExhausted):
             client.post(CHAT, json=chat())
+
+
+def test_a_resend_without_a_token_does_not_pass_for_a_prompt_that_never_ran(paid):
+    async def run_and_deny(post, request):
+        if not post.is_challenge:
+            await relay.fetch(post)
+            paid.parties[post.node].keys.replace()
+            return key_problem()
+        return None
+
+    key = issuer.add_account(paid.publisher, "single", 1)
+    with (
+        meddling(paid, run_and_deny) as relay,
+        underseal.Client(relay.service, api_key=key) as client,
+        pytest.raises(underseal.RelayError),
+    ):
+        client.post(CHAT, json=chat())
 
 
 def test_a_service_without_tokens_says_so(shared):

@@ -11,6 +11,7 @@ from typing import Any
 
 import httpx
 
+from underseal.hop import socks_errors
 from underseal_core.errors import FormatError, QuotaExhausted, TokenError
 from underseal_core.token_keys import TokenKey
 from underseal_core.tokens import batch, issuance
@@ -81,6 +82,8 @@ class Issuer:
                     body += piece
                     if len(body) > batch.MAX_SIZE:
                         raise TokenError("the token issuer's answer is too long")
+        except socks_errors():
+            raise TokenError("cannot reach the token issuer: the SOCKS proxy failed") from None
         except httpx.HTTPError as error:
             if time.monotonic() < deadline:
                 reason = type(error).__name__

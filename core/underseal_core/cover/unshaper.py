@@ -14,7 +14,7 @@ class Unshaper:
     def __init__(self) -> None:
         self.head: tuple[int, str] | None = None  # The real status and content type.
         self.ended = False
-        self._aborted = False
+        self.aborted = False
         self._live = True
         self._pending = b""
 
@@ -37,7 +37,7 @@ class Unshaper:
     def finish(self) -> None:
         """Call when the Binary HTTP response has ended. Raises unless the answer is whole."""
         self._enter()
-        if self._aborted:
+        if self.aborted:
             raise Truncated("the model server broke off before the answer was whole")
         if not self.ended or self._pending:
             raise Truncated("the covered answer ends early")
@@ -57,7 +57,7 @@ class Unshaper:
             if record_type != coding.ABORT or payload:
                 raise FormatError("a covered answer does not start with its head")
         if record_type in (coding.END, coding.ABORT):
-            self.ended, self._aborted = True, record_type == coding.ABORT
+            self.ended, self.aborted = True, record_type == coding.ABORT
         elif record_type != coding.DATA:
             raise FormatError("a covered answer has a record of an unexpected type")
         return payload
