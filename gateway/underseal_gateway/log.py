@@ -52,6 +52,7 @@ class Log:
         self._cache: dict[str, bytes] = {}  # Full tiles that are known to be in the tree.
         self._refreshing = asyncio.Lock()
         self._fetching = asyncio.Semaphore(_TILE_FETCHES)
+        self._guessing = asyncio.Semaphore(_TILE_FETCHES)
 
     @property
     def evidence(self) -> LogEvidence:
@@ -100,8 +101,10 @@ class Log:
             raise _no_such_tile()
         if known := self._known().get(path):
             return known
+        # Tiles past our checkpoint may not exist, so they must not crowd out those that do.
+        later = tile.width > Tile.at(tile.level, tile.number, self._current().checkpoint.size).width
         try:
-            async with asyncio.timeout(2 * TIMEOUT), self._fetching:
+            async with asyncio.timeout(2 * TIMEOUT), self._guessing if later else self._fetching:
                 return await self._fetch(tile)
         except NotFound:
             raise _no_such_tile() from None

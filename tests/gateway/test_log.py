@@ -177,6 +177,19 @@ async def test_a_node_that_lags_passes_on_later_tiles_without_keeping_them(host,
     assert await status_of(log, "tile/0/000") == 503
 
 
+async def test_tiles_that_may_not_exist_do_not_crowd_out_those_that_do(host, log, monkeypatch):
+    async def fetch(tile):
+        return b"found" if tile.number == 0 else await asyncio.Future()
+
+    monkeypatch.setattr(log, "_fetch", fetch)
+    guesses = [asyncio.create_task(log.tile(f"tile/0/{number}")) for number in range(100, 120)]
+    await asyncio.sleep(0)
+    assert await log.tile("tile/0/000.p/2") == b"found"
+    assert not any(guess.done() for guess in guesses)
+    for guess in guesses:
+        guess.cancel()
+
+
 @pytest.mark.parametrize("path", ["checkpoint", "tile/entries/000.p/3", "tile/0/../../x", ""])
 async def test_nothing_but_hash_tiles_is_passed_on(host, log, path):
     host.asked = []
