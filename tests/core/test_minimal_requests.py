@@ -12,7 +12,7 @@ from support.data import ROOT
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
-from underseal_core.minimal import answers, document, form, routes, rules
+from underseal_core.minimal import answers, document, form, grammars, routes, rules
 
 CHAT = "/v1/chat/completions"
 MODEL = Model("m", "0" * 64, "ollama")
@@ -523,6 +523,75 @@ def test_more_answers_than_the_cap_has_tokens_are_refused(body):
     assert caught.value.code == "too_much_work"
 
 
+@pytest.mark.parametrize(
+    ("path", "fits", "too_much"),
+    [
+        (CHAT, {"n": 4, **turn("x" * 2000)}, {"n": 5}),
+        ("/v1/completions", {"best_of": 4, "prompt": "x" * 2000}, {"best_of": 5}),
+        ("/v1/rerank", {"query": "x" * 2000, "documents": ["a"] * 4}, {"documents": ["a"] * 5}),
+        ("/v1/score", {"text_1": ["x" * 2000], "text_2": ["a"] * 4}, {"text_2": ["a"] * 5}),
+        (
+            "/v1/score",
+            {"queries": ["x" * 99] * 50, "documents": ["a"] * 50},
+            {"queries": "x" * 999},
+        ),
+        ("/v1/embeddings", {"input": "x" * 9000}, {"input": "x" * 10_000}),
+    ],
+)
+def test_input_counts_as_often_as_the_server_reads_it(path, fits, too_much):
+    assert parse(path, fits).for_backend(MODEL, 100, 10_000)
+    with pytest.raises(Refusal, match="one token buys"):
+        parse(path, fits | too_much).for_backend(MODEL, 100, 10_000)
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "most"),
+    [
+        *((path, "top_logprobs", 20) for path in (CHAT, "/v1/responses", "/api/chat")),
+        ("/v1/completions", "logprobs", 20),
+        (CHAT, "repeat_last_n", 1 << 20),
+    ],
+)
+def test_numbers_by_which_a_server_allocates_are_bounded(path, name, most):
+    assert sent(path, {name: most})
+    for value in (most + 1, -2):
+        assert f"`{name}` must be from" in refusal(path, {name: value}).message
+
+
+@pytest.mark.parametrize(
+    ("path", "holding"),
+    [
+        (CHAT, lambda schema: {"json_schema": schema}),
+        (CHAT, lambda schema: {"response_format": {"json_schema": {"schema": schema}}}),
+        (CHAT, lambda schema: {"structured_outputs": {"json": schema}}),
+        (CHAT, lambda schema: {"tools": [{"function": {"parameters": schema}}]}),
+        ("/v1/responses", lambda schema: {"text": {"format": {"schema": schema}}}),
+        ("/v1/messages", lambda schema: {"tools": [{"input_schema": schema}]}),
+        ("/api/chat", lambda schema: {"format": schema}),
+    ],
+)
+def test_schemas_that_overflow_a_servers_stack_are_refused(path, holding):
+    def nested(depth):
+        return {"items": {"pattern": "(" * depth + ")" * depth}, "description": "(" * 2000}
+
+    tree = {"$ref": "#/d/a", "d": {"a": {"$ref": "#/d/b"}, "b": {"items": {"$ref": "#/d/a"}}}}
+    assert sent(path, holding(tree))
+    assert sent(path, holding(nested(1000)))
+    assert "groups" in refusal(path, holding(nested(1001))).message
+    for endless in (
+        {"$ref": "#"},
+        {"d": {"a": {"$ref": "#/d/b"}, "b": {"$ref": "#/d/a"}}},
+        {"allOf": [{"$ref": "#/allOf/00"}]},
+        {"d": [{"$ref": f"#/d/{number + 1}"} for number in range(20)]},
+    ):
+        assert "`$ref`" in refusal(path, holding(endless)).message
+
+
+def test_so_are_grammars():
+    assert sent(CHAT, {"grammar": "(" * 1000})
+    assert "groups" in refusal(CHAT, {"grammar": '(")"' * 1001}).message
+
+
 def test_the_limit_on_size():
     assert len(sent("/api/generate", {"images": ["A" * (32 << 20)]})) > 32 << 20
     assert refusal(CHAT, bytes((36 << 20) + 1)).status == 413
@@ -644,4 +713,6 @@ def test_the_manual_states_the_limits():
     assert f"| {minimal.MAX_REQUEST_BYTES >> 20} MiB |" in page
     assert f"| {answers.MAX_HELD_BYTES >> 20} MiB |" in page
     for limit in (document.MAX_DEPTH, document.MAX_VALUES, document.MAX_DIGITS, form.MAX_PARTS):
+        assert f"| {limit:,} |" in page
+    for limit in (grammars.MAX_GROUPS, grammars.MAX_HOPS):
         assert f"| {limit:,} |" in page

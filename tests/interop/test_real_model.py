@@ -11,6 +11,7 @@ from support import llama
 from support.llama import MODEL
 from underseal_core import minimal
 from underseal_core.manifest import Model
+from underseal_core.minimal import grammars
 from underseal_sandbox import Sandbox
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -137,3 +138,17 @@ def test_the_server_keeps_to_the_cap(backend, path):
     answer = httpx.post(backend + path, headers=fields, content=body, trust_env=False, timeout=60)
     usage = answer.json()["usage"]
     assert usage.get("completion_tokens", usage.get("output_tokens")) == 2
+
+
+def test_the_server_survives_the_deepest_grammars_that_pass(service):
+    groups = "(" * grammars.MAX_GROUPS + "{}" + ")" * grammars.MAX_GROUPS
+    chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(grammars.MAX_HOPS - 1)}
+    chain[f"d{len(chain)}"] = {"properties": {"a": {"type": "null"}}}
+    with underseal.Client(service) as client:
+        for fields in (
+            {"grammar": "root ::= " + groups.format('"a"')},
+            {"json_schema": {"type": "string", "pattern": f"^{groups.format('a')}$"}},
+            {"json_schema": {"allOf": [{"$ref": "#/$defs/d0"}], "$defs": chain}},
+            {"logprobs": True, "top_logprobs": 20, "repeat_last_n": 1 << 20},
+        ):
+            assert client.post("/v1/chat/completions", json=CHAT | fields).status_code == 200

@@ -32,9 +32,9 @@ class Call:
         return self._write(self._checked(model))
 
     def for_backend(
-        self, model: Model, max_output_tokens: int | None = None
+        self, model: Model, max_output_tokens: int | None = None, max_bytes: int | None = None
     ) -> tuple[Fields, bytes]:
-        """What the gateway sends on: the same, kept out of shared caches and within the cap."""
+        """What the gateway sends on: the same, kept out of shared caches and within the caps."""
         if self.model is None:
             return [], b""
         route = ROUTES[self.path]
@@ -46,7 +46,15 @@ class Call:
             checked["cache_prompt"] = False
         elif model.server == "vllm" and not route.form:
             checked["cache_salt"] = secrets.token_hex(32)
-        return self._write(checked)
+        fields, body = self._write(checked)
+        if max_bytes is not None and _bytes_read(checked, route, len(body)) > max_bytes:
+            raise Refusal(
+                413,
+                "too_much_work",
+                f"one token buys a request of {max_bytes:,} bytes; a prompt counts once for each "
+                "answer, and a query once for each document",
+            )
+        return fields, body
 
     def _checked(self, model: Model) -> dict[str, Any]:
         route = ROUTES[self.path]
@@ -123,9 +131,20 @@ def _place(steps: list[str | int]) -> str:
     ).removeprefix(".")
 
 
+def _answers(checked: dict[str, Any]) -> int:
+    return int(max(checked.get("n", 1), checked.get("best_of", 1)))
+
+
+def _bytes_read(checked: dict[str, Any], route: Route, size: int) -> int:
+    """With no prompt cache, a server reads its input anew for each answer and each pair."""
+    sides = [v if type(v := checked.get(name, [])) is list else [v] for name in route.paired]
+    lone = sum(len(msgspec.json.encode(side)) for side in sides if len(side) == 1)
+    return size * _answers(checked) + lone * (max(map(len, sides), default=1) - 1)
+
+
 def _cap(checked: dict[str, Any], route: Route, max_output_tokens: int) -> None:
     """Shares the cap among all the sequences that the request would have the server generate."""
-    sequences = max(checked.get("n", 1), checked.get("best_of", 1))
+    sequences = _answers(checked)
     batch = checked.get("prompt")
     if type(batch) is list and batch and type(batch[0]) is not int:
         sequences *= len(batch)

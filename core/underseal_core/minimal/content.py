@@ -4,6 +4,7 @@ Apps send a model's earlier answers back as the SDK gave them, so what the SDKs 
 their own use (`parsed`, `annotations`, `index`) is dropped, not refused.
 """
 
+from underseal_core.minimal.grammars import schema
 from underseal_core.minimal.rules import (
     ByType,
     Each,
@@ -36,7 +37,12 @@ _FILE: dict[str, Rule] = {
     "file_id": STORED,
     "file_url": FETCHED,
 }
-_FUNCTION: dict[str, Rule] = {"name": text, "description": text, "parameters": data, "strict": flag}
+_FUNCTION: dict[str, Rule] = {
+    "name": text,
+    "description": text,
+    "parameters": schema,
+    "strict": flag,
+}
 _CUSTOM_TOOL: dict[str, Rule] = {"name": text, "description": text, "format": data}
 
 # Chat Completions.
@@ -206,7 +212,7 @@ ANTHROPIC_TOOL = ByType(
         "custom": {
             "name": text,
             "description": text,
-            "input_schema": data,
+            "input_schema": schema,
             "input_examples": data,
             "strict": flag,
             "eager_input_streaming": flag,

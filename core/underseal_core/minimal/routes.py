@@ -6,12 +6,14 @@ from typing import Any
 
 from underseal_core.minimal import content, settings
 from underseal_core.minimal.content import STORED
+from underseal_core.minimal.grammars import grammar, schema
 from underseal_core.minimal.rules import (
     Each,
     Either,
     Refuse,
     Rule,
     Shape,
+    between,
     count,
     data,
     drop,
@@ -33,6 +35,7 @@ class Route:
     streams: bool | None = None  # Whether it streams when not told; None if it never does.
     ends: tuple[bytes, ...] = ()  # The events that end a stream.
     form: bool = False  # multipart/form-data, not JSON.
+    paired: tuple[str, ...] = ()  # A lone one of these is read again with each item of another.
 
 
 def _all(rule: Rule, names: str) -> dict[str, Rule]:
@@ -79,10 +82,13 @@ GUARDED = frozenset(
     for name in names.split()
 )
 
+# llama.cpp allocates as much as this or `repeat_last_n` says. OpenAI and vLLM stop at 20 too.
+_LOGPROBS = between(0, 20)
 _SAMPLING: dict[str, Rule] = {
     **_all(number, "temperature top_p min_p typical_p frequency_penalty presence_penalty"),
     **_all(number, "repetition_penalty repeat_penalty mirostat_tau mirostat_eta"),
-    **_all(integer, "top_k seed repeat_last_n mirostat"),
+    **_all(integer, "top_k seed mirostat"),
+    "repeat_last_n": between(-1, 1 << 20),
     "stop": Either(Each(text)),
 }
 # Servers hand these to the template engine beside its own arguments, so the names are listed.
@@ -106,10 +112,11 @@ _COMPLETING: dict[str, Rule] = {
     **_STREAM,
     **_all(integer, "max_tokens min_tokens"),
     **_all(flag, "echo ignore_eos skip_special_tokens include_stop_str_in_output"),
-    **_all(data, "logit_bias json_schema"),
+    "logit_bias": data,
+    "json_schema": schema,
     "response_format": settings.FORMAT,
     "structured_outputs": settings.STRUCTURED_OUTPUTS,
-    "grammar": text,
+    "grammar": grammar,
     "stop_token_ids": tokens,
     "n": count,
 }
@@ -145,9 +152,9 @@ _OLLAMA_OPTIONS = Shape(
 _OLLAMA: dict[str, Rule] = {
     **_all(flag, "stream logprobs truncate"),
     "shift": Refuse(_RELOAD, harmless=(True,)),
-    "format": data,
+    "format": schema,
     "think": Either(flag),
-    "top_logprobs": integer,
+    "top_logprobs": _LOGPROBS,
     "options": _OLLAMA_OPTIONS,
 }
 
@@ -186,10 +193,11 @@ ROUTES: dict[str, Route] = {
             _all(settings.TOOL_CHOICE, "tool_choice function_call"),
             _all(flag, "logprobs parallel_tool_calls include_reasoning"),
             _all(flag, "add_generation_prompt continue_final_message"),
-            _all(integer, "max_completion_tokens top_logprobs thinking_token_budget"),
+            _all(integer, "max_completion_tokens thinking_token_budget"),
             _all(text, "reasoning_effort reasoning_format verbosity"),
             {
                 "messages": Each(content.CHAT_MESSAGE),
+                "top_logprobs": _LOGPROBS,
                 "tools": Each(content.CHAT_TOOL),
                 "functions": Each(content.FUNCTION),
                 "reasoning": settings.REASONING,
@@ -205,7 +213,7 @@ ROUTES: dict[str, Route] = {
     "/v1/completions": Route(
         _fields(
             _COMPLETING,
-            {"prompt": prompts, "suffix": text, "best_of": count, "logprobs": integer},
+            {"prompt": prompts, "suffix": text, "best_of": count, "logprobs": _LOGPROBS},
             nullable=("max_tokens",),  # No limit, where leaving it out means 16.
         ),
         limits=("max_tokens",),
@@ -227,7 +235,7 @@ ROUTES: dict[str, Route] = {
             _SAMPLING,
             _STREAM,
             _TEMPLATE_OPTIONS,
-            _all(integer, "max_output_tokens max_tool_calls top_logprobs"),
+            _all(integer, "max_output_tokens max_tool_calls"),
             _all(text, "instructions truncation"),
             {
                 "input": Either(Each(content.RESPONSE_ITEM)),
@@ -236,6 +244,7 @@ ROUTES: dict[str, Route] = {
                 "text": settings.TEXT,
                 "reasoning": settings.REASONING,
                 "parallel_tool_calls": flag,
+                "top_logprobs": _LOGPROBS,
                 "include": Each(text),
                 "prompt": STORED,
             },
@@ -266,13 +275,15 @@ ROUTES: dict[str, Route] = {
             _all(_scored, "query documents"),
             _all(integer, "top_n truncate_prompt_tokens"),
             {"return_documents": flag},
-        )
+        ),
+        paired=("query", "documents"),
     ),
     "/v1/score": Route(
         _fields(
             _all(_scored, "text_1 text_2 queries documents"),
             {"encoding_format": text, "truncate_prompt_tokens": integer},
-        )
+        ),
+        paired=("text_1", "text_2", "queries", "documents"),
     ),
     "/api/chat": _ollama_route(
         {"messages": Each(content.OLLAMA_MESSAGE), "tools": Each(content.CHAT_TOOL)}

@@ -73,6 +73,15 @@ def count(value: Any) -> int:
     return whole
 
 
+def between(least: int, most: int) -> Rule:
+    def rule(value: Any) -> int:
+        if not least <= (whole := integer(value)) <= most:
+            raise Unfit(f"must be from {least} to {most:,}")
+        return whole
+
+    return rule
+
+
 def tokens(value: Any) -> Any:
     if type(value) is not list or not set(map(type, value)) <= {int}:
         raise Unfit("must be a list of token numbers")

@@ -4,6 +4,7 @@ The APIs reuse these names with small differences, so each object takes the keys
 """
 
 from underseal_core.minimal.content import FUNCTION
+from underseal_core.minimal.grammars import grammar, schema
 from underseal_core.minimal.rules import Each, Either, Rule, Shape, data, flag, integer, text
 
 _TOOL: dict[str, Rule] = {
@@ -19,7 +20,7 @@ TOOL_CHOICE = Either(
     )
 )
 
-_SCHEMA: dict[str, Rule] = {"name": text, "description": text, "schema": data, "strict": flag}
+_SCHEMA: dict[str, Rule] = {"name": text, "description": text, "schema": schema, "strict": flag}
 FORMAT = Shape(
     {
         "type": text,
@@ -33,9 +34,9 @@ TEXT = Shape({"format": FORMAT, "verbosity": text})
 OUTPUT_CONFIG = Shape({"format": FORMAT, "effort": text})
 STRUCTURED_OUTPUTS = Shape(
     {
-        "json": data,
+        "json": schema,
         "choice": Each(text),
-        **dict.fromkeys(("regex", "grammar", "structural_tag", "whitespace_pattern"), text),
+        **dict.fromkeys(("regex", "grammar", "structural_tag", "whitespace_pattern"), grammar),
         **dict.fromkeys(
             ("json_object", "disable_any_whitespace", "disable_additional_properties"), flag
         ),

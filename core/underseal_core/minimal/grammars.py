@@ -1,0 +1,54 @@
+"""Schemas and grammars pass as they are, but a model server compiles them, and by recursion.
+
+These rules refuse the forms that are known to overflow llama.cpp's stack.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+
+from underseal_core.minimal.rules import Unfit, text
+
+MAX_GROUPS = 1000
+MAX_HOPS = 16
+
+# In compact JSON, so that a schema without these keys is not walked at all.
+_FOUND = re.compile(rb'"(\$ref|pattern)":("(?:[^"\\]++|\\.)*+")')
+
+
+def grammar(value: Any) -> str:
+    """Counts groups and not their depth, which quoted brackets could hide."""
+    if text(value).count("(") > MAX_GROUPS:
+        raise Unfit(f"has a grammar or pattern with more than {MAX_GROUPS:,} groups")
+    return text(value)
+
+
+def schema(value: Any) -> Any:
+    targets: dict[str, Any] = {}
+    for key, quoted in set(_FOUND.findall(msgspec.json.encode(value))):
+        found = msgspec.json.decode(quoted)
+        if key == b"pattern":
+            grammar(found)
+        else:
+            targets[found] = _target(value, found)
+    for target in targets.values():
+        for _ in range(MAX_HOPS):
+            if type(target) is not dict or type(target.get("$ref")) is not str:
+                break
+            target = targets[target["$ref"]]
+        else:
+            raise Unfit("has a `$ref` that leads only to more of them")
+    return value
+
+
+def _target(root: Any, reference: str) -> Any:
+    """As llama.cpp resolves it, with no unescaping."""
+    for step in reference.partition("#")[2].split("/")[1:]:
+        if type(root) is dict:
+            root = root.get(step)
+        elif type(root) is list and (index := re.match(r"\s*\+?0*([0-9]{1,9})", step)):
+            root = root[int(index[1])] if int(index[1]) < len(root) else None
+        else:
+            return None
+    return root
