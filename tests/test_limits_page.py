@@ -22,6 +22,11 @@ def test_the_gateways_limits():
     assert stated("Gateway") == {
         "a sealed request": protocol.MAX_SEALED_REQUEST,
         "plaintext in one chunk": ohttp_framing.MAX_CHUNK,
+        "chunks in a request": ohttp_framing.MAX_CHUNKS,
+        "pieces of the inner request's content": decoder.MAX_PIECES,
+        "keeping a part of that total from another request, by sending or reading slowly": (
+            budget.GRACE
+        ),
         "a sealed challenge": endpoint.MAX_CHALLENGE,
         "the inner request's head and trailers": decoder.MAX_HEAD,
         "the inner request's fields": decoder.MAX_FIELDS,

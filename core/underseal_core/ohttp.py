@@ -18,7 +18,7 @@ from pyhpke import ContextInterface
 from underseal_core import hpke
 from underseal_core.errors import DecryptionError, FormatError, WrongKey
 from underseal_core.keyconfig import GatewayKey, KeyConfig
-from underseal_core.ohttp_framing import Cipher, Opener, Sealer
+from underseal_core.ohttp_framing import MAX_CHUNKS, Cipher, Opener, Sealer
 
 _HEADER = struct.Struct("!BHHH")  # Key, KEM, KDF and AEAD.
 
@@ -106,6 +106,7 @@ class ServerRequest(Opener):
 
     def __init__(self, keys: Mapping[int, GatewayKey], *, chunked: bool, limit: int) -> None:
         super().__init__(chunked=chunked, limit=limit)
+        self._chunk_room = MAX_CHUNKS
         self._keys = keys
         self._exchange: _Exchange | None = None
 

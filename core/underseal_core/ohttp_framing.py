@@ -19,6 +19,7 @@ from underseal_core.errors import DecryptionError, FormatError, TooLarge, Trunca
 from underseal_core.hpke import TAG_SIZE
 
 MAX_CHUNK = 16384  # Of plaintext. Every receiver must take this much, and some take no more.
+MAX_CHUNKS = 1 << 17  # Of a request. Each costs a decryption, however short it is.
 
 _FINAL = b"final"
 _MAX_SEALED_CHUNK = MAX_CHUNK + TAG_SIZE
@@ -81,6 +82,7 @@ class Opener(ABC):
         self._chunked = chunked
         self._limit = limit
         self._room = varint.MAX if limit is None else limit
+        self._chunk_room = varint.MAX
         self._live = True
         self._cipher: Cipher | None = None
         self._pending = b""  # Less than the prefix, or less than one chunk.
@@ -152,6 +154,9 @@ class Opener(ABC):
                 raise TooLarge(f"a chunk holds more than {MAX_CHUNK} bytes")
             if start + length > size:
                 break
+            if not self._chunk_room:
+                raise TooLarge(f"the sealed message has more than {MAX_CHUNKS} chunks")
+            self._chunk_room -= 1
             offset = start + length
             parts.append(self._open(self._cipher, data[start:offset], b""))
         self._pending = data[offset:]

@@ -62,12 +62,16 @@ def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.R
     return web.Response(status=status, body=to_json(document), headers=fields)
 
 
+def connection_of(request: web.BaseRequest) -> "Connection":
+    return cast(Connection, request.protocol)
+
+
 def abort(request: web.BaseRequest) -> None:
     """Ends the connection so that the peer cannot take what it got for a whole answer.
 
     The handler may then return its response as usual: nothing more is written.
     """
-    connection = cast(Connection, request.protocol)
+    connection = connection_of(request)
     if request.version >= HttpVersion11:
         connection.force_close()
     else:  # In HTTP/1.0 an orderly close is how a body ends.
@@ -140,6 +144,10 @@ class Connection(web.RequestHandler):
         super().resume_writing()
         self.listener.backed_up.pop(self, None)
         self.stop_waiting()
+
+    @property
+    def awaited(self) -> bool:
+        return self in self.listener.lagging
 
     def wait_since(self, since: float) -> None:
         if self in self.listener.active:
@@ -323,7 +331,7 @@ class Listener:
         return True
 
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
-        connection = cast(Connection, request.protocol)
+        connection = connection_of(request)
         if connection not in self.idle:
             raise asyncio.CancelledError  # It was dropped while this request was on its way.
         if self.draining and self.limits.linger_time:

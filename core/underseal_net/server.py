@@ -5,14 +5,13 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import cast
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from underseal_core.errors import Refusal
 from underseal_net import sockets
-from underseal_net.listener import Connection, Handler, Limits, Listener, abort, problem
+from underseal_net.listener import Handler, Limits, Listener, abort, connection_of, problem
 from underseal_net.process import raise_file_limit, run, terminated
 from underseal_net.tls import tls_context
 
@@ -21,6 +20,7 @@ __all__ = [
     "Handler",
     "Listener",
     "abort",
+    "connection_of",
     "problem",
     "run",
     "serve",
@@ -140,18 +140,18 @@ class Body:
 
     async def _wait(self) -> bytes:
         request = self._request
-        connection = cast(Connection, request.protocol)
+        connection = connection_of(request)
         if (transport := request.transport) is None:
             raise ConnectionResetError
         if not self.size and not connection.answering and _expects_continue(request):
             transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         clock = connection.listener.loop.time
         start = clock()
-        since = start - self._lag + self.size / BODY_RATE
-        connection.wait_since(min(since, start))
+        # A fast start does not buy a longer silence.
+        since = start - max(self._lag - self.size / BODY_RATE, 0)
+        connection.wait_since(since)
         try:
-            # A fast start does not buy an endless silence.
-            async with asyncio.timeout_at(min(since, start + self._seconds) + self._seconds):
+            async with asyncio.timeout_at(since + self._seconds):
                 return await self._content.readany()
         except TimeoutError:
             raise Refusal(408, "request_timeout", "the body came too slowly") from None

@@ -1,6 +1,8 @@
 """One bound on the bytes that all requests together hold in memory."""
 
 import gc
+import time
+from typing import Protocol
 
 from underseal_core.errors import Refusal
 
@@ -8,12 +10,33 @@ MAX_BUFFERED = 128 << 20  # A request takes about four times its size while it i
 # So much of each request is free, so that slow large uploads cannot lock ordinary prompts out.
 # The limit on connections bounds the sum.
 FREE = 64 << 10
+GRACE = 5.0  # Seconds for which a slow peer may keep what another request needs.
+
+
+class Peer(Protocol):
+    @property
+    def awaited(self) -> bool:
+        """Whether its request waits for it to send or to read."""
+
+    def drop(self) -> None: ...
 
 
 class Budget:
     def __init__(self) -> None:
         self.used = 0
+        self.holders: dict[Share, float] = {}  # Since when, oldest first.
         self._uncollected = 0
+
+    def make_room(self, size: int, asking: "Share") -> bool:
+        """Otherwise a few senders or readers could sit on the whole budget at no cost."""
+        lately = time.monotonic() - GRACE
+        for share, since in list(self.holders.items()):
+            if self.used + size <= MAX_BUFFERED or since > lately:
+                break
+            if share is not asking and share.peer.awaited:
+                share.peer.drop()
+                share.release()
+        return self.used + size <= MAX_BUFFERED
 
     def give_back(self, size: int) -> None:
         """A failed request's buffers can hang in a cycle, and the collector counts only objects."""
@@ -27,7 +50,8 @@ class Budget:
 class Share:
     """One request's part of the budget."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, peer: Peer) -> None:
+        self.peer = peer
         self._budget = budget
         self._held = 0
 
@@ -37,12 +61,17 @@ class Share:
 
     def take(self, size: int) -> None:
         charge = max(self._held + size, FREE) - max(self._held, FREE)
-        if charge and self._budget.used + charge > MAX_BUFFERED:
-            raise Refusal(503, "overloaded", "the node holds too many large requests; try later")
-        self._budget.used += charge
+        if charge:
+            budget = self._budget
+            if budget.used + charge > MAX_BUFFERED and not budget.make_room(charge, self):
+                message = "the node holds too many large requests; try later"
+                raise Refusal(503, "overloaded", message)
+            budget.used += charge
+            budget.holders.setdefault(self, time.monotonic())
         self._held += size
 
     def release(self) -> None:
         if self.charged:
+            del self._budget.holders[self]
             self._budget.give_back(self._held - FREE)
         self._held = 0

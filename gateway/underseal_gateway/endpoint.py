@@ -36,7 +36,7 @@ class Endpoint:
         route = request.method, request.raw_path
         if route == ("POST", GATEWAY_PATH):
             self._require_relay(request)
-            share = Share(self._budget)
+            share = Share(self._budget, server.connection_of(request))
             try:
                 response = await self._post(request, share)
                 if share.charged and not response.prepared:

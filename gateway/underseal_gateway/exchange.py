@@ -2,10 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -22,13 +21,21 @@ from underseal_gateway.keys import stale_key
 from underseal_gateway.node import Node
 from underseal_gateway.reply import Reply
 
-T = TypeVar("T")
-
-# Checking a larger request on the loop could make every covered stream miss its tick. There is
-# one thread for them, so that only one at a time swells into Python objects.
+# Checking a larger request on the loop would cost every covered stream more ticks. There is one
+# thread for them, and one job for each, so that only one at a time swells into Python objects.
 LARGE = 128 << 10
 _CHECKER = ThreadPoolExecutor(1, thread_name_prefix="check")
 _JSON = "application/json"
+
+
+class _Prompt(NamedTuple):
+    """All that is kept of a checked request. Parsed, it can be forty times as large."""
+
+    path: str
+    model: str | None  # None for a model listing.
+    stream: bool
+    fields: bhttp.Fields
+    body: bytes
 
 
 class Exchange:
@@ -36,15 +43,15 @@ class Exchange:
         self._node = node
         self._reply = reply
         self._share = share
-        self._large = False
+        self._content = b""
 
     async def serve(self, key: GatewayKey, enc: bytes, inner: InnerRequest) -> web.StreamResponse:
         node, reply, path = self._node, self._reply, ""
         try:
-            head, content = inner.finish()
+            head, self._content = inner.finish()
             path = head.path
             if key is challenge.KEY:
-                evidence = await node.challenges.answer(challenge.nonce_of(head, content))
+                evidence = await node.challenges.answer(challenge.nonce_of(head, self._content))
                 return reply.whole(200, _JSON, to_json(evidence))
             if head.method == "GET" and path.startswith(LOG_PREFIX):
                 tile = await node.log.tile(path.removeprefix(LOG_PREFIX))
@@ -53,13 +60,11 @@ class Exchange:
             mode = cover.requested_mode(head.fields)
             if mode is not None and not reply.chunked:
                 raise Refusal(400, "unknown_cover", "cover needs a chunked request")
-            self._large = len(content) > LARGE
-            call = await self._work(partial(minimal.parse, head.method, path, head.fields, content))
-            del content
-            if call.model is None:
-                return reply.whole(200, _JSON, minimal.listing(call.path, node.models.values()))
-            answer, stream = await self._admit(call, head, key, enc), call.stream
-            del call  # A stream may last an hour, and has no more need of its prompt.
+            prompt = await self._check(head)
+            if prompt.model is None:
+                return reply.whole(200, _JSON, minimal.listing(prompt.path, node.models.values()))
+            answer, stream = await self._admit(prompt, head, key, enc), prompt.stream
+            del prompt  # A stream may last an hour, and has no more need of it.
             with answer:
                 if mode is not None:
                     return await reply.covered(answer, mode)
@@ -74,38 +79,50 @@ class Exchange:
                 return reply.refuse(path, refusal, ("www-authenticate", offer))
             return reply.refuse(path, refusal)
 
-    async def _admit(
-        self, call: minimal.Call, head: bhttp.RequestHead, key: GatewayKey, enc: bytes
-    ) -> Answer:
-        """Model, fields, token, replay, backend: in that order, and all before any work."""
-        node, tokens = self._node, self._node.config.tokens
-        model = node.models.get(call.model or "")
-        if model is None:
-            served = ", ".join(node.models)
-            raise Refusal(
-                404, "model_not_found", f"this node serves no such model; it has {served}"
-            )
-        cap = tokens.max_output_tokens if tokens else None
-        fields, body = await self._work(partial(call.for_backend, model, cap))
+    async def _check(self, head: bhttp.RequestHead) -> _Prompt:
+        try:
+            if len(self._content) <= LARGE:
+                return self._checked(head)
+            return await asyncio.wrap_future(_CHECKER.submit(self._checked_apart, head))
+        finally:
+            self._content = b""  # Or the thread's queue would keep it after a hang-up.
 
-        if node.redeemer and tokens:
-            if len(body) > tokens.max_request_bytes:
-                limit = tokens.max_request_bytes
-                raise Refusal(413, "too_much_work", f"one token buys a request of {limit:,} bytes")
+    def _checked_apart(self, head: bhttp.RequestHead) -> _Prompt:
+        try:
+            return self._checked(head)
+        except Refusal as refusal:
+            # Its traceback holds the parsed request, and would outlast this job.
+            bare = Refusal(refusal.status, refusal.code, refusal.message)
+        raise bare
+
+    def _checked(self, head: bhttp.RequestHead) -> _Prompt:
+        models, tokens = self._node.models, self._node.config.tokens
+        call = minimal.parse(head.method, head.path, head.fields, self._content)
+        self._content = b""
+        if call.model is None:
+            return _Prompt(call.path, None, False, (), b"")
+        if call.model not in models:
+            message = f"this node serves no such model; it has {', '.join(models)}"
+            raise Refusal(404, "model_not_found", message)
+        caps = (tokens.max_output_tokens, tokens.max_request_bytes) if tokens else ()
+        fields, body = call.for_backend(models[call.model], *caps)
+        return _Prompt(call.path, call.model, call.stream, fields, body)
+
+    async def _admit(
+        self, prompt: _Prompt, head: bhttp.RequestHead, key: GatewayKey, enc: bytes
+    ) -> Answer:
+        """Token, replay, backend: in that order, and all before any work."""
+        node = self._node
+        if node.redeemer:
             authorization = dict(head.fields).get("authorization")
             await node.redeemer.redeem(authorization, node.log.manifest.tokens)
 
         # Only now, or requests that cost nothing could fill the keys' memory and force them out.
         node.keys.admit_once(key, enc)
         epoch = node.keys.epoch
-        upstream = await node.backends.verified(model.name)
+        upstream = await node.backends.verified(prompt.model or "")
         # If that check found another backend, the keys that stood for the old one have gone.
         if node.keys.epoch != epoch:
             raise stale_key()
-        post = partial(upstream.post, call.path, fields, body)
-        return Answer(post, minimal.Call(call.path), self._share)
-
-    async def _work(self, job: Callable[[], T]) -> T:
-        if not self._large:
-            return job()
-        return await asyncio.wrap_future(_CHECKER.submit(job))
+        post = partial(upstream.post, prompt.path, prompt.fields, prompt.body)
+        return Answer(post, minimal.Call(prompt.path), self._share)

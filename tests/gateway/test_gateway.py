@@ -5,6 +5,7 @@ import json
 import os
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -25,13 +26,13 @@ from support.service import (
     scripted_model,
     wait_until,
 )
-from underseal_core import bhttp, challenge, cover, hpke, ohttp, ohttp_media, padding
+from underseal_core import bhttp, challenge, cover, hpke, minimal, ohttp, ohttp_media, padding
 from underseal_core.attestation import tdx
 from underseal_core.errors import ConfigError, Truncated
 from underseal_core.evidence import Statement, statement_binding
 from underseal_core.keyconfig import GatewayKey
 from underseal_core.schema import from_json
-from underseal_gateway import answer, budget, endpoint, gateway, keys
+from underseal_gateway import answer, budget, endpoint, exchange, gateway, keys
 from underseal_net import server
 from underseal_sandbox import parties
 
@@ -216,6 +217,7 @@ def test_a_large_answer_counts_until_its_reader_has_taken_it(standard, shared, m
         return web.json_response({"text": "x" * (30 << 20)})
 
     monkeypatch.setattr(budget, "MAX_BUFFERED", 40 << 20)
+    monkeypatch.setattr(budget, "GRACE", 600)
     sealed, _ = standard.seal(message(chat()))
     headers = {"content-type": ohttp_media.REQUEST}
     with (
@@ -223,6 +225,70 @@ def test_a_large_answer_counts_until_its_reader_has_taken_it(standard, shared, m
         standard.http.stream("POST", standard.url, content=sealed, headers=headers),
     ):
         assert standard.ask(message(chat())).code == "overloaded"
+        monkeypatch.setattr(budget, "GRACE", 0)
+        assert standard.ask(message(chat())).status == 200
+
+
+async def test_a_stalled_upload_gives_way_to_another_request(standard, monkeypatch):
+    def code():
+        return standard.ask(message(chat("x" * 200_000)), chunked=True).code
+
+    taken, take = [], budget.Share.take
+    monkeypatch.setattr(budget.Share, "take", lambda s, n: (take(s, n), taken.append(n)))
+    monkeypatch.setattr(budget, "MAX_BUFFERED", 300_000)
+    monkeypatch.setattr(budget, "GRACE", 600)
+    sealed, path = standard.seal(bytes(300_000))[0], httpx.URL(standard.url).path
+    start = wire.request(f"POST {path}", f"Content-Type: {ohttp_media.REQUEST}", body=sealed)
+    stalled = await wire.connect(standard.url, start[:-1])
+    await wire.until(lambda: sum(taken) == len(sealed) - 1)
+    assert code() == "overloaded"
+    monkeypatch.setattr(budget, "GRACE", 0)
+    assert code() is None
+    assert await stalled.closed() == b""
+
+
+def test_a_request_in_too_many_pieces_or_chunks_is_refused(standard, monkeypatch):
+    monkeypatch.setattr("underseal_core.bhttp.decoder.MAX_PIECES", 20)
+    monkeypatch.setattr(ohttp, "MAX_CHUNKS", 20)
+    content = json.dumps(chat()).encode().ljust(420)
+
+    def code(pieces, chunks):
+        size, head = 420 // pieces, bhttp.RequestHead("POST", "https", "a", CHAT)
+        parts = (bhttp.encode_content(content[at : at + size]) for at in range(0, 420, size))
+        inner = (bhttp.encode_head(head) + b"".join(parts) + bhttp.encode_end()).ljust(840, b"\0")
+        request = ohttp.ClientRequest(standard.key(), chunked=True)
+        sealed = request.seal_frames(inner, 840 // chunks) + request.seal(b"", final=True)
+        return standard.open(standard.post(sealed, chunked=True), request.response()).code
+
+    assert [code(20, 20), code(21, 20), code(20, 21)] == [None, "too_large", "too_large"]
+
+
+@pytest.mark.parametrize("model", ["stand-in", "another"])
+def test_one_large_request_at_a_time_is_held_parsed(standard, monkeypatch, model):
+    parse, calls, alive, go = minimal.parse, [], [], threading.Event()
+
+    def counted(*request):
+        if not threading.current_thread().name.startswith("check"):  # The stand-in model's.
+            return parse(*request)
+        alive.append(sum(call() is not None for call in calls))
+        calls.append(weakref.ref(call := parse(*request)))
+        return call
+
+    def queued(*job):
+        futures.append(submit(*job))
+        return futures[-1]
+
+    futures, submit = [], exchange._CHECKER.submit
+    monkeypatch.setattr(minimal, "parse", counted)
+    monkeypatch.setattr(exchange._CHECKER, "submit", queued)
+    submit(go.wait, 60)
+    inner = message(chat("x" * exchange.LARGE, model=model))
+    with ThreadPoolExecutor(4) as pool:
+        answers = pool.map(standard.ask, [inner] * 4)
+        wait_until(lambda: len(futures) == 4)
+        go.set()
+        assert {answer.status for answer in answers} == {200 if model == "stand-in" else 404}
+    assert alive == [0] * 4
 
 
 @pytest.mark.parametrize("kind", ["application/json", "text/event-stream"])

@@ -20,6 +20,7 @@ from underseal_core.errors import FormatError, TooLarge, Truncated
 # Both hold for a whole message: control data, informational responses, header and trailers.
 MAX_HEAD = 65536
 MAX_FIELDS = 256
+MAX_PIECES = 1 << 17  # Of a request's content. A piece costs far more than a byte does.
 
 Head = TypeVar("Head", RequestHead, ResponseHead)
 
@@ -44,6 +45,7 @@ class _Decoder(ABC, Generic[Head]):
         self._content_room = varint.MAX if limit is None else limit
         self._head_room = MAX_HEAD
         self._field_room = MAX_FIELDS
+        self._piece_room = varint.MAX
 
     def feed(self, data: bytes) -> bytes:
         """Return the content in `data`. The message is valid only after `finish`."""
@@ -141,6 +143,9 @@ class _Decoder(ABC, Generic[Head]):
             return offset
         if length > self._content_room:
             raise TooLarge(f"the content is longer than {self._limit} bytes")
+        if not self._piece_room:
+            raise TooLarge(f"the content comes in more than {MAX_PIECES} pieces")
+        self._piece_room -= 1
         self._content_room -= length
         self._left = length
         self._may_end = False
@@ -182,6 +187,7 @@ class RequestDecoder(_Decoder[RequestHead]):
 
     def __init__(self, limit: int) -> None:
         super().__init__(limit)
+        self._piece_room = MAX_PIECES
 
     def _control_data(self, data: bytes, start: int) -> int:
         method, offset = self._string(data, start, start)
