@@ -576,6 +576,8 @@ def test_schemas_that_overflow_a_servers_stack_are_refused(path, holding):
 
     tree = {"$ref": "#/d/a", "d": {"a": {"$ref": "#/d/b"}, "b": {"items": {"$ref": "#/d/a"}}}}
     assert sent(path, holding(tree))
+    for name in ("Node", "#node", "https://schemas.test/a#/b"):
+        assert sent(path, holding({"$ref": name, "b": {"$ref": name}}))
     assert sent(path, holding(nested(1000)))
     assert "groups" in refusal(path, holding(nested(1001))).message
     for endless in (

@@ -152,3 +152,7 @@ def test_the_server_survives_the_deepest_grammars_that_pass(service):
             {"logprobs": True, "top_logprobs": 20, "repeat_last_n": 1 << 20},
         ):
             assert client.post("/v1/chat/completions", json=CHAT | fields).status_code == 200
+        for name in ("Node", "#node"):
+            schema = {"allOf": [{"$ref": name}], "$ref": name}
+            client.post("/v1/chat/completions", json=CHAT | {"json_schema": schema})
+        assert client.post("/v1/chat/completions", json=CHAT).status_code == 200

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from underseal_core.minimal.document import MAX_DEPTH, MAX_VALUES
 from underseal_core.minimal.rules import Unfit, text
 
 MAX_GROUPS = 1000
@@ -15,6 +16,7 @@ MAX_HOPS = 16
 
 # In compact JSON, so that a schema without these keys is not walked at all.
 _FOUND = re.compile(rb'"(\$ref|pattern)":("(?:[^"\\]++|\\.)*+")')
+_INDEX = re.compile(r"\s*+[+-]?0*([0-9]{1,9})")
 
 
 def grammar(value: Any) -> str:
@@ -43,12 +45,23 @@ def schema(value: Any) -> Any:
 
 
 def _target(root: Any, reference: str) -> Any:
-    """As llama.cpp resolves it, with no unescaping."""
-    for step in reference.partition("#")[2].split("/")[1:]:
+    """As llama.cpp resolves it: only pointers into this schema, and with no unescaping."""
+    start, *steps = reference.split("/", MAX_DEPTH + 1)
+    if start != "#":
+        return None
+    for step in steps:
         if type(root) is dict:
             root = root.get(step)
-        elif type(root) is list and (index := re.match(r"\s*\+?0*([0-9]{1,9})", step)):
-            root = root[int(index[1])] if int(index[1]) < len(root) else None
+        elif type(root) is list and (index := _index(step)) < len(root):
+            root = root[index]
         else:
             return None
     return root
+
+
+def _index(step: str) -> int:
+    """C's `stoul` skips spaces and zeros, and stops at whatever follows the digits."""
+    if len(step) < 9 and step.isdecimal():
+        return int(step)
+    found = _INDEX.match(step)
+    return int(found[1]) if found else MAX_VALUES

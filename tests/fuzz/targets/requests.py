@@ -26,13 +26,15 @@ def minimise(path, fields, body):
     with no_error():
         again = minimal.parse("POST", path, *once)
         assert again.minimal(MODEL) == once
-    again.for_backend(MODEL, 100)
+    again.for_backend(MODEL, 100, 4096)
 
 
 def documents():
     common = {"model": "m", "user": "u", "extra": [1.5]}
     for path, body in RICH.items():
         yield join(path.encode(), json.dumps(common | body).encode())
+    schema = {"$ref": "#/d/0", "d": [{"$ref": "#/e"}], "e": {"pattern": "(a)"}}
+    yield join(b"/api/chat", json.dumps({"model": "m", "format": schema}).encode())
     limited = {"model": "m", "prompt": ["a", "b"], "n": 2, "max_tokens": 9, "stream": True}
     yield join(b"/v1/completions?beta=true", json.dumps(limited).encode())
 
