@@ -10,6 +10,8 @@ from underseal_core.errors import Error, FormatError, Timeout, Truncated
 from underseal_core.protocol import ERROR_FIELD
 from underseal_core.verifier import VerifiedNode
 
+_SLOWEST_LINK = 4096  # Bytes a second.
+
 
 class Answer:
     """`on_lost` hears of a failure that the relay may have caused."""
@@ -92,8 +94,8 @@ class Answer:
                 self._on_lost(error)
             await self._hang_up()
             raise
-        if content and self._ended:  # A long answer's filler can outlast the app's timeout.
-            self._renew()
+        if self._ended:  # A long answer's filler can outlast the app's timeout.
+            self._deadline += len(content) / _SLOWEST_LINK
         if self._inner.done:
             self._whole = True
             await self._hang_up()

@@ -8,13 +8,14 @@ STALLED = 1.0  # Seconds.
 
 # However slow its model, a live gateway sends a frame at each tick. Half of that pace will do.
 _SECONDS_PER_BYTE = 2 * cover.TICK / cover.FRAME
+_UPLINK = 64 << 10  # Bytes a second. Sending the prompt at this pace is nobody's fault.
 
 
 class Lag:
     """The time spent waiting for the relay, less what the bytes that came account for."""
 
-    def __init__(self) -> None:
-        self._settled = 0.0
+    def __init__(self, sent: int) -> None:
+        self._settled = -sent / _UPLINK
         self._since: float | None = None
 
     @property

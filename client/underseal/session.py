@@ -138,9 +138,9 @@ class Session:
             fields.append(("authorization", token))
 
         if time.monotonic() >= deadline:  # Sending would fail at once, and the node get the blame.
-            raise Timeout("the time ran out before the prompt was sent")
+            raise Timeout("the time ran out in verifying the node or fetching a token")
         sealed, opener = node.seal("POST", call.path, fields, body)
-        lag, lost = Lag(), partial(self._lost, node)
+        lag, lost = Lag(len(sealed)), partial(self._lost, node)
         lag.wait()
         try:
             reply = await self._relay.post(node.name, sealed, deadline, chunked=True)

@@ -187,7 +187,7 @@ async def test_stalling_a_prompt_until_the_app_gives_up_counts_as_dropping_it(
             responses.append(response)
             await response.aread()
 
-    monkeypatch.setattr(lag, "STALLED", 0)
+    monkeypatch.setattr(lag, "STALLED", -1)
     monkeypatch.setattr(draw, "BACK_OFF", 600)
     monkeypatch.setattr(fleet.parties["model"], "delay", 0.05)
     with meddling(fleet, stall, min_nodes=3) as relay:
@@ -234,7 +234,7 @@ def test_a_cut_that_only_closing_finds_counts_as_a_drop(fleet, monkeypatch):
 def test_a_prompt_that_never_left_is_no_drop(fleet):
     with meddling(fleet, min_nodes=3) as relay, underseal.Client(relay.service) as client:
         client.verify()
-        with pytest.raises(underseal.Timeout, match="before the prompt was sent"):
+        with pytest.raises(underseal.Timeout, match="time ran out"):
             client.post(CHAT, json=chat(), timeout=0)
         assert client.post(CHAT, json=chat()).status_code == 200
 
@@ -267,8 +267,8 @@ async def test_a_silent_model_is_not_held_against_its_node(fleet, monkeypatch):
 
 
 def test_lag_is_waiting_that_no_frames_account_for(monkeypatch):
-    def after(*steps):
-        behind = lag.Lag()
+    def after(*steps, sent=0):
+        behind = lag.Lag(sent)
         for seconds, frames in steps:
             behind.wait()
             clock.now += seconds
@@ -282,6 +282,8 @@ def test_lag_is_waiting_that_no_frames_account_for(monkeypatch):
     assert not after((5, 125))
     assert after(*[(0.5, 1)] * 3)
     assert after((0, 1000), (1.5, 1))
+    assert not after((8, 0), sent=1 << 20)
+    assert after((8, 0), (1.5, 0), sent=1 << 20)
 
 
 async def test_a_bad_tls_record_is_a_typed_error_and_a_drop(fleet, monkeypatch):

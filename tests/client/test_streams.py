@@ -211,6 +211,30 @@ def test_filler_after_the_end_may_outlast_the_apps_timeout(shared, monkeypatch):
         assert client.post(CHAT, json=STREAM, timeout=4).content.endswith(DONE)
 
 
+def test_but_a_relay_cannot_stretch_that_filler_at_will(shared):
+    async def dribble(post, request):
+        if post.is_challenge:
+            return None
+        whole = await relay.fetch(post)
+        response = web.StreamResponse(headers={"content-type": ohttp_media.CHUNKED_RESPONSE})
+        await response.prepare(request)
+        for start in range(0, len(whole), 1100):
+            await response.write(whole[start : start + 1100])
+            await asyncio.sleep(1)
+        return response
+
+    async def model(request):
+        return web.Response(body=event("hi") + DONE, content_type="text/event-stream")
+
+    with (
+        scripted_model(shared, model),
+        meddling(shared, dribble) as relay,
+        underseal.Client(relay.service) as client,
+        pytest.raises(underseal.Timeout),
+    ):
+        client.post(CHAT, json=STREAM, timeout=2)
+
+
 def test_a_stream_that_breaks_off_gives_its_last_whole_event_first(shared, monkeypatch):
     async def at_once(post, request):
         return None if post.is_challenge else sealed_reply(await relay.fetch(post))
