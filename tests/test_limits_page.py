@@ -24,9 +24,8 @@ def test_the_gateways_limits():
         "plaintext in one chunk": ohttp_framing.MAX_CHUNK,
         "chunks in a request": ohttp_framing.MAX_CHUNKS,
         "pieces of the inner request's content": decoder.MAX_PIECES,
-        "keeping a part of that total from another request, by sending or reading slowly": (
-            budget.GRACE
-        ),
+        f"falling behind {budget.PACE >> 10} KiB a second in sending or reading, while another "
+        "request needs that room": (budget.GRACE),
         "a sealed challenge": endpoint.MAX_CHALLENGE,
         "the inner request's head and trailers": decoder.MAX_HEAD,
         "the inner request's fields": decoder.MAX_FIELDS,

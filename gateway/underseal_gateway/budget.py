@@ -10,7 +10,9 @@ MAX_BUFFERED = 128 << 20  # A request takes about four times its size while it i
 # So much of each request is free, so that slow large uploads cannot lock ordinary prompts out.
 # The limit on connections bounds the sum.
 FREE = 64 << 10
-GRACE = 5.0  # Seconds for which a slow peer may keep what another request needs.
+# A peer that is so many seconds behind this pace may not keep what another request needs.
+GRACE = 5.0
+PACE = 64 << 10  # Bytes a second.
 
 
 class Peer(Protocol):
@@ -18,22 +20,25 @@ class Peer(Protocol):
     def awaited(self) -> bool:
         """Whether its request waits for it to send or to read."""
 
+    @property
+    def written(self) -> int:
+        """The bytes of its answer that have left."""
+
     def drop(self) -> None: ...
 
 
 class Budget:
     def __init__(self) -> None:
         self.used = 0
-        self.holders: dict[Share, float] = {}  # Since when, oldest first.
+        self.holders: dict[Share, None] = {}  # Oldest first.
         self._uncollected = 0
 
     def make_room(self, size: int, asking: "Share") -> bool:
         """Otherwise a few senders or readers could sit on the whole budget at no cost."""
-        lately = time.monotonic() - GRACE
-        for share, since in list(self.holders.items()):
-            if self.used + size <= MAX_BUFFERED or since > lately:
+        for share in list(self.holders):
+            if self.used + size <= MAX_BUFFERED:
                 break
-            if share is not asking and share.peer.awaited:
+            if share is not asking and share.slow:
                 share.peer.drop()
                 share.release()
         return self.used + size <= MAX_BUFFERED
@@ -54,6 +59,12 @@ class Share:
         self.peer = peer
         self._budget = budget
         self._held = 0
+        self._paid_until = 0.0  # A fast start buys no slowness later.
+
+    @property
+    def slow(self) -> bool:
+        behind = time.monotonic() - self._paid_until - self.peer.written / PACE
+        return self.peer.awaited and behind > GRACE
 
     @property
     def charged(self) -> bool:
@@ -67,7 +78,8 @@ class Share:
                 message = "the node holds too many large requests; try later"
                 raise Refusal(503, "overloaded", message)
             budget.used += charge
-            budget.holders.setdefault(self, time.monotonic())
+            budget.holders[self], now = None, time.monotonic()
+            self._paid_until = min(self._paid_until + size / PACE, now) if self.charged else now
         self._held += size
 
     def release(self) -> None:

@@ -225,7 +225,7 @@ def test_a_large_answer_counts_until_its_reader_has_taken_it(standard, shared, m
         standard.http.stream("POST", standard.url, content=sealed, headers=headers),
     ):
         assert standard.ask(message(chat())).code == "overloaded"
-        monkeypatch.setattr(budget, "GRACE", 0)
+        monkeypatch.setattr(budget, "GRACE", -600)
         assert standard.ask(message(chat())).status == 200
 
 
