@@ -35,7 +35,9 @@ class Node:
         self.backends = Backends(config, platform, backend_api_key, self.keys.replace)
         self.attester = Attester(config, platform)
         self.log = Log(config.log)
-        self.redeemer = Redeemer(config.tokens, spent_store) if config.tokens else None
+        self.redeemer = (
+            Redeemer(config.tokens, spent_store, config.log.key) if config.tokens else None
+        )
         self.challenges = Challenges(self.attest)
         self._vendors = platform.vendors
 

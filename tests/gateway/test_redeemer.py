@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, closing
 import pytest
 import trustme
 
+from support.compose import LOG_KEY
 from support.service import Standard
 from support.tokens import StoreContract, header, live, mint, outcome, prompt_with, token_for
 from underseal_core.errors import ConfigError, Refusal, StateError
@@ -25,8 +26,8 @@ def path(tmp_path):
 async def gateway(path):
     async with AsyncExitStack() as stack:
 
-        async def start():
-            redeemer = Redeemer(TokenConfig(sqlite=str(path)), None)
+        async def start(log_key=LOG_KEY):
+            redeemer = Redeemer(TokenConfig(sqlite=str(path)), None, log_key)
             stack.push_async_callback(redeemer.close)
             await redeemer.start()
             return redeemer
@@ -144,7 +145,7 @@ async def test_a_damaged_or_newer_store_is_not_replaced(gateway, path):
 )
 def test_the_store_must_be_named_once_and_plainly(sqlite, address):
     with pytest.raises(ConfigError, match="UNDERSEAL_SPENT_STORE") as caught:
-        Redeemer(TokenConfig(sqlite=sqlite), address)
+        Redeemer(TokenConfig(sqlite=sqlite), address, LOG_KEY)
     assert "hunter2" not in str(caught.value)
 
 
@@ -162,7 +163,7 @@ async def test_only_the_named_store_gets_the_password(tmp_path, monkeypatch, sch
     monkeypatch.setattr("underseal_gateway.tokens.valkey_store._TIMEOUT", 60)
     async with await asyncio.start_server(listen, "127.0.0.1", 0, ssl=tls) as store:
         port = store.sockets[0].getsockname()[1]
-        redeemer = Redeemer(TokenConfig(), f"{scheme}://:hunter2@127.0.0.1:{port}")
+        redeemer = Redeemer(TokenConfig(), f"{scheme}://:hunter2@127.0.0.1:{port}", LOG_KEY)
         with pytest.raises(StateError):
             await redeemer.start()
         await redeemer.close()

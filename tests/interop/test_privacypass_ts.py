@@ -6,6 +6,7 @@ from contextlib import closing
 
 import httpx
 
+from support.compose import LOG_KEY
 from support.data import ROOT
 from support.tokens import CHALLENGE, new_publisher, outcome, token_source
 from underseal_core.gateway_config import TokenConfig
@@ -18,7 +19,7 @@ PEER = ["node", ROOT / ".cache/privacypass/peer.mjs"]
 
 
 async def redeemed_twice(tokens, keys, directory):
-    redeemer = Redeemer(TokenConfig(sqlite=str(directory / "spent.sqlite")), None)
+    redeemer = Redeemer(TokenConfig(sqlite=str(directory / "spent.sqlite")), None, LOG_KEY)
     await redeemer.start()
     try:
         return [await outcome(redeemer, token, keys) for token in tokens * 2]

@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 import pytest
 import valkey
 
+from support.compose import LOG_KEY
 from support.data import ROOT
 from support.service import Standard, prompts
 from support.tokens import StoreContract, header, live, outcome, prompt_with, token_for
@@ -69,8 +70,8 @@ def server(tmp_path, port, monkeypatch):
 async def gateway(server):
     async with AsyncExitStack() as stack:
 
-        async def start(address=server.address):
-            redeemer = Redeemer(TokenConfig(), address)
+        async def start(address=server.address, log_key=LOG_KEY):
+            redeemer = Redeemer(TokenConfig(), address, log_key)
             stack.push_async_callback(redeemer.close)
             await redeemer.start()
             return redeemer
@@ -89,7 +90,8 @@ class TestValkey(StoreContract):
 
 def test_one_token_sent_100_times_to_two_real_gateways(server, rows, monkeypatch):
     monkeypatch.setattr(
-        "underseal_gateway.node.Redeemer", lambda *_: Redeemer(TokenConfig(), server.address)
+        "underseal_gateway.node.Redeemer",
+        lambda _, __, log_key: Redeemer(TokenConfig(), server.address, log_key),
     )
     with Sandbox(nodes=2, tokens=True) as sandbox:
         token = token_for(sandbox.plan)
@@ -140,6 +142,16 @@ async def test_a_full_server_refuses(gateway, server):
     redeemer = await gateway()
     server.client.config_set("maxmemory", 1)
     assert await outcome(redeemer, header(), live(0)) == "tokens_unavailable"
+
+
+async def test_a_full_server_still_drops_a_retired_keys_rows(gateway, server, rows):
+    redeemer, spent = await gateway(), header(0)
+    await redeemer.redeem(spent, live(0))
+    server.client.config_set("maxmemory", 1)
+    assert await outcome(await gateway(), header(2), live(2, 1)) == "tokens_unavailable"
+    assert rows() == 0
+    server.client.config_set("maxmemory", 0)
+    assert await outcome(redeemer, spent, live(0)) == "token_invalid"
 
 
 async def test_a_lost_answer_is_not_retried_into_a_wrong_one(gateway, server, rows):

@@ -141,3 +141,9 @@ class StoreContract:
         await ours.redeem(header(0), live(0))
         await (await gateway()).redeem(header(2, other), live(2, challenge=other))
         assert await outcome(ours, header(0), live(0)) == "honoured"
+
+    async def test_another_log_with_the_same_issuer_retires_nothing(self, gateway):
+        ours, theirs = await gateway(), await gateway(log_key="other.example+00000000+Ag==")
+        await ours.redeem(header(0), live(0))
+        await theirs.redeem(header(2), live(2, 1))
+        assert await outcome(ours, header(0), live(0)) == "honoured"

@@ -19,8 +19,9 @@ class Event(StrEnum):
 
 
 class Redeemer:
-    def __init__(self, config: TokenConfig, store_address: str | None) -> None:
+    def __init__(self, config: TokenConfig, store_address: str | None, log_key: str) -> None:
         self._store = _store_for(config, store_address)
+        self._log_id = sha256(log_key.encode()).digest()
         self._tidied_for: TokenKeys | None = None
         self._failing = False
 
@@ -39,7 +40,8 @@ class Redeemer:
             key, digest = type2.verify(headers.token_in(authorization), keys)
         except FormatError as error:
             raise Refusal(401, "token_invalid", str(error)) from None
-        scope = sha256(keys.challenge).digest()
+        # Serials count within one log, and the challenge names only the issuer's host.
+        scope = sha256(self._log_id + keys.challenge).digest()
         try:
             if keys != self._tidied_for:
                 await self._store.retire(scope, below=min(live.serial for live in keys.keys))

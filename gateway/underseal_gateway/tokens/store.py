@@ -1,8 +1,8 @@
 """What a store of spent tokens does.
 
-Rows are grouped by the digest of the challenge (`scope`), so services can share a store. A key
-whose rows are dropped is marked retired for ever in the same step. Otherwise a gateway whose
-manifest lags, or a manifest that brings the key back, would honour its tokens a second time.
+Rows are grouped by a digest of the log's key and the challenge (`scope`), so services can share a
+store. A key whose rows are dropped is marked retired for ever in the same step. Otherwise a gateway
+whose manifest lags, or a manifest that brings the key back, would honour its tokens a second time.
 """
 
 from enum import IntEnum

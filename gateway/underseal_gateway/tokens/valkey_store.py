@@ -25,9 +25,10 @@ redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])
 if redis.call('HGET', KEYS[1], ARGV[1]) == 'retired' then return -1 end
 return redis.call('ZADD', KEYS[2], 'NX', 0, ARGV[3])
 """
+# A full server refuses a script whose first write takes memory, but never stops one halfway.
 _RETIRE = """
-redis.call('HSET', KEYS[1], ARGV[1], 'retired')
-return redis.call('UNLINK', KEYS[2])
+redis.call('UNLINK', KEYS[2])
+return redis.call('HSET', KEYS[1], ARGV[1], 'retired')
 """
 
 
