@@ -18,6 +18,9 @@ from underseal_publisher.publisher import Publisher
 from underseal_publisher.witness import MAX_REQUEST, Witness
 
 RENEWAL_INTERVAL = 60.0  # Or a quarter of the maximum age, if that is shorter.
+# Anyone may write to a witness. A real request is a few kilobytes, so it needs little time.
+WITNESS_BODY_TIME = 3.0
+WITNESS_REQUESTS = 512  # At MAX_REQUEST each, their bodies hold 130 MiB.
 
 _TEXT = "text/plain; charset=utf-8"
 _FRESH = {"Content-Type": _TEXT, "Cache-Control": "no-cache"}
@@ -58,7 +61,7 @@ async def running(publisher: Publisher, listen: str) -> AsyncIterator[server.Lis
 
 
 def witnessing(witness: Witness, listen: str) -> AbstractAsyncContextManager[server.Listener]:
-    return server.serve(partial(_answer_log, witness), listen, max_requests=64)
+    return server.serve(partial(_answer_log, witness), listen, max_requests=WITNESS_REQUESTS)
 
 
 async def _keep_renewing(publisher: Publisher, interval: float, event: Event) -> None:
@@ -97,7 +100,11 @@ async def _serve_file(folder: Path, request: web.BaseRequest) -> web.StreamRespo
 
 async def _answer_log(witness: Witness, request: web.BaseRequest) -> web.StreamResponse:
     if (request.method, request.path) == ("POST", "/add-checkpoint"):
-        body = await server.Body(request, MAX_REQUEST).read_all()
+        try:
+            async with asyncio.timeout(WITNESS_BODY_TIME):  # With `Body` alone, bytes buy time.
+                body = await server.Body(request, MAX_REQUEST).read_all()
+        except TimeoutError:
+            raise Refusal(408, "request_timeout", "the body came too slowly") from None
         status, answer = await asyncio.to_thread(witness.add_checkpoint, body, int(time.time()))
         media_type = "text/x.tlog.size" if status == 409 else _TEXT
         return web.Response(status=status, body=answer, headers={"Content-Type": media_type})

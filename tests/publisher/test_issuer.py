@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import aiohttp
@@ -130,6 +131,33 @@ async def test_two_issuers_at_once_keep_to_one_quota(service, publisher):
     async with issuer.running(publisher) as other:
         statuses = await asyncio.gather(*map(ask, [service.url, other.url] * 12))
     assert Counter(statuses) == {200: QUOTA, 429: 24 - QUOTA}
+
+
+async def test_one_account_holds_only_a_few_of_the_servers_places(service, publisher, monkeypatch):
+    monkeypatch.setattr("underseal_publisher.issuer.server.MAX_IN_FLIGHT", 2, raising=False)
+    _, request = service.begin(1)
+    head = (
+        f"POST /token-request HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {service.api_key}\r\n"
+        f"Content-Type: {batch.REQUEST_TYPE}\r\nContent-Length: {len(request)}\r\n"
+        "Expect: 100-continue\r\n\r\n"
+    )
+
+    async def offer():
+        reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(service.url).port)
+        stack.callback(writer.close)
+        writer.write(head.encode())
+        return int((await reader.readuntil(b"\r\n\r\n")).split()[1]), reader, writer
+
+    with ExitStack() as stack:
+        offers = [await offer() for _ in range(3)]
+        assert [status for status, _, _ in offers] == [100, 100, 503]
+        assert b"overloaded" in (await service.post(request))[1]
+        other = f"Bearer {issuer.add_account(publisher, 'other', 1)}"
+        assert (await service.post(request, authorization=other))[0] == 200
+        _, reader, writer = offers[0]
+        writer.write(bytes(len(request)))
+        assert b" 422 " in await reader.readline()
+        assert (await service.post(request))[0] == 200
 
 
 async def test_bad_requests_cost_nothing(service):

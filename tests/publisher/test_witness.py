@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import pytest
 from support.data import data_json
 from support.publishing import killed_at, remote_witness
 from support.tlog import LOG, NOW, ORIGIN, MemoryLog, entry, filler
+from support.wire import until
 from underseal_core.errors import ConfigError, StateError
 from underseal_core.evidence import digest
 from underseal_core.tlog import checkpoint, merkle, note, text
@@ -15,6 +17,7 @@ from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import Kind, Signer
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.tree import Tree
+from underseal_publisher import serve
 from underseal_publisher.witness import MAX_REQUEST, Witness
 
 THREE, FIVE = MemoryLog(filler(3)), MemoryLog(filler(5))
@@ -148,3 +151,34 @@ def test_its_memory_cannot_be_reset_under_the_same_key(witness, tmp_path):
     (tmp_path / "witness/witness.state").unlink()
     with pytest.raises(ConfigError, match="holds no witness"):
         witness.add_checkpoint(request(0, FIVE), NOW)
+
+
+async def slow_upload(listener, sent):
+    reader, writer = await asyncio.open_connection("127.0.0.1", listener.port)
+    head = b"POST /add-checkpoint HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % MAX_REQUEST
+    writer.write(head + bytes(sent))
+    return reader, writer
+
+
+async def test_a_fast_start_buys_a_body_no_more_time(witness, monkeypatch):
+    monkeypatch.setattr(serve, "WITNESS_BODY_TIME", 0.2, raising=False)
+    async with serve.witnessing(witness, "127.0.0.1:0") as listener:
+        reader, writer = await slow_upload(listener, 200_000)
+        answer = asyncio.create_task(reader.readline())
+        for _ in range(300):
+            writer.write(b"x")
+            await asyncio.wait([answer], timeout=0.05)
+        writer.close()
+        assert b" 408 " in await answer
+
+
+async def test_a_hundred_slow_bodies_leave_room_for_a_log(witness, monkeypatch):
+    monkeypatch.setattr(serve, "WITNESS_BODY_TIME", 60, raising=False)
+    async with serve.witnessing(witness, "127.0.0.1:0") as listener:
+        assert listener.limits.requests > 100
+        slow = [await slow_upload(listener, 1) for _ in range(100)]
+        await until(lambda: len(listener.active) == len(slow))
+        async with httpx.AsyncClient(base_url=listener.url, trust_env=False, timeout=60) as http:
+            assert (await http.post("/add-checkpoint", content=request(3, FIVE))).status_code == 200
+        for _, writer in slow:
+            writer.close()

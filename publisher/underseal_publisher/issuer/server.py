@@ -3,9 +3,10 @@
 import asyncio
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from enum import StrEnum
 from functools import lru_cache, partial
 from typing import TypeVar
@@ -23,6 +24,8 @@ from underseal_publisher.issuer.signer import Signer
 from underseal_publisher.publisher import Publisher
 
 T = TypeVar("T")
+
+MAX_IN_FLIGHT = 32  # For each account. Waiting is free, and the server's places are shared.
 
 
 class Event(StrEnum):
@@ -61,6 +64,7 @@ class _Issuer:
         self._signing = signing
         self._signer_of = lru_cache(maxsize=2)(partial(keys.signer_of, publisher))
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._in_flight: Counter[str] = Counter()
         self._failing = False
 
     def check_key(self) -> None:
@@ -105,11 +109,11 @@ class _Issuer:
         if request.content_type not in (type2.REQUEST_TYPE, batch.REQUEST_TYPE):
             raise Refusal(415, "bad_media_type", "not a token request or a generic batch of them")
         batched = request.content_type == batch.REQUEST_TYPE
-        body = await server.Body(request, batch.MAX_SIZE).read_all()
-
-        # One job at a time for each account, so that none can crowd the others out.
-        async with self._turns.setdefault(name, asyncio.Lock()):
-            signatures = await self._sign(api_key, body, batched)
+        with self._place_for(name):
+            body = await server.Body(request, batch.MAX_SIZE).read_all()
+            # One job at a time for each account, so that none can crowd the others out.
+            async with self._turns.setdefault(name, asyncio.Lock()):
+                signatures = await self._sign(api_key, body, batched)
         self._failing = False
         return web.Response(
             status=200 if all(signatures) else 206,
@@ -117,6 +121,16 @@ class _Issuer:
             content_type=batch.RESPONSE_TYPE if batched else type2.RESPONSE_TYPE,
             headers={"Cache-Control": "no-store"},
         )
+
+    @contextmanager
+    def _place_for(self, name: str) -> Iterator[None]:
+        if self._in_flight[name] >= MAX_IN_FLIGHT:
+            raise Refusal(503, "overloaded", "this account has too many requests in flight")
+        self._in_flight[name] += 1
+        try:
+            yield
+        finally:
+            self._in_flight[name] -= 1
 
     async def _sign(self, api_key: str, body: bytes, batched: bool) -> list[bytes | None]:
         """Only what can be signed is charged, and the charge is on disk before it is signed."""
