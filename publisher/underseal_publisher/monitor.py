@@ -36,6 +36,7 @@ from underseal_publisher.service_file import address_of
 from underseal_publisher.views import view_of
 
 _ADVICE = "Delete it to check the log from its first entry."
+_LAG = 86400  # Beyond max_age: far more than an entry waits for witnesses, or a clock is wrong.
 
 
 class _Audited(Record):
@@ -50,10 +51,15 @@ class _Audited(Record):
         revoked = rules.revoked_after(self.manifest, manifest, self.revoked)
         return _Audited(self.size + 1, manifest, revoked, manifest.tokens or self.tokens)
 
-    def key_problems(self, manifest: Manifest, now: int) -> list[str]:
+    def key_problems(self, manifest: Manifest, now: int, not_before: int) -> list[str]:
+        """No key that is new in `manifest` can have been published before `not_before`."""
+        keys = manifest.tokens
+        if keys is None or keys == self.tokens:
+            return []
+        if self.tokens is None and keys.keys[-1].not_before < not_before:
+            return ["the first token key is dated before it was published"]
         try:
-            if manifest.tokens and manifest.tokens != self.tokens:
-                check_succession(self.tokens or manifest.tokens, manifest.tokens, now)
+            check_succession(self.tokens or keys, keys, now, not_before)
         except TokenError as error:
             return [str(error)]
         return []
@@ -64,6 +70,7 @@ class _State(Record):
     largest: str  # The largest checkpoint that was seen anywhere.
     served_size: int
     audited: _Audited  # Up to the first finding, so that every run reports it again.
+    clean_at: int  # The time of the last pass that found nothing wrong, or 0.
 
 
 class _View(NamedTuple):
@@ -122,20 +129,23 @@ class Monitor:
                     f"to {served.checkpoint.size:,}",
                 )
             audited = state.audited if state else _Audited(0, Manifest(1), frozenset(), None)
-            state = _State(1, largest.note.encode().decode(), served.checkpoint.size, audited)
+            clean_at = state.clean_at if state else 0
+            signed = largest.note.encode().decode()
+            state = _State(1, signed, served.checkpoint.size, audited, clean_at)
             self._file.write(state)
-            if self._since > tree.size:
+            if self._since > (in_force := max(served.checkpoint.size - 1, 0)):
                 raise ConfigError(
-                    f"--since {self._since} would pass over entries that are still to come; "
-                    f"the log has {tree.size:,}"
+                    f"--since {self._since} would pass over entry {in_force:,}, which is in force"
                 )
-            audited, findings = await self._audit(remote, largest.checkpoint, audited, now)
-        self._file.write(replace(state, audited=audited))
+            audited, findings = await self._audit(remote, largest.checkpoint, state, now)
+        self._file.write(state := replace(state, audited=audited))
         if findings:
             raise FormatError(f"findings: {findings:,}, the first in entry {audited.size:,}")
         if largest is not served:
             self._say(f"warning: {largest.source} has seen entries that are not in force")
         witnessed = quorum(served.note, self._trust, now)
+        # Only a fresh quorum shows that the log, or its mirror, had nothing much newer.
+        self._file.write(replace(state, clean_at=now))
         self._say(f"ok: {tree.size:,} entries on one history, {witnessed.summary}")
 
     async def _view_of(self, name: str, witness: Party) -> _View | None:
@@ -182,10 +192,11 @@ class Monitor:
         )
 
     async def _audit(
-        self, remote: Remote, checkpoint: Checkpoint, clean: _Audited, now: int
+        self, remote: Remote, checkpoint: Checkpoint, state: _State, now: int
     ) -> tuple[_Audited, int]:
         """Returns how far the log is clean, and the number of findings beyond."""
-        past, findings = clean, 0
+        past, clean, findings = state.audited, state.audited, 0
+        not_before = state.clean_at - self._trust.max_age - _LAG
         judged: set[Release] = set()
         async for entry in _entries(remote, checkpoint, past.size):
             try:
@@ -193,7 +204,7 @@ class Monitor:
                 problems = [
                     *rules.ambiguities(entry, manifest),
                     *rules.breaches(manifest, past.revoked),
-                    *past.key_problems(manifest, now),
+                    *past.key_problems(manifest, now, not_before),
                 ]
             except FormatError as error:
                 manifest, problems = past.manifest, [str(error)]

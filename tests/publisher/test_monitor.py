@@ -1,11 +1,12 @@
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from support.compose import COMMIT, LOG_KEY, REGISTRY, node_compose, tdx_image
-from support.tlog import LOG, NOW, ORIGIN, TRUST, MemoryLog, entry, filler, hosting
+from support.tlog import LOG, NOW, ORIGIN, TRUST, WITNESSES, MemoryLog, entry, filler, hosting
 from underseal_core.errors import ConfigError, NetworkError, VerificationError
 from underseal_core.evidence import digest
 from underseal_core.gateway_config import ModelConfig
@@ -13,7 +14,7 @@ from underseal_core.manifest import Backend, Manifest, Node
 from underseal_core.schema import from_json, to_json
 from underseal_core.tlog import note
 from underseal_core.tlog.keys import Kind, Signer
-from underseal_core.token_keys import TokenKey, TokenKeys
+from underseal_core.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_publisher.compose import release_of
 from underseal_publisher.monitor import Monitor
 
@@ -39,6 +40,7 @@ COMPOSES = {
 RELEASE = release_of(COMPOSE, "compose", REGISTRY, name="v1", source_commit=COMMIT, expires=NOW)
 LOOSE_RELEASE = release_of(LOOSE, "compose", REGISTRY, name="v1", source_commit=COMMIT, expires=NOW)
 VIEW = f"a/{digest(ORIGIN.encode())}/checkpoint"
+DAY, WEEK = 86400, MIN_LIFETIME
 
 
 def manifest(*releases, **fields):
@@ -49,18 +51,27 @@ def with_key(spki):
     return manifest(tokens=TokenKeys(b"challenge", (TokenKey(spki, NOW),)))
 
 
+def rotations(*times):
+    """An entry with no token key, and then one for each key that is in force from these times."""
+    keys = [TokenKey(b"key %d" % serial, time, serial) for serial, time in enumerate(times)]
+    live = (tuple(keys[: n + 1][::-1][:2]) for n in range(len(keys)))
+    return [manifest(), *(manifest(tokens=TokenKeys(b"challenge", pair)) for pair in live)]
+
+
 @pytest.fixture
 async def world(tmp_path):
     """One server plays the log, and witness `a` under /a."""
 
-    async def check(entries, files=(), since=0):
-        host.files = MemoryLog(entries).files() | COMPOSES | dict(files)
+    async def check(entries, files=(), since=0, now=NOW, cosigned=None, max_age=TRUST.max_age):
+        log = MemoryLog(entries)
+        checkpoint = log.note(dict.fromkeys(WITNESSES, cosigned or now)).encode()
+        host.files = log.files() | {"checkpoint": checkpoint} | COMPOSES | dict(files)
         host.asked.clear()
         said.clear()
         policy = TRUST.policy.replace("\nwitness b", f" {host.url}/a\nwitness b")
-        trust = replace(TRUST, policy=policy)
+        trust = replace(TRUST, policy=policy, max_age=max_age)
         monitor = Monitor(trust, host.url, REGISTRY, tmp_path / "monitor", said.append, since)
-        await monitor.check(lambda: NOW)
+        await monitor.check(lambda: now)
 
     said = []
     async with hosting({}) as host:
@@ -148,9 +159,47 @@ async def test_an_entry_that_could_be_read_in_two_ways_is_a_finding(world, old, 
     assert "canonical JSON" in world.said[-1]
 
 
-async def test_entries_to_come_cannot_be_passed_over(world):
-    with pytest.raises(ConfigError, match="still to come"):
-        await world.check(filler(2), since=3)
+@pytest.mark.parametrize("since", [2, 3])
+@pytest.mark.parametrize("witnessed", [2, 4])
+async def test_the_entry_in_force_cannot_be_passed_over(world, since, witnessed):
+    entries = [manifest(), manifest(replace(RELEASE, gpu=True)), *filler(2)][:witnessed]
+    files = MemoryLog(entries[:2]).files() | {VIEW: MemoryLog(entries).note().encode()}
+    with pytest.raises(ConfigError, match="entry 1, which is in force"):
+        await world.check(entries, files, since=since)
+    with pytest.raises(VerificationError, match="first in entry 1"):
+        await world.check(entries, files)
+
+
+@pytest.mark.parametrize("known", [1, 2])
+async def test_a_token_key_that_is_dated_back_is_a_finding(world, known):
+    entries = rotations(NOW - 20 * WEEK, NOW - 19 * WEEK)
+    await world.check(entries[:known])
+    with pytest.raises(VerificationError, match=f"first in entry {known}"):
+        await world.check(entries[: known + 1], now=NOW + 60)
+    assert "dated before it was published" in world.said[-1]
+
+
+async def test_a_standing_finding_makes_no_honest_key_look_dated_back(world):
+    entries = [*rotations(NOW), b"not JSON", rotations(NOW, NOW + WEEK)[-1]]
+    await world.check(entries[:2])
+    for weeks in (1, 3, 4):
+        with pytest.raises(VerificationError, match="findings: 1, the first in entry 2"):
+            await world.check(entries, now=NOW + weeks * WEEK)
+
+
+async def test_keys_that_came_while_it_was_off_are_no_finding(world):
+    entries = rotations(*range(NOW, NOW + 4 * WEEK, WEEK))
+    await world.check(entries[:2])
+    await world.check(entries, now=NOW + 9 * WEEK)
+
+
+async def test_keys_that_a_lagging_mirror_shows_late_are_no_finding(world):
+    entries = rotations(NOW, NOW + WEEK)
+    check = partial(world.check, cosigned=NOW + WEEK - 1, max_age=3 * DAY)
+    await check(entries[:2], now=NOW + WEEK + 2 * DAY)
+    with pytest.raises(VerificationError):
+        await check(entries[:2], now=NOW + 3 * WEEK)
+    await world.check(entries, now=NOW + 3 * WEEK, max_age=3 * DAY)
 
 
 async def test_a_revocation_is_remembered_between_runs(world):
