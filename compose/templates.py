@@ -28,7 +28,8 @@ def template(
         model = ModelConfig("_MODEL_", url, "_WEIGHTS_SHA256_", server, tags, (), backend)
     else:
         files = "_WEIGHTS_FILES_\n" if server == "vllm" else None
-        servers = [layout.LocalServer("_SERVER_IMAGE_", "https://_WEIGHTS_URL_", files)]
+        url = "https://_WEIGHTS_URL_" + ("/manifests/_TAG_" if server == "ollama" else "")
+        servers = [layout.LocalServer("_SERVER_IMAGE_", url, files)]
         model = ModelConfig("_MODEL_", layout.api_url(1), "_WEIGHTS_SHA256_", server)
     log = LogConfig("https://_LOG_URL_", "_LOG_KEY_")
     config = node_config(PROVIDERS[platform], gpu, log, [model], Policy(), tokens)

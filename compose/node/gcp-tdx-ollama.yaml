@@ -73,7 +73,7 @@ services:
       - --server
       - ollama
       - --url
-      - https://_WEIGHTS_URL_
+      - https://_WEIGHTS_URL_/manifests/_TAG_
       - --sha256
       - '_WEIGHTS_SHA256_'
       - --into

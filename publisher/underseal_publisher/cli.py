@@ -70,13 +70,15 @@ def init(
     issuer: Annotated[str | None, Option(metavar="URL", help="The token issuer.")] = None,
 ) -> None:
     """Make the keys, the log and the service file."""
+    nodes = [_start_node(text) for text in node]
+    machines = len({each if isinstance(each, str) else each.hardware_id for each in nodes})
     if min_nodes is None:
-        min_nodes = 2 if len(node) > 2 else 1  # One is to spare, for failures and upgrades.
+        min_nodes = 2 if machines > 2 else 1  # One is to spare, for failures and upgrades.
     publisher = Publisher.create(
         directory,
         origin=origin,
         relay=relay,
-        nodes=[_start_node(text) for text in node],
+        nodes=nodes,
         witnesses=[_witness(text) for text in witness or ()],
         threshold=threshold,
         log_url=log_url,
@@ -93,6 +95,8 @@ def init(
         say("The witness is built in, so reports will show it as not independent.")
     if min_nodes == 1 and len(node) > 1:
         say("min_nodes is 1, so the relay can choose which of the nodes serves a user.")
+    if min_nodes > machines:
+        warn(f"clients need {min_nodes} machines (min_nodes), and --node names only {machines}")
 
 
 app.command()(compose_cli.compose)
@@ -132,7 +136,14 @@ def release(
         versions=image_version or (),
         templates=template or (),
     )
-    rules.require_log(compose.plan_of(text, str(file)).config.log.key, publisher.vkey, str(file))
+    plan = compose.plan_of(text, str(file))
+    rules.require_log(plan.config.log.key, publisher.vkey, str(file))
+    token_keys = publisher.manifest().tokens
+    if plan.config.tokens and not token_keys:
+        raise ConfigError(
+            f"{file} asks for tokens, and the manifest has no token key, so its nodes would "
+            "refuse every prompt\nhint: `issuer rotate` publishes the first key"
+        )
     if isinstance(new.images[0], SnpImage) and not publisher.service().hardware.snp_floor:
         raise ConfigError(
             f"{publisher.service_path}: clients refuse SEV-SNP nodes without a hardware.snp_floor"
@@ -145,6 +156,9 @@ def release(
         )
     for path, backend in zip(backend_compose or (), backends, strict=True):
         compose.check_backend(backend, str(path))
+    compose_cli.warn_of_loopback(plan)
+    if token_keys and not plan.config.tokens:
+        warn(wording.free_of_charge(new))
     _publish(publisher, partial(changes.add_release, new), [text, *backends])
 
 

@@ -122,6 +122,8 @@ class Publisher:
         )
         trust = LogTrust(policy, max_age, tuple(key.verifier.name for key in own))
         names = tuple(node if isinstance(node, str) else node.name for node in nodes)
+        for repeated in (name for name in names if names.count(name) > 1):
+            raise ConfigError(f"node {repeated} is named twice")
         try:
             service = Service(1, relay, names, trust, min_nodes, hardware, issuer, simulated)
         except ValueError as error:
@@ -169,7 +171,8 @@ class Publisher:
             before = _manifest(tip)
             after = change(before)
             entry = _entry(after, tip.revoked)
-            for missing in after.compose_digests() - by_digest.keys():
+            # Only for new releases: a file that was lost must not hold up a withdrawal.
+            for missing in after.compose_digests() - before.compose_digests() - by_digest.keys():
                 if not self._ledger.compose_path(missing).exists():
                     raise ConfigError(f"the compose file {missing} must be published with it")
             for compose in by_digest.values():

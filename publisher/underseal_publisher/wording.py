@@ -27,6 +27,10 @@ def contents(manifest: Manifest) -> list[str]:
     return [words for _, words in _items(manifest).values()]
 
 
+def free_of_charge(release: Release) -> str:
+    return f"release {release.name} asks for no tokens, so its nodes serve anyone for free"
+
+
 def _items(manifest: Manifest) -> dict[object, tuple[object, str]]:
     items: dict[object, tuple[object, str]] = {}
     for release in manifest.releases:
@@ -42,8 +46,11 @@ def _items(manifest: Manifest) -> dict[object, tuple[object, str]]:
 
 def _model(model: Model) -> str:
     if model.backend is None:
-        return model.name
-    return f"{model.name} on a backend with compose {model.backend.compose_sha256}"
+        return f"{model.name} (weights {model.weights_sha256})"
+    return (
+        f"{model.name} (claimed weights {model.weights_sha256}) "
+        f"on a backend with compose {model.backend.compose_sha256}"
+    )
 
 
 def _image(image: Image) -> str:
@@ -56,5 +63,7 @@ def _release(release: Release) -> str:
     images = ", ".join(dict.fromkeys(map(_image, release.images)))
     return (
         f"release {release.name}, compose {release.compose_sha256}, models {models or 'none'}, "
-        f"from commit {release.source_commit}, on SecretVM {images}, until {when(release.expires)}"
+        f"containers {', '.join(release.containers) or 'none'}, "
+        f"claimed commit {release.source_commit} (not checked), "
+        f"on SecretVM {images}, until {when(release.expires)}"
     )

@@ -250,6 +250,12 @@ def test_an_ollama_model_has_a_tag_and_is_no_cloud_model(name):
     assert "model:tag" in refusal(node_compose(name, "ollama"))
 
 
+@pytest.mark.parametrize("end", ["", "/manifests/", "/manifests/135m/more"])
+def test_an_ollama_models_address_is_that_of_a_manifest(end):
+    compose = replaced("/manifests/135m", end, node_compose(server="ollama"))
+    assert "must end in /manifests/TAG" in refusal(compose)
+
+
 def test_the_listing_is_the_one_that_the_digest_names():
     line = FILES.splitlines()[0]
     compose = replaced(line, line.replace("config", "other"), node_compose(server="vllm"))

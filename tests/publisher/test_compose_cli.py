@@ -84,7 +84,8 @@ def test_a_folders_digest_is_that_of_its_visible_files_in_byte_order(compose, tm
 def test_a_second_model_joins_an_earlier_file(compose, tmp_path):
     (tmp_path / "node.yaml").write_bytes(compose("--gpu", "--tune=parallel=4", **LOCAL, **DIGEST))
     options = {"keep_models": tmp_path / "node.yaml", **LOCAL, **DIGEST}
-    written = compose("--tune=OLLAMA_NUM_PARALLEL=2", server="ollama", model="b:1b", **options)
+    ollama = {"server": "ollama", "model": "b:1b", "weights_url": "https://m.example/manifests/1b"}
+    written = compose("--tune=OLLAMA_NUM_PARALLEL=2", **options | ollama)
     plan = plan_of(written, "node.yaml")
     assert [model.name for model in plan.config.models] == ["smol:135m", "b:1b"]
     assert [s.tuning for s in plan.servers] == [{"--parallel": "4"}, {"OLLAMA_NUM_PARALLEL": "2"}]
@@ -123,6 +124,7 @@ def test_a_remote_backend_has_a_gpu_unless_told_otherwise(compose, tmp_path):
         ({"weights_sha256": "abc"}, "weights_sha256"),
         ({"weights": "smol.gguf"}, "give --weights or --weights-sha256"),
         ({"server": "vllm"}, "a local vLLM needs --weights"),
+        ({"server": "ollama"}, "must end in /manifests/TAG"),
         ({"tune": "slots"}, "may be given only ctx-size"),
         ({"tune": "ctx-size"}, "takes a value"),
         ({"tune": "embeddings=1"}, "takes no value"),

@@ -451,3 +451,24 @@ def test_a_damaged_built_in_witness_costs_one_vote(tmp_path):
     (tmp_path / "private/witness-2/witness.state").unlink()
     with pytest.raises(NotWitnessed, match=r"witness\.state is damaged"):
         revoke(publisher, "v1")
+
+
+async def test_the_log_waits_for_no_body(publisher):
+    async with serving(publisher.log_directory, "127.0.0.1:0") as listener:
+        reader, writer = await asyncio.open_connection("127.0.0.1", listener.port)
+        writer.write(b"GET /checkpoint HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\nx")
+        assert b" 200 " in await reader.readline()
+        assert not listener.active
+        writer.close()
+
+
+def test_a_lost_compose_file_holds_up_no_withdrawal(tmp_path):
+    publisher = create(tmp_path, nodes=[Node("n", "0" * 32)])
+    add(publisher, "one")
+    add(publisher, "two")
+    (publisher.log_directory / "compose" / digest(b"two")).unlink()
+    revoke(publisher, "one")
+    publisher.update(partial(changes.remove_node, "n"))
+    assert publisher.manifest() == Manifest(1, (release("two"),))
+    with pytest.raises(ConfigError, match="must be published with it"):
+        publisher.update(partial(changes.add_release, release("three")))

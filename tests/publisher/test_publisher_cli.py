@@ -78,6 +78,51 @@ def test_init_keeps_the_choice_of_node_from_the_relay_when_one_is_to_spare(run, 
     assert f"min_nodes = {least}\n" in Path("service.toml").read_text()
 
 
+def test_init_counts_each_node_once(run):
+    assert "node b is named twice" in run(f"{INIT} --node b", 2)
+    assert "node a is named twice" in run(f"{INIT} --node a", 2)
+    assert not Path("private").exists()
+    assert "warning" not in run(f"{INIT} --min-nodes 2 --dir enough")
+    assert "warning: clients need 3 machines" in run(f"{INIT} --min-nodes 3 --dir few")
+    assert "min_nodes is 1" in run(f"{INIT} --node c={'a' * 32} --dir two-machines")
+
+
+def test_a_release_is_shown_with_what_it_runs(run):
+    run(INIT)
+    write_compose(run, f"scrt-tdx {LOCAL}")
+    for output in (run(f"{RELEASE} v1"), run("show")):
+        assert f"containers {GATEWAY_IMAGE}, {SERVER_IMAGE}," in output
+        assert f"m (weights {'0' * 64})" in output
+        assert f"claimed commit {COMMIT} (not checked)" in output
+
+
+def test_tokens_in_the_file_and_keys_in_the_manifest_go_together(run):
+    run(f"{INIT} --issuer https://issuer.test")
+    write_compose(run, f"scrt-tdx {LOCAL} --tokens sqlite")
+    assert "hint: `issuer rotate`" in run(f"{RELEASE} paid", 2)
+    write_compose(run, f"scrt-tdx {LOCAL}")
+    assert "warning" not in run(f"{RELEASE} free")
+    warning = "warning: release free asks for no tokens"
+    assert warning in run("issuer rotate")
+    assert warning in run(f"{RELEASE} free")
+    write_compose(run, f"scrt-tdx {LOCAL} --tokens sqlite")
+    assert "warning" not in run(f"{RELEASE} paid")
+
+
+@pytest.mark.parametrize("option", ["--log-url", "--weights-url", "--backend-url"])
+def test_a_loopback_address_gets_a_warning(run, option):
+    run(INIT)
+    Path("backend.yaml").write_text("services: {}")
+    backend = "--backend-compose backend.yaml" if option == "--backend-url" else ""
+    model = f"{backend} --backend-registry tdx.csv" if backend else LOCAL
+    warning = "warning: https://localhost:8090 is a loopback address"
+    assert warning in run(f"{COMPOSE} scrt-tdx {model} {option} https://localhost:8090")
+    written = run(f"{COMPOSE} scrt-tdx {model} {option} https://far.test")
+    Path("node.yaml").write_text(written.replace("far.test", "localhost:8090"))
+    assert warning in run("check-compose node.yaml")
+    assert warning in run(f"{RELEASE} v1 {backend}")
+
+
 def test_a_release_from_init_to_revocation(run, ports):
     vkey = run("witness init witness.test --dir w").strip()
     assert run("witness key --dir w").strip() == vkey
@@ -137,7 +182,8 @@ def test_releases_that_could_not_work_or_be_checked_are_refused(run):
         run, f"scrt-tdx --backend-url https://b.test {backend} --backend-registry tdx.csv"
     )
     assert "--backend-compose" in run(f"{RELEASE} v1", 2)
-    assert f"m on a backend with compose {digest('services: {}')}" in run(f"{RELEASE} v1 {backend}")
+    model = f"m (claimed weights {'0' * 64}) on a backend with compose {digest('services: {}')}"
+    assert model in run(f"{RELEASE} v1 {backend}")
     assert len(list(Path("log/compose").iterdir())) == 2
 
     write_compose(run, f"scrt-tdx {LOCAL}")

@@ -53,7 +53,8 @@ def node_compose(
         models=(model, *more),
         tokens=tokens,
     )
-    local = layout.LocalServer(SERVER_IMAGE, "https://models.example/smol", files)
+    url = "https://models.example/smol" + ("/manifests/135m" if server == "ollama" else "")
+    local = layout.LocalServer(SERVER_IMAGE, url, files)
     return generate(GATEWAY_IMAGE, config, [local] * len(layout.local_models(config)))
 
 
@@ -67,6 +68,7 @@ def filled(template):
         "SERVER_IMAGE": SERVER_IMAGE,
         "MODEL": "smol:135m",
         "WEIGHTS_URL": "models.example/smol",
+        "TAG": "135m",
         "WEIGHTS_FILES": files,
         "WEIGHTS_SHA256": digest(f"{files}\n"),
         "LOG_URL": "log.example",

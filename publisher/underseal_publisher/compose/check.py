@@ -116,6 +116,8 @@ def _server(document: Document, model: ModelConfig, number: int) -> LocalServer:
         require_https(url, "--url")
     except ValueError as error:
         raise document.refusal(fetch, str(error)) from None
+    if model.server == "ollama" and not re.search(r"/manifests/[^/]+\Z", urlsplit(url).path):
+        raise document.refusal(fetch, "--url of an Ollama model must end in /manifests/TAG")
     listed = hashlib.sha256((files or "").encode()).hexdigest()
     if model.server == "vllm" and (not files or listed != model.weights_sha256):
         raise document.refusal(fetch, "the SHA-256 of --files must be the model's weights_sha256")

@@ -13,14 +13,16 @@ from underseal_core.gateway_config import LogConfig, ModelConfig, TokenConfig
 from underseal_core.manifest import Backend, Server
 from underseal_core.service import Service
 from underseal_core.tlog.trust import policy_of
+from underseal_core.urls import host_of, is_loopback
 from underseal_net.files import load_toml, read
 from underseal_publisher.compose import layout, reasons, rows
 from underseal_publisher.compose.backend import check_backend
 from underseal_publisher.compose.check import IMAGE, plan_of
 from underseal_publisher.compose.digests import weights_digest
 from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
-from underseal_publisher.compose.layout import LocalServer
+from underseal_publisher.compose.layout import LocalServer, Plan
 from underseal_publisher.compose.servers import PROFILES
+from underseal_publisher.console import warn
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -106,15 +108,23 @@ def compose(
     except ValueError as error:
         raise ConfigError(f"the gateway's configuration: {error}") from None
     data = generate(gateway_image, config, servers)
-    plan_of(data, "the new file")
+    warn_of_loopback(plan_of(data, "the new file"))
     sys.stdout.buffer.write(data)
 
 
 def check_compose(file: Annotated[Path, typer.Argument(help="A node's compose file.")]) -> None:
     """Check a node's compose file, and print its digest."""
     data = read(file)
-    plan_of(data, str(file))
+    warn_of_loopback(plan_of(data, str(file)))
     print(hashlib.sha256(data).hexdigest())
+
+
+def warn_of_loopback(plan: Plan) -> None:
+    """Not a refusal: such a file can still be tried with a gateway outside a container."""
+    backends = (model.api_url for model in plan.config.models if model.remote)
+    for url in (plan.config.log.url, *backends, *(each.weights_url for each in plan.servers)):
+        if is_loopback(host_of(url, url)):
+            warn(f"{url} is a loopback address, which leads nowhere inside a node's containers")
 
 
 def _tuning(server: Server, settings: list[str] | None) -> dict[str, str | None]:

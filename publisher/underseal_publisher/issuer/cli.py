@@ -9,12 +9,12 @@ import typer
 from underseal_core.errors import ConfigError
 from underseal_net import files, server
 from underseal_net.command import new_app
-from underseal_publisher.console import HERE, Folder, serve_until_stopped
+from underseal_publisher.console import HERE, Folder, serve_until_stopped, warn
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.issuer.server import running
 from underseal_publisher.publisher import Publisher
-from underseal_publisher.wording import when
+from underseal_publisher.wording import free_of_charge, when
 
 app = new_app("Issue Privacy Pass tokens to accounts. With no subcommand, serve.", serves=True)
 
@@ -86,7 +86,11 @@ def revoke(name: Name, directory: Folder = HERE) -> None:
 @app.command()
 def rotate(directory: Folder = HERE) -> None:
     """Publish the first token key, or a new one in place of the oldest."""
-    live = keys.rotate(Publisher(directory), int(time.time()))
+    publisher = Publisher(directory)
+    if (manifest := publisher.manifest()).tokens is None:
+        for release in manifest.releases:  # Until now, `release` took no file with tokens.
+            warn(free_of_charge(release))
+    live = keys.rotate(publisher, int(time.time()))
     typer.echo(
         f"Token key {live.keys[0].id.hex()} is in force from {when(live.keys[0].not_before)}."
     )
