@@ -31,6 +31,12 @@ def test_yaml_with_a_number_too_large(text):
         Document(text, "file")
 
 
+@pytest.mark.parametrize("opening", [b"{", b"{? ", b"? "])
+def test_yaml_that_nests_in_its_keys(opening):
+    with pytest.raises(ConfigError, match="a key must be text"):
+        Document(opening * 2000, "file")
+
+
 @pytest.mark.parametrize("content_type", ["application/json", "application/x-ndjson"])
 def test_an_answer_whose_token_counts_add_up_to_a_number_too_long_to_write(content_type):
     usage = b'{"input_tokens":%b,"cache_read_input_tokens":%b}' % (LONGEST, LONGEST)

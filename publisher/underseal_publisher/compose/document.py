@@ -101,7 +101,9 @@ class Document:
             return items
         mapping: dict[str, Any] = {}
         while not isinstance(event := next(events), yaml.MappingEndEvent):
-            key = self._value(event, events, place, flow)
+            # A collection as a key has no place of its own, so its depth would not be counted.
+            nested = isinstance(event, yaml.CollectionStartEvent)
+            key = None if nested else self._value(event, events, place, flow)
             if not isinstance(key, str) or "\n" in key:
                 raise self._at(event, place, "a key must be text")
             if key in mapping:
