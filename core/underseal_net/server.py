@@ -20,6 +20,7 @@ __all__ = [
     "Handler",
     "Listener",
     "abort",
+    "break_off",
     "connection_of",
     "problem",
     "run",
@@ -77,6 +78,20 @@ async def serve(
         yield listener
     finally:
         await listener.drain(drain_time)
+
+
+async def break_off(request: web.BaseRequest) -> None:
+    """Aborts an answer, but lets the peer have all that was written.
+
+    HTTP/1.0 needs a reset to show a cut, and a reset discards what has not left. The wait is
+    bounded like any other for a slow reader.
+    """
+    connection = connection_of(request)
+    if request.version < HttpVersion11:
+        connection.wait_since(connection.listener.loop.time())
+        while connection.has_unsent():  # The kernel has no event for this.
+            await asyncio.sleep(0.02)
+    abort(request)
 
 
 class Body:

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import re
+import ssl
 from collections.abc import AsyncIterable, Callable
+from contextlib import suppress
 from typing import Literal, Self, cast
 
 import httptools
@@ -144,6 +146,7 @@ class Connection(asyncio.Protocol):
         self._release = release
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._response: Response | None = None
+        self._tls: ssl.SSLObject | None = None
         self._sender: asyncio.Task[None] | None = None
         self._writable = asyncio.Event()
         self._writable.set()
@@ -227,10 +230,15 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._tls = transport.get_extra_info("ssl_object")
 
     def connection_lost(self, error: Exception | None) -> None:
         self.usable = False
-        self._parser = None
+        # The TLS layer reads ahead while we pause, and its transport forgets that on a cut.
+        with suppress(ssl.SSLError):
+            while self._tls and self._response and (data := self._tls.read(MAX_UNREAD)):
+                self.data_received(data)
+        self._parser = self._tls = None
         response = self._response
         if response is None or not response.status:
             self.fail(UpstreamError("connection_terminated", "the server closed without an answer"))
@@ -267,7 +275,7 @@ class Connection(asyncio.Protocol):
             self._reuse_or_drop(response)
         elif self._without_content > MAX_HEAD:
             self._refuse_head()
-        elif response._unread > MAX_UNREAD:
+        elif response._unread > MAX_UNREAD and self.usable:
             self.transport.pause_reading()
         response._wake()
 

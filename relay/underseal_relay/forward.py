@@ -155,7 +155,7 @@ class Forwarder:
                 piece = await answer.read()
         except (upstream.UpstreamError, Refusal):
             outcome = Outcome.CUT
-            server.abort(request)
+            await server.break_off(request)
         else:
             await response.write_eof(piece)
         self._counts[outcome] += 1

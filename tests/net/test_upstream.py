@@ -1,7 +1,7 @@
 import asyncio
 import socket
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import h11
 import pytest
@@ -181,6 +181,33 @@ async def test_a_reset_does_not_end_a_body():
         end.writer.transport.abort()
         with pytest.raises(NetworkError):
             await response.read_all(9)
+
+
+@pytest.mark.parametrize("framing", [CHUNKED, "Content-Length: 9999999"])
+@pytest.mark.parametrize("reset", [False, True])
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("polling", [False, True])
+@on_both_loops
+async def test_a_reader_that_lags_gets_all_that_came_before_a_cut(framing, reset, secure, polling):
+    frame = chunk if framing == CHUNKED else bytes
+    async with asked(secure=secure) as (_, end, pending):
+        end.send(answer(200, framing))
+        response, sock = await pending, end.writer.get_extra_info("socket")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("underseal_net.upstream_connection.MAX_UNREAD", 1000)
+            for piece in (b"a" * 2000, b"b" * 20_000):  # The first makes the connection pause.
+                end.send(frame(piece))
+                await asyncio.sleep(0.005)
+            await wire.until(lambda: not sockets.has_unsent(sock))
+            if reset:
+                sockets.reset_on_close(sock)
+            end.writer.transport.abort()
+            await asyncio.sleep(0.01)
+            got = b""
+            with suppress(NetworkError):
+                while not response.done:
+                    got += await (polled(response) if polling else response.read())
+        assert (len(got), response.done) == (22_000, False)
 
 
 TOO_LONG = "http_response_header_section_size"
