@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Self
 
 from underseal_core import minimal
-from underseal_core.errors import FormatError, NetworkError, Refusal
+from underseal_core.errors import FormatError, NetworkError, Refusal, TooLarge
 from underseal_core.protocol import MAX_STREAMED_ANSWER, MAX_WHOLE_ANSWER
 from underseal_gateway.budget import Share
 from underseal_net.upstream import Response
@@ -15,7 +15,11 @@ MAX_SILENCE = 1800.0
 
 
 class Answer:
-    """Leaving its `with` block hangs up on the model, which stops it."""
+    """Leaving its `with` block hangs up on the model, which stops it.
+
+    `poll` and `read` do not raise, so that what came before a fault is never lost to it. They
+    return that, and leave the answer `done` with a `failure`.
+    """
 
     def __init__(
         self, post: Callable[[], Awaitable[Response]], call: minimal.Call, share: Share
@@ -24,6 +28,7 @@ class Answer:
         self.status = 0
         self.content_type = ""
         self.done = False
+        self.failure: Refusal | None = None
         self.trailing = 0  # Once done, the bytes that the filter kept for the end.
         self._post: Callable[[], Awaitable[Response]] | None = post
         self._call = call
@@ -68,16 +73,16 @@ class Answer:
         assert self._response is not None
         try:
             return self._filtered(self._response, self._response.poll())
-        except (NetworkError, FormatError) as error:
-            raise _broken(error) from None
+        except NetworkError as error:
+            return self._fail(_broken(error))
 
     async def read(self) -> bytes:
         """May be empty before it is `done`."""
         assert self._response is not None
         try:
             return self._filtered(self._response, await self._response.read())
-        except (NetworkError, FormatError) as error:
-            raise _broken(error) from None
+        except NetworkError as error:
+            return self._fail(_broken(error))
 
     async def whole(self) -> bytes:
         await self.start()
@@ -85,22 +90,42 @@ class Answer:
         while not self.done:
             if part := await self.read():  # Joining a single part copies nothing.
                 parts.append(part)
+            if self.failure is not None:
+                raise self.failure
             self._charge(self._size)
             if self._size > MAX_WHOLE_ANSWER:
                 raise _too_long(MAX_WHOLE_ANSWER)
         return b"".join(parts)
 
     def _filtered(self, response: Response, data: bytes) -> bytes:
+        room, events = MAX_STREAMED_ANSWER - self._size, b""
         self._size += len(data)
-        if self._size > MAX_STREAMED_ANSWER:
-            raise _too_long(MAX_STREAMED_ANSWER)
-        data = self._filter.feed(data)
-        self._charge(self._filter.held)  # A stream can be one huge event, or no stream at all.
-        if response.done:
+        try:
+            events = self._filter.feed(data[:room])
+            if self._filter.fault is not None:  # The model may never send another byte.
+                return events + self._fail(_broken(self._filter.fault))
+            if len(data) > room:
+                return events + self._fail(_too_long(MAX_STREAMED_ANSWER))
+            self._charge(self._filter.held)  # A stream can be one huge event, or no stream at all.
+            if not response.done:
+                return events
             last = self._filter.finish()
-            data += last
-            self.done, self.trailing = True, len(last) if self._filter.streams else 0
-        return data
+        except FormatError as error:
+            return events + self._fail(_broken(error))
+        except Refusal as refusal:
+            return events + self._fail(refusal)
+        self.done, self.trailing = True, len(last) if self._filter.streams else 0
+        return events + last
+
+    def _fail(self, refusal: Refusal) -> bytes:
+        """Stops the model, and returns the last events that the client is to get."""
+        assert self._response is not None
+        self._response.close()
+        last = self._filter.salvage()
+        if refusal.code != "backend_failed":  # A bare cut would put the blame on the model server.
+            last += self._filter.error_event(refusal)
+        self.done, self.failure, self.trailing = True, refusal, len(last)
+        return last
 
     def _charge(self, held: int) -> None:
         if held > self._charged:
@@ -118,6 +143,8 @@ class Answer:
 
 def _broken(error: Exception) -> Refusal:
     # These errors have fixed texts, which quote nothing that the model server said.
+    if isinstance(error, TooLarge):
+        return Refusal(502, "answer_too_large", str(error))
     return Refusal(502, "backend_failed", f"the model server failed: {error}")
 
 

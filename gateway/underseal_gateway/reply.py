@@ -53,25 +53,26 @@ class Reply:
         head = bhttp.ResponseHead(answer.status, (("content-type", answer.content_type),))
         response = await self._begin()
         await response.write(seal(bhttp.encode_head(head), final=False))
-        try:
-            data, quick = b"", 0
-            while not answer.done:
-                if data:
-                    await response.write(seal(bhttp.encode_content(data), final=False))
-                if quick < _QUICK_EVENTS:
-                    asked = time.monotonic()
-                    data = await answer.read()
-                    quick = quick + 1 if time.monotonic() - asked < cover.TICK / 2 else 0
-                else:
-                    await self._clock.next_tick()
-                    data = answer.poll()
-                if not 0 < len(data) < _BULK:
-                    quick = 0
-        except Refusal:
-            server.abort(self._request)  # With no final chunk, no client takes it for whole.
-        else:
+        data, quick = b"", 0
+        while not answer.done:
+            if data:
+                await response.write(seal(bhttp.encode_content(data), final=False))
+            if quick < _QUICK_EVENTS:
+                asked = time.monotonic()
+                data = await answer.read()
+                quick = quick + 1 if time.monotonic() - asked < cover.TICK / 2 else 0
+            else:
+                await self._clock.next_tick()
+                data = answer.poll()
+            if not 0 < len(data) < _BULK:
+                quick = 0
+        if answer.failure is None:
             last = bhttp.encode_content(data) + bhttp.encode_end()
             await response.write_eof(seal(last, final=True))
+            return response
+        if data:
+            await response.write(seal(bhttp.encode_content(data), final=False))
+        await server.break_off(self._request)  # With no final chunk, no client takes it for whole.
         return response
 
     async def covered(self, answer: Answer, mode: cover.Mode) -> web.StreamResponse:
@@ -127,11 +128,9 @@ async def _fill(shaper: cover.Shaper, answer: Answer, mode: cover.Mode) -> bool:
 
 def _pour(shaper: cover.Shaper, answer: Answer) -> bool:
     """Gives the shaper what has come since the last tick. Returns whether more will."""
-    try:
-        shaper.data(answer.poll())
-    except Refusal:
-        shaper.abort()
-        return False
-    if answer.done:
+    shaper.data(answer.poll())
+    if answer.failure is not None:
+        shaper.abort(answer.trailing)
+    elif answer.done:
         shaper.end(answer.trailing)
     return not answer.done

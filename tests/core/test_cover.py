@@ -254,6 +254,13 @@ def test_an_abort_needs_no_head(mode):
         drain(Reader(), [shaper.tick() for _ in iter(lambda: shaper.finished, True)])
 
 
+def test_an_abort_has_the_shape_of_an_end_and_hides_its_closing_events_as_well():
+    ended = shape(Mode.STREAM, [5, 5000], close=lambda shaper: shaper.end(5000))
+    aborted = shape(Mode.STREAM, [5, 5000], close=lambda shaper: shaper.abort(5000))
+    assert [*map(len, aborted)] == [*map(len, ended)]
+    assert Reader().feed(b"".join(aborted)) == piece(5) + piece(5000)
+
+
 def test_an_abort_after_the_end_changes_nothing():
     ticks = shape(Mode.STREAM, [5], close=lambda shaper: (shaper.end(), shaper.abort()))
     assert drain(Reader(), ticks) == piece(5)

@@ -101,10 +101,10 @@ class Shaper:
             raise RuntimeError("an answer has one end, after its head")
         self._last_type, self._trailing = coding.END, trailing
 
-    def abort(self) -> None:
-        """The answer broke off. This does nothing to one that has ended."""
+    def abort(self, trailing: int = 0) -> None:
+        """The answer broke off, with `trailing` as in `end`. An answer that has ended stays so."""
         if self._last_type is None:
-            self._last_type = coding.ABORT
+            self._last_type, self._trailing = coding.ABORT, trailing
 
     def tick(self) -> bytes:
         """Return the plaintext for this tick, a whole number of frames."""
