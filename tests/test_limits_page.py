@@ -6,7 +6,7 @@ from support.data import ROOT
 from underseal import nodes, options, relay, session
 from underseal_core import ohttp_framing, protocol, verifier
 from underseal_core.bhttp import decoder
-from underseal_gateway import answer, attester, budget, challenges, endpoint, keys
+from underseal_gateway import answer, attester, budget, challenges, intake, keys
 from underseal_net import remote_log, upstream_connection
 
 UNITS = {"": 1, "s": 1, "min": 60, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
@@ -24,9 +24,7 @@ def test_the_gateways_limits():
         "plaintext in one chunk": ohttp_framing.MAX_CHUNK,
         "chunks in a request": ohttp_framing.MAX_CHUNKS,
         "pieces of the inner request's content": decoder.MAX_PIECES,
-        f"falling behind {budget.PACE >> 10} KiB a second in sending or reading, while another "
-        "request needs that room": (budget.GRACE),
-        "a sealed challenge": endpoint.MAX_CHALLENGE,
+        "a sealed challenge": intake.MAX_CHALLENGE,
         "the inner request's head and trailers": decoder.MAX_HEAD,
         "the inner request's fields": decoder.MAX_FIELDS,
         "requests, unstreamed answers and unfinished events held, in all": budget.MAX_BUFFERED,
@@ -38,8 +36,7 @@ def test_the_gateways_limits():
         "an unstreamed or held answer": protocol.MAX_WHOLE_ANSWER,
         "a streamed answer": protocol.MAX_STREAMED_ANSWER,
         "a stream's bytes read ahead of its client": upstream_connection.MAX_UNREAD,
-        "prompts under the newest key": keys.MAX_REMEMBERED // 2,
-        "prompts remembered for one key": keys.MAX_REMEMBERED,
+        "requests remembered for one set of keys": keys.MAX_REMEMBERED,
         "age of the newest key": keys.ROTATE_AFTER,
         "age of any key": keys.LIFETIME,
     }

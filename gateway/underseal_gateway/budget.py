@@ -1,18 +1,22 @@
-"""One bound on the bytes that all requests together hold in memory."""
+"""One bound on the bytes that all requests together hold in memory, and who gives way at it.
 
+A request that needs room takes it from those that have had more of the budget than it has, counted
+as bytes times seconds. By size alone, a hundred idle uploads could shut out any larger prompt.
+"""
+
+import asyncio
 import gc
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Protocol
 
 from underseal_core.errors import Refusal
 
 MAX_BUFFERED = 128 << 20  # A request takes about four times its size while it is checked.
-# So much of each request is free, so that slow large uploads cannot lock ordinary prompts out.
+# So much of each request is free, so that ordinary prompts never compete for room.
 # The limit on connections bounds the sum.
 FREE = 64 << 10
-# A peer that is so many seconds behind this pace may not keep what another request needs.
-GRACE = 5.0
-PACE = 64 << 10  # Bytes a second.
 
 
 class Peer(Protocol):
@@ -20,28 +24,26 @@ class Peer(Protocol):
     def awaited(self) -> bool:
         """Whether its request waits for it to send or to read."""
 
-    @property
-    def written(self) -> int:
-        """The bytes of its answer that have left."""
-
     def drop(self) -> None: ...
 
 
 class Budget:
     def __init__(self) -> None:
         self.used = 0
-        self.holders: dict[Share, None] = {}  # Oldest first.
+        self.holders: set[Share] = set()
         self._uncollected = 0
 
     def make_room(self, size: int, asking: "Share") -> bool:
-        """Otherwise a few senders or readers could sit on the whole budget at no cost."""
-        for share in list(self.holders):
-            if self.used + size <= MAX_BUFFERED:
-                break
-            if share is not asking and share.slow:
-                share.peer.drop()
-                share.release()
-        return self.used + size <= MAX_BUFFERED
+        """Displaces the heaviest holders until `size` more bytes fit, or none if that cannot be."""
+        now = time.monotonic()
+        own = asking.weight(now, size)
+        heavier = [share for share in self.holders if share.unfinished and share.weight(now) > own]
+        if self.used + size - sum(share.charged for share in heavier) > MAX_BUFFERED:
+            return False
+        heavier.sort(key=lambda share: share.weight(now))
+        while self.used + size > MAX_BUFFERED:
+            heavier.pop().displace()
+        return True
 
     def give_back(self, size: int) -> None:
         """A failed request's buffers can hang in a cycle, and the collector counts only objects."""
@@ -56,34 +58,70 @@ class Share:
     """One request's part of the budget."""
 
     def __init__(self, budget: Budget, peer: Peer) -> None:
-        self.peer = peer
+        self.owes_token = False  # It then gives way to all that do not.
         self._budget = budget
+        self._peer = peer
         self._held = 0
-        self._paid_until = 0.0  # A fast start buys no slowness later.
+        self._since = 0.0
+        self._upload: asyncio.Timeout | None = None
+        self._displaced = False
 
     @property
-    def slow(self) -> bool:
-        behind = time.monotonic() - self._paid_until - self.peer.written / PACE
-        return self.peer.awaited and behind > GRACE
+    def charged(self) -> int:
+        """The bytes that count against the budget."""
+        return max(self._held - FREE, 0)
 
     @property
-    def charged(self) -> bool:
-        return self._held > FREE
+    def unfinished(self) -> bool:
+        """Whether its peer decides when it ends. One that waits for the node keeps its room."""
+        return self._upload is not None or self._peer.awaited
+
+    def weight(self, now: float, more: int = 0) -> tuple[bool, float]:
+        """Its place in the order of giving way, if it were charged `more`."""
+        seconds = now - self._since if self.charged else 0.0
+        return self.owes_token, (self.charged + more) * seconds
 
     def take(self, size: int) -> None:
-        charge = max(self._held + size, FREE) - max(self._held, FREE)
-        if charge:
+        if self._displaced:
+            raise _overloaded()
+        if charge := max(self._held + size - FREE, 0) - self.charged:
             budget = self._budget
             if budget.used + charge > MAX_BUFFERED and not budget.make_room(charge, self):
-                message = "the node holds too many large requests; try later"
-                raise Refusal(503, "overloaded", message)
+                raise _overloaded()
+            if not self.charged:
+                self._since = time.monotonic()
+                budget.holders.add(self)
             budget.used += charge
-            budget.holders[self], now = None, time.monotonic()
-            self._paid_until = min(self._paid_until + size / PACE, now) if self.charged else now
         self._held += size
 
     def release(self) -> None:
         if self.charged:
-            del self._budget.holders[self]
-            self._budget.give_back(self._held - FREE)
+            self._budget.holders.remove(self)
+            self._budget.give_back(self.charged)
         self._held = 0
+
+    def displace(self) -> None:
+        """Frees its room. An upload is refused; an answer has begun, and can only be cut."""
+        self._displaced = True
+        self.release()
+        if self._upload:
+            self._upload.reschedule(0)
+        else:
+            self._peer.drop()
+
+    @asynccontextmanager
+    async def uploading(self) -> AsyncIterator[None]:
+        """Marks the block that receives the request. It ends in a `Refusal` if displaced."""
+        try:
+            async with asyncio.timeout(None) as self._upload:
+                yield
+        except TimeoutError:
+            raise _overloaded() from None
+        finally:
+            self._upload = None
+        if self._displaced:  # Its last bytes came before the interruption could.
+            raise _overloaded()
+
+
+def _overloaded() -> Refusal:
+    return Refusal(503, "overloaded", "the node holds too many large requests; try later")

@@ -4,21 +4,18 @@ import hmac
 
 from aiohttp import web
 
-from underseal_core import challenge, ohttp_media
+from underseal_core import ohttp_media
 from underseal_core.errors import FormatError, Refusal, TooLarge, WrongKey
 from underseal_core.gateway_config import ENV_RELAY_CREDENTIAL
-from underseal_core.ohttp import ServerRequest
 from underseal_core.protocol import GATEWAY_PATH, MAX_SEALED_REQUEST
 from underseal_core.schema import to_json
 from underseal_gateway.budget import Budget, Share
 from underseal_gateway.clock import Clock
 from underseal_gateway.exchange import Exchange
-from underseal_gateway.inner import InnerRequest
+from underseal_gateway.intake import Intake
 from underseal_gateway.node import Node
 from underseal_gateway.reply import Reply
 from underseal_net import server
-
-MAX_CHALLENGE = 32 << 10  # Standard clients may pad theirs.
 
 _CHUNKED = {ohttp_media.REQUEST: False, ohttp_media.CHUNKED_REQUEST: True}
 _KEY_PROBLEM = to_json({"type": ohttp_media.KEY_PROBLEM, "title": "key identifier unknown"})
@@ -65,10 +62,18 @@ class Endpoint:
         chunked = _CHUNKED.get(ohttp_media.type_of(request.headers.get("Content-Type")))
         if chunked is None:
             raise Refusal(415, "not_ohttp", f"the content type must be {' or '.join(_CHUNKED)}")
-        keys = self._node.keys.by_id
-        opened = ServerRequest(keys, chunked=chunked, limit=MAX_SEALED_REQUEST)
+        intake = Intake(self._node, share, chunked=chunked)
         try:
-            inner = await _open(request, opened, share)
+            return await self._serve(request, intake, share, chunked)
+        finally:
+            await intake.close()
+
+    async def _serve(
+        self, request: web.BaseRequest, intake: Intake, share: Share, chunked: bool
+    ) -> web.StreamResponse:
+        opened = intake.opened
+        try:
+            inner = await intake.receive(server.Body(request, MAX_SEALED_REQUEST))
         except WrongKey:
             return _clear(400, ohttp_media.PROBLEM, _KEY_PROBLEM)
         except (TooLarge, Refusal) as error:
@@ -81,25 +86,11 @@ class Endpoint:
             return server.problem(Refusal(400, "bad_encapsulation", str(error)))
         reply = Reply(request, opened.response(), chunked, self._clock)
         exchange = Exchange(self._node, reply, share)
-        return await exchange.serve(keys[opened.key_id], opened.enc, inner)
+        return await exchange.serve(intake.key, inner)
 
 
 def _as_refusal(error: TooLarge | Refusal) -> Refusal:
     return error if isinstance(error, Refusal) else Refusal(413, "too_large", str(error))
-
-
-async def _open(request: web.BaseRequest, opened: ServerRequest, share: Share) -> InnerRequest:
-    """Nothing is acted on until all of it has opened."""
-    body = server.Body(request, MAX_SEALED_REQUEST)
-    inner = InnerRequest()
-    while piece := await body.read():
-        if part := opened.feed(piece):
-            inner.feed(part)
-        share.take(len(piece))
-        if body.size > MAX_CHALLENGE and opened.key_id == challenge.KEY_ID:
-            raise TooLarge("the challenge key serves only challenges")
-    inner.feed(opened.finish(), last=True)
-    return inner
 
 
 def _clear(status: int, content_type: str, body: bytes) -> web.Response:

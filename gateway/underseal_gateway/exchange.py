@@ -17,7 +17,6 @@ from underseal_core.tokens.headers import www_authenticate
 from underseal_gateway.answer import Answer
 from underseal_gateway.budget import Share
 from underseal_gateway.inner import InnerRequest
-from underseal_gateway.keys import stale_key
 from underseal_gateway.node import Node
 from underseal_gateway.reply import Reply
 
@@ -45,11 +44,10 @@ class Exchange:
         self._share = share
         self._content = b""
 
-    async def serve(self, key: GatewayKey, enc: bytes, inner: InnerRequest) -> web.StreamResponse:
-        node, reply, path = self._node, self._reply, ""
+    async def serve(self, key: GatewayKey, inner: InnerRequest) -> web.StreamResponse:
+        node, reply, path = self._node, self._reply, inner.head.path if inner.head else ""
         try:
             head, self._content = inner.finish()
-            path = head.path
             if key is challenge.KEY:
                 evidence = await node.challenges.answer(challenge.nonce_of(head, self._content))
                 return reply.whole(200, _JSON, to_json(evidence))
@@ -63,7 +61,7 @@ class Exchange:
             prompt = await self._check(head)
             if prompt.model is None:
                 return reply.whole(200, _JSON, minimal.listing(prompt.path, node.models.values()))
-            answer, stream = await self._admit(prompt, head, key, enc), prompt.stream
+            answer, stream = await self._admit(prompt, head, key), prompt.stream
             del prompt  # A stream may last an hour, and has no more need of it.
             with answer:
                 if mode is not None:
@@ -108,21 +106,16 @@ class Exchange:
         fields, body = call.for_backend(models[call.model], *caps)
         return _Prompt(call.path, call.model, call.stream, fields, body)
 
-    async def _admit(
-        self, prompt: _Prompt, head: bhttp.RequestHead, key: GatewayKey, enc: bytes
-    ) -> Answer:
-        """Token, replay, backend: in that order, and all before any work."""
+    async def _admit(self, prompt: _Prompt, head: bhttp.RequestHead, key: GatewayKey) -> Answer:
+        """Key, token, backend: in that order, and all before any work."""
         node = self._node
+        node.keys.require(key)
         if node.redeemer:
             authorization = dict(head.fields).get("authorization")
             await node.redeemer.redeem(authorization, node.log.manifest.tokens)
 
-        # Only now, or requests that cost nothing could fill the keys' memory and force them out.
-        node.keys.admit_once(key, enc)
-        epoch = node.keys.epoch
         upstream = await node.backends.verified(prompt.model or "")
         # If that check found another backend, the keys that stood for the old one have gone.
-        if node.keys.epoch != epoch:
-            raise stale_key()
+        node.keys.require(key)
         post = partial(upstream.post, prompt.path, prompt.fields, prompt.body)
         return Answer(post, minimal.Call(prompt.path), self._share)

@@ -4,23 +4,21 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from hashlib import sha256
 
 from underseal_core import challenge, hpke, keyconfig
 from underseal_core.errors import Refusal
 from underseal_core.keyconfig import GatewayKey
 from underseal_core.protocol import STALE_KEY
+from underseal_gateway.seen import Seen
 
 ROTATE_AFTER = 30 * 60
 LIFETIME = 45 * 60  # The rest is the overlap, and the room for a client's fast clock.
-MAX_REMEMBERED = 100_000
+# It takes over 12,000 requests a second to reach this in a key's life, which is more than a gateway
+# can open. It bounds memory on a machine that proves that wrong, or whose host stops the clock.
+MAX_REMEMBERED = 1 << 25
 
 # Standard clients tend to take the first that they know.
 _KEMS = (hpke.X25519, hpke.P256, hpke.XWING)
-
-
-def stale_key() -> Refusal:
-    return Refusal(503, STALE_KEY, "the node replaced its keys; verify it again and resend")
 
 
 @dataclass
@@ -31,7 +29,7 @@ class Generation:
     configs: bytes
     born: float
     expires: int
-    seen: set[bytes] = field(default_factory=set)
+    seen: Seen = field(default_factory=Seen)
 
 
 class Keys:
@@ -41,34 +39,37 @@ class Keys:
         self._last_id = secrets.randbelow(255)
         self.live: list[Generation] = []  # Newest first, and two at most.
         self.by_id: dict[int, GatewayKey] = {}
-        self.epoch = 0  # Counts replacements, which requests under way must notice too.
         self.replace()
 
     def replace(self) -> None:
         """New keys with no overlap: nothing sealed so far will be served."""
-        self.epoch += 1
         self._keep([self._generate()])
 
     def age(self) -> None:
-        live = [old for old in self.live if self._clock() - old.born < LIFETIME]
+        live = [
+            old
+            for old in self.live
+            if self._clock() - old.born < LIFETIME and len(old.seen) < MAX_REMEMBERED
+        ]
         if not live or self._clock() - live[0].born >= ROTATE_AFTER:
             live = [self._generate(), *live[:1]]
         self._keep(live)
 
+    def require(self, key: GatewayKey) -> Generation:
+        """Returns the key's generation, or refuses a request whose key has gone since it began."""
+        for generation in self.live:
+            if generation.keys.get(key.config.key_id) is key:
+                return generation
+        raise Refusal(503, STALE_KEY, "the node replaced its keys; verify it again and resend")
+
     def admit_once(self, key: GatewayKey, enc: bytes) -> None:
-        """Refuses a request that was opened before. A key never outlives its memory of them."""
-        generation = next((g for g in self.live if g.keys.get(key.config.key_id) is key), None)
-        if generation is None:
-            raise stale_key()
-        mark = sha256(enc).digest()[:16]
-        if mark in generation.seen:
+        """Refuses a request that was opened before. A key never outlives its memory of them.
+
+        Each KEM binds the bytes of `enc` into its secret, so every form of a request that opens
+        has the same `enc`. That is not true of its framing.
+        """
+        if not self.require(key).seen.add(enc):
             raise Refusal(400, "replayed", "this sealed request was already received")
-        if len(generation.seen) >= MAX_REMEMBERED:  # Only the older one can be this full.
-            self._keep(self.live[:1])
-            raise stale_key()
-        generation.seen.add(mark)
-        if generation is self.live[0] and len(generation.seen) >= MAX_REMEMBERED // 2:
-            self._keep([self._generate(), generation])
 
     def _generate(self) -> Generation:
         keys = {}

@@ -32,7 +32,7 @@ from underseal_core.errors import ConfigError, Truncated
 from underseal_core.evidence import Statement, statement_binding
 from underseal_core.keyconfig import GatewayKey
 from underseal_core.schema import from_json
-from underseal_gateway import answer, budget, endpoint, exchange, gateway, keys
+from underseal_gateway import answer, budget, endpoint, exchange, gateway, intake, keys
 from underseal_net import server
 from underseal_sandbox import parties
 
@@ -119,12 +119,6 @@ def test_simultaneous_replays_run_once(standard, shared):
     assert len(prompts(shared)) == 1
 
 
-def test_a_damaged_copy_does_not_use_up_the_request(standard):
-    sealed, opener = standard.seal(message(chat("x" * 40_000)), chunked=True)
-    assert standard.post(sealed[:-1], chunked=True).status_code == 400
-    assert standard.open(standard.post(sealed, chunked=True), opener).status == 200
-
-
 @pytest.mark.parametrize(
     ("inner", "status"),
     [
@@ -191,7 +185,8 @@ def test_models_are_listed_without_asking_the_model_server(standard, shared):
 
 
 def test_an_oversized_request_gets_a_sealed_refusal(standard, monkeypatch):
-    monkeypatch.setattr(endpoint, "MAX_SEALED_REQUEST", 50_000)
+    for module in (endpoint, intake):
+        monkeypatch.setattr(module, "MAX_SEALED_REQUEST", 50_000)
     sealed, opener = standard.seal(message(chat("x" * 60_000)), chunked=True)
 
     def pieces():
@@ -212,39 +207,21 @@ def test_a_full_buffer_refuses_large_requests_but_not_ordinary_ones(standard, mo
     assert standard.ask(message(chat())).status == 200
 
 
-def test_a_large_answer_counts_until_its_reader_has_taken_it(standard, shared, monkeypatch):
+def test_a_large_answer_counts_until_read_and_gives_way(standard, shared, monkeypatch):
     async def model(request):
         return web.json_response({"text": "x" * (30 << 20)})
 
     monkeypatch.setattr(budget, "MAX_BUFFERED", 40 << 20)
-    monkeypatch.setattr(budget, "GRACE", 600)
     sealed, _ = standard.seal(message(chat()))
     headers = {"content-type": ohttp_media.REQUEST}
     with (
         scripted_model(shared, model),
-        standard.http.stream("POST", standard.url, content=sealed, headers=headers),
+        standard.http.stream("POST", standard.url, content=sealed, headers=headers) as unread,
     ):
-        assert standard.ask(message(chat())).code == "overloaded"
-        monkeypatch.setattr(budget, "GRACE", -600)
-        assert standard.ask(message(chat())).status == 200
-
-
-async def test_a_stalled_upload_gives_way_to_another_request(standard, monkeypatch):
-    def code():
-        return standard.ask(message(chat("x" * 200_000)), chunked=True).code
-
-    taken, take = [], budget.Share.take
-    monkeypatch.setattr(budget.Share, "take", lambda s, n: (take(s, n), taken.append(n)))
-    monkeypatch.setattr(budget, "MAX_BUFFERED", 300_000)
-    monkeypatch.setattr(budget, "GRACE", 600)
-    sealed, path = standard.seal(bytes(300_000))[0], httpx.URL(standard.url).path
-    start = wire.request(f"POST {path}", f"Content-Type: {ohttp_media.REQUEST}", body=sealed)
-    stalled = await wire.connect(standard.url, start[:-1])
-    await wire.until(lambda: sum(taken) == len(sealed) - 1)
-    assert code() == "overloaded"
-    monkeypatch.setattr(budget, "GRACE", 0)
-    assert code() is None
-    assert await stalled.closed() == b""
+        time.sleep(0.5)  # It must have had more of the budget than the next request will.
+        assert standard.ask(message(chat("x" * (11 << 20), model="other"))).status == 404
+        with pytest.raises(httpx.TransportError):
+            unread.read()
 
 
 def test_a_request_in_too_many_pieces_or_chunks_is_refused(standard, monkeypatch):
@@ -310,14 +287,6 @@ def test_what_the_filter_holds_of_a_stream_counts_too(standard, shared, monkeypa
         monkeypatch.setattr(budget, "MAX_BUFFERED", 1 << 20)
         with pytest.raises(Truncated):
             answer()
-
-
-def test_requests_that_reach_no_model_cannot_force_a_key_out(standard, monkeypatch):
-    monkeypatch.setattr(keys, "MAX_REMEMBERED", 2)
-    key = standard.key()
-    for inner in (message(chat(model="other")), message(None, "/v1/models", "GET")) * 3:
-        standard.ask(inner, key)
-    assert standard.key() == key
 
 
 def stream_of(standard, document):

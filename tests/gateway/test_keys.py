@@ -1,8 +1,10 @@
+import sys
+
 import pytest
 
 from underseal_core import challenge
 from underseal_core.errors import Refusal
-from underseal_gateway import keys
+from underseal_gateway import keys, seen
 from underseal_gateway.keys import Keys
 
 
@@ -29,24 +31,43 @@ def test_no_key_ever_takes_the_id_of_the_challenge_key():
         assert len(store.by_id) == 4
 
 
+def test_a_flood_neither_forces_a_key_out_nor_makes_it_forget():
+    store, flood = Keys(), 110_000
+    key = a_key(store)
+    store.admit_once(key, b"first")
+    (generation,) = store.live
+    new = sum(generation.seen.add(number.to_bytes(4)) for number in range(flood))
+    store.age()
+    assert store.live == [generation]
+    with pytest.raises(Refusal, match="already received"):
+        store.admit_once(key, b"first")
+    assert new >= flood - 1  # Very rarely, one is taken for a copy.
+    assert not any(generation.seen.add(number.to_bytes(4)) for number in range(0, flood, 7))
+    buckets = generation.seen._buckets
+    assert sum(map(len, buckets)) == seen.MARK_SIZE * (new + 1)
+    assert sys.getsizeof(buckets) + sum(map(sys.getsizeof, buckets)) < 4 << 20
+
+
+def test_nobody_can_work_out_the_mark_of_a_request():
+    first, second = seen.Seen(), seen.Seen()
+    first.add(b"enc")
+    second.add(b"enc")
+    assert first._buckets != second._buckets
+
+
 def test_a_key_goes_before_its_memory_of_requests_does(monkeypatch):
     monkeypatch.setattr(keys, "MAX_REMEMBERED", 10)
     store = Keys()
     old = a_key(store)
     for number in range(10):
+        store.age()
+        assert a_key(store) is old
         store.admit_once(old, bytes([number]))
-        assert (a_key(store) is old) == (number < 4)
-        with pytest.raises(Refusal, match="already received"):
-            store.admit_once(old, b"\0")
+    with pytest.raises(Refusal, match="already received"):
+        store.admit_once(old, b"\0")
+    store.age()
     for enc in (b"one more", b"\0"):
         with pytest.raises(Refusal, match="replaced its keys"):
             store.admit_once(old, enc)
     assert old not in store.by_id.values()
-
-
-def test_memory_stays_bounded_under_any_number_of_requests(monkeypatch):
-    monkeypatch.setattr(keys, "MAX_REMEMBERED", 10)
-    store = Keys()
-    for number in range(200):
-        store.admit_once(a_key(store), bytes([number]))
-        assert sum(len(generation.seen) for generation in store.live) <= 15
+    assert [len(generation.seen) for generation in store.live] == [0]

@@ -7,6 +7,7 @@ import pytest
 import trustme
 
 from support.compose import LOG_KEY
+from support.holding import HoldingContract
 from support.service import Standard
 from support.tokens import StoreContract, header, live, mint, outcome, prompt_with, token_for
 from underseal_core.errors import ConfigError, Refusal, StateError
@@ -45,7 +46,7 @@ def rows(path):
     return lambda: len(query(path, "SELECT * FROM spent"))
 
 
-class TestSqlite(StoreContract):
+class TestSqlite(StoreContract, HoldingContract):
     pass
 
 

@@ -52,6 +52,27 @@ async def test_slow_senders(deploy, size, report):
     report(f"{crowd:,} bodies and {crowd:,} handshakes; peak MiB {peaks(service)}")
 
 
+async def test_large_unfinished_uploads(deploy, report):
+    service, transports = deploy(), []
+    relay = service.relay_host, service.plan.ports["relay"]
+    head = f"POST /node-1 HTTP/1.1\r\nHost: x\r\nContent-Type: {ohttp_media.CHUNKED_REQUEST}\r\n"
+    async with Light(service) as light:
+        with ExitStack() as stack:
+            for _ in range(4):  # Together they leave less than 1 MiB of the budget.
+                sealed = light.seal(Prompt(padding=33 << 20), covered=True)[0]
+                loop, tls = asyncio.get_running_loop(), service.tls()
+                transport, _ = await loop.create_connection(asyncio.Protocol, *relay, ssl=tls)
+                stack.callback(transport.abort)
+                transport.write(f"{head}Content-Length: {len(sealed)}\r\n\r\n".encode())
+                transport.write(sealed[: 32 << 20])
+                transports.append(transport)
+            await until(lambda: not any(each.get_write_buffer_size() for each in transports))
+            await asyncio.sleep(2)  # For what the relay and the kernel still hold.
+            for padding in (1_500_000, 32 << 20):
+                await light.ask(Prompt(stream=False, padding=padding), covered=True)
+    report(f"prompts of 1.5 MB and 32 MiB pass; peak MiB {peaks(service)}")
+
+
 async def test_slow_readers(deploy, size, report):
     service, crowd = deploy(), size(40, 400)
     counts = []

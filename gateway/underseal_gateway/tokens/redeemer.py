@@ -1,12 +1,15 @@
 """Honours each token once, or not at all if the spent store cannot say."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from enum import StrEnum
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from underseal_core.errors import ConfigError, FormatError, Refusal, StateError
 from underseal_core.gateway_config import ENV_SPENT_STORE, TokenConfig
-from underseal_core.token_keys import TokenKeys
+from underseal_core.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
 from underseal_gateway.tokens.sqlite_store import SqliteStore
 from underseal_gateway.tokens.store import Outcome, Store
@@ -18,12 +21,21 @@ class Event(StrEnum):
     STORE_RECOVERED = "spent_store_recovered"
 
 
+class _Token(NamedTuple):
+    """A token whose signature is good."""
+
+    keys: TokenKeys
+    key: TokenKey
+    digest: bytes
+
+
 class Redeemer:
     def __init__(self, config: TokenConfig, store_address: str | None, log_key: str) -> None:
         self._store = _store_for(config, store_address)
         self._log_id = sha256(log_key.encode()).digest()
         self._tidied_for: TokenKeys | None = None
         self._failing = False
+        self._held: set[bytes] = set()
 
     async def start(self) -> None:
         await self._store.start()
@@ -32,25 +44,40 @@ class Redeemer:
         await self._store.close()
 
     async def redeem(self, authorization: str | None, keys: TokenKeys | None) -> None:
-        if keys is None:
-            raise Refusal(503, "tokens_unavailable", "this node's manifest has no token keys")
-        if not authorization:
-            raise Refusal(401, "token_required", "this service needs a Privacy Pass token")
+        await self._require_fresh(_verified(authorization, keys), spend=True)
+
+    @asynccontextmanager
+    async def holding(
+        self, authorization: str | None, keys: TokenKeys | None
+    ) -> AsyncIterator[None]:
+        """Checks a token without spending it, and lets no other block hold it meanwhile.
+
+        So a token vouches for one upload at a time, and is not lost if that upload fails.
+        """
+        token = _verified(authorization, keys)
+        if token.digest in self._held:
+            raise Refusal(401, "token_spent", "another request is using this token")
+        self._held.add(token.digest)
         try:
-            key, digest = type2.verify(headers.token_in(authorization), keys)
-        except FormatError as error:
-            raise Refusal(401, "token_invalid", str(error)) from None
+            await self._require_fresh(token, spend=False)
+            yield
+        finally:
+            self._held.remove(token.digest)
+
+    async def _require_fresh(self, token: _Token, *, spend: bool) -> None:
+        keys, ask = token.keys, self._store.spend if spend else self._store.peek
         # Serials count within one log, and the challenge names only the issuer's host.
         scope = sha256(self._log_id + keys.challenge).digest()
         try:
             if keys != self._tidied_for:
                 await self._store.retire(scope, below=min(live.serial for live in keys.keys))
                 self._tidied_for = keys
-            outcome = await self._store.spend(scope, key, digest)
+            outcome = await ask(scope, token.key, token.digest)
         except StateError:
             self._note(failing=True)
             raise Refusal(503, "tokens_unavailable", "the spent store does not answer") from None
-        self._note(failing=False)
+        if spend:  # A full store can still be read.
+            self._note(failing=False)
         if outcome is Outcome.RETIRED:
             raise Refusal(401, "token_invalid", "the token's key has been retired")
         if outcome is not Outcome.FRESH:
@@ -60,6 +87,17 @@ class Redeemer:
         if failing != self._failing:
             self._failing = failing
             events.emit(Event.STORE_FAILING if failing else Event.STORE_RECOVERED)
+
+
+def _verified(authorization: str | None, keys: TokenKeys | None) -> _Token:
+    if keys is None:
+        raise Refusal(503, "tokens_unavailable", "this node's manifest has no token keys")
+    if not authorization:
+        raise Refusal(401, "token_required", "this service needs a Privacy Pass token")
+    try:
+        return _Token(keys, *type2.verify(headers.token_in(authorization), keys))
+    except FormatError as error:
+        raise Refusal(401, "token_invalid", str(error)) from None
 
 
 def _store_for(config: TokenConfig, address: str | None) -> Store:

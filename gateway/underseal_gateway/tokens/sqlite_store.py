@@ -50,6 +50,17 @@ class SqliteStore:
         self._waiting.append((scope, key, digest))
         return (await asyncio.shield(commit))[place]
 
+    async def peek(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
+        def look(connection: sqlite3.Connection) -> Outcome:
+            [(retired, spent)] = connection.execute(
+                """SELECT max(retired), count(digest) FROM keys
+                LEFT JOIN spent ON key = number AND digest = ? WHERE scope = ? AND id = ?""",
+                (digest, scope, key.id),
+            )
+            return Outcome.RETIRED if retired else Outcome.SPENT if spent else Outcome.FRESH
+
+        return await self._transact(look)
+
     async def retire(self, scope: bytes, below: int) -> None:
         def drop(connection: sqlite3.Connection) -> None:
             retired = connection.execute(

@@ -24,6 +24,9 @@ class Store(Protocol):
 
     async def spend(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome: ...
 
+    async def peek(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
+        """Returns what `spend` would, and writes nothing."""
+
     async def retire(self, scope: bytes, below: int) -> None:
         """Retires the keys with a lower serial. A newer key is never touched."""
 

@@ -25,6 +25,10 @@ redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])
 if redis.call('HGET', KEYS[1], ARGV[1]) == 'retired' then return -1 end
 return redis.call('ZADD', KEYS[2], 'NX', 0, ARGV[3])
 """
+_PEEK = """
+if redis.call('HGET', KEYS[1], ARGV[1]) == 'retired' then return -1 end
+return redis.call('ZSCORE', KEYS[2], ARGV[2]) and 0 or 1
+"""
 # A full server refuses a script whose first write takes memory, but never stops one halfway.
 _RETIRE = """
 redis.call('UNLINK', KEYS[2])
@@ -63,10 +67,10 @@ class ValkeyStore:
             )
 
     async def spend(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
-        answer = await self._run(_SPEND, scope, key.id.hex(), key.serial, digest)
-        if answer not in tuple(Outcome):
-            raise StateError("the spent store gave an answer that makes no sense")
-        return Outcome(answer)
+        return _outcome(await self._run(_SPEND, scope, key.id.hex(), key.serial, digest))
+
+    async def peek(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
+        return _outcome(await self._run(_PEEK, scope, key.id.hex(), digest))
 
     async def retire(self, scope: bytes, below: int) -> None:
         for key_id, serial in (await self._call("HGETALL", _name(scope, "keys"))).items():
@@ -87,6 +91,12 @@ class ValkeyStore:
         except (ValkeyError, OSError) as error:
             # The library's own message can hold the address, and that a password.
             raise StateError(f"the spent store failed ({type(error).__name__})") from None
+
+
+def _outcome(answer: Any) -> Outcome:
+    if answer not in tuple(Outcome):
+        raise StateError("the spent store gave an answer that makes no sense")
+    return Outcome(answer)
 
 
 def _name(scope: bytes, what: str) -> str:
