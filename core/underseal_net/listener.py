@@ -306,17 +306,25 @@ class Listener:
         try:
             sockets.drop_when_stalled(connection.sock, self.limits.stall_time)
             # Otherwise the kernel would hold megabytes for each slow reader before we noticed.
-            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 256 << 10)
+            sockets.limit_unsent(connection.sock, 256 << 10)
             await self.loop.connect_accepted_socket(
                 lambda: connection,
                 connection.sock,
                 ssl=self.tls,
                 ssl_shutdown_timeout=self.limits.stall_time if self.tls else None,
             )
-        except OSError:
+        except Exception as error:
             self.forget(connection)
+            sockets.hang_up(connection.sock)
+            if not isinstance(error, OSError):
+                self._report_failure()
         finally:
             connection.opening = None
+
+    def _report_failure(self) -> None:
+        if not self._reported:
+            self._reported = True  # Once only, so that the log gives no request's time.
+            emit(ServerEvent.INTERNAL_ERROR)
 
     def _request(
         self, message: Any, payload: Any, protocol: Any, _: Any, task: Any
@@ -351,9 +359,8 @@ class Listener:
             return await self._handler(request)
         except BaseException as error:
             expected = isinstance(error, Refusal | web.HTTPException | ConnectionError)
-            if isinstance(error, Exception) and not expected and not self._reported:
-                self._reported = True  # Once only, so that the log gives no request's time.
-                emit(ServerEvent.INTERNAL_ERROR)
+            if isinstance(error, Exception) and not expected:
+                self._report_failure()
             if connection.answering or not isinstance(error, Exception):
                 abort(request)
                 raise asyncio.CancelledError from None

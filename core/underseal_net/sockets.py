@@ -4,11 +4,15 @@ import fcntl
 import re
 import socket
 import struct
+import sys
 import termios
+from contextlib import suppress
 
 from underseal_core.errors import ConfigError
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9.-]+)):([0-9]{1,5})")
+# Python names only the options in the headers that it was built with, and conda-forge's are old.
+_ON_LINUX = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 18, "TCP_NOTSENT_LOWAT": 25}
 
 
 def split_address(listen: str, what: str = "the listening address") -> tuple[str, int]:
@@ -46,12 +50,25 @@ def drop_when_stalled(sock: socket.socket, seconds: float) -> None:
     Only the kernel can tell a slow reader from one that has stopped. A peer that is merely
     silent answers the probes and stays.
     """
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        probe = max(1, int(seconds / 4))
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    probe = max(1, int(seconds / 4))
+    _tune(sock, "TCP_KEEPIDLE", probe)
+    _tune(sock, "TCP_KEEPINTVL", probe)
+    _tune(sock, "TCP_USER_TIMEOUT", int(seconds * 1000))
+
+
+def limit_unsent(sock: socket.socket, size: int) -> None:
+    """Has the kernel take no more while it holds `size` bytes that it has yet to send."""
+    _tune(sock, "TCP_NOTSENT_LOWAT", size)
+
+
+def _tune(sock: socket.socket, name: str, value: int) -> None:
+    """Sets a TCP option if the system has it. A connection works without any of them."""
+    option = _ON_LINUX[name] if sys.platform == "linux" else getattr(socket, name, None)
+    if option is not None:
+        with suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def has_unsent(sock: socket.socket) -> bool:
@@ -64,3 +81,9 @@ def has_unsent(sock: socket.socket) -> bool:
 
 def reset_on_close(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Ends the connection without closing the descriptor, which the event loop may own."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
