@@ -10,7 +10,7 @@ Each check raises `VerificationError` or tells `passed` in plain words what it f
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from underseal_core import backend, bhttp, challenge, hpke, keyconfig, padding
+from underseal_core import backend, bhttp, challenge, dates, hpke, keyconfig, padding
 from underseal_core.attestation import quote, secretvm
 from underseal_core.attestation.quote import Machine
 from underseal_core.attestation.untrusted import checking
@@ -112,8 +112,7 @@ def appraise(
             raise VerificationError("key", "the keys on offer are not those that the quote binds")
         statement = from_json(evidence.statement, Statement, "the statement")
         key = _choose_key(statement)
-    if statement.expires <= now:
-        raise VerificationError("freshness", "the node's keys have expired, or a clock is wrong")
+    dates.require_current("the node's keys", 0, statement.expires, "freshness", now)
     passed("freshness", "the quote was made just now: it answers this client's random challenge")
     kind = "post-quantum X-Wing" if key.kem_id == hpke.XWING else "classical"
     passed("key", f"the quote binds the {kind} key that prompts are sealed to")
@@ -184,8 +183,7 @@ def _release(appraisal: Appraisal, manifest: Manifest, now: int, passed: Passed)
         )
     release = max(matching, key=lambda release: release.expires)
     image = secretvm.require(machine, release.images, release.compose_sha256, app_id, "release")
-    if release.expires <= now:
-        raise VerificationError("release", f"release {release.name} has expired")
+    dates.require_current(f"release {release.name}", 0, release.expires, "release", now)
     passed(
         "release",
         f"the node runs the published release {release.name} "

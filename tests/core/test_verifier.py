@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from support.service import Standard
 from underseal_core import challenge, hpke, keyconfig, verifier
-from underseal_core.attestation import nvidia, tdx
+from underseal_core.attestation import nvidia, pki, tdx
 from underseal_core.errors import VerificationError
 from underseal_core.evidence import GpuEvidence, NonceProof, Statement, digest, statement_binding
 from underseal_core.manifest import Node
@@ -104,7 +104,7 @@ def test_a_proof_that_does_not_fit_is_not_fresh(case, proof):
 
 def test_an_expired_statement_is_not_fresh(case):
     case.restate(expires=case.now)
-    case.fails("freshness", "expired")
+    case.fails("freshness", r"expired at 20\S+, and it is 20\S+ by this device's clock")
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,15 @@ def test_the_statement_is_hashed_as_it_travelled(case):
 
 def test_an_expired_release_is_refused(case):
     case.release(expires=case.now)
-    case.fails("release", "expired")
+    case.fails("release", r"expired at 20\S+, and it is 20\S+ by this device's clock")
+
+
+@pytest.mark.parametrize("error", [-400 * 86400, -2 * 86400, -600, 7200, 2 * 86400, 400 * 86400])
+def test_a_wrong_clock_is_named_whichever_check_it_trips(case, remote, error):
+    for each in (case, remote):
+        each.now += error
+        with pytest.raises(VerificationError, match=f"{pki.rfc3339(each.now)} by this device's"):
+            each.verify()
 
 
 def test_the_right_compose_file_on_another_image_is_refused(case):

@@ -10,6 +10,7 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 from jwt.utils import base64url_decode
 
+from underseal_core import dates
 from underseal_core.attestation import pki
 from underseal_core.attestation.gpu_report import MAX_GPUS, evidence_nonce
 from underseal_core.attestation.types import GpuToken, SimulatedRoots
@@ -129,7 +130,7 @@ def verify(token: GpuToken, nonce: bytes, roots: SimulatedRoots | None, now: int
     overall = read_json(payload, _Overall, "NVIDIA's token")
     if (overall.iss, overall.sub) != (ISSUER, SUBJECT):
         raise _refused("the token is not a platform verdict of NVIDIA's attestation service")
-    pki.require_current("NVIDIA's token", overall.nbf - CLOCK_SKEW, overall.exp, "gpu", now)
+    dates.require_current("NVIDIA's token", overall.nbf - CLOCK_SKEW, overall.exp, "gpu", now)
     if len(nonce) != 32 or overall.eat_nonce.lower() != nonce.hex():
         raise _refused("NVIDIA's token answers another nonce than this machine's")
 

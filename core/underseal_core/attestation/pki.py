@@ -7,7 +7,6 @@ Parsing and signatures are remembered by their bytes; dates are checked on every
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import pairwise
 
@@ -21,6 +20,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.utils import CryptographyDeprecationWarning
 
 from underseal_core.attestation.untrusted import failing_as, limit, parsing
+from underseal_core.dates import require_current
+from underseal_core.dates import rfc3339 as rfc3339
 from underseal_core.errors import Check, VerificationError
 from underseal_core.evidence import digest
 
@@ -87,17 +88,6 @@ def _verify_link(subject: Certificate, issuer: Certificate, check: Check) -> Non
         lambda _: VerificationError(check, f"{subject.role} is not signed by {issuer.role}")
     ):
         subject.parsed.verify_directly_issued_by(issuer.parsed)
-
-
-def require_current(what: str, start: int, end: int, check: Check, now: int) -> None:
-    if now < start:
-        raise VerificationError(check, f"{what} is not valid until {rfc3339(start)}")
-    if now >= end:
-        raise VerificationError(check, f"{what} expired at {rfc3339(end)}")
-
-
-def rfc3339(time: int) -> str:
-    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def signed_p384(key: CertificatePublicKeyTypes, r: int, s: int, message: bytes) -> bool:

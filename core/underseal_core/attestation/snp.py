@@ -6,6 +6,7 @@ from cryptography import x509
 from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from underseal_core import dates
 from underseal_core.attestation import pki
 from underseal_core.attestation.machine import Machine
 from underseal_core.attestation.snp_report import (
@@ -81,7 +82,7 @@ def _verify(
     expires = pki.verify_chain([vcek, ask, ark, ark], "hardware", now)
     if quote.crl is not None:
         this_update, next_update = _verify_crl(quote.crl, ask, ark)
-        pki.require_current("AMD's revocation list", this_update, next_update, "hardware", now)
+        dates.require_current("AMD's revocation list", this_update, next_update, "hardware", now)
         expires = min(expires, next_update)
 
     # 2. The VCEK signed the report, and is the one for its chip and patch level.

@@ -7,7 +7,7 @@ from typing import Any
 import dcap_qvl
 import msgspec
 
-from underseal_core.attestation import pki
+from underseal_core.attestation import pki, tdx_dates
 from underseal_core.attestation.machine import Machine, TdxMeasurements
 from underseal_core.attestation.types import Policy, SimulatedRoots, TdxQuote
 from underseal_core.attestation.untrusted import failing_as, limit, parsing, printable
@@ -74,7 +74,12 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
     limit(quote.collateral, MAX_COLLATERAL, "Intel's collateral")
     with parsing("Intel's collateral"):
         collateral = dcap_qvl.QuoteCollateralV3.from_json(quote.collateral)
-    with failing_as(_refused):
+
+    def refused(reason: str) -> VerificationError:
+        untimely = tdx_dates.untimely(quote.raw, collateral, now)
+        return _refused(f"{reason}; {untimely}" if untimely else reason)
+
+    with failing_as(refused):
         # This refuses debug mode and anything revoked, and leaves the status for us to judge.
         try:
             verified = dcap_qvl.QuoteVerifier(roots.intel if roots else None).verify_with_policy(

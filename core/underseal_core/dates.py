@@ -1,0 +1,34 @@
+"""How a check says that something is not valid at this time.
+
+It cannot tell stale evidence from a wrong clock, so every such message gives both times.
+"""
+
+from datetime import UTC, datetime
+
+from underseal_core.errors import Check, VerificationError
+
+_LAST = 253402300799  # The end of the year 9999.
+
+
+def rfc3339(time: int) -> str:
+    """A peer may name any time, so one that no calendar has is shown as the nearest."""
+    return datetime.fromtimestamp(min(max(time, 0), _LAST), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def by_the_clock(now: int) -> str:
+    """The end of every message about a date."""
+    return f", and it is {rfc3339(now)} by this device's clock, which may be wrong"
+
+
+def untimely(what: str, start: int, end: int, now: int) -> str | None:
+    """Says why `what`, valid from `start` until before `end`, is not valid now."""
+    if now < start:
+        return f"{what} is not valid until {rfc3339(start)}{by_the_clock(now)}"
+    if now >= end:
+        return f"{what} expired at {rfc3339(end)}{by_the_clock(now)}"
+    return None
+
+
+def require_current(what: str, start: int, end: int, check: Check, now: int) -> None:
+    if reason := untimely(what, start, end, now):
+        raise VerificationError(check, reason)
