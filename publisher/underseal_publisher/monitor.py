@@ -12,6 +12,7 @@ from underseal_core.errors import (
     ConfigError,
     FormatError,
     NetworkError,
+    StateError,
     TokenError,
     VerificationError,
 )
@@ -22,11 +23,12 @@ from underseal_core.service import LogTrust
 from underseal_core.tlog import note, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.fork import Fork
+from underseal_core.tlog.head import fresh_quorum
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.tlog.tree import Tree
-from underseal_core.tlog.trust import policy_of, quorum
+from underseal_core.tlog.trust import policy_of
 from underseal_core.token_keys import TokenKeys, check_succession
 from underseal_net import files
 from underseal_net.remote_log import NotFound, Remote
@@ -132,21 +134,28 @@ class Monitor:
             clean_at = state.clean_at if state else 0
             signed = largest.note.encode().decode()
             state = _State(1, signed, served.checkpoint.size, audited, clean_at)
-            self._file.write(state)
+            self._try_to_keep(state)
             if self._since > (in_force := max(served.checkpoint.size - 1, 0)):
                 raise ConfigError(
                     f"--since {self._since} would pass over entry {in_force:,}, which is in force"
                 )
             audited, findings = await self._audit(remote, largest.checkpoint, state, now)
-        self._file.write(state := replace(state, audited=audited))
+        self._try_to_keep(state := replace(state, audited=audited))
         if findings:
             raise FormatError(f"findings: {findings:,}, the first in entry {audited.size:,}")
         if largest is not served:
             self._say(f"warning: {largest.source} has seen entries that are not in force")
-        witnessed = quorum(served.note, self._trust, now)
+        witnessed = fresh_quorum(served.note, self._trust, now)
         # Only a fresh quorum shows that the log, or its mirror, had nothing much newer.
         self._file.write(replace(state, clean_at=now))
         self._say(f"ok: {tree.size:,} entries on one history, {witnessed.summary}")
+
+    def _try_to_keep(self, state: _State) -> None:
+        """A failed write must not hide a finding. A pass with none still fails at its last one."""
+        try:
+            self._file.write(state)
+        except StateError as error:
+            self._say(f"warning: {error}")
 
     async def _view_of(self, name: str, witness: Party) -> _View | None:
         if witness.url is None:
@@ -184,11 +193,17 @@ class Monitor:
         name = digest(old.checkpoint.root + new.checkpoint.root)[:16]
         path = self._file.path.with_suffix(f".fork-{name}.json")
         signed = old.note.encode().decode(), new.note.encode().decode()
-        files.write_atomically(path, to_json(Fork(1, signed, used)))
+        proof = to_json(Fork(1, signed, used))
+        try:
+            files.write_atomically(path, proof)
+            kept = f"both checkpoints are kept in {path}"
+        except StateError as error:
+            self._say(f"proof: {proof.decode()}")
+            kept = f"save the proof that was printed above, as the monitor {error}"
         return VerificationError(
             "consistency",
             f"{what}: {old.source} has size {old.checkpoint.size:,} and {new.source} size "
-            f"{new.checkpoint.size:,}; both checkpoints are kept in {path}",
+            f"{new.checkpoint.size:,}; {kept}",
         )
 
     async def _audit(

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 from functools import partial
 from types import SimpleNamespace
 
@@ -7,7 +9,7 @@ from msgspec.structs import replace
 
 from support.compose import COMMIT, LOG_KEY, REGISTRY, node_compose, tdx_image
 from support.tlog import LOG, NOW, ORIGIN, TRUST, WITNESSES, MemoryLog, entry, filler, hosting
-from underseal_core.errors import ConfigError, NetworkError, VerificationError
+from underseal_core.errors import ConfigError, NetworkError, StateError, VerificationError
 from underseal_core.evidence import digest
 from underseal_core.gateway_config import ModelConfig
 from underseal_core.manifest import Backend, Manifest, Node
@@ -222,6 +224,45 @@ async def test_a_fork_is_reported_with_both_checkpoints(world, seen_by, size):
     kept = [note.parse(text.encode()) for text in json.loads(proof.read_bytes())["checkpoints"]]
     roots = {LOG.verifier.open_checkpoint(signed).root for signed in kept}
     assert roots == {other.root, MemoryLog(filler(3)).root}
+
+
+def fill_disk(monkeypatch, after=0):
+    """Lets so many more files be replaced."""
+    left = [os.replace] * after
+
+    def replace_unless_full(*paths):
+        if not left:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        left.pop()(*paths)
+
+    monkeypatch.setattr(os, "replace", replace_unless_full)
+
+
+async def test_a_full_disk_hides_neither_a_fork_nor_its_proof(world, monkeypatch):
+    other = MemoryLog([entry(node="other"), *filler(3)[1:]])
+    await world.check(other.entries)
+    fill_disk(monkeypatch)
+    with pytest.raises(VerificationError, match=r"has forked.*No space left") as caught:
+        await world.check(filler(3))
+    assert caught.value.check == "consistency"
+    kept = json.loads(world.said[-1].removeprefix("proof: "))["checkpoints"]
+    roots = {LOG.verifier.open_checkpoint(note.parse(text.encode())).root for text in kept}
+    assert roots == {other.root, MemoryLog(filler(3)).root}
+
+
+@pytest.mark.parametrize("after", [0, 1])
+async def test_a_full_disk_hides_no_finding_and_fails_a_clean_pass(world, monkeypatch, after):
+    fill_disk(monkeypatch, after)
+    with pytest.raises(VerificationError, match="first in entry 0"):
+        await world.check([b"not JSON"])
+    assert any("No space left" in line for line in world.said)
+    with pytest.raises(StateError, match="No space left"):
+        await world.check([b"not JSON", manifest()], since=1)
+
+
+async def test_a_slow_clock_is_named(world):
+    with pytest.raises(VerificationError, match=r"at 20\S+, and it is 20\S+ by this device's"):
+        await world.check(filler(1), now=NOW - 600, cosigned=NOW)
 
 
 async def test_an_entry_that_only_a_witness_has_seen_is_checked_too(world):
