@@ -23,6 +23,7 @@ INTEL = "tdx/collateral_b0c06f_2026-06-29.json"
 GENOA = ("snp/genoa_a_report.bin", "snp/genoa_vcek.der", "snp/ask_ark_genoa.pem")
 JWKS = "nvidia/jwks_2026-06-29.json"
 ONE_GPU = "nvidia/nras_pass_1gpu_response.json"
+GPU_LIST = "nvidia/sdk_evidence_list_4gpu.json"
 TDX_WORKLOAD = {
     "compose": "secretvm/tdx_small_compose.yaml",
     "registry": "secretvm/registry_tdx.csv",
@@ -101,6 +102,18 @@ def test_the_report_for_people(run):
             1,
             "debug",
         ),
+        (
+            ("snp/turin_b_report.bin", "snp/turin_b_vcek.pem", "snp/ask_ark_turin.pem"),
+            JULY,
+            0,
+            "Turin under AMD's root",
+        ),
+        (
+            ("snp/genoa_c_report.bin", "snp/genoa_c_vcek.pem", GENOA[2], "snp/genoa_crl_2025.pem"),
+            "2025-07-01T00:00:00Z",
+            0,
+            "nothing revoked",
+        ),
         ((ONE_GPU, JWKS), JUNE, 0, "1 x GH100"),
         ((ONE_GPU, JWKS), "2026-06-29t04:30:00.5+02:00", 0, JUNE),
         ((ONE_GPU, JWKS), JULY, 1, "expired"),
@@ -132,6 +145,43 @@ def test_real_evidence(run, files, at, status, words):
     result = run(*files, at=at)
     assert result.exit_code == status
     assert words in result.stdout
+
+
+@pytest.mark.parametrize("given", [(), ("snp/vlek.der",), ("snp/vlek.der", GENOA[2])])
+def test_a_vleks_report_fails_and_no_vcek_is_asked_for(run, given):
+    result = run("snp/vlek_report.bin", *given, at="2025-03-01T00:00:00Z")
+    assert (result.exit_code, result.stderr) == (1, "")
+    (hardware,) = [check for check in result.json["checks"] if check["name"] == "hardware"]
+    assert hardware["ok"] is False
+    assert "VLEK" in hardware["detail"]
+
+
+def test_a_bare_list_of_gpus_is_read_as_their_evidence(run):
+    result = run(GPU_LIST)
+    assert (result.exit_code, result.marks) == (2, {"gpu-report": True, "gpu": None})
+    assert "4 x genuine NVIDIA GPU" in result.stdout
+    assert "only NVIDIA can judge" in result.stderr
+    assert "another nonce" in run(ONE_GPU, JWKS, GPU_LIST, at=JUNE).stdout
+
+    gpus = json.loads(real(GPU_LIST))
+    gpus[3]["evidence"] = base64.b64encode(flip(base64.b64decode(gpus[3]["evidence"]), 99)).decode()
+    assert run(json.dumps(gpus).encode()).marks["gpu-report"] is False
+    gpus[3]["nonce"] = "00" * 32
+    assert "more than one nonce" in run(json.dumps(gpus).encode()).json["error"]
+
+
+@pytest.mark.parametrize("text", [b"[]", b"[1, 2]", b"[[]]", b'[["a", "b"], {}]', b'[{"a": 1}]'])
+def test_no_other_list_is_taken_for_an_nras_response(run, text):
+    for result in (run(text), run(SMALL, INTEL, text)):
+        assert result.exit_code == 2
+        assert "this JSON is not an NRAS response, a GPU document" in result.json["error"]
+
+
+def test_the_clock_is_blamed_only_if_it_gave_the_time(run):
+    assert "by this device's clock, which may be wrong" in run(SMALL, INTEL, at=None).stdout
+    detail = run(ONE_GPU, JWKS, at=JULY).json["checks"][0]["detail"]
+    assert "expired at 2026-0" in detail
+    assert "clock" not in detail
 
 
 def test_a_match_without_a_signature_is_no_success(run):
@@ -236,7 +286,7 @@ def test_a_policy(run):
         (("0400".encode("utf-16"),), {}, "UTF-16"),
         ((bytes(5 << 20),), {}, "larger than"),
         ((bytes(100),), {}, "not a TDX quote"),
-        ((b"[1]",), {}, "NRAS is malformed"),
+        ((b'[["JWT"], {}]',), {}, "NRAS is malformed"),
         ((b'{"a": ',), {}, "JSON is malformed"),
         ((INTEL,), {}, "not evidence"),
         ((SMALL, "tdx/pcs_2026-06-29/tcb.json"), {}, "dcap-qvl's form"),

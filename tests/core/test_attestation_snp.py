@@ -3,6 +3,7 @@ import warnings
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding
 from msgspec.structs import asdict, replace
 
 from support.evidence import (
@@ -18,7 +19,7 @@ from support.evidence import (
 )
 from underseal_core.attestation import pki, quote, snp
 from underseal_core.attestation.snp_report import SIGNED, SIZE, decode_tcb
-from underseal_core.attestation.types import Policy, SnpTcb
+from underseal_core.attestation.types import Policy, SnpQuote, SnpTcb
 from underseal_core.errors import FormatError, TooLarge, Truncated, VerificationError
 from underseal_sandbox.hardware import Vm
 from underseal_sandbox.hardware.amd import CURRENT, OUTDATED, signed_report
@@ -93,6 +94,49 @@ def test_a_real_turin_vcek():
         saved(stapled)
     chip_id, tcb = snp.read_vcek(pki.load(stapled.vcek, "the VCEK"), "Turin")
     assert (chip_id.hex(), tcb) == ("1e550a8ee5cf9f4d", SnpTcb(0, 0, 0, 9, fmc=0))
+
+
+def with_pem_vcek(name, chain):
+    chain = real(f"snp/{name}_vcek.pem") + b"\n" + real(f"snp/ask_ark_{chain}.pem")
+    return SnpQuote(real(f"snp/{name}_report.bin"), *pki.from_pem(chain, "the chain"), None)
+
+
+def real_crl():
+    return x509.load_pem_x509_crl(real("snp/genoa_crl_2025.pem")).public_bytes(Encoding.DER)
+
+
+def test_a_real_turin_report():
+    stapled, tcb = with_pem_vcek("turin_b", "turin"), SnpTcb(1, 1, 4, 81, fmc=1)
+    view, machine = snp.parse(stapled.raw), saved(stapled, Turin=tcb)
+    assert (view.version, view.product) == (5, "Turin")
+    assert machine.hardware_id == view.hardware_id == "59790fb1c39f35c1"
+    assert view.vcek_path("Turin").endswith("?fmcSPL=1&blSPL=1&teeSPL=1&snpSPL=4&ucodeSPL=81")
+    for name, level in asdict(tcb).items():
+        with pytest.raises(VerificationError, match=f"below the floor: {name} {level} <"):
+            saved(stapled, Turin=replace(tcb, **{name: level + 1}))
+
+
+def test_amds_real_revocation_list():
+    stapled = replace(with_pem_vcek("genoa_c", "genoa"), crl=real_crl())
+    policy, july_2025 = Policy(snp_floor={"Genoa": GENOA_TCB}), NOW - 365 * 86400
+    machine = quote.verify(stapled, policy, None, july_2025)
+    assert "under AMD's root, nothing revoked" in machine.summary
+    assert pki.rfc3339(machine.expires) == "2025-11-03T01:00:00Z"
+    with pytest.raises(VerificationError, match=r"revocation list expired at 2025-11-03.*clock"):
+        quote.verify(stapled, policy, None, machine.expires)
+    with pytest.raises(VerificationError, match="list is not signed by AMD's root"):
+        quote.verify(replace(stapled, crl=flip(stapled.crl, 800)), policy, None, july_2025)
+    with pytest.raises(VerificationError, match="list is not signed by AMD's root"):
+        saved(replace(with_pem_vcek("turin_b", "turin"), crl=stapled.crl))
+
+
+def test_a_real_report_that_a_vlek_signed():
+    stapled = real_snp(chain="milan")
+    stapled = replace(stapled, raw=real("snp/vlek_report.bin"), vcek=real("snp/vlek.der"))
+    with pytest.raises(VerificationError, match="VLEK"):
+        saved(stapled, 1740787200)
+    with pytest.raises(VerificationError, match="VLEK"):
+        snp.parse(stapled.raw).vcek_path("Milan")
 
 
 def test_turin_has_its_own_layout():

@@ -9,7 +9,6 @@ from underseal.inspect.findings import Findings
 from underseal_core import backend
 from underseal_core.attestation import gpu_report, quote, secretvm
 from underseal_core.attestation.machine import Machine, Measurements, TdxMeasurements
-from underseal_core.attestation.pki import rfc3339
 from underseal_core.attestation.types import (
     GpuToken,
     Quote,
@@ -17,6 +16,7 @@ from underseal_core.attestation.types import (
     SnpQuote,
     TdxImage,
 )
+from underseal_core.dates import rfc3339
 from underseal_core.errors import ConfigError, VerificationError
 from underseal_core.evidence import digest
 

@@ -70,6 +70,8 @@ def inspect(
 
             now = int(time.time()) if at is None else _parse_time(at)
             findings = saved.verify(reading.load(Path(evidence), collateral or []), wanted, now)
+            if at is not None:
+                findings.leave_out_the_clock()
     except (ConfigError, FormatError, NetworkError) as error:
         if as_json:
             typer.echo(json.dumps({"ok": False, "error": str(error)}, indent=2))

@@ -3,13 +3,13 @@
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from shutil import get_terminal_size
 from typing import Any
 
 import typer
 
-from underseal_core.attestation.pki import rfc3339
+from underseal_core.dates import by_the_clock, rfc3339
 from underseal_core.errors import VerificationError
 
 _MARKS = {True: ("ok", "green"), False: ("FAILED", "red"), None: ("not checked", "yellow")}
@@ -53,6 +53,11 @@ class Findings:
             yield
         except VerificationError as error:
             self.checks.append(Finding(name, False, error.detail))
+
+    def leave_out_the_clock(self) -> None:
+        """For when `now` was given, and not read from the clock."""
+        words = by_the_clock(self.now)
+        self.checks = [replace(c, detail=c.detail.removesuffix(words)) for c in self.checks]
 
     @property
     def exit_status(self) -> int:

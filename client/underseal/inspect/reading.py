@@ -11,7 +11,7 @@ from typing import Any
 
 from cryptography import x509
 
-from underseal_core.attestation import pki, snp_report
+from underseal_core.attestation import gpu_report, pki, snp_report
 from underseal_core.attestation.untrusted import parsing, read_json
 from underseal_core.errors import ConfigError, FormatError
 from underseal_net import files
@@ -96,8 +96,7 @@ def _decode(data: bytes) -> Iterator[tuple[Kind, bytes]]:
     if not text:
         raise FormatError("the file is empty")
     if text.startswith(("[", "{")):
-        document = text.encode()
-        yield _json_kind(document), document
+        yield _json_part(text.encode())
     elif "-----BEGIN " in text:
         blocks = _PEM.findall(text)
         if len(blocks) != text.count("-----BEGIN "):
@@ -119,9 +118,9 @@ def _digits(text: str) -> bytes:
         if len(match[1]) % 2:
             raise FormatError("the hex has an odd number of digits, so one is missing")
         return bytes.fromhex(match[1])
-    digits = digits.rstrip("=")
+    digits = digits.rstrip("=").replace("-", "+").replace("_", "/")
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise FormatError("this is not binary evidence, hex, base64, PEM or JSON") from None
 
@@ -142,13 +141,17 @@ def _binary_kind(data: bytes) -> Kind:
     return Kind.CRL
 
 
-def _json_kind(data: bytes) -> Kind:
+def _json_part(data: bytes) -> tuple[Kind, bytes]:
     document: Any = read_json(data, object, "the JSON")
-    if isinstance(document, list):
-        return Kind.NRAS
-    for key, kind in _KEYS.items():
-        if key in document:
-            return kind
+    match document:
+        case [["JWT", *_], *_]:
+            return Kind.NRAS, data
+        case [{"evidence": _}, *_]:
+            return Kind.GPU_DOCUMENT, gpu_report.document_of(data)
+        case dict():
+            for key, kind in _KEYS.items():
+                if key in document:
+                    return kind, data
     raise FormatError(
         "this JSON is not an NRAS response, a GPU document, a JWKS, "
         "or Intel's collateral in dcap-qvl's form"

@@ -47,7 +47,11 @@ def _machine(
 
     checks.state(found, view.hardware_id, view.report_data, view.measurements)
     if stapled is None:
-        found.lacks("hardware", f"no vendor signature is verified; give {needed} with --collateral")
+        with found.checking("hardware"):
+            if isinstance(view, snp_report.View):
+                view.require_vcek()  # Otherwise no collateral would help.
+            hint = f"give {needed} with --collateral"
+            found.lacks("hardware", f"no vendor signature is verified; {hint}")
     else:
         checks.hardware(found, stapled, wanted, roots)
 

@@ -36,6 +36,20 @@ class Document(msgspec.Struct):
     evidence_list: Annotated[list[Report], msgspec.Meta(min_length=1, max_length=MAX_GPUS)]
 
 
+class _Listed(Report):
+    claimed: str = msgspec.field(name="nonce")
+    arch: str
+
+
+def document_of(evidence_list: bytes) -> bytes:
+    """Makes a GPU document of the bare list that NVIDIA's SDK saves."""
+    listed = read_json(evidence_list, list[_Listed], "the list of GPU evidence")
+    if len({each.claimed.lower() for each in listed}) != 1:
+        raise FormatError("the list of GPU evidence is empty, or names more than one nonce")
+    reports = [Report(each.certificate, each.evidence) for each in listed]
+    return msgspec.json.encode(Document(listed[0].claimed, listed[0].arch, reports))
+
+
 def parse(gpu_document: bytes) -> Document:
     return read_json(gpu_document, Document, "the GPU document")
 
