@@ -149,12 +149,6 @@ class Connection(web.RequestHandler):
     def awaited(self) -> bool:
         return self in self.listener.lagging
 
-    @property
-    def written(self) -> int:
-        if self.writer is None or self.wire is None:
-            return 0
-        return max(self.writer.output_size - self.wire.get_write_buffer_size(), 0)
-
     def wait_since(self, since: float) -> None:
         if self in self.listener.active:
             self.listener.lagging[self] = since

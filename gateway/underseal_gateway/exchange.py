@@ -118,4 +118,4 @@ class Exchange:
         # If that check found another backend, the keys that stood for the old one have gone.
         node.keys.require(key)
         post = partial(upstream.post, prompt.path, prompt.fields, prompt.body)
-        return Answer(post, minimal.Call(prompt.path), self._share)
+        return Answer(post, minimal.Call(prompt.path, stream=prompt.stream), self._share)

@@ -23,12 +23,11 @@ from underseal_core.service import LogTrust
 from underseal_core.tlog import note, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.fork import Fork
-from underseal_core.tlog.head import fresh_quorum
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.tlog.tree import Tree
-from underseal_core.tlog.trust import policy_of
+from underseal_core.tlog.trust import policy_of, quorum
 from underseal_core.token_keys import TokenKeys, check_succession
 from underseal_net import files
 from underseal_net.remote_log import NotFound, Remote
@@ -145,7 +144,7 @@ class Monitor:
             raise FormatError(f"findings: {findings:,}, the first in entry {audited.size:,}")
         if largest is not served:
             self._say(f"warning: {largest.source} has seen entries that are not in force")
-        witnessed = fresh_quorum(served.note, self._trust, now)
+        witnessed = quorum(served.note, self._trust, now)
         # Only a fresh quorum shows that the log, or its mirror, had nothing much newer.
         self._file.write(replace(state, clean_at=now))
         self._say(f"ok: {tree.size:,} entries on one history, {witnessed.summary}")

@@ -90,6 +90,12 @@ def test_so_do_the_events_that_waited_for_the_end(shared, covered, held):
         assert broken_stream(shared, covered) == EVENTS + held
 
 
+@both_forms
+def test_a_stream_is_checked_whatever_type_the_server_gives_it(shared, covered):
+    with scripted_model(shared, sending(EVENTS + NO_ROOM + DONE, kind="text/plain")):
+        assert broken_stream(shared, covered) == EVENTS
+
+
 def test_the_sdks_raise_on_a_block_that_is_no_event(shared):
     stop = b'event: message_stop\ndata: {"type":"message_stop"}\n\n'
     with (

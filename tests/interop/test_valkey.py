@@ -13,6 +13,7 @@ import valkey
 
 from support.compose import LOG_KEY
 from support.data import ROOT
+from support.holding import HoldingContract
 from support.service import Standard, prompts
 from support.tokens import StoreContract, header, live, outcome, prompt_with, token_for
 from underseal_core.errors import ConfigError, StateError
@@ -84,7 +85,7 @@ def rows(server):
     return lambda: sum(map(server.client.zcard, server.sets()))
 
 
-class TestValkey(StoreContract):
+class TestValkey(StoreContract, HoldingContract):
     pass
 
 

@@ -9,7 +9,7 @@ from stress.load import Answer, Light, a_few_at_once, honest_requests, outcome
 from stress.model import UNTIL_RELEASED, Prompt
 from stress.watch import SERVERS, memory, model_state, peaks, ran, tell_model, until
 from underseal_core import hpke
-from underseal_gateway import budget, keys
+from underseal_gateway import budget
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -42,10 +42,8 @@ async def test_simultaneous_streams(deploy, size, report, covered, streams, gap)
     assert max(peaks(service).values()) < MEMORY
 
 
-async def test_memory_is_flat_over_key_rotations(deploy, size, report):
-    # The gateway takes new keys each time that half of its replay memory is used.
-    remembered = size(4000, keys.MAX_REMEMBERED)
-    service = deploy(environment={"MAX_REMEMBERED": str(remembered)})
+async def test_memory_is_flat_over_many_requests(deploy, size, report):
+    service, each = deploy(), size(2000, 50_000)
     rounds, resident, used = 4, [], set()
     async with Light(service) as light:
 
@@ -55,15 +53,14 @@ async def test_memory_is_flat_over_key_rotations(deploy, size, report):
 
         for _ in range(rounds):
             used.add(light.keys[hpke.XWING].public_key)
-            numbers = iter(range(remembered // 2))
+            numbers = iter(range(each))
             await asyncio.gather(*(work(numbers) for _ in range(64)))
             await light.fetch_keys()
             resident.append({name: round(memory(service, name, "VmRSS"), 1) for name in SERVERS})
 
-    report(f"{len(ran(service)):,} whole under {len(used)} keys; MiB at each rotation {resident}")
-    assert len(ran(service)) == rounds * remembered // 2
-    assert len(used) == rounds
-    # By the second rotation, both generations of the replay memory have been full.
+    report(f"{len(ran(service)):,} whole; MiB after each quarter {resident}")
+    assert len(ran(service)) == rounds * each
+    assert len(used) == 1  # Load does not force the keys out.
     for name in SERVERS:
         assert resident[-1][name] - resident[1][name] < 4
 

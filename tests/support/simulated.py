@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from underseal_core.keyconfig import GatewayKey
-from underseal_gateway import __main__, cli, keys
+from underseal_gateway import __main__, cli
 from underseal_gateway.attester import Platform
 from underseal_net import server
 from underseal_net.vendors import Vendors, VendorUrls
@@ -57,7 +57,6 @@ def gateway(plan, node):
     cli.real_platform = lambda _: Platform(provider, Vendors(urls), factory.roots)
     if os.environ.get("KNOWN_KEYS"):
         GatewayKey.generate = known_key
-    keys.MAX_REMEMBERED = int(os.environ.get("MAX_REMEMBERED", keys.MAX_REMEMBERED))
     sys.argv[1:] = ["--config", f"{node}.toml"]
     __main__.main()
 

@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from underseal_core.dates import by_the_clock, rfc3339
 from underseal_core.errors import FormatError, VerificationError
 from underseal_core.evidence import LogEvidence
 from underseal_core.manifest import Manifest
 from underseal_core.schema import from_json
 from underseal_core.service import LogTrust
 from underseal_core.tlog import merkle, proof
-from underseal_core.tlog.note import Note
 from underseal_core.tlog.tree import Tree
-from underseal_core.tlog.trust import Quorum, policy_of, quorum
+from underseal_core.tlog.trust import policy_of, quorum
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ def verify(stapled: LogEvidence, trust: LogTrust, now: int) -> Head:
     try:
         index, path, note = proof.parse(stapled.proof)
         origin, size, root = policy_of(trust).open_checkpoint(note)
-        witnessed = fresh_quorum(note, trust, now)
+        witnessed = quorum(note, trust, now)
         # An earlier leaf was published too, but a later one may have withdrawn what it lists.
         if index != size - 1:
             raise FormatError("the manifest is not the log's last entry")
@@ -44,19 +42,3 @@ def verify(stapled: LogEvidence, trust: LogTrust, now: int) -> Head:
         raise VerificationError("log", str(error)) from None
     summary = f"entry {index:,} is the last in {origin}, {witnessed.summary}"
     return Head(size, root, manifest, witnessed.expires, summary, note.encode().decode(), edge)
-
-
-def fresh_quorum(note: Note, trust: LogTrust, now: int) -> Quorum:
-    """As `quorum`, but where only the dates are at fault, the error gives both times."""
-    try:
-        return quorum(note, trust, now)
-    except FormatError:
-        rules = policy_of(trust)
-        times = rules.cosignatures(note)
-        if (since := rules.quorum_time(times)) is None:
-            raise
-    if since < max(now - trust.max_age, 1):
-        reason = f"the checkpoint went stale at {rfc3339(since + trust.max_age + 1)}"
-    else:
-        reason = f"the checkpoint was cosigned in the future, at {rfc3339(max(times.values()))}"
-    raise FormatError(reason + by_the_clock(now))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from underseal_core.dates import by_the_clock, rfc3339
 from underseal_core.errors import ConfigError, FormatError
 from underseal_core.service import LogTrust
 from underseal_core.tlog import policy
@@ -59,9 +60,8 @@ def _shortfall(rules: Policy, times: Mapping[str, int], trust: LogTrust, now: in
     since = rules.quorum_time(times)
     if since is None:
         return f"too few witnesses cosigned the checkpoint (it has {', '.join(times) or 'none'})"
-    if since < now - trust.max_age:
-        return (
-            f"the checkpoint is stale: its witnesses cosigned it {now - since:,} seconds ago by "
-            f"this device's clock, and the limit is {trust.max_age:,}"
-        )
-    return "the checkpoint's cosignatures are dated in the future; check this device's clock"
+    if since < max(now - trust.max_age, 1):
+        reason = f"the checkpoint went stale at {rfc3339(since + trust.max_age + 1)}"
+    else:
+        reason = f"the checkpoint was cosigned in the future, at {rfc3339(max(times.values()))}"
+    return reason + by_the_clock(now)
