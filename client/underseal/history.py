@@ -47,7 +47,7 @@ class History:
     def __init__(self, trust: LogTrust, directory: Path | None = None) -> None:
         name = state.name_of(trust)
         path = (directory or state.directory()) / "logs" / f"{name}.state"
-        self._file = Stored(path, _State, _ADVICE)
+        self._file = Stored(path, _State, _ADVICE, state.ELSEWHERE)
         self._cached: tuple[object, _State | None] = (None, None)
 
     def newest(self) -> Head | None:
@@ -111,7 +111,7 @@ class History:
         try:
             files.write_atomically(path, to_json(Fork(1, (old.checkpoint, new.checkpoint), tiles)))
         except StateError as error:
-            return f"the proof is lost: {error}"
+            return f"the proof is lost: {error}. {state.ELSEWHERE}"
         return f"both are kept as proof in {path}"
 
     def _load(self) -> _State | None:

@@ -7,6 +7,8 @@ from underseal_core.evidence import digest
 from underseal_core.service import LogTrust
 from underseal_core.tlog.trust import policy_of
 
+ELSEWHERE = "Set UNDERSEAL_STATE_DIR to a folder that this program can write and that is kept."
+
 
 def directory() -> Path:
     if chosen := os.environ.get("UNDERSEAL_STATE_DIR"):

@@ -11,16 +11,24 @@ def twin(error: Error, request: object, *, timeout: type, broken: type, other: t
         other = timeout
     elif isinstance(error, NetworkError | FormatError):
         other = broken
-    kind = _both(cast(type, type(error)), other)
-    both: Any = kind.__new__(kind, *error.args)
+    both: Any = _blank(cast(type, type(error)), other, error.args)
     vars(both).update(vars(error))
     both.message, both.request, both.body = str(error), request, None
     return cast(Exception, both)
 
 
+def _blank(ours: type, theirs: type, args: tuple[object, ...]) -> Error:
+    kind = _both(ours, theirs)
+    return kind.__new__(kind, *args)
+
+
 @cache
 def _both(ours: type, theirs: type) -> type[Error]:
-    def reduce(error: Error) -> object:  # Worker pools pickle errors, and this class has no name.
-        return ours, error.args
+    def reduce(error: Any) -> object:
+        """Worker pools pickle errors. This class has no name, and the request holds the prompt."""
+        request = error.request
+        bare = type(request)(request.method, request.url.copy_with(userinfo=b"", query=None))
+        state = {name: bare if value is request else value for name, value in vars(error).items()}
+        return _blank, (ours, theirs, error.args), state
 
     return type(ours.__name__, (ours, theirs), {"__module__": "underseal", "__reduce__": reduce})

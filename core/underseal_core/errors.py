@@ -17,7 +17,7 @@ Error
     └── QuotaExhausted
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 Check = Literal[
     "hardware",
@@ -35,6 +35,14 @@ Check = Literal[
 
 class Error(Exception):
     """The base of every error that Underseal raises."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls the class with `args`, which need not be what its `__init__` takes.
+        return _blank, (type(self), self.args), vars(self)
+
+
+def _blank(kind: type[Error], args: tuple[object, ...]) -> Error:
+    return kind.__new__(kind, *args)
 
 
 class ConfigError(Error):

@@ -16,12 +16,17 @@ _LOCK_TIMEOUT = 60
 
 
 class Stored(Generic[T]):
-    """A line of JSON, then its SHA-256. `advice` tells the owner of a damaged file what to do."""
+    """A line of JSON, then its SHA-256.
 
-    def __init__(self, path: Path, kind: type[T], advice: str) -> None:
+    `advice` tells the owner of a damaged file what to do, and `elsewhere` how to choose another
+    place if this one cannot be read or written.
+    """
+
+    def __init__(self, path: Path, kind: type[T], advice: str, elsewhere: str = "") -> None:
         self.path = path
         self._kind = kind
         self._advice = advice
+        self._elsewhere = elsewhere
 
     def read(self) -> T | None:
         """Needs no lock, since a write replaces the whole file."""
@@ -30,7 +35,7 @@ class Stored(Generic[T]):
         except FileNotFoundError:
             return None
         except OSError as error:
-            raise StateError(f"cannot read {self.path}: {error.strerror}") from None
+            raise self._unusable(f"cannot read {self.path}: {error.strerror}") from None
         body = data.partition(b"\n")[0]
         try:
             if data != _with_checksum(body):
@@ -40,7 +45,10 @@ class Stored(Generic[T]):
             raise StateError(f"{self.path} is damaged: {error}. {self._advice}") from None
 
     def write(self, record: T) -> None:
-        files.write_atomically(self.path, _with_checksum(to_json(record)))
+        try:
+            files.write_atomically(self.path, _with_checksum(to_json(record)))
+        except StateError as error:
+            raise self._unusable(str(error)) from None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -54,11 +62,14 @@ class Stored(Generic[T]):
         except Timeout:
             raise StateError(f"another process keeps {self.path} locked") from None
         except OSError as error:
-            raise StateError(f"cannot write in {self.path.parent}: {error.strerror}") from None
+            raise self._unusable(f"cannot write in {self.path.parent}: {error.strerror}") from None
         try:
             yield
         finally:
             lock.release()
+
+    def _unusable(self, cause: str) -> StateError:
+        return StateError(f"{cause}. {self._elsewhere}" if self._elsewhere else cause)
 
 
 def _with_checksum(body: bytes) -> bytes:

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from underseal import state
 from underseal_core.errors import TokenError
 from underseal_core.token_keys import TokenKey, TokenKeys, check_succession
 from underseal_core.tokens import type2
@@ -45,8 +46,8 @@ class Wallet:
     """The tokens of one service, seen through one manifest's keys."""
 
     def __init__(self, directory: Path, keys: TokenKeys, clock: Callable[[], int]) -> None:
-        self._file = Stored(directory / "wallet.json", _Contents, _ADVICE)
-        self._fetching = Stored(directory / "fetching", _Contents, _ADVICE)
+        self._file = Stored(directory / "wallet.json", _Contents, _ADVICE, state.ELSEWHERE)
+        self._fetching = Stored(directory / "fetching", _Contents, _ADVICE, state.ELSEWHERE)
         self._clock = clock
         self.keys = keys
 
