@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from underseal.blocking import complete
 from underseal.options import Options, ServicePath
-from underseal_core.errors import Error
+from underseal_core.errors import ConfigError, Error
 from underseal_core.protocol import AUTHORITY
 
 if TYPE_CHECKING:
@@ -46,6 +46,17 @@ class Sessions:
     def current(self) -> "Session":
         pid = os.getpid()
         return self._by_process.get(pid) or self._by_process.setdefault(pid, self._new())
+
+
+def _require_base_url(url: Any) -> None:
+    """A framework may hold a second HTTP client, which would send prompts to the URL unsealed."""
+    if (url.scheme, url.host) != ("https", AUTHORITY):
+        # The URL is not shown, since it can hold a password.
+        raise ConfigError(
+            f"set the base URL to {BASE_URL}/v1 for OpenAI's API, or {BASE_URL} for Anthropic's "
+            "or Ollama's. With any other, a request that misses this client (such as a "
+            "framework's async call) leaves unsealed. This one was not sent"
+        )
 
 
 @cache
@@ -89,6 +100,7 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
         async def _exchange(self, request: Any, body: bytes) -> Any:
             timeout = request.extensions.get("timeout", {}).get("read")
             try:
+                _require_base_url(request.url)
                 answer = await self._sessions.current().request(
                     request.method,
                     request.url.raw_path.decode("ascii"),
