@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from underseal.holdback import Holdback
 from underseal.lag import Lag
 from underseal.relay import Inner
 from underseal_core import cover
@@ -14,24 +15,31 @@ _SLOWEST_LINK = 4096  # Bytes a second.
 
 
 class Answer:
-    """`on_lost` hears of a failure that the relay may have caused."""
+    """Gives what was authenticated before a fault, and then raises the fault.
+
+    `on_lost` hears of a failure that the relay may have caused.
+    """
 
     def __init__(
         self,
         node: VerifiedNode,
+        path: str,
         inner: Inner,
         lag: Lag,
         timeout: float,
         on_lost: Callable[[BaseException | None], None],
     ) -> None:
         self.node = node
+        self._path = path
         self._inner = inner
         self._timeout = timeout
         self._on_lost = on_lost
         self._lag = lag
         self._deadline = 0.0
         self._unshaper: cover.Unshaper | None = None
+        self._holdback: Holdback | None = None
         self._unread = b""
+        self._fault: Error | None = None
         self._whole = False
         self._closed = False
         self.status = 0
@@ -41,21 +49,22 @@ class Answer:
     async def start(self, deadline: float) -> None:
         """Reads until the status is known."""
         self._deadline = deadline
-        while not self.status:
-            self._unread += await self._step()
+        while not (self.status or self._fault):
+            await self._step()
+        if self._fault and not self._unread:
+            raise self._fault
 
     async def read(self) -> bytes:
         """The next bytes, or none once the final chunk has opened."""
-        data, self._unread = self._unread, b""
         # Filler keeps the connection busy, so the app's timeout counts from its last real data.
         self._renew()
-        while not self._whole:
-            if end := self._ready(data):
-                data, self._unread = data[:end], data[end:]
-                break
+        while not (self._unread or self._whole):
+            if self._fault:
+                raise self._fault
             if self._closed:
                 raise Truncated("the answer was closed before it was whole")
-            data += await self._step()
+            await self._step()
+        data, self._unread = self._unread, b""
         return data
 
     async def close(self) -> None:
@@ -68,38 +77,41 @@ class Answer:
         self._renew()
         while self._ended and not self._whole:
             await self._step()
+            if self._fault:
+                raise self._fault
         await self._hang_up()
 
     @property
     def _ended(self) -> bool:
         return self._unshaper is not None and self._unshaper.ended
 
-    def _ready(self, data: bytes) -> int:
-        """An app hangs up at the closing event, so its last line waits until the filler is over."""
-        if self._unshaper and self._unshaper.ended and not self._unshaper.aborted:
-            return data.rstrip(b"\n").rfind(b"\n") + 1
-        return len(data)
-
     def _renew(self) -> None:
         self._deadline = time.monotonic() + self._timeout
 
-    async def _step(self) -> bytes:
+    async def _step(self) -> None:
+        """Reads one piece from the relay into `_unread`, or a fault into `_fault`."""
         try:
             self._lag.wait()
             content = await self._inner.read(self._deadline)
             self._lag.got(len(content))
-            data = self._uncover(content)
+            self._uncover(content)
         except BaseException as error:
             if (self._ended or not self._closed) and self._may_be_the_relays(error):
                 self._on_lost(error)
+            if not isinstance(error, Error):
+                await self._hang_up()
+                raise
+            self._fault = error
+            if self._unshaper:
+                self._offer(self._unshaper.salvage(), last=True)
+        else:
+            self._whole = self._inner.done
+            if self._ended:  # A long answer's filler can outlast the app's timeout.
+                self._deadline += len(content) / _SLOWEST_LINK
+        if self._whole and self._holdback:
+            self._unread += self._holdback.rest()
+        if self._whole or self._fault:
             await self._hang_up()
-            raise
-        if self._ended:  # A long answer's filler can outlast the app's timeout.
-            self._deadline += len(content) / _SLOWEST_LINK
-        if self._inner.done:
-            self._whole = True
-            await self._hang_up()
-        return data
 
     def _may_be_the_relays(self, error: BaseException) -> bool:
         """A slow model, one that broke off and an app that changes its mind are not its doing."""
@@ -111,7 +123,7 @@ class Answer:
         self._closed = True
         await self._inner.close()
 
-    def _uncover(self, content: bytes) -> bytes:
+    def _uncover(self, content: bytes) -> None:
         if not (self.status or self._unshaper) and (head := self._inner.head):
             fields = dict(head.fields)
             if "content-encoding" not in fields:
@@ -122,10 +134,17 @@ class Answer:
             else:
                 raise FormatError("the node's answer has an unknown content coding")
         if self._unshaper is None:
-            return content
+            self._unread += content
+            return
         data = self._unshaper.feed(content)
-        if self._unshaper.head:
-            self.status, self.content_type = self._unshaper.head
+        # The gateway keeps the closing event out of an answer that it aborts.
+        self._offer(data, last=self._unshaper.ended and not self._unshaper.aborted)
         if self._inner.done:
             self._unshaper.finish()
-        return data
+
+    def _offer(self, data: bytes, *, last: bool) -> None:
+        if not self._holdback and self._unshaper and (head := self._unshaper.head):
+            self.status, self.content_type = head
+            self._holdback = Holdback(self._path, *head)
+        if self._holdback and data:
+            self._unread += (self._holdback.feed_last if last else self._holdback.feed)(data)

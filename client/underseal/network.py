@@ -31,17 +31,23 @@ def _left(timeout: float | None) -> float:
 
 
 class Backend(httpcore.SyncBackend):
+    stream: httpcore.NetworkStream | None = None  # The latest.
+
     def connect_tcp(
         self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
     ) -> httpcore.NetworkStream:
-        return _Blocking(super().connect_tcp(host, port, _left(timeout), *args, **kwargs))
+        self.stream = _Blocking(super().connect_tcp(host, port, _left(timeout), *args, **kwargs))
+        return self.stream
 
 
 class AsyncBackend(httpcore.AnyIOBackend):
+    stream: httpcore.AsyncNetworkStream | None = None  # The latest.
+
     async def connect_tcp(
         self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
     ) -> httpcore.AsyncNetworkStream:
-        return _Async(await super().connect_tcp(host, port, _left(timeout), *args, **kwargs))
+        self.stream = _Async(await super().connect_tcp(host, port, _left(timeout), *args, **kwargs))
+        return self.stream
 
 
 class _Gathering(Generic[Stream]):
@@ -75,7 +81,8 @@ class _Blocking(_Gathering[httpcore.NetworkStream], httpcore.NetworkStream):
         server_hostname: str | None = None,
         timeout: float | None = None,
     ) -> Self:
-        return type(self)(self._stream.start_tls(ssl_context, server_hostname, _left(timeout)))
+        self._stream = self._stream.start_tls(ssl_context, server_hostname, _left(timeout))
+        return self
 
     def close(self) -> None:
         self._stream.close()
@@ -99,8 +106,8 @@ class _Async(_Gathering[httpcore.AsyncNetworkStream], httpcore.AsyncNetworkStrea
         server_hostname: str | None = None,
         timeout: float | None = None,
     ) -> Self:
-        secured = await self._stream.start_tls(ssl_context, server_hostname, _left(timeout))
-        return type(self)(secured)
+        self._stream = await self._stream.start_tls(ssl_context, server_hostname, _left(timeout))
+        return self
 
     async def aclose(self) -> None:
         await self._stream.aclose()

@@ -6,10 +6,11 @@ from http.client import responses
 
 import httpcore
 
+from underseal.connections import Reply
 from underseal.hop import socks_errors
-from underseal.runtime import Reply, Runtime
+from underseal.runtime import Runtime
 from underseal_core import bhttp, ohttp_media
-from underseal_core.errors import NetworkError, RelayError, Timeout
+from underseal_core.errors import FormatError, NetworkError, RelayError, Timeout
 from underseal_core.ohttp import ClientResponse
 
 CONNECT_TIMEOUT = 10.0
@@ -46,6 +47,7 @@ class Inner:
         self._reply = reply
         self._opener = opener
         self._decoder = bhttp.ResponseDecoder(limit)
+        self._fault: FormatError | None = None
         self.close = reply.close
         self.done = False
 
@@ -54,13 +56,26 @@ class Inner:
         return self._decoder.head
 
     async def read(self, deadline: float) -> bytes:
-        """The content in the next piece from the relay, which may be none."""
-        if piece := await _read(self._reply, deadline):
-            return self._decoder.feed(self._opener.feed(piece))
-        # Only the final chunk can tell Binary HTTP's valid truncation from a cut.
-        content = self._decoder.feed(self._opener.finish())
-        self._decoder.finish()
-        self.done = True
+        """The content in the next piece from the relay, which may be none.
+
+        What comes before a fault in that piece is returned, and the next call raises the fault.
+        """
+        if self._fault:
+            raise self._fault
+        piece = await _read(self._reply, deadline)
+        try:
+            plaintext = self._opener.feed(piece) if piece else self._opener.finish()
+        except FormatError as fault:
+            self._fault, plaintext = fault, self._opener.salvage()
+        content = b""
+        try:
+            content = self._decoder.feed(plaintext)
+            # Only the final chunk can tell Binary HTTP's valid truncation from a cut.
+            if not (piece or self._fault):
+                self._decoder.finish()
+                self.done = True
+        except FormatError as fault:
+            self._fault, content = fault, content + self._decoder.salvage()
         return content
 
     async def read_all(self, deadline: float) -> tuple[bhttp.ResponseHead, bytes]:

@@ -10,28 +10,16 @@ read would not do: a relay could send a byte, or a 1xx head, just often enough.
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import anyio
 import httpcore
 
-from underseal import network
+from underseal.connections import AsyncConnection, BlockingConnection, Connections, Reply
 
 T = TypeVar("T")
-
-_POOL: dict[str, Any] = {
-    "max_connections": None,
-    "max_keepalive_connections": 32,
-    "keepalive_expiry": 5.0,
-}
-
-
-class Reply(NamedTuple):
-    status: int
-    headers: dict[bytes, bytes]
-    read: Callable[[float], Awaitable[bytes]]  # Takes a deadline. Empty at the end.
-    close: Callable[[], Awaitable[None]]
 
 
 class Lock(Protocol):
@@ -47,29 +35,9 @@ class Runtime(Protocol):
     async def close(self) -> None: ...
 
 
-def _headers(response: httpcore.Response) -> dict[bytes, bytes]:
-    return {name.lower(): value for name, value in response.headers}
-
-
-# Both use httpcore bare: it adds no header, keeps no cookie and follows no redirect.
-class Blocking:
-    def __init__(self, **connection: Any) -> None:
-        backend = network.Backend()
-        self._pool = httpcore.ConnectionPool(network_backend=backend, **_POOL, **connection)
-
-    async def send(self, request: httpcore.Request, deadline: float) -> Reply:
-        network.until(deadline)
-        response = self._pool.handle_request(request)
-        pieces = response.iter_stream()
-
-        async def read(deadline: float) -> bytes:
-            network.until(deadline)
-            return next(pieces, b"")
-
-        async def close() -> None:
-            response.close()
-
-        return Reply(response.status, _headers(response), read, close)
+class Blocking(Connections):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(partial(BlockingConnection, **settings))
 
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
         return blocking()  # A thread cannot be interrupted; each such call has its own limit.
@@ -80,25 +48,10 @@ class Blocking:
     def lock(self) -> Lock:
         return _ThreadLock()
 
-    async def close(self) -> None:
-        self._pool.close()
 
-
-class Suspending:
-    def __init__(self, **connection: Any) -> None:
-        backend = network.AsyncBackend()
-        self._pool = httpcore.AsyncConnectionPool(network_backend=backend, **_POOL, **connection)
-
-    async def send(self, request: httpcore.Request, deadline: float) -> Reply:
-        network.until(deadline)
-        response = await self._pool.handle_async_request(request)
-        pieces = response.aiter_stream()
-
-        async def read(deadline: float) -> bytes:
-            network.until(deadline)
-            return await anext(pieces, b"")
-
-        return Reply(response.status, _headers(response), read, response.aclose)
+class Suspending(Connections):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(partial(AsyncConnection, **settings))
 
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
         with anyio.fail_after(deadline - time.monotonic()):
@@ -109,9 +62,6 @@ class Suspending:
 
     def lock(self) -> Lock:
         return _TaskLock()
-
-    async def close(self) -> None:
-        await self._pool.aclose()
 
 
 class _ThreadLock:

@@ -155,7 +155,7 @@ class Session:
         lag.got(0)
         # Twice the answer's limit leaves room for filler.
         limit = 2 * (MAX_STREAMED_ANSWER if call.stream else MAX_WHOLE_ANSWER)
-        answer = Answer(node, Inner(reply, opener, limit), lag, timeout, lost)
+        answer = Answer(node, call.path, Inner(reply, opener, limit), lag, timeout, lost)
         await answer.start(deadline)
         if answer.refusal == STALE_KEY:
             await answer.close()

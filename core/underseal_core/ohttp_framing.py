@@ -86,6 +86,7 @@ class Opener(ABC):
         self._live = True
         self._cipher: Cipher | None = None
         self._pending = b""  # Less than the prefix, or less than one chunk.
+        self._opened: list[bytes] = []  # Not yet returned.
         self._last: bytearray | None = None  # The ciphertext that runs to the end.
 
     def feed(self, data: bytes) -> bytes:
@@ -96,9 +97,14 @@ class Opener(ABC):
             self._read(data[: self._room])
             raise TooLarge(f"the sealed message is longer than {self._limit} bytes")
         self._room -= len(data)
-        plaintext = self._read(data)
+        self._read(data)
         self._live = True
-        return plaintext
+        return self.salvage()
+
+    def salvage(self) -> bytes:
+        """Return the plaintext that a failed `feed` had authenticated before its fault."""
+        opened, self._opened = self._opened, []
+        return b"".join(opened)
 
     def finish(self) -> bytes:
         """Call at the clean end of the outer body. Returns the rest of the plaintext."""
@@ -121,24 +127,23 @@ class Opener(ABC):
             raise FormatError("the sealed message has already ended or failed")
         self._live = False
 
-    def _read(self, data: bytes) -> bytes:
+    def _read(self, data: bytes) -> None:
         if self._last is not None:
             self._extend_last(self._last, data, 0)
-            return b""
+            return
         data = self._pending + data
         offset = 0
         if self._cipher is None:
             started = self._start(data)
             if started is None:
                 self._pending = data
-                return b""
+                return
             self._cipher, offset = started
 
         if not self._chunked:
             self._begin_last(data, offset)
-            return b""
+            return
 
-        parts: list[bytes] = []
         size = len(data)
         while offset < size:
             try:
@@ -147,7 +152,7 @@ class Opener(ABC):
                 break
             if length == 0:
                 self._begin_last(data, start)
-                return b"".join(parts)
+                return
             if length <= TAG_SIZE:
                 raise DecryptionError("a chunk before the final one is empty")
             if length > _MAX_SEALED_CHUNK:
@@ -158,9 +163,8 @@ class Opener(ABC):
                 raise TooLarge(f"the sealed message has more than {MAX_CHUNKS} chunks")
             self._chunk_room -= 1
             offset = start + length
-            parts.append(self._open(self._cipher, data[start:offset], b""))
+            self._opened.append(self._open(self._cipher, data[start:offset], b""))
         self._pending = data[offset:]
-        return b"".join(parts)
 
     def _begin_last(self, data: bytes, start: int) -> None:
         self._pending = b""

@@ -13,8 +13,8 @@ import pytest
 
 import underseal
 from support.proxy import cut_streams, proxy_to, until
+from support.service import meddling
 from underseal.cli import app
-from underseal.proxy.run import serve
 from underseal_sandbox import Sandbox
 from underseal_sandbox.model import GREETING, NAME
 
@@ -206,27 +206,16 @@ async def test_pieces_arrive_while_the_model_writes(http, model):
     await until(lambda: not model.active)
 
 
-async def test_the_last_event_waits_for_the_end_of_the_filler():
+async def test_the_last_event_waits_for_the_end_of_the_filler(sandbox, model):
     """An SDK hangs up when it reads that event, and the relay must not see when that was."""
-    filler_over = asyncio.Event()
-
-    async def events():
-        yield b'data: {"n":1}\n\ndata: [DONE]\n\n'
-        await filler_over.wait()
-
-    def answer(request):
-        return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=events())
-
-    sealed = httpx.AsyncClient(transport=httpx.MockTransport(answer), base_url="https://x.invalid")
-    async with (
-        serve(sealed, "127.0.0.1:0") as origin,
-        client_of(origin) as http,
-        http.stream("POST", CHAT) as stream,
-    ):
-        pieces = stream.aiter_raw()
-        assert await anext(pieces) == b'data: {"n":1}\n\n'
-        filler_over.set()
-        assert [piece async for piece in pieces] == [b"data: [DONE]\n\n"]
+    with meddling(sandbox) as relay:
+        async with (
+            proxy_to(relay) as origin,
+            client_of(origin) as http,
+            http.stream("POST", CHAT, json=ASKED | {"stream": True}) as stream,
+        ):
+            wholes = [relay.whole async for piece in stream.aiter_raw() if b"[DONE]" in piece]
+    assert wholes == [1]
 
 
 async def test_what_curl_and_older_clients_do(origin):

@@ -100,14 +100,11 @@ async def _forward(client: AsyncClient, exchange: Exchange, body: bytes) -> None
         if error_event is None:
             await exchange.answer(response.status_code, fields, await response.aread())
             return
-        # An app hangs up when it reads the last event. If that cancelled this request, the relay
-        # would see when the model really ended; so that event waits until the filler is over.
-        events = minimal.AnswerFilter(minimal.Call(url.path), response.status_code, content_type)
+        # The client gives whole events, and the closing one only once the filler is over.
         await exchange.start(response.status_code, fields)
         try:
             async for data in response.aiter_raw():
-                await exchange.write(events.feed(data))
-            await exchange.write(events.finish())
+                await exchange.write(data)
         except Error as error:
             # The event tells the cause. A client that skips it still finds the answer unended.
             await exchange.write(error_event % minimal.error_body(exchange.path, _refusal(error)))

@@ -140,19 +140,17 @@ async def serve(sock: socket.socket, handler: Handler) -> AsyncIterator[None]:
     connections: set[asyncio.Task[None]] = set()
 
     async def connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        try:
-            with suppress(OSError):  # Timeouts too.
-                # Without this, a token can wait 40 ms for the one before it to be acknowledged.
-                peer = writer.get_extra_info("socket")
-                peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                await Exchange(reader, writer).run(handler)
-        finally:
-            writer.close()
+        with suppress(OSError):  # Timeouts too.
+            # Without this, a token can wait 40 ms for the one before it to be acknowledged.
+            peer = writer.get_extra_info("socket")
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await Exchange(reader, writer).run(handler)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(connection(reader, writer))
         connections.add(task)
         task.add_done_callback(connections.discard)
+        task.add_done_callback(lambda _: writer.close())  # Even if it is cancelled before it runs.
 
     listener = await asyncio.start_server(accept, sock=sock, limit=_PIECE, backlog=1024)
     try:

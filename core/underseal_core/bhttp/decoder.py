@@ -58,9 +58,13 @@ class _Decoder(ABC, Generic[Head]):
         except Truncated:
             pass
         self._pending = data[offset:]
+        self._live = True
+        return self.salvage()
+
+    def salvage(self) -> bytes:
+        """Return the content that a failed `feed` had read before its fault."""
         content = b"".join(self._content)
         self._content.clear()
-        self._live = True
         return content
 
     def finish(self) -> None:

@@ -6,6 +6,7 @@ from underseal_core.cover import coding
 from underseal_core.errors import FormatError, Truncated
 
 _FILLER = re.compile(rb"\0*+")
+_WITH_DATA = (coding.DATA, coding.END, coding.ABORT)
 
 
 class Unshaper:
@@ -17,22 +18,31 @@ class Unshaper:
         self.aborted = False
         self._live = True
         self._pending = b""
+        self._data: list[bytes] = []  # Not yet returned.
 
     def feed(self, content: bytes) -> bytes:
         """Return the data in `content`."""
         self._enter()
-        content = self._pending + content
-        parts = []
+        content, self._pending = self._pending + content, b""
         offset = _skip_filler(content, 0)
         while (start := offset + coding.RECORD.size) <= len(content):
             record_type, length = coding.RECORD.unpack_from(content, offset)
             if start + length > len(content):
                 break
-            parts.append(self._record(record_type, content[start : start + length]))
+            self._data.append(self._record(record_type, content[start : start + length]))
             offset = _skip_filler(content, start + length)
         self._pending = content[offset:]
         self._live = True
-        return b"".join(parts)
+        data, self._data = self._data, []
+        return b"".join(data)
+
+    def salvage(self) -> bytes:
+        """After a fault here or below, return the data before it, even of an unfinished record."""
+        data, cut = self._data, self._pending
+        self._live, self._data, self._pending = False, [], b""
+        if self.head and not self.ended and cut and cut[0] in _WITH_DATA:
+            data.append(cut[coding.RECORD.size :])
+        return b"".join(data)
 
     def finish(self) -> None:
         """Call when the Binary HTTP response has ended. Raises unless the answer is whole."""
