@@ -108,9 +108,9 @@ class Answer:
             self._whole = self._inner.done
             if self._ended:  # A long answer's filler can outlast the app's timeout.
                 self._deadline += len(content) / _SLOWEST_LINK
-        if self._whole and self._holdback:
-            self._unread += self._holdback.rest()
         if self._whole or self._fault:
+            if self._holdback:
+                self._unread += self._holdback.rest() if self._whole else self._holdback.salvage()
             await self._hang_up()
 
     def _may_be_the_relays(self, error: BaseException) -> bool:
@@ -137,8 +137,7 @@ class Answer:
             self._unread += content
             return
         data = self._unshaper.feed(content)
-        # The gateway keeps the closing event out of an answer that it aborts.
-        self._offer(data, last=self._unshaper.ended and not self._unshaper.aborted)
+        self._offer(data, last=self._unshaper.ended)
         if self._inner.done:
             self._unshaper.finish()
 

@@ -1,5 +1,7 @@
 """A streamed chat completion as plain text."""
 
+import codecs
+import json
 from collections.abc import Iterator
 
 import httpx
@@ -50,6 +52,8 @@ def stream(client: httpx.Client, model: str, messages: list[Message]) -> Iterato
             raise Error(f"the request was refused with status {response.status_code}: {reason!a}")
         # The gateway passes on whole events. Text lines would also end at U+2028 and the like.
         pending = b""
+        # JSON's escapes are UTF-16, and a server may split a pair of them between two events.
+        pairs = codecs.getincrementaldecoder("utf-16-le")("replace")
         for piece in response.iter_bytes():
             *lines, pending = (pending + piece).split(b"\n")
             for line in lines:
@@ -58,11 +62,14 @@ def stream(client: httpx.Client, model: str, messages: list[Message]) -> Iterato
                     event = _parse(data)
                     if event.error:
                         raise Error(f"the model server failed: {event.reason()!a}")
-                    yield "".join(choice.delta.content or "" for choice in event.choices or ())
+                    text = "".join(choice.delta.content or "" for choice in event.choices or ())
+                    yield pairs.decode(text.encode("utf-16-le", "surrogatepass"))
+        if unpaired := pairs.decode(b"", final=True):
+            yield unpaired
 
 
 def _parse(data: bytes) -> _Event:
     try:
-        return msgspec.json.decode(data, type=_Event)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.convert(json.loads(data), _Event)  # As lenient as the official SDKs.
+    except (msgspec.ValidationError, ValueError, RecursionError):
         raise FormatError("the model server's answer is not a chat completion") from None

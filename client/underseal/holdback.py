@@ -16,7 +16,7 @@ class Holdback:
     """
 
     def __init__(self, path: str, status: int, content_type: str) -> None:
-        self._head = minimal.Call(path), status, content_type
+        self._events = minimal.AnswerFilter(minimal.Call(path), status, content_type)
         self._separator = _SEPARATORS.get(content_type)
         self._held = bytearray()
 
@@ -34,13 +34,17 @@ class Holdback:
         self._held += data
         if self._separator is None:
             return self._release(self._held.rstrip(b"\n").rfind(b"\n") + 1)
-        events, end, offset = minimal.AnswerFilter(*self._head), 0, 0
+        end = offset = 0
         with suppress(FormatError):  # What the filter cannot read waits too.
             for event in bytes(self._held).split(self._separator)[:-1]:
                 offset += len(event) + len(self._separator)
-                if events.feed(event + self._separator):
+                if self._events.feed(event + self._separator):
                     end = offset
         return self._release(end)
+
+    def salvage(self) -> bytes:
+        """Call once the answer has failed. Returns the waiting events that do not call it whole."""
+        return self._events.salvage()
 
     def rest(self) -> bytes:
         """Call once the answer is whole."""

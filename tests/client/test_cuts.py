@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import underseal
 from support.proxy import proxy_to
-from support.service import CHAT, DONE, chat, event, meddling, scripted_model
+from support.service import CHAT, DONE, begin_stream, chat, event, meddling, scripted_model
 from underseal.cli import app
 from underseal_core import cover, ohttp_media
 from underseal_core.cover import coding, shaper
@@ -166,9 +166,9 @@ def test_a_fault_in_the_cover_comes_after_the_text(shared, spoiling, monkeypatch
         assert b"".join(until_it_raises(read(spoiling.service), underseal.FormatError)) == EVENTS
 
 
-async def check_every_way_in(service_holder):
+async def check_every_way_in(party):
     """Each gets all of WORDS, and then an error."""
-    service = service_holder.service
+    service = party.service
     with underseal.openai_client(service) as ai:
         chunks = until_it_raises(ai.chat.completions.create(**STREAM), underseal.Error)
     assert [chunk.choices[0].delta.content for chunk in chunks] == WORDS
@@ -182,7 +182,7 @@ async def check_every_way_in(service_holder):
     assert (result.exit_code, result.stdout) == (1, "".join(WORDS) + "\n")
 
     async with (
-        proxy_to(service_holder) as origin,
+        proxy_to(party) as origin,
         httpx.AsyncClient(trust_env=False, verify=False, timeout=60) as http,
         http.stream("POST", origin + CHAT, json=STREAM) as response,
     ):
@@ -197,9 +197,52 @@ async def test_the_sdks_the_command_and_the_proxy_give_the_text_first(shared, sp
         await check_every_way_in(spoiling)
 
 
-def test_so_does_the_anthropic_sdk(shared, spoiling):
+async def test_so_they_do_when_the_model_hangs_up(shared):
+    async def model(request):
+        response = await begin_stream(request)
+        await response.write(EVENTS)
+        await server.break_off(request)
+        return response
+
+    with scripted_model(shared, model):
+        await check_every_way_in(shared)
+
+
+def test_an_error_event_waits_for_the_end_of_the_filler_and_then_comes(shared):
+    """An SDK hangs up at that event too."""
+    error = b'data: {"error":{"message":"no room"}}\n\n'
+
+    async def model(request):
+        response = await begin_stream(request)
+        await response.write(EVENTS + error)
+        await server.break_off(request)
+        return response
+
+    with scripted_model(shared, model), meddling(shared) as relay:
+        pieces = ((piece, relay.whole) for piece in read(relay.service))
+        got = until_it_raises(pieces, underseal.Truncated)
+    assert b"".join(piece for piece, _ in got) == EVENTS + error
+    assert got[-1] == (error, 1)
+
+
+def test_the_command_reads_what_the_sdks_read(shared):
+    odd = b'data: {"choices":[{"delta":{"content":"!"},"logprobs":-Infinity}]}\n\n'
+    body = event("\ud83d") + event("\ude00") + odd + event("\ud83d") + DONE
+    with scripted_model(shared, model_that_sends(body)):
+        result = CliRunner().invoke(app, ["chat", "--service", str(shared.service), "hello"])
+    assert (result.exit_code, result.stdout) == (0, "\U0001f600!\ufffd\n")
+
+
+def test_the_anthropic_sdk_gives_the_text_first(shared, spoiling):
     spoiling.spoil = damaged
     with underseal.anthropic_client(spoiling.service) as ai:
         stream = ai.messages.create(**STREAM, max_tokens=99)
         kinds = [item.type for item in until_it_raises(stream, underseal.FormatError)]
     assert (kinds[0], kinds[-1]) == ("message_start", "message_delta")
+
+
+def test_a_fault_in_binary_http_comes_after_the_text(shared, spoiling, monkeypatch):
+    monkeypatch.setattr(shaper, "_END", b"\0\0\1")  # Padding must be zeros.
+    spoiling.spoil = lambda body: (body, "end")
+    with scripted_model(shared, model_that_sends(EVENTS + DONE)):
+        assert b"".join(until_it_raises(read(spoiling.service), underseal.FormatError)) == EVENTS

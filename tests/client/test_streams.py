@@ -247,10 +247,12 @@ def test_a_stream_that_breaks_off_gives_its_last_whole_event_first(shared, monke
         client.stream("POST", CHAT, json=STREAM) as response,
     ):
         pieces = response.iter_raw()
-        while not got.endswith(DONE):
+        while b'"finish_reason":"stop"' not in got.replace(b" ", b""):
             got += next(pieces)
         with pytest.raises(underseal.Truncated, match="broke off"):
             next(pieces)
+    assert got.endswith(b"\n\n")
+    assert DONE not in got
 
 
 class Endless:
