@@ -197,8 +197,11 @@ async def test_the_sdks_the_command_and_the_proxy_give_the_text_first(shared, sp
         await check_every_way_in(spoiling)
 
 
-async def test_so_they_do_when_the_model_hangs_up(shared):
+@pytest.mark.parametrize("cleanly", [False, True])
+async def test_so_they_do_when_the_model_hangs_up(shared, cleanly):
     async def model(request):
+        if cleanly:
+            return web.Response(body=EVENTS, content_type="text/event-stream")
         response = await begin_stream(request)
         await response.write(EVENTS)
         await server.break_off(request)
