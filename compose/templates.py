@@ -10,7 +10,6 @@ from underseal_publisher.compose import layout
 from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
 from underseal_publisher.compose.servers import PROFILES
 
-NOTICE = b"# A template: fill in each _BLANK_, or let the command do it. See docs/compose.md.\n"
 REGISTERS = "_MRTD_", "_RTMR0_", "_RTMR1_", "_RTMR2_"
 
 
@@ -33,7 +32,7 @@ def template(
         model = ModelConfig("_MODEL_", layout.api_url(1), "_WEIGHTS_SHA256_", server)
     log = LogConfig("https://_LOG_URL_", "_LOG_KEY_")
     config = node_config(PROVIDERS[platform], gpu, log, [model], Policy(), tokens)
-    return NOTICE + generate("_GATEWAY_IMAGE_", config, servers)
+    return generate("_GATEWAY_IMAGE_", config, servers)
 
 
 def templates() -> Iterator[tuple[str, bytes]]:

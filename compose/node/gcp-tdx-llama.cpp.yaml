@@ -1,11 +1,8 @@
-# A template: fill in each _BLANK_, or let the command do it. See docs/compose.md.
-# An Underseal node, written by `underseal-publisher compose`.
-# SecretVM measures these bytes: deploy the very file that was released.
 name: underseal
 services:
   gateway:
-    image: '_GATEWAY_IMAGE_'
-    user: '0:0'
+    image: _GATEWAY_IMAGE_
+    user: 0:0
     read_only: true
     cap_drop:
       - ALL
@@ -14,20 +11,47 @@ services:
     ulimits:
       core: 0
     restart: on-failure
-    volumes:
-      - /sys/kernel/config:/sys/kernel/config
-    stop_grace_period: '30s'
+    stop_grace_period: 30s
     ports:
-      - '443:8443'
+      - 443:8443
     networks:
       outside: {}
       model-1:
         ipv4_address: 10.213.1.2
+    depends_on:
+      model-1:
+        condition: service_started
+    volumes:
+      - /sys/kernel/config:/sys/kernel/config
+    entrypoint:
+      - /usr/bin/python3.11
+      - -ISc
+      - |
+        import os, sys
+        end = sys.argv.index("--")
+        kept = {name: os.environ[name] for name in sys.argv[1:end]}
+        os.execve(sys.argv[end + 1], sys.argv[end + 1 :], kept)
+      - UNDERSEAL_TLS_CERTIFICATE
+      - UNDERSEAL_TLS_KEY
+      - UNDERSEAL_RELAY_CREDENTIAL
+      - UNDERSEAL_CONFIG
+      - --
+      - /usr/local/bin/underseal-gateway
     environment:
+      LD_PRELOAD: ""
+      LD_LIBRARY_PATH: ""
+      LD_AUDIT: ""
+      GLIBC_TUNABLES: ""
+      GCONV_PATH: ""
+      LOCPATH: ""
+      NVIDIA_VISIBLE_DEVICES: void
+      UNDERSEAL_BACKEND_API_KEY: ""
+      UNDERSEAL_SPENT_STORE: ""
       UNDERSEAL_TLS_CERTIFICATE: ${UNDERSEAL_TLS_CERTIFICATE}
       UNDERSEAL_TLS_KEY: ${UNDERSEAL_TLS_KEY}
       UNDERSEAL_RELAY_CREDENTIAL: ${UNDERSEAL_RELAY_CREDENTIAL}
       UNDERSEAL_CONFIG: |
+        #_Keep_this_long_line:_it_stops_SecretVM_from_folding_the_text_that_follows.
         version = 1
         listen = "0.0.0.0:8443"
 
@@ -54,37 +78,11 @@ services:
         ]
 
         [policy.snp_floor]
-    depends_on:
-      model-1:
-        condition: service_started
-  weights-1:
-    image: '_GATEWAY_IMAGE_'
-    user: '65532:65532'
-    read_only: true
-    cap_drop:
-      - ALL
-    security_opt:
-      - no-new-privileges:true
-    ulimits:
-      core: 0
-    restart: 'no'
-    command:
-      - fetch-weights
-      - --server
-      - llama.cpp
-      - --url
-      - https://_WEIGHTS_URL_
-      - --sha256
-      - '_WEIGHTS_SHA256_'
-      - --into
-      - /weights
-    networks:
-      outside: {}
-    volumes:
-      - weights-1-_WEIGHTS_SHA256_:/weights
+    env_file:
+      - usr/.env
   model-1:
-    image: '_SERVER_IMAGE_'
-    user: '65532:65532'
+    image: _SERVER_IMAGE_
+    user: 65532:65532
     read_only: true
     cap_drop:
       - ALL
@@ -92,29 +90,24 @@ services:
       - no-new-privileges:true
     ulimits:
       core: 0
-    restart: on-failure
+    restart: always
     command:
       - --model
       - /weights/model.gguf
       - --alias
-      - '_MODEL_'
+      - _MODEL_
       - --host
       - 0.0.0.0
       - --port
-      - '8080'
+      - "8080"
       - --log-disable
       - --no-slots
       - --no-ui
       - --no-cache-prompt
       - --cache-ram
-      - '0'
+      - "0"
       - --offline
-    environment:
-      HOME: /tmp
-      NVIDIA_VISIBLE_DEVICES: void
-    depends_on:
-      weights-1:
-        condition: service_completed_successfully
+    attach: false
     logging:
       driver: none
     networks:
@@ -122,16 +115,107 @@ services:
         ipv4_address: 10.213.1.3
     dns:
       - 127.0.0.1
-    volumes:
-      - weights-1-_WEIGHTS_SHA256_:/weights:ro
     tmpfs:
       - /tmp:exec
+    volumes:
+      - weights-1-_WEIGHTS_SHA256_:/weights:ro
+    depends_on:
+      weights-1:
+        condition: service_completed_successfully
+    entrypoint:
+      - /usr/bin/env
+      - -i
+      - PATH=/app:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+      - LD_LIBRARY_PATH=/app:/usr/local/nvidia/lib:/usr/local/nvidia/lib64:/usr/local/cuda/lib64
+      - HOME=/tmp
+      - NVIDIA_VISIBLE_DEVICES=void
+      - /bin/sh
+      - -c
+      - |
+        read boot </proc/sys/kernel/random/boot_id || exit
+        until [ -e /weights/.checked-$$boot ]; do sleep 1; done
+        exec "$$@"
+      - sh
+      - llama-server
+    healthcheck:
+      disable: true
+    environment:
+      LD_PRELOAD: ""
+      LD_LIBRARY_PATH: ""
+      LD_AUDIT: ""
+      GLIBC_TUNABLES: ""
+      GCONV_PATH: ""
+      LOCPATH: ""
+      NVIDIA_VISIBLE_DEVICES: void
+      UNDERSEAL_BACKEND_API_KEY: ""
+      UNDERSEAL_RELAY_CREDENTIAL: ""
+      UNDERSEAL_SPENT_STORE: ""
+      UNDERSEAL_TLS_CERTIFICATE: ""
+      UNDERSEAL_TLS_KEY: ""
+    env_file:
+      - usr/.env
+  weights-1:
+    image: _GATEWAY_IMAGE_
+    user: 65532:65532
+    read_only: true
+    cap_drop:
+      - ALL
+    security_opt:
+      - no-new-privileges:true
+    ulimits:
+      core: 0
+    restart: no
+    command:
+      - fetch-weights
+      - --server
+      - llama.cpp
+      - --url
+      - https://_WEIGHTS_URL_
+      - --sha256
+      - _WEIGHTS_SHA256_
+      - --into
+      - /weights
+      - --mark-boot
+    networks:
+      outside: {}
+    volumes:
+      - weights-1-_WEIGHTS_SHA256_:/weights
+    entrypoint:
+      - /usr/bin/python3.11
+      - -ISc
+      - |
+        import os, sys
+        end = sys.argv.index("--")
+        kept = {name: os.environ[name] for name in sys.argv[1:end]}
+        os.execve(sys.argv[end + 1], sys.argv[end + 1 :], kept)
+      - --
+      - /usr/local/bin/underseal-gateway
+    environment:
+      LD_PRELOAD: ""
+      LD_LIBRARY_PATH: ""
+      LD_AUDIT: ""
+      GLIBC_TUNABLES: ""
+      GCONV_PATH: ""
+      LOCPATH: ""
+      NVIDIA_VISIBLE_DEVICES: void
+      UNDERSEAL_BACKEND_API_KEY: ""
+      UNDERSEAL_RELAY_CREDENTIAL: ""
+      UNDERSEAL_SPENT_STORE: ""
+      UNDERSEAL_TLS_CERTIFICATE: ""
+      UNDERSEAL_TLS_KEY: ""
+    env_file:
+      - usr/.env
 networks:
   outside: {}
   model-1:
     internal: true
+    driver_opts:
+      com.docker.network.bridge.inhibit_ipv4: "true"
     ipam:
       config:
         - subnet: 10.213.1.0/29
 volumes:
   weights-1-_WEIGHTS_SHA256_: {}
+x-secretvm:
+  private_mode: true
+  endpoints_mask: "01000"

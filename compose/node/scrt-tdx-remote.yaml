@@ -1,11 +1,8 @@
-# A template: fill in each _BLANK_, or let the command do it. See docs/compose.md.
-# An Underseal node, written by `underseal-publisher compose`.
-# SecretVM measures these bytes: deploy the very file that was released.
 name: underseal
 services:
   gateway:
-    image: '_GATEWAY_IMAGE_'
-    user: '0:0'
+    image: _GATEWAY_IMAGE_
+    user: 0:0
     read_only: true
     cap_drop:
       - ALL
@@ -15,20 +12,44 @@ services:
     ulimits:
       core: 0
     restart: on-failure
-    devices:
-      - /dev/tdx_guest:/dev/tdx_guest
-    stop_grace_period: '30s'
+    stop_grace_period: 30s
     ports:
-      - '443:8443'
+      - 443:8443
     networks:
       outside: {}
+    devices:
+      - /dev/tdx_guest:/dev/tdx_guest
+    entrypoint:
+      - /usr/bin/python3.11
+      - -ISc
+      - |
+        import os, sys
+        end = sys.argv.index("--")
+        kept = {name: os.environ[name] for name in sys.argv[1:end]}
+        os.execve(sys.argv[end + 1], sys.argv[end + 1 :], kept)
+      - UNDERSEAL_TLS_CERTIFICATE
+      - UNDERSEAL_TLS_KEY
+      - UNDERSEAL_RELAY_CREDENTIAL
+      - UNDERSEAL_BACKEND_API_KEY
+      - UNDERSEAL_SPENT_STORE
+      - UNDERSEAL_CONFIG
+      - --
+      - /usr/local/bin/underseal-gateway
     environment:
+      LD_PRELOAD: ""
+      LD_LIBRARY_PATH: ""
+      LD_AUDIT: ""
+      GLIBC_TUNABLES: ""
+      GCONV_PATH: ""
+      LOCPATH: ""
+      NVIDIA_VISIBLE_DEVICES: void
       UNDERSEAL_TLS_CERTIFICATE: ${UNDERSEAL_TLS_CERTIFICATE}
       UNDERSEAL_TLS_KEY: ${UNDERSEAL_TLS_KEY}
       UNDERSEAL_RELAY_CREDENTIAL: ${UNDERSEAL_RELAY_CREDENTIAL}
       UNDERSEAL_BACKEND_API_KEY: ${UNDERSEAL_BACKEND_API_KEY}
       UNDERSEAL_SPENT_STORE: ${UNDERSEAL_SPENT_STORE}
       UNDERSEAL_CONFIG: |
+        #_Keep_this_long_line:_it_stops_SecretVM_from_folding_the_text_that_follows.
         version = 1
         listen = "0.0.0.0:8443"
 
@@ -77,5 +98,10 @@ services:
         [tokens]
         max_request_bytes = 4194304
         max_output_tokens = 8192
+    env_file:
+      - usr/.env
 networks:
   outside: {}
+x-secretvm:
+  private_mode: true
+  endpoints_mask: "01000"

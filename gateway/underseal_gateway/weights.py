@@ -26,6 +26,8 @@ from underseal_core.schema import from_json
 from underseal_core.urls import require_https
 
 PARTIAL = ".partial"
+CHECKED = ".checked-"  # With the id of the boot. The compose file has the server wait for it.
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 MAX_MANIFEST = 1 << 20
 PAUSES = (1, 2, 4, 8, 16, 32)  # Seconds between attempts that bring nothing new.
 
@@ -61,6 +63,9 @@ def fetch_weights(
     into: Annotated[Path, typer.Option(help="A folder that holds nothing else.")],
     name: Annotated[str, typer.Option(help="For Ollama: the model, as model:tag.")] = "",
     files: Annotated[str, typer.Option(help="For vLLM: the text of the listing.")] = "",
+    mark_boot: Annotated[
+        bool, typer.Option("--mark-boot", help="Then leave a file named after this boot.")
+    ] = False,
 ) -> None:
     """Fetch a model's weights. Succeeds only if the folder then holds exactly them."""
     if not re.fullmatch(r"[0-9a-f]{64}", sha256):
@@ -71,7 +76,8 @@ def fetch_weights(
         raise ConfigError(str(error)) from None
     try:
         into.mkdir(parents=True, exist_ok=True)
-        (into / PARTIAL).unlink(missing_ok=True)
+        for leftover in (into / PARTIAL, *into.glob(f"{CHECKED}*")):
+            leftover.unlink(missing_ok=True)
         _contents(into)  # Nothing below may follow a link that an earlier boot left.
         with httpx.Client(follow_redirects=True, timeout=60) as client:
             if server is Kind.OLLAMA:
@@ -85,6 +91,8 @@ def fetch_weights(
             _refuse_others(into, [file.path for file in wanted])
             for file in wanted:
                 _ensure(client, into, file)
+        if mark_boot:
+            (into / f"{CHECKED}{BOOT_ID.read_text().strip()}").touch()
     except OSError as error:
         raise StateError(f"cannot keep the weights in {into}: {error.strerror}") from None
     typer.echo(f"the weights match {sha256}", err=True)

@@ -8,8 +8,8 @@ import re
 from typing import Any
 
 from underseal_publisher.compose import reasons
-from underseal_publisher.compose.check import IMAGE, Problems, entries, refuse
-from underseal_publisher.compose.document import Document, Place
+from underseal_publisher.compose.check import IMAGE, Problems, refuse
+from underseal_publisher.compose.document import Document, Place, entries
 
 API_KEYS = ("LLAMA_API_KEY", "VLLM_API_KEY")
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,10 +12,18 @@ from underseal_core.errors import ConfigError
 from underseal_core.gateway_config import ENV_CONFIG, UNMEASURED, GatewayConfig, ModelConfig
 from underseal_core.schema import from_toml
 from underseal_core.urls import require_https
-from underseal_publisher.compose import layout, reasons
-from underseal_publisher.compose.document import Document, Place
+from underseal_publisher.compose import (
+    fetching,
+    layout,
+    reasons,
+    secretvm,
+    secretvm_first,
+    secretvm_yaml,
+    settings,
+)
+from underseal_publisher.compose.document import Document, Place, entries
 from underseal_publisher.compose.layout import LocalServer, Plan
-from underseal_publisher.compose.servers import PROFILES
+from underseal_publisher.compose.servers import PROFILES, allows
 
 Problems = Iterator[tuple[Place, str]]
 
@@ -26,15 +34,31 @@ _MAX_PROBLEMS = 20
 
 
 def plan_of(compose: bytes, source: str) -> Plan:
-    """Raises `ConfigError` with a line `file:line: key: reason` for each refusal."""
+    """Reads a file of any layout that a log may hold.
+
+    Raises `ConfigError` with a line `file:line: key: reason` for each refusal.
+    """
     return checked(Document(compose, source))
+
+
+def releasable(compose: bytes, source: str) -> Plan:
+    """As `plan_of`, for a new release: the present layout, in bytes that the platform keeps."""
+    document = Document(compose, source)
+    if (plan := checked(document)).outdated:
+        raise ConfigError(
+            f"{source}: SecretVM would rewrite this file, which has an earlier version's layout\n"
+            "hint: write it again with `underseal-publisher compose`"
+        )
+    secretvm_yaml.require_stable(compose, document)
+    return plan
 
 
 def checked(document: Document) -> Plan:
     # The first pass needs no plan, so it also explains a file that is nothing like a node's.
     refuse(document, _hazards(document.root, ()))
     plan = _plan(document)
-    refuse(document, _differences(document.root, layout.layout(plan), ()))
+    wanted = secretvm_first.node(plan) if plan.outdated else secretvm.node(plan)
+    refuse(document, differences(document.root, wanted, ()))
     return plan
 
 
@@ -42,12 +66,6 @@ def refuse(document: Document, problems: Problems) -> None:
     found = [str(document.refusal(*problem)) for problem in islice(problems, _MAX_PROBLEMS)]
     if found:
         raise ConfigError("\n".join(found))
-
-
-def entries(value: Any) -> Iterable[tuple[str | int, Any]]:
-    if isinstance(value, dict):
-        return value.items()
-    return enumerate(value) if isinstance(value, list) else ()
 
 
 def _hazards(value: Any, place: Place) -> Problems:
@@ -60,7 +78,7 @@ def _hazards(value: Any, place: Place) -> Problems:
     elif isinstance(value, dict | list):
         for key, item in entries(value):
             yield from _hazards(item, (*place, key))
-    elif isinstance(value, str):
+    elif isinstance(value, str) and value != fetching.WAIT:
         own = place[:-1] == CONFIG[:-1] and place[-1] in UNMEASURED and value == f"${{{place[-1]}}}"
         if (found := re.search(r"\$\S{0,60}", value)) and not own:
             yield (
@@ -79,38 +97,24 @@ def _plan(document: Document) -> Plan:
         raise document.refusal(CONFIG[:-1], reasons.LISTED_VARIABLES)
     text = _text(document, CONFIG)
     config = from_toml(text.encode(), GatewayConfig, document.name(CONFIG))
-    if config.listen != layout.LISTEN:
-        raise document.refusal(CONFIG, f'listen must be "{layout.LISTEN}"')
-    if config.tokens and config.tokens.sqlite not in (None, layout.SPENT_STORE):
-        raise document.refusal(CONFIG, f'tokens.sqlite must be "{layout.SPENT_STORE}"')
-    for model in config.models:
-        if model.remote and urlsplit(model.api_url).path not in ("", "/"):
-            reason = f"api_url of model {model.name} must have no path, not even /v1"
-            raise document.refusal(CONFIG, reason)
+    refuse(document, ((CONFIG, reason) for reason in settings.problems(config)))
     models = layout.local_models(config)
-    if len(models) > layout.MAX_LOCAL_MODELS:
-        raise document.refusal(CONFIG, f"at most {layout.MAX_LOCAL_MODELS} models may be local")
     servers = tuple(_server(document, model, n) for n, model in enumerate(models, 1))
-    ports = _words(document, (*_GATEWAY, "ports"))
+    ports = document.words((*_GATEWAY, "ports"))
     port = re.match(r"([1-9][0-9]{0,4}):", ports[0]) if ports else None
-    return Plan(image, config, text, servers, min(int(port[1]), 65535) if port else 443)
+    published = min(int(port[1]), 65535) if port else 443
+    gpus = secretvm.gpu_count(document.words(("services", "model-1", "devices")))
+    return Plan(
+        image, config, text, servers, published, gpus, secretvm_first.is_first(document.root)
+    )
 
 
 def _server(document: Document, model: ModelConfig, number: int) -> LocalServer:
     profile = PROFILES[model.server]
-    if not re.fullmatch(profile.name, model.name):
-        reason = f"the name of model {model.name} must have {profile.name_hint}"
-        raise document.refusal(CONFIG, reason)
-    if model.api_url != layout.api_url(number):
-        raise document.refusal(
-            CONFIG,
-            f'api_url of model {model.name} must be "{layout.api_url(number)}", the fixed address '
-            f'of service model-{number}; a server elsewhere needs tags = ["tee"]',
-        )
     service, fetch = ("services", f"model-{number}"), ("services", f"weights-{number}", "command")
     image = _text(document, (*service, "image"))
 
-    arguments = dict(pairwise(_words(document, fetch)))
+    arguments = dict(pairwise(document.words(fetch)))
     url, files = arguments.get("--url", ""), arguments.get("--files")
     try:
         require_https(url, "--url")
@@ -123,12 +127,13 @@ def _server(document: Document, model: ModelConfig, number: int) -> LocalServer:
         raise document.refusal(fetch, "the SHA-256 of --files must be the model's weights_sha256")
 
     tuning: dict[str, str | None] = {}
-    offered = list(pairwise([*_words(document, (*service, "command")), ""]))
+    offered = list(pairwise([*document.words((*service, "command")), ""]))
     if isinstance(environment := document.get((*service, "environment")), dict):
         offered += [(name, str(value)) for name, value in environment.items()]
+    offered += [word.partition("=")[::2] for word in document.words((*service, "entrypoint"))]
     for option, following in offered:
         value = following if profile.tuning.get(option) else None
-        if profile.allows(option, value):
+        if allows(profile.tuning, option, value):
             tuning[option] = value
     return LocalServer(image, url, files, tuning)
 
@@ -140,16 +145,12 @@ def _text(document: Document, place: Place) -> str:
     return value
 
 
-def _words(document: Document, place: Place) -> list[str]:
-    value = document.get(place)
-    return [str(item) for item in value] if isinstance(value, list) else []
-
-
-def _differences(found: Any, wanted: Any, place: Place) -> Problems:
+def differences(found: Any, wanted: Any, place: Place) -> Problems:
+    """Says where `found` is not `wanted`, and why that matters."""
     if isinstance(wanted, dict) and isinstance(found := {} if found is None else found, dict):
         for key in found:
             if key in wanted:
-                yield from _differences(found[key], wanted[key], (*place, key))
+                yield from differences(found[key], wanted[key], (*place, key))
             else:
                 yield _explained((*place, key), "not allowed")
         for key in wanted:
@@ -158,7 +159,7 @@ def _differences(found: Any, wanted: Any, place: Place) -> Problems:
     elif isinstance(wanted, list) and isinstance(found, list):
         if len(found) == len(wanted):
             for index, pair in enumerate(zip(found, wanted, strict=True)):
-                yield from _differences(*pair, (*place, index))
+                yield from differences(*pair, (*place, index))
         elif extra := [index for index, item in enumerate(found) if item not in wanted]:
             for index in extra:
                 yield _explained((*place, index), f"{_show(found[index])} is not allowed")

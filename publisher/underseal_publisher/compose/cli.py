@@ -15,13 +15,14 @@ from underseal_core.service import Service
 from underseal_core.tlog.trust import policy_of
 from underseal_core.urls import host_of, is_loopback
 from underseal_net.files import load_toml, read
-from underseal_publisher.compose import layout, reasons, rows
+from underseal_publisher.compose import layout, reasons, rows, secretvm_yaml
 from underseal_publisher.compose.backend import check_backend
-from underseal_publisher.compose.check import IMAGE, plan_of
+from underseal_publisher.compose.check import IMAGE, checked, plan_of, releasable
 from underseal_publisher.compose.digests import weights_digest
+from underseal_publisher.compose.document import Document
 from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
 from underseal_publisher.compose.layout import LocalServer, Plan
-from underseal_publisher.compose.servers import PROFILES
+from underseal_publisher.compose.servers import PROFILES, allows
 from underseal_publisher.console import warn
 
 
@@ -48,6 +49,10 @@ def compose(
     ] = None,
     gpu: Annotated[
         bool | None, typer.Option(help="Use and attest GPUs. Default: only with --backend-url.")
+    ] = None,
+    gpu_count: Annotated[
+        int | None,
+        typer.Option(min=1, max=layout.MAX_GPUS, help="How many GPUs the VM has. Default: 1."),
     ] = None,
     tokens: Annotated[
         Literal["sqlite", "valkey"] | None, typer.Option(help="Require tokens, with this store.")
@@ -107,16 +112,27 @@ def compose(
         config = node_config(PROVIDERS[platform], node_gpu, log, models, trust.hardware, store)
     except ValueError as error:
         raise ConfigError(f"the gateway's configuration: {error}") from None
-    data = generate(gateway_image, config, servers)
-    warn_of_loopback(plan_of(data, "the new file"))
+    if gpu_count and not node_gpu:
+        raise ConfigError("--gpu-count needs --gpu, and a model on the node")
+    gpu_count = gpu_count or (kept.gpu_count if kept else 1)
+    data = generate(gateway_image, config, servers, gpu_count=gpu_count)
+    warn_of_loopback(releasable(data, "the new file"))
     sys.stdout.buffer.write(data)
 
 
-def check_compose(file: Annotated[Path, typer.Argument(help="A node's compose file.")]) -> None:
+def check_compose(
+    file: Annotated[Path, typer.Argument(help="A node's compose file.")],
+    rewrite: Annotated[
+        bool, typer.Option("--rewrite", help="Print the file in the form that SecretVM keeps.")
+    ] = False,
+) -> None:
     """Check a node's compose file, and print its digest."""
     data = read(file)
-    warn_of_loopback(plan_of(data, str(file)))
-    print(hashlib.sha256(data).hexdigest())
+    if rewrite:
+        checked(document := Document(data, str(file)))
+        data = secretvm_yaml.dump(document.root)
+    warn_of_loopback(releasable(data, str(file)))
+    sys.stdout.buffer.write(data if rewrite else f"{hashlib.sha256(data).hexdigest()}\n".encode())
 
 
 def warn_of_loopback(plan: Plan) -> None:
@@ -135,7 +151,7 @@ def _tuning(server: Server, settings: list[str] | None) -> dict[str, str | None]
         if name not in options:
             raise ConfigError(f"--tune {name!a}: {server} may be given only {', '.join(options)}")
         value = text if equals else None
-        if not profile.allows(options[name], value):
+        if not allows(profile.tuning, options[name], value):
             pattern = profile.tuning[options[name]]
             wanted = f"a value that matches {pattern}" if pattern else "no value"
             raise ConfigError(f"--tune {name} takes {wanted}")

@@ -1,11 +1,11 @@
-"""The part of YAML that every parser reads alike, with the line of each key.
+"""Reads YAML as Docker Compose does, with the line of each key.
 
-What is checked here must be what Docker Compose runs, and the two use different parsers. So
-whatever YAML's versions or parsers treat differently is refused instead of interpreted.
+What is checked here must be what Compose runs, and the two use different parsers. So `no` and
+`443:8443` are text, as in YAML 1.2, and what parsers of that version differ on is refused.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
@@ -18,23 +18,39 @@ MAX_SIZE = 100 << 10  # The configuration is one variable, and Linux allows one 
 MAX_DEPTH = 12
 
 _CONSTANTS = {
-    "": None,
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
     **dict.fromkeys(("true", "True", "TRUE"), True),
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
 _INTEGER = re.compile(r"0|[1-9][0-9]{0,8}")
-_TEXT = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)\Z)(-{0,2}[a-z]|[/$]).*", re.IGNORECASE)
-_ADDRESS = re.compile(r"[0-9]+(\.[0-9]+){3}(/[0-9]+)?")
+# Compose's parser takes more for a number than YAML 1.2 does, and it drops underscores first.
+_NUMBER = re.compile(
+    r"[-+]?(0x[0-9a-f]+|0o[-+]?[0-7]+|0b[-+]?[01]+|\.inf|\.nan"
+    r"|(\.[0-9]+|[0-9]+(\.[0-9]*)?)(e[-+]?[0-9]+)?)",
+    re.IGNORECASE,
+)
+_DATE = re.compile(r"[0-9]{4}-[0-9]{1,2}-[0-9]{1,2}([Tt ]+[0-9]{1,2}:.*)?")
 
 
 def _plain_text(text: str) -> bool:
-    """Whether no parser takes this, unquoted, for a boolean, a number, a date or null."""
-    return bool(_TEXT.fullmatch(text) or _ADDRESS.fullmatch(text))
+    """Whether Compose takes this, unquoted, for neither a number nor a date."""
+    return not (_NUMBER.fullmatch(text.replace("_", "")) or _DATE.fullmatch(text))
+
+
+def entries(value: Any) -> Iterable[tuple[str | int, Any]]:
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list) else ()
+
+
+def spell(place: Place) -> str:
+    """`key.key[index]`."""
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place)[1:201]
 
 
 class Document:
     def __init__(self, data: bytes, source: str) -> None:
-        self._source = source
+        self.source = source
         self._lines: dict[Place, int] = {(): 1}
         self._text = _decode(data, source)
         try:
@@ -53,13 +69,17 @@ class Document:
             value = value.get(key) if isinstance(value, dict) else None
         return value
 
+    def words(self, place: Place) -> list[str]:
+        """The list at a place, or none."""
+        value = self.get(place)
+        return [str(item) for item in value] if isinstance(value, list) else []
+
     def name(self, place: Place) -> str:
         """`file:line: key.key[index]`. A missing key has the line of its nearest parent."""
         known = place
         while known not in self._lines:
             known = known[:-1]
-        keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place)
-        return f"{self._source}:{self._lines[known]}" + (f": {keys[1:]:.200}" if keys else "")
+        return f"{self.source}:{self._lines[known]}" + (f": {spell(place)}" if place else "")
 
     def refusal(self, place: Place, reason: str) -> ConfigError:
         return ConfigError(f"{self.name(place)}: {reason}")
@@ -128,8 +148,8 @@ class Document:
             return _CONSTANTS[text]
         if _INTEGER.fullmatch(text):
             return int(text)
-        if not _plain_text(text) or (flow and ":" in text):
-            reason = f"parsers differ on `{text:.80}`; quote it, or write true or false"
+        if not _plain_text(text) or (flow and re.search("[:?]", text)):
+            reason = f"parsers differ on whether `{text:.80}` is text; quote it, or choose another"
             raise self._at(event, place, reason)
         return text
 
@@ -148,23 +168,3 @@ def _decode(data: bytes, source: str) -> str:
             name = "a tab" if found == "\t" else f"the invisible character U+{ord(found):04X}"
             raise ConfigError(f"{source}:{number}: {name} is not allowed")
     return text
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
-        super().increase_indent(flow, False)
-
-
-def _represent(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    style = "|" if "\n" in text else None if _plain_text(text) else "'"
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-
-_Dumper.add_representer(str, _represent)
-
-
-def dump(root: dict[str, Any]) -> str:
-    return yaml.dump(root, Dumper=_Dumper, sort_keys=False, width=MAX_SIZE, allow_unicode=True)

@@ -14,8 +14,8 @@ from underseal_core.gateway_config import (
     ModelConfig,
     TokenConfig,
 )
-from underseal_publisher.compose import document
-from underseal_publisher.compose.layout import LISTEN, LocalServer, Plan, layout
+from underseal_publisher.compose import secretvm, secretvm_yaml
+from underseal_publisher.compose.layout import LISTEN, LocalServer, Plan
 
 Provider = Literal["tdx-guest", "configfs-tsm", "sev-guest"]
 Platform = Literal["scrt-tdx", "gcp-tdx", "sev-snp"]
@@ -24,12 +24,6 @@ PROVIDERS: dict[Platform, Provider] = {
     "gcp-tdx": "configfs-tsm",
     "sev-snp": "sev-guest",
 }
-ATTEST_URL = "https://172.17.0.1:29343"  # The VM itself, as its containers see it.
-
-_HEADER = """\
-# An Underseal node, written by `underseal-publisher compose`.
-# SecretVM measures these bytes: deploy the very file that was released.
-"""
 
 
 def node_config(
@@ -41,17 +35,21 @@ def node_config(
     tokens: TokenConfig | None = None,
 ) -> GatewayConfig:
     # On TDX the attest server also tells the dstack app id, which SEV-SNP does not measure.
-    attest_url = ATTEST_URL if gpu or provider != "sev-guest" else None
+    attest_url = secretvm.ATTEST_URL if gpu or provider != "sev-guest" else None
     hardware = HardwareConfig(provider, attest_url, gpu)
     return GatewayConfig(1, LISTEN, hardware, log, tuple(models), policy, tokens)
 
 
 def generate(
-    gateway_image: str, config: GatewayConfig, servers: Sequence[LocalServer], port: int = 443
+    gateway_image: str,
+    config: GatewayConfig,
+    servers: Sequence[LocalServer],
+    port: int = 443,
+    gpu_count: int = 1,
 ) -> bytes:
-    text = tomli_w.dumps(_without_none(msgspec.to_builtins(config)))
-    plan = Plan(gateway_image, config, text, tuple(servers), port)
-    return (_HEADER + document.dump(layout(plan))).encode()
+    text = secretvm.CONFIG_HEADER + tomli_w.dumps(_without_none(msgspec.to_builtins(config)))
+    plan = Plan(gateway_image, config, text, tuple(servers), port, gpu_count)
+    return secretvm_yaml.dump(secretvm.node(plan))
 
 
 def _without_none(value: Any) -> Any:

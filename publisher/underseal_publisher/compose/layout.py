@@ -1,22 +1,26 @@
-"""The one description of a node's compose file.
+"""What a node's compose file holds on any platform.
 
-The generator writes it out, and the release check compares a file with it. So the allow-list
-is this module: a `Plan` holds all that an operator may choose, and the rest is fixed.
+A platform's module completes it. The generator writes the result out, and the release check
+compares a file with it. So a `Plan` holds all that an operator may choose, and the rest is fixed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from underseal_core import gateway_config as names
-from underseal_core.gateway_config import GatewayConfig, ModelConfig
-from underseal_publisher.compose.servers import PORT, PROFILES, WEIGHTS
+from underseal_core.gateway_config import ENV_CONFIG, GatewayConfig, ModelConfig
+from underseal_publisher.compose.servers import PORT, PROFILES, Options, is_flag
+
+Tree = dict[str, Any]
 
 GATEWAY_PORT = 8443
 LISTEN = f"0.0.0.0:{GATEWAY_PORT}"
 SPENT_STORE = "/var/lib/underseal/spent.sqlite"
 MAX_LOCAL_MODELS = 16
-_NOBODY = "65532:65532"
+MAX_GPUS = 8
+NOBODY = "65532:65532"
+# `docker compose up` copies a container's output to its own, whatever the logging driver.
+SILENT: Tree = {"attach": False, "logging": {"driver": "none"}}
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class LocalServer:
     image: str
     weights_url: str
     weights_files: str | None = None  # vLLM only: the listing whose digest is weights_sha256.
-    tuning: Mapping[str, str | None] = field(default_factory=dict)
+    tuning: Options = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,18 @@ class Plan:
     config_text: str
     servers: tuple[LocalServer, ...]  # One for each of the local models, in their order.
     port: int = 443
+    gpu_count: int = 1  # It counts only with hardware.gpu.
+    outdated: bool = False  # Whether the file has the first layout, which only old logs hold.
 
 
 def local_models(config: GatewayConfig) -> list[ModelConfig]:
     return [model for model in config.models if not model.remote]
+
+
+def numbered(plan: Plan) -> Iterator[tuple[int, ModelConfig, LocalServer]]:
+    """Each local model, with the number in the name of its service."""
+    pairs = zip(local_models(plan.config), plan.servers, strict=True)
+    return ((number, model, server) for number, (model, server) in enumerate(pairs, 1))
 
 
 def api_url(number: int) -> str:
@@ -49,35 +61,32 @@ def _address(number: int, host: int) -> str:
     return f"10.213.{number}.{host}"
 
 
-def _volume(model: ModelConfig, number: int) -> str:
-    """New weights get a new volume, since the fetch step refuses to find other files in it."""
-    return f"weights-{number}-{model.weights_sha256}"
-
-
-def layout(plan: Plan) -> dict[str, Any]:
+def node(plan: Plan) -> Tree:
+    """The gateway and the model servers, as yet with no quote device, secrets or weights."""
     gateway = _gateway(plan)
-    services = {"gateway": gateway}
-    networks: dict[str, Any] = {"outside": {}}
-    volumes: dict[str, Any] = {}
-    for number, (model, server) in enumerate(
-        zip(local_models(plan.config), plan.servers, strict=True), 1
-    ):
-        name, weights = f"model-{number}", f"weights-{number}"
-        services[weights] = _fetcher(plan, model, server, number)
-        services[name] = _server(plan, model, server, number)
-        subnet = f"{_address(number, 0)}/29"
-        networks[name] = {"internal": True, "ipam": {"config": [{"subnet": subnet}]}}
-        volumes[_volume(model, number)] = {}
+    root: Tree = {
+        "name": "underseal",
+        "services": {"gateway": gateway},
+        "networks": {"outside": {}},
+    }
+    for number, model, server in numbered(plan):
+        name = f"model-{number}"
+        root["services"][name] = _server(plan, model, server, number)
+        root["networks"][name] = {
+            "internal": True,
+            # Or the VM has an address there, by which the model reaches all that listens on it.
+            "driver_opts": {"com.docker.network.bridge.inhibit_ipv4": "true"},
+            "ipam": {"config": [{"subnet": f"{_address(number, 0)}/29"}]},
+        }
         gateway["networks"][name] = {"ipv4_address": _address(number, 2)}
         gateway.setdefault("depends_on", {})[name] = {"condition": "service_started"}
     if plan.config.tokens and plan.config.tokens.sqlite:
-        gateway.setdefault("volumes", []).append(f"spent:{SPENT_STORE.rpartition('/')[0]}")
-        volumes["spent"] = {}
-    root = {"name": "underseal", "services": services, "networks": networks}
-    return root | {"volumes": volumes} if volumes else root
+        gateway["volumes"] = [f"spent:{SPENT_STORE.rpartition('/')[0]}"]
+        root["volumes"] = {"spent": {}}
+    return root
 
 
-def _confined(image: str, user: str) -> dict[str, Any]:
+def confined(image: str, user: str, restart: str) -> Tree:
     return {
         "image": image,
         "user": user,
@@ -85,73 +94,39 @@ def _confined(image: str, user: str) -> dict[str, Any]:
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges:true"],
         "ulimits": {"core": 0},
-        # With `always`, Docker would start a model at boot before its weights are checked.
-        "restart": "on-failure",
+        "restart": restart,
     }
 
 
-def _gateway(plan: Plan) -> dict[str, Any]:
-    config = plan.config
+def _gateway(plan: Plan) -> Tree:
     # The quote devices belong to root. It keeps no capability.
-    service = _confined(plan.gateway_image, "0:0")
-    if config.hardware.provider == "tdx-guest":
-        service["devices"] = ["/dev/tdx_guest:/dev/tdx_guest"]
-        # Docker's default profile refuses vsock, and a profile of ours would be an unmeasured file.
-        service["security_opt"].append("seccomp=unconfined")
-    elif config.hardware.provider == "sev-guest":
-        service["devices"] = ["/dev/sev-guest:/dev/sev-guest"]
-    else:
-        service["volumes"] = ["/sys/kernel/config:/sys/kernel/config"]
-    unmeasured = [names.ENV_TLS_CERTIFICATE, names.ENV_TLS_KEY, names.ENV_RELAY_CREDENTIAL]
-    if any(model.remote for model in config.models):
-        unmeasured.append(names.ENV_BACKEND_API_KEY)
-    if config.tokens and not config.tokens.sqlite:
-        unmeasured.append(names.ENV_SPENT_STORE)
-    # Compose cannot put an inline `configs` entry into a container whose root is read-only.
-    environment = {name: f"${{{name}}}" for name in unmeasured} | {
-        names.ENV_CONFIG: plan.config_text
-    }
-    return service | {
+    return confined(plan.gateway_image, "0:0", "on-failure") | {
         "stop_grace_period": "30s",  # It drains for 25.
         "ports": [f"{plan.port}:{GATEWAY_PORT}"],
         "networks": {"outside": {}},
-        "environment": environment,
+        # Compose cannot put an inline `configs` entry into a container whose root is read-only.
+        "environment": {ENV_CONFIG: plan.config_text},
     }
 
 
-def _fetcher(plan: Plan, model: ModelConfig, server: LocalServer, number: int) -> dict[str, Any]:
-    command = ["fetch-weights", "--server", model.server, "--url", server.weights_url]
-    command += ["--sha256", model.weights_sha256, "--into", WEIGHTS]
-    if model.server == "ollama":
-        command += ["--name", model.name]
-    if model.server == "vllm":
-        command += ["--files", server.weights_files or ""]
-    return _confined(plan.gateway_image, _NOBODY) | {
-        "restart": "no",
-        "command": command,
-        "networks": {"outside": {}},
-        "volumes": [f"{_volume(model, number)}:{WEIGHTS}"],
-    }
-
-
-def _server(plan: Plan, model: ModelConfig, server: LocalServer, number: int) -> dict[str, Any]:
+def _server(plan: Plan, model: ModelConfig, server: LocalServer, number: int) -> Tree:
     profile = PROFILES[model.server]
-    command = [word.format(name=model.name) for word in profile.command.split()]
-    environment = {"HOME": "/tmp", **profile.environment}
-    for option, value in server.tuning.items():
-        if option.startswith("--"):
-            command += [option] if value is None else [option, value]
+    command = [profile.operand[0]] if profile.operand else []
+    environment = {"HOME": "/tmp"}
+    for option, value in {**profile.node, **profile.required, **server.tuning}.items():
+        words = [] if value is None else [value.format(name=model.name)]
+        if is_flag(option):
+            command += [option, *words]
         else:
-            environment[option] = value or ""
-    service = _confined(server.image, _NOBODY) | {
+            environment[option] = words[0]
+    service = {
+        **confined(server.image, NOBODY, "always"),  # vLLM exits with 0 when its engine dies.
         "command": command,
         "environment": environment,
-        "depends_on": {f"weights-{number}": {"condition": "service_completed_successfully"}},
-        "logging": {"driver": "none"},
+        **SILENT,
         "networks": {f"model-{number}": {"ipv4_address": _address(number, 3)}},
         # Docker before 26 forwards the DNS queries of an internal network (CVE-2024-29018).
         "dns": ["127.0.0.1"],
-        "volumes": [f"{_volume(model, number)}:{WEIGHTS}:ro"],
         "tmpfs": ["/tmp:exec"],  # Memory only. GPU kernels are compiled and loaded there.
     }
     if model.server == "vllm":

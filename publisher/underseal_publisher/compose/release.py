@@ -12,7 +12,7 @@ from underseal_core.errors import ConfigError
 from underseal_core.manifest import Release
 from underseal_core.schema import Label
 from underseal_publisher.compose import rows
-from underseal_publisher.compose.check import CONFIG, checked
+from underseal_publisher.compose.check import CONFIG, checked, releasable
 from underseal_publisher.compose.document import Document
 from underseal_publisher.compose.layout import Plan
 
@@ -33,6 +33,7 @@ def release_of(
     The release runs on the production images of the gateway's platform that have one of
     `versions` (by default the newest) and one of `templates` (by default any).
     """
+    releasable(compose, source)
     plan = _plan(compose, source, registry)
     hardware = plan.config.hardware
     images = rows.select(registry, hardware.provider, hardware.gpu, versions, templates)

@@ -1,4 +1,7 @@
-"""How each model server must be run: no logs, no cache shared between users, nothing outside."""
+"""How each model server must be run: no logs, no cache shared between users, nothing outside.
+
+A node's layout and the check of a remote backend both read this table.
+"""
 
 import re
 from collections.abc import Mapping
@@ -9,36 +12,78 @@ from underseal_core.manifest import Server
 PORT = 8080
 WEIGHTS = "/weights"
 
+# Flags and variables by name. A flag starts with `--`, and None stands for one with no value.
+Options = Mapping[str, str | None]
+
 _COUNT = r"[0-9]{1,9}"
 _WORD = r"[a-z][a-z0-9_]{0,39}"
 # Servers split a name at commas, and take one that starts with a dash for a flag.
 _NAME = r"[A-Za-z0-9][A-Za-z0-9._:/-]*"
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,79}"
+_FILE = r"/[A-Za-z0-9._/-]*"
+_HOST = r"[0-9.]{7,15}"
+_PROGRAMS = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_CUDA = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64:/usr/local/cuda/lib64"
 
 
 @dataclass(frozen=True)
 class Profile:
     name: str  # The pattern of a model's name.
     name_hint: str
-    command: str  # `{name}` stands for the model's name.
-    environment: Mapping[str, str]
-    # What an operator may add, with the pattern of its value; None for a flag that has none.
-    tuning: Mapping[str, str | None]
+    # The official image's entry point, and what it needs of that image's variables. Both are for
+    # a file that starts the server itself.
+    program: tuple[str, ...]
+    image_environment: Mapping[str, str]
+    # The first argument, if that is no flag: on a node, and the pattern of a backend's.
+    operand: tuple[str, str] | None
+    node: Options  # Where a node's server finds its weights and listens. `{name}` is the model's.
+    backend: Options  # The patterns of what a backend may say of those things, and of TLS.
+    required: Options
+    tuning: Options  # What an operator may add, with the pattern of its value.
+    api_key: str | None  # The variable that holds a backend's key.
 
-    def allows(self, option: str, value: str | None) -> bool:
-        if option not in self.tuning:
-            return False
-        pattern = self.tuning[option]
-        return value is None if pattern is None else bool(re.fullmatch(pattern, value or ""))
+
+def allows(patterns: Options, option: str, value: str | None) -> bool:
+    if option not in patterns:
+        return False
+    pattern = patterns[option]
+    return value is None if pattern is None else bool(re.fullmatch(pattern, value or ""))
+
+
+def is_flag(option: str) -> bool:
+    return option.startswith("--")
 
 
 PROFILES: dict[Server, Profile] = {
     "llama.cpp": Profile(
         name=_NAME,
         name_hint="letters, digits and . _ : / -",
-        command=f"--model {WEIGHTS}/model.gguf --alias {{name}} --host 0.0.0.0 --port {PORT}"
-        " --log-disable --no-slots --no-ui --no-cache-prompt --cache-ram 0 --offline",
-        environment={},
+        program=("llama-server",),
+        image_environment={"PATH": f"/app:{_PROGRAMS}", "LD_LIBRARY_PATH": f"/app:{_CUDA}"},
+        operand=None,
+        node={
+            "--model": f"{WEIGHTS}/model.gguf",
+            "--alias": "{name}",
+            "--host": "0.0.0.0",
+            "--port": str(PORT),
+        },
+        backend={
+            "--model": _FILE,
+            "--mmproj": _FILE,
+            "--alias": _NAME,
+            "--host": _HOST,
+            "--port": _COUNT,
+            "--ssl-cert-file": _FILE,
+            "--ssl-key-file": _FILE,
+        },
+        required={
+            "--log-disable": None,
+            "--no-slots": None,
+            "--no-ui": None,
+            "--no-cache-prompt": None,
+            "--cache-ram": "0",
+            "--offline": None,
+        },
         tuning={
             "--ctx-size": _COUNT,
             "--parallel": _COUNT,
@@ -49,16 +94,42 @@ PROFILES: dict[Server, Profile] = {
             "--embeddings": None,
             "--reranking": None,
         },
+        api_key="LLAMA_API_KEY",
     ),
     "vllm": Profile(
         name=_NAME,
         name_hint="letters, digits and . _ : / -",
-        # The other weight formats are pickles, which run code.
-        command=f"{WEIGHTS} --served-model-name {{name}} --host 0.0.0.0 --port {PORT}"
-        " --load-format safetensors --disable-uvicorn-access-log --no-enable-prefix-caching"
-        " --mm-processor-cache-gb 0 --allowed-media-domains none.invalid",
-        # Without USER, PyTorch looks for a name that the image has not got for this user id.
-        environment={"USER": "model", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"},
+        program=("vllm", "serve"),
+        image_environment={
+            "PATH": f"/opt/venv/bin:/usr/local/nvidia/bin:/usr/local/cuda/bin:{_PROGRAMS}",
+            "LD_LIBRARY_PATH": _CUDA,
+            "CUDA_HOME": "/usr/local/cuda",  # It compiles kernels as it starts.
+        },
+        operand=(WEIGHTS, _FILE),
+        node={
+            "--served-model-name": "{name}",
+            "--host": "0.0.0.0",
+            "--port": str(PORT),
+            # Without it, PyTorch looks for a name that the image has not got for this user id.
+            "USER": "model",
+        },
+        backend={
+            "--served-model-name": _NAME,
+            "--host": _HOST,
+            "--port": _COUNT,
+            "--ssl-certfile": _FILE,
+            "--ssl-keyfile": _FILE,
+            "USER": _WORD,
+        },
+        required={
+            "--load-format": "safetensors",  # The other formats are pickles, which run code.
+            "--disable-uvicorn-access-log": None,
+            "--no-enable-prefix-caching": None,
+            "--mm-processor-cache-gb": "0",
+            "--allowed-media-domains": "none.invalid",
+            "VLLM_NO_USAGE_STATS": "1",
+            "HF_HUB_OFFLINE": "1",
+        },
         tuning={
             "--max-model-len": _COUNT,
             "--max-num-seqs": _COUNT,
@@ -69,19 +140,29 @@ PROFILES: dict[Server, Profile] = {
             "--tool-call-parser": _WORD,
             "--reasoning-parser": _WORD,
         },
+        api_key="VLLM_API_KEY",
     ),
     "ollama": Profile(
         name=rf"(?!.*[:-](?i:cloud)\Z)([A-Za-z0-9_][A-Za-z0-9_-]{{0,79}}/)?{_PART}:{_PART}",
         name_hint="the form model:tag, as `ollama list` shows it, and no cloud model",
-        command="serve",
-        environment={
-            "OLLAMA_HOST": f"0.0.0.0:{PORT}",
-            "OLLAMA_MODELS": WEIGHTS,
-            "OLLAMA_NO_CLOUD": "1",
+        program=("ollama",),
+        image_environment={
+            "PATH": _PROGRAMS,
+            "LD_LIBRARY_PATH": "/usr/local/nvidia/lib:/usr/local/nvidia/lib64",
+        },
+        operand=("serve", "serve"),
+        node={"OLLAMA_HOST": f"0.0.0.0:{PORT}", "OLLAMA_MODELS": WEIGHTS, "OLLAMA_NOPRUNE": "1"},
+        backend={
+            "OLLAMA_HOST": rf"{_HOST}(:{_COUNT})?",
+            "OLLAMA_MODELS": _FILE,
             "OLLAMA_NOPRUNE": "1",
+        },
+        required={
+            "OLLAMA_NO_CLOUD": "1",
             # Unloading an idle model would tell the next user that nobody else had asked.
             "OLLAMA_KEEP_ALIVE": "-1",
         },
         tuning={"OLLAMA_CONTEXT_LENGTH": _COUNT, "OLLAMA_NUM_PARALLEL": _COUNT},
+        api_key=None,
     ),
 }

@@ -1,0 +1,103 @@
+"""What SecretVM adds to a node's compose file.
+
+Its deployment gives every service an `env_file` that is not measured. `environment` overrides
+only the names that it lists, so each service starts through a first program that drops the rest.
+"""
+
+from underseal_core import gateway_config as names
+from underseal_core.gateway_config import GatewayConfig
+from underseal_publisher.compose import fetching, layout
+from underseal_publisher.compose.layout import Plan, Tree
+from underseal_publisher.compose.servers import PROFILES
+
+ATTEST_URL = "https://172.17.0.1:29343"  # The VM itself, as its containers see it.
+ENV_FILE = "usr/.env"
+# Of the attest server's pages that can be closed, such as /logs, only the compose file stays open.
+SETTINGS_KEY, SETTINGS = "x-secretvm", {"private_mode": True, "endpoints_mask": "01000"}
+# A block with a word longer than a line is left as it is, so the configuration stays readable.
+CONFIG_HEADER = "#_Keep_this_long_line:_it_stops_SecretVM_from_folding_the_text_that_follows.\n"
+
+# These act before a first program can: by them the C library loads code, or changes how it runs.
+LOADER = dict.fromkeys(
+    ("LD_PRELOAD", "LD_LIBRARY_PATH", "LD_AUDIT", "GLIBC_TUNABLES", "GCONV_PATH", "LOCPATH"), ""
+)
+# So do these, which NVIDIA's runtime reads as it makes the container.
+WITH_GPU = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+WITHOUT_GPU = {"NVIDIA_VISIBLE_DEVICES": "void"}
+# An image's own health check would run beside the first program, with every variable.
+NO_HEALTHCHECK = {"disable": True}
+
+ENV = ["/usr/bin/env", "-i"]
+# The gateway's image has no `env`. This runs what follows `--` with the variables named before it.
+_KEEP = """\
+import os, sys
+end = sys.argv.index("--")
+kept = {name: os.environ[name] for name in sys.argv[1:end]}
+os.execve(sys.argv[end + 1], sys.argv[end + 1 :], kept)
+"""
+PYTHON_ENV = ["/usr/bin/python3.11", "-ISc", _KEEP]
+_GATEWAY = "/usr/local/bin/underseal-gateway"
+
+
+def node(plan: Plan) -> Tree:
+    """The whole file."""
+    root = unshielded(plan)
+    models = {f"model-{number}": model for number, model, _ in layout.numbered(plan)}
+    for name, service in root["services"].items():
+        own = service.pop("environment", {})
+        gpu = name in models and plan.config.hardware.gpu
+        if name in models:
+            wanted = {**PROFILES[models[name].server].image_environment, **own}
+            settings = [f"{variable}={value}" for variable, value in wanted.items()]
+            service["entrypoint"], own = [*ENV, *settings, *service["entrypoint"]], {}
+            service["healthcheck"] = dict(NO_HEALTHCHECK)
+        else:
+            service["entrypoint"] = [*PYTHON_ENV, *own, "--", _GATEWAY]
+        if gpu:
+            service["devices"] = gpu_devices(plan.gpu_count)
+        secrets = {variable: "" for variable in sorted(names.UNMEASURED) if variable not in own}
+        service["environment"] = LOADER | (WITH_GPU if gpu else WITHOUT_GPU) | secrets | own
+        service["env_file"] = [ENV_FILE]
+    return root | {SETTINGS_KEY: dict(SETTINGS)}
+
+
+def unshielded(plan: Plan) -> Tree:
+    """A node with its weights, its quote device and its secrets, before the `env_file`."""
+    root = layout.node(plan)
+    fetching.add(root, plan)
+    gateway, provider = root["services"]["gateway"], plan.config.hardware.provider
+    if provider == "tdx-guest":
+        gateway["devices"] = _granted("tdx_guest")
+        # Docker's default profile refuses vsock, and a profile of ours would be an unmeasured file.
+        gateway["security_opt"].append("seccomp=unconfined")
+    elif provider == "sev-guest":
+        gateway["devices"] = _granted("sev-guest")
+    else:
+        gateway.setdefault("volumes", []).insert(0, "/sys/kernel/config:/sys/kernel/config")
+    secrets = {name: f"${{{name}}}" for name in _secrets(plan.config)}
+    gateway["environment"] = secrets | gateway["environment"]
+    return root
+
+
+def gpu_devices(count: int) -> list[str]:
+    """SecretVM runs NVIDIA's runtime with `no-cgroups`, so a reservation alone grants no device."""
+    gpus = (f"nvidia{number}" for number in range(count))
+    return _granted("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", *gpus)
+
+
+def gpu_count(devices: list[str]) -> int:
+    """How many GPUs a list like that of `gpu_devices` asks for."""
+    return min(max(len(devices) - len(gpu_devices(0)), 1), layout.MAX_GPUS)
+
+
+def _granted(*devices: str) -> list[str]:
+    return [f"/dev/{device}:/dev/{device}" for device in devices]
+
+
+def _secrets(config: GatewayConfig) -> list[str]:
+    secrets = [names.ENV_TLS_CERTIFICATE, names.ENV_TLS_KEY, names.ENV_RELAY_CREDENTIAL]
+    if any(model.remote for model in config.models):
+        secrets.append(names.ENV_BACKEND_API_KEY)
+    if config.tokens and not config.tokens.sqlite:
+        secrets.append(names.ENV_SPENT_STORE)
+    return secrets

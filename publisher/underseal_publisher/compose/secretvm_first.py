@@ -1,0 +1,25 @@
+"""The first layout of a SecretVM node. Logs keep such files for good, so monitors read them."""
+
+from typing import Any
+
+from underseal_publisher.compose import layout, secretvm
+from underseal_publisher.compose.document import entries
+from underseal_publisher.compose.layout import Plan, Tree
+
+
+def is_first(root: Tree) -> bool:
+    """Whether a file has neither of the keys that the present layout has for SecretVM."""
+    services: Any = root.get("services")
+    keys = {key for _, service in entries(services) for key, _ in entries(service)}
+    return secretvm.SETTINGS_KEY not in root and "env_file" not in keys
+
+
+def node(plan: Plan) -> Tree:
+    root = secretvm.unshielded(plan)
+    for number, _, _ in layout.numbered(plan):
+        server = root["services"][f"model-{number}"]
+        server["restart"] = "on-failure"
+        del server["attach"], server["entrypoint"]
+        del root["networks"][f"model-{number}"]["driver_opts"]
+        root["services"][f"weights-{number}"]["command"].remove("--mark-boot")
+    return root
