@@ -138,6 +138,7 @@ def release(
     )
     plan = compose.plan_of(text, str(file))
     rules.require_log(plan.config.log.key, publisher.vkey, str(file))
+    compose.require_policy(plan.config, publisher.service().hardware, str(file))
     token_keys = publisher.manifest().tokens
     if plan.config.tokens and not token_keys:
         raise ConfigError(
@@ -155,7 +156,7 @@ def release(
             f"backends, which have these digests: {', '.join(needed) or 'none'}"
         )
     for path, backend in zip(backend_compose or (), backends, strict=True):
-        compose.check_backend(backend, str(path))
+        compose.check_backend(backend, str(path), plan)
     compose_cli.warn_of_loopback(plan)
     if token_keys and not plan.config.tokens:
         warn(wording.free_of_charge(new))

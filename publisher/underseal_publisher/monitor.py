@@ -242,10 +242,10 @@ class Monitor:
             text = await _compose(remote, release.compose_sha256)
             source = f"compose/{release.compose_sha256}"
             compose.recompute(text, source, self._registry, release)
-            followed = compose.plan_of(text, source).config.log.key
-            rules.require_log(followed, self._policy.logs[0].key.vkey, source)
+            plan = compose.plan_of(text, source)
+            rules.require_log(plan.config.log.key, self._policy.logs[0].key.vkey, source)
             for sha256 in rules.backend_composes(release):
-                compose.check_backend(await _compose(remote, sha256), f"compose/{sha256}")
+                compose.check_backend(await _compose(remote, sha256), f"compose/{sha256}", plan)
         except (ConfigError, FormatError, NotFound) as error:
             return [str(error)]
         return []

@@ -260,3 +260,17 @@ def test_a_blobs_digest_cannot_be_a_path(hub, into):
 def test_an_ollama_name_cannot_be_a_path(hub, into, name):
     with pytest.raises(ConfigError, match="model:tag"):
         fetch_ollama(hub, into, ollama_model(hub), name)
+
+
+def test_only_a_check_that_passes_leaves_the_mark_of_this_boot(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "BOOT_ID", tmp_path / "boot_id")
+    weights.BOOT_ID.write_text("one\n")
+    arguments = Kind.LLAMA_CPP, f"{hub.url}/m.gguf", sha256(GGUF), tmp_path / "weights"
+    fetch_weights(*arguments, mark_boot=True)
+    assert {path.name for path in arguments[-1].iterdir()} == {".checked-one", "model.gguf"}
+
+    (tmp_path / "weights/model.gguf").write_bytes(b"changed")
+    hub.files["/m.gguf"] = b"changed"
+    with pytest.raises(VerificationError):
+        fetch_weights(*arguments, mark_boot=True)
+    assert list(arguments[-1].iterdir()) == []

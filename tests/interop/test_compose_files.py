@@ -4,19 +4,23 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import trustme
 import yaml
 
-from support.compose import filled, node_compose
+from support.compose import awkward_nodes, filled, node_compose, read
 from support.data import ROOT
+from underseal_core.errors import ConfigError
 from underseal_core.gateway_config import ENV_CONFIG, UNMEASURED
 from underseal_publisher.compose import plan_of
 
 COMPOSE = ROOT / "compose"
 NODES = sorted((COMPOSE / "node").iterdir())
 NODE = node_compose(server="vllm", gpu=True)
+SAME = "image", "user", "entrypoint", "command", "read_only", "restart", "logging", "attach"
+SAME += "security_opt", "healthcheck", "networks"
 
 
 def config(path, environment=None, *options):
@@ -26,29 +30,56 @@ def config(path, environment=None, *options):
     return json.loads(subprocess.check_output(command, env=environment or {}))
 
 
-def config_of(compose, folder, environment=None):
+def config_of(compose, folder, environment=None, env_file=""):
     (folder / "compose.yaml").write_bytes(compose)
+    (folder / "usr").mkdir(exist_ok=True)
+    (folder / "usr/.env").write_text(env_file)
     return config(folder / "compose.yaml", environment)
 
 
-@pytest.mark.parametrize("path", NODES, ids=lambda path: path.stem)
-def test_compose_runs_what_the_release_check_read(path, tmp_path):
-    assert "gateway" in config(path)["services"]
-    compose = filled(path)
-    ours, theirs = yaml.safe_load(compose), config_of(compose, tmp_path)
+@pytest.mark.parametrize(
+    "compose",
+    [*map(filled, NODES), *awkward_nodes(25)],
+    ids=[*(path.stem for path in NODES), *range(25)],
+)
+def test_compose_runs_what_the_release_check_read(compose, tmp_path):
+    ours, theirs = read(compose), config_of(compose, tmp_path)
     assert theirs["services"].keys() == ours["services"].keys()
     for name, service in ours["services"].items():
-        read = theirs["services"][name]
-        for key in ("image", "user", "command", "read_only", "restart", "logging", "security_opt"):
-            assert read.get(key) == service.get(key)
-        assert read["networks"] == service["networks"]
-        measured = {k: v for k, v in service.get("environment", {}).items() if k not in UNMEASURED}
-        assert measured.items() <= read.get("environment", {}).items()
+        found = theirs["services"][name]
+        for key in SAME:
+            assert found.get(key) == service.get(key)
+        secrets = dict.fromkeys(UNMEASURED, "")
+        assert found["environment"] == service["environment"] | secrets
+        devices = [f"{each['source']}:{each['target']}" for each in found.get("devices", ())]
+        assert devices == service.get("devices", [])
         if name.startswith("model"):
-            assert theirs["networks"][name]["internal"]
-            assert [(v["type"], v["read_only"]) for v in read["volumes"]] == [("volume", True)]
-    environment = theirs["services"]["gateway"]["environment"]
-    assert environment[ENV_CONFIG] == plan_of(compose, path.name).config_text
+            network = theirs["networks"][name]
+            assert network["internal"]
+            assert network["driver_opts"] == {"com.docker.network.bridge.inhibit_ipv4": "true"}
+            assert (found["attach"], found["restart"]) == (False, "always")
+            assert [(v["type"], v["read_only"]) for v in found["volumes"]] == [("volume", True)]
+    gateway, plan = theirs["services"]["gateway"], plan_of(compose, "node.yaml")
+    assert gateway["environment"][ENV_CONFIG] == plan.config_text
+    assert [(p["published"], p["target"]) for p in gateway["ports"]] == [(str(plan.port), 8443)]
+
+
+def test_the_env_file_gives_no_secret_or_loader_setting_to_any_container(tmp_path):
+    names = [*UNMEASURED, "LD_PRELOAD", "LD_LIBRARY_PATH", "NVIDIA_VISIBLE_DEVICES", "OTHER"]
+    env_file = "".join(f"{name}=stray\n" for name in [*names, ENV_CONFIG])
+    for name, service in config_of(NODE, tmp_path, env_file=env_file)["services"].items():
+        reached = {key for key, value in service["environment"].items() if value == "stray"}
+        # The first program drops these.
+        assert reached == {"OTHER"} | (set() if name == "gateway" else {ENV_CONFIG})
+
+
+@pytest.mark.parametrize("text", ["1_0", "0b1", "0X1f", "1_0.5", "2027-1-2"])
+def test_what_the_check_will_not_take_for_text_is_none_to_compose(text, tmp_path):
+    compose = NODE.replace(b"- smol:135m", f"- {text}".encode())
+    with pytest.raises(ConfigError, match="parsers differ"):
+        plan_of(compose, "node.yaml")
+    with suppress(subprocess.CalledProcessError):
+        assert text not in config_of(compose, tmp_path)["services"]["model-1"]["command"]
 
 
 def test_the_environment_reaches_only_the_variables_of_the_closed_list(tmp_path):
@@ -56,7 +87,7 @@ def test_the_environment_reaches_only_the_variables_of_the_closed_list(tmp_path)
     names = [*UNMEASURED, ENV_CONFIG, "USER", "HF_HUB_OFFLINE", "LD_PRELOAD"]
     bare, given = config_of(NODE, tmp_path), config_of(NODE, tmp_path, dict.fromkeys(names, text))
     environment = given["services"]["gateway"]["environment"]
-    for name in UNMEASURED & environment.keys():
+    for name in ("UNDERSEAL_TLS_CERTIFICATE", "UNDERSEAL_TLS_KEY", "UNDERSEAL_RELAY_CREDENTIAL"):
         assert environment[name] == text
         environment[name] = ""
     assert given == bare

@@ -7,12 +7,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.compose import FILES, GATEWAY_IMAGE, SERVER_IMAGE, digest, node_compose
+from support.compose import FILES, GATEWAY_IMAGE, SERVER_IMAGE, digest, node_compose, read
 from underseal_core.errors import ConfigError
 from underseal_core.gateway_config import UNMEASURED, ModelConfig, TokenConfig
-from underseal_publisher.compose import document, layout, plan_of
-from underseal_publisher.compose.document import Document
+from underseal_publisher.compose import layout, plan_of
 from underseal_publisher.compose.reasons import NEVER
+from underseal_publisher.compose.secretvm_yaml import dump
 
 SQLITE = TokenConfig(layout.SPENT_STORE)
 NODE = node_compose()
@@ -31,14 +31,14 @@ def replaced(old, new, compose=NODE):
 
 def edited(path, change, compose=NODE):
     """`change` is the new value at a dotted path, or a function of the old; None deletes."""
-    root = parent = yaml.safe_load(compose)
+    root = parent = read(compose)
     *parents, last = path.split(".")
     for key in parents:
         parent = parent[key]
     parent[last] = change(parent.get(last) or []) if callable(change) else change
     if parent[last] is None:
         del parent[last]
-    return document.dump(root).encode()
+    return dump(root)
 
 
 def plus(*items):
@@ -86,9 +86,9 @@ def test_each_platform_and_server_passes(server, provider):
     ],
 )
 def test_a_server_keeps_no_log_or_cache_and_stays_offline(server, words, environment):
-    service = yaml.safe_load(node_compose(server=server))["services"]["model-1"]
+    service = read(node_compose(server=server))["services"]["model-1"]
     assert [word for word in words if word not in " ".join(service["command"])] == []
-    assert environment.items() <= service["environment"].items()
+    assert {f"{name}={value}" for name, value in environment.items()} <= set(service["entrypoint"])
 
 
 def test_a_refusal_names_line_key_and_reason():
@@ -129,7 +129,8 @@ EDITS = [
     ("services.gateway.read_only", 1, "must be true"),
     ("services.gateway.tmpfs", ["/usr"], "not allowed"),
     ("services.gateway.command", ["--config", "/tmp/other.toml"], "not allowed"),
-    ("services.gateway.environment.LD_PRELOAD", "/x.so", "not allowed"),
+    ("services.gateway.environment.LD_PRELOAD", "/x.so", "load code"),
+    ("services.gateway.environment.SSLKEYLOGFILE", "/x", "not allowed"),
     ("services.gateway.environment.UNDERSEAL_TLS_KEY", "literal", "must be"),
     ("services.gateway.environment.UNDERSEAL_CONFIG", None, "is missing"),
     ("services.gateway.environment", ["UNDERSEAL_CONFIG"], "from the host"),
@@ -146,7 +147,19 @@ EDITS = [
     ("services.model-1.devices", ["/dev/tdx_guest:/dev/tdx_guest"], "only the gateway"),
     ("services.model-1.security_opt", plus("seccomp=unconfined"), "fewest privileges"),
     ("services.model-1.deploy", {"resources": {}}, "hardware.gpu"),
-    ("services.model-1.restart", "always", "after its weights are checked"),
+    ("services.model-1.restart", "on-failure", "always comes back"),
+    ("services.model-1.attach", None, "publishes Compose's"),
+    ("services.model-1.healthcheck", None, "unmeasured variables"),
+    ("services.model-1.entrypoint", without("-i"), 'lacks ["-i"]'),
+    ("services.model-1.entrypoint", lambda old: [*old[:2], "LLAMA_ARG_X=1", *old[2:]], "ARG_X"),
+    ("services.model-1.environment.UNDERSEAL_TLS_KEY", None, "is missing"),
+    ("services.gateway.entrypoint", None, "drops unmeasured variables"),
+    ("services.gateway.env_file", plus("other.env"), "this one file"),
+    ("services.weights-1.env_file", None, "this one file"),
+    ("services.weights-1.command", without("--mark-boot"), "--mark-boot"),
+    ("networks.model-1.driver_opts", None, "inhibit_ipv4"),
+    ("x-secretvm.endpoints_mask", "11000", "closes the VM's logs"),
+    ("x-secretvm", None, "closes the VM's logs"),
     ("services.model-1.depends_on", None, "after its weights are checked"),
     ("services.model-1.command", without("--log-disable"), 'lacks ["--log-disable"]'),
     ("services.model-1.command", plus("--slot-save-path", "/tmp"), '"--slot-save-path" is not'),
@@ -179,7 +192,7 @@ def places(value, place=()):
 
 
 def test_nothing_in_the_file_is_optional_or_open_to_other_keys():
-    root = yaml.safe_load(node_compose(gpu=True, tokens=SQLITE))
+    root = read(node_compose(gpu=True, tokens=SQLITE))
     tried = 0
     for parent, key, _ in list(places(root)):
         before = parent.copy()
@@ -187,12 +200,12 @@ def test_nothing_in_the_file_is_optional_or_open_to_other_keys():
             parent[key] = parent[key] | {"more": "x"}
         else:
             del parent[key]
-        refusal(document.dump(root).encode())
+        refusal(dump(root))
         parent.clear()
         parent.update(before) if isinstance(parent, dict) else parent.extend(before)
         tried += 1
     assert tried > 100
-    plan_of(document.dump(root).encode(), "node.yaml")
+    plan_of(dump(root), "node.yaml")
 
 
 @pytest.mark.parametrize(
@@ -223,7 +236,7 @@ def test_the_unmeasured_names_are_for_the_gateways_variables_alone(name):
 
 
 def test_a_variable_without_a_value_would_come_from_the_host():
-    assert "environment.HOME: must be" in refusal(replaced("HOME: /tmp", "HOME:"))
+    assert "environment.LD_PRELOAD: must be" in refusal(replaced('LD_PRELOAD: ""', "LD_PRELOAD:"))
 
 
 @pytest.mark.parametrize(
@@ -232,6 +245,8 @@ def test_a_variable_without_a_value_would_come_from_the_host():
         ("http://10.213.1.3:8080", "http://model-1:8080", "fixed address"),
         ("http://10.213.1.3:8080", "http://10.213.1.1:8080", "fixed address"),
         ('"0.0.0.0:8443"', '"127.0.0.1:8443"', "listen must be"),
+        ("172.17.0.1:29343", "twin.example:29343", "attest server of this VM"),
+        ("172.17.0.1:29343", "172.17.0.1:29344", "attest server of this VM"),
         ("spent.sqlite", "../spent.sqlite", "tokens.sqlite must be"),
         ('"smol:135m"', '"--tools"', "name of model"),
         ("version = 1", "version = 1\n        debug = true", "unknown field `debug`"),
@@ -289,6 +304,7 @@ def test_an_operator_may_tune_the_server_and_move_the_port():
 
 
 READ_ONLY = "read_only: true"
+NUMBERS_AND_DATES = "1_0", "0b1", "0X1f", "-1", "1e3", ".5", "-.inf", "2027-1-2", "[a:b]"
 
 
 @pytest.mark.parametrize(
@@ -301,8 +317,8 @@ READ_ONLY = "read_only: true"
         (READ_ONLY, "<<: {read_only: true}", "merge keys"),
         (READ_ONLY, "read_only: !reset true", "tags"),
         (READ_ONLY, "read_only: !!bool true", "tags"),
-        (READ_ONLY, "read_only: yes", "parsers differ on `yes`"),
-        (READ_ONLY, "read_only: tRue", "parsers differ"),
+        (READ_ONLY, "read_only: yes", 'must be true, not "yes"'),
+        (READ_ONLY, "read_only: tRue", "must be true"),
         (READ_ONLY, "read_only: 'true'", "must be true"),
         (READ_ONLY, "? [read_only]\n    : true", "a key must be text"),
         (READ_ONLY, f"{READ_ONLY} # \u2028    privileged: true", "U+2028"),
@@ -310,10 +326,9 @@ READ_ONLY = "read_only: true"
         (READ_ONLY, f"{READ_ONLY} # \r    privileged: true", "U+000D"),
         (READ_ONLY, "read_only:\ttrue", "a tab"),
         (READ_ONLY, "read_only: true: true", "not valid YAML"),
-        ("restart: 'no'", "restart: no", "parsers differ on `no`"),
-        ("'443:8443'", "443:8443", "parsers differ"),
+        *(("restart: no", f"restart: {text}", "parsers differ") for text in NUMBERS_AND_DATES),
         ("core: 0", "core: 00", "parsers differ"),
-        ("HOME: /tmp", 'HOME: "\\x2ftmp"', "escapes"),
+        ("restart: no", 'restart: "\\x6eo"', "escapes"),
         ("CONFIG: |", "CONFIG: >", "folded"),
         ("name: underseal", "%YAML 1.1\n---\nname: underseal", "directives"),
         ("name: underseal", "name: underseal\n---", "one YAML document"),
@@ -349,7 +364,7 @@ def test_what_is_no_compose_file_is_named(compose, reason):
         NODE.rstrip(),
         NODE.replace(b": true", b": True"),
         "---\n# Größe\n".encode() + NODE + b"\n\n",
-        NODE.replace(b"outside: {}", b"outside:").replace(b"'", b'"'),
+        NODE.replace(b"outside: {}", b"outside:").replace(b"443:8443", b"'443:8443'"),
         NODE.replace(b"cap_drop:\n      - ALL", b"cap_drop: [ALL]"),
     ],
     ids=["bom", "crlf", "no-final-newline", "True", "comments", "other-spellings", "flow"],
@@ -359,20 +374,26 @@ def test_a_file_as_editors_save_it_means_the_same(saved):
 
 
 @given(st.data())
-def test_a_damaged_file_is_refused_clearly_or_read_as_yaml_reads_it(data):
+def test_a_damaged_file_is_refused_clearly_or_means_what_its_plan_says(data):
     start = data.draw(st.integers(0, len(NODE)))
     insert = data.draw(st.text(" \n-:#'\"|&*![]{},?%a1", max_size=3)).encode()
     compose = NODE[:start] + insert + NODE[start + data.draw(st.integers(0, 3)) :]
     try:
-        plan_of(compose, "node.yaml")
+        plan = plan_of(compose, "node.yaml")
     except ConfigError:
         return
-    assert Document(compose, "node.yaml").root == yaml.safe_load(compose)
+    theirs = yaml.load(compose, yaml.BaseLoader)["services"]
+    assert theirs["gateway"]["environment"]["UNDERSEAL_CONFIG"] == plan.config_text
+    assert theirs["model-1"]["image"] == plan.servers[0].image
+    assert plan.servers[0].weights_url in theirs["weights-1"]["command"]
 
 
 def test_a_server_gets_no_gpu_that_is_not_attested():
-    def environment(gpu):
-        return yaml.safe_load(node_compose(gpu=gpu))["services"]["model-1"]["environment"]
-
-    assert environment(gpu=False)["NVIDIA_VISIBLE_DEVICES"] == "void"
-    assert "NVIDIA_VISIBLE_DEVICES" not in environment(gpu=True)
+    services = read(node_compose(gpu=True))["services"]
+    visible = {name: s["environment"]["NVIDIA_VISIBLE_DEVICES"] for name, s in services.items()}
+    assert visible == {"gateway": "void", "model-1": "all", "weights-1": "void"}
+    server = read(NODE)["services"]["model-1"]
+    assert (server["environment"]["NVIDIA_VISIBLE_DEVICES"], server.get("devices")) == (
+        "void",
+        None,
+    )

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 from typer.testing import CliRunner
 
-from support.compose import COMMIT, GATEWAY_IMAGE, SERVER_IMAGE, digest
+from support.compose import COMMIT, GATEWAY_IMAGE, SERVER_IMAGE, backend_compose, digest, read
 from support.data import data_path
 from underseal_core.attestation import registry as registries
 from underseal_core.errors import ConfigError
@@ -94,9 +94,32 @@ def test_a_second_model_joins_an_earlier_file(compose, tmp_path):
         compose(**options)
 
 
+def test_each_gpu_is_named_and_stays_so_in_a_later_file(compose, tmp_path):
+    (tmp_path / "node.yaml").write_bytes(compose("--gpu", gpu_count=2, **LOCAL, **DIGEST))
+    later = compose(keep_models=tmp_path / "node.yaml", model="b", **LOCAL, **DIGEST)
+    names = "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia0", "nvidia1"
+    for service in ("model-1", "model-2"):
+        assert read(later)["services"][service]["devices"] == [f"/dev/{n}:/dev/{n}" for n in names]
+
+
+def test_a_model_that_is_split_gets_a_gpu_for_each_part(compose, tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    options = {"server": "vllm", "weights": tmp_path, "tune": "tensor-parallel-size=4", **LOCAL}
+    assert plan_of(compose("--gpu", **options), "node.yaml").gpu_count == 4
+    with pytest.raises(ConfigError, match="the node has 2 GPU"):
+        compose("--gpu", gpu_count=2, **options)
+
+
+def test_an_edited_file_is_refused_until_it_is_rewritten(compose, tmp_path):
+    clean, path = compose(**LOCAL, **DIGEST), tmp_path / "node.yaml"
+    path.write_bytes(b"\xef\xbb\xbf# Ours.\r\n" + clean.replace(b"\n", b"\r\n"))
+    assert "--rewrite" in str(CliRunner().invoke(app, ["check-compose", str(path)]).exception)
+    assert CliRunner().invoke(app, ["check-compose", "--rewrite", str(path)]).stdout_bytes == clean
+
+
 def test_a_remote_backend_has_a_gpu_unless_told_otherwise(compose, tmp_path):
     path = data_path("attestation/secretvm/registry_tdx.csv")
-    (tmp_path / "backend.yaml").write_bytes(b"services: {}\r\n")
+    (tmp_path / "backend.yaml").write_bytes(saved := backend_compose().replace(b"\n", b"\r\n"))
     remote = DIGEST | {
         "backend_url": "https://backend.example:21434",
         "backend_compose": tmp_path / "backend.yaml",
@@ -108,9 +131,12 @@ def test_a_remote_backend_has_a_gpu_unless_told_otherwise(compose, tmp_path):
     )
     backend = release.models[0].backend
     assert (backend.gpu, backend.pins_weights, release.gpu) == (True, False, False)
-    assert backend.compose_sha256 == digest("services: {}\r\n")
+    assert backend.compose_sha256 == digest(saved.decode())
     assert {image.template_name for image in backend.images} == {"4xlarge_256GB_gpu"}
     assert release.containers == (GATEWAY_IMAGE,)
+    with pytest.raises(ConfigError, match="only if the release attests them"):
+        compose("--no-gpu", **remote)
+    (tmp_path / "backend.yaml").write_bytes(backend_compose(gpu=False))
     assert not plan_of(compose("--no-gpu", **remote), "x").config.models[0].backend.gpu
     with pytest.raises(ConfigError, match="snp_floor"):
         compose(backend_platform="sev-snp", **remote)
@@ -132,6 +158,9 @@ def test_a_remote_backend_has_a_gpu_unless_told_otherwise(compose, tmp_path):
         ({"log_url": "http://log.example"}, "https://"),
         ({"model": "${HOME}"}, "unmeasured"),
         ({"model": "two words"}, "name"),
+        ({"model": "2027-01-02"}, "parsers differ on whether `2027-01-02` is text"),
+        ({"weights_url": f"https://models.example/{'a' * 80}:"}, "SecretVM would rewrite"),
+        ({"gpu_count": 2}, "needs --gpu"),
     ],
 )
 def test_what_could_not_be_released_is_not_written(compose, options, reason):

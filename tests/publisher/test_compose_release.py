@@ -1,6 +1,7 @@
 """From a compose file and a registry to a release, and back."""
 
 import hashlib
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -11,18 +12,21 @@ from support.compose import (
     REGISTRY,
     SERVER_IMAGE,
     digest,
+    filled,
     node_compose,
     snp_image,
     tdx_image,
 )
-from support.data import data_bytes
+from support.data import ROOT, data_bytes
 from underseal_core.attestation import registry as registries
+from underseal_core.attestation.types import Policy, SnpTcb
 from underseal_core.errors import ConfigError
 from underseal_core.gateway_config import ModelConfig
 from underseal_core.manifest import Backend, Model, Release
-from underseal_publisher.compose import recompute, release_of
+from underseal_publisher.compose import plan_of, recompute, release_of, require_policy
 
 NODE = node_compose()
+FIRST_LAYOUT = Path(__file__).with_name("first_layout")
 
 
 def release(compose=NODE, registry=REGISTRY, **options):
@@ -50,9 +54,53 @@ def test_a_release_says_what_the_file_runs():
     )
 
 
-def test_the_digest_is_of_the_bytes_as_they_are():
-    saved = b"\xef\xbb\xbf" + NODE.replace(b"\n", b"\r\n")
-    assert release(saved) == replace(release(), compose_sha256=hashlib.sha256(saved).hexdigest())
+@pytest.mark.parametrize(
+    ("saved", "change"),
+    [
+        (b"\xef\xbb\xbf" + NODE, "1: .* byte order mark"),
+        (NODE.replace(b"\n", b"\r\n"), "1: .* not CRLF"),
+        (b"# Ours.\n" + NODE, "1: .* drops comments"),
+        (NODE + b"\n", "blank lines"),
+        (NODE.rstrip(), "ends the last line"),
+        (NODE.replace(b"restart: no", b"restart: 'no'"), "becomes `    restart: no`"),
+        (NODE.replace(b"outside: {}", b"outside:"), "becomes `      outside: null`"),
+        (NODE.replace(b"#_Keep_this_long", b"# Keep this long"), "CONFIG: .* folds lines"),
+    ],
+    ids=range(8),
+)
+def test_a_file_that_the_platform_would_rewrite_is_not_released(saved, change):
+    with pytest.raises(ConfigError, match=change) as caught:
+        release(saved)
+    assert "SecretVM would rewrite" in str(caught.value)
+
+
+@pytest.mark.parametrize("path", sorted(FIRST_LAYOUT.iterdir()), ids=lambda path: path.stem)
+def test_a_file_of_the_first_layout_is_monitored_but_no_longer_released(path):
+    old = b"\xef\xbb\xbf" + filled(path).replace(b"\n", b"\r\n")
+    same = release(filled(ROOT / "compose" / "node" / path.name))
+    logged = replace(same, compose_sha256=hashlib.sha256(old).hexdigest())
+    recompute(old, "old.yaml", REGISTRY, logged)
+    with pytest.raises(ConfigError, match="read_only: must be true"):
+        recompute(old.replace(b"read_only: true", b"read_only: false"), "old", REGISTRY, logged)
+    with pytest.raises(ConfigError, match="earlier version's layout"):
+        release(old)
+
+
+@pytest.mark.parametrize(
+    ("policy", "looser"),
+    [
+        (Policy(("UpToDate", "OutOfDate")), "in OutOfDate"),
+        (Policy(snp_floor={"Genoa": SnpTcb(9, 9, 9, 4)}), "in snp_floor.Genoa"),
+        (Policy(snp_floor={"Milan": SnpTcb(9, 9, 9, 9)}), "in snp_floor.Milan"),
+    ],
+)
+def test_a_gateway_asks_as_much_of_its_backends_as_clients_ask_of_it(policy, looser):
+    clients = Policy(snp_floor={"Genoa": SnpTcb(5, 5, 5, 5)})
+    config = plan_of(with_backend(tdx_image()), "node.yaml").config
+    for enough in (clients, Policy(), Policy(snp_floor={"Genoa": SnpTcb(5, 6, 5, 5)})):
+        require_policy(replace(config, policy=enough), clients, "node.yaml")
+    with pytest.raises(ConfigError, match=looser):
+        require_policy(replace(config, policy=policy), clients, "node.yaml")
 
 
 @pytest.mark.parametrize(

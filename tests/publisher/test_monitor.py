@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from support.compose import COMMIT, LOG_KEY, REGISTRY, node_compose, tdx_image
+from support.compose import COMMIT, LOG_KEY, REGISTRY, backend_compose, node_compose, tdx_image
 from support.tlog import LOG, NOW, ORIGIN, TRUST, WITNESSES, MemoryLog, entry, filler, hosting
 from underseal_core.errors import ConfigError, NetworkError, StateError, VerificationError
 from underseal_core.evidence import digest
@@ -20,7 +20,7 @@ from underseal_core.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_publisher.compose import release_of
 from underseal_publisher.monitor import Monitor
 
-BACKEND = b"services: {}"
+BACKEND = backend_compose("vllm")
 REMOTE = ModelConfig(
     "far",
     "https://far.test",

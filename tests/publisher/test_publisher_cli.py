@@ -10,7 +10,15 @@ from unittest.mock import AsyncMock, Mock
 import msgspec
 import pytest
 
-from support.compose import COMMIT, GATEWAY_IMAGE, REGISTRY, SERVER_IMAGE, digest, node_compose
+from support.compose import (
+    COMMIT,
+    GATEWAY_IMAGE,
+    REGISTRY,
+    SERVER_IMAGE,
+    backend_compose,
+    digest,
+    node_compose,
+)
 from underseal_core.attestation.types import SnpImage, TdxImage
 from underseal_core.errors import NetworkError, VerificationError
 from underseal_publisher import cli
@@ -25,6 +33,7 @@ COMPOSE = (
     f"--gateway-image {GATEWAY_IMAGE} --weights-sha256 {'0' * 64} --platform"
 )
 LOCAL = f"--server-image {SERVER_IMAGE} --weights-url https://models.test/m"
+BACKEND = backend_compose().decode()
 REGISTRIES = "--registry tdx.csv --registry sev.json"
 RELEASE = f"release node.yaml --commit {COMMIT} {REGISTRIES} --name"
 
@@ -112,7 +121,7 @@ def test_tokens_in_the_file_and_keys_in_the_manifest_go_together(run):
 @pytest.mark.parametrize("option", ["--log-url", "--weights-url", "--backend-url"])
 def test_a_loopback_address_gets_a_warning(run, option):
     run(INIT)
-    Path("backend.yaml").write_text("services: {}")
+    Path("backend.yaml").write_text(BACKEND)
     backend = "--backend-compose backend.yaml" if option == "--backend-url" else ""
     model = f"{backend} --backend-registry tdx.csv" if backend else LOCAL
     warning = "warning: https://localhost:8090 is a loopback address"
@@ -176,13 +185,17 @@ def test_releases_that_could_not_work_or_be_checked_are_refused(run):
     Path("node.yaml").write_bytes(node_compose())
     assert "not this log's" in run(f"{RELEASE} v1", 2)
 
-    Path("backend.yaml").write_text("services: {}")
+    Path("backend.yaml").write_text(BACKEND)
     backend = "--backend-compose backend.yaml"
     write_compose(
         run, f"scrt-tdx --backend-url https://b.test {backend} --backend-registry tdx.csv"
     )
+    strict = Path("node.yaml").read_text()
+    Path("node.yaml").write_text(strict.replace('"UpToDate"', '"OutOfDate"'))
+    assert "looser than the service file's" in run(f"{RELEASE} v1 {backend}", 2)
+    Path("node.yaml").write_text(strict)
     assert "--backend-compose" in run(f"{RELEASE} v1", 2)
-    model = f"m (claimed weights {'0' * 64}) on a backend with compose {digest('services: {}')}"
+    model = f"m (claimed weights {'0' * 64}) on a backend with compose {digest(BACKEND)}"
     assert model in run(f"{RELEASE} v1 {backend}")
     assert len(list(Path("log/compose").iterdir())) == 2
 
@@ -195,13 +208,13 @@ def test_a_backend_whose_operator_could_change_its_code_is_not_released(run):
     run(INIT)
     backend = "--backend-compose backend.yaml"
     remote = f"scrt-tdx --backend-url https://b.test {backend} --backend-registry tdx.csv"
-    pinned, tagged = (f"services:\n  m:\n    image: {i}\n" for i in (SERVER_IMAGE, "vllm:latest"))
+    pinned, tagged = BACKEND, BACKEND.replace(SERVER_IMAGE, "vllm:latest")
     Path("backend.yaml").write_text(pinned)
     written = run(f"{COMPOSE} {remote}")
 
     Path("backend.yaml").write_text(tagged)
     Path("node.yaml").write_text(written.replace(digest(pinned), digest(tagged)))
-    reason = "backend.yaml:3: services.m.image: an image needs its digest"
+    reason = "backend.yaml:3: services.model.image: an image needs its digest"
     assert reason in run(f"{RELEASE} v1 {backend}", 2)
     assert reason in run(f"{COMPOSE} {remote}", 2)
 

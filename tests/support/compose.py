@@ -1,11 +1,14 @@
 """Compose files that the release check accepts, and a registry to release them on."""
 
 import hashlib
+import random
 import re
 
 from underseal_core.attestation.types import SnpImage, TdxImage
 from underseal_core.gateway_config import GatewayConfig, HardwareConfig, LogConfig, ModelConfig
-from underseal_publisher.compose import layout
+from underseal_core.manifest import Backend
+from underseal_publisher.compose import layout, plan_of, secretvm_yaml
+from underseal_publisher.compose.document import Document
 from underseal_publisher.compose.generate import generate
 
 
@@ -56,6 +59,53 @@ def node_compose(
     url = "https://models.example/smol" + ("/manifests/135m" if server == "ollama" else "")
     local = layout.LocalServer(SERVER_IMAGE, url, files)
     return generate(GATEWAY_IMAGE, config, [local] * len(layout.local_models(config)))
+
+
+def awkward_nodes(count):
+    """Seeded nodes whose names, addresses and files tempt a dumper to quote or fold."""
+    chance = random.Random(1)
+    names = "no", "on", "null", "true", "1", "1.5", "1e3", "0x1F", "007", "12:30", "a:", "a/b:c"
+    ends = "", "'", '"', "{a}", "a:b", "*", "%20&b=[c]", "x" * 40, "y" * 300
+    files = "a", "config.json", "my long file name " * 6, 'it\'s #1: "x"', "é😀" * 9, "a\\b "
+    for _ in range(count):
+        server = chance.choice(["llama.cpp", "vllm"])
+        name = chance.choice([*names, "m" * chance.randint(50, 200)])
+        listed = sorted({"model.safetensors", *chance.sample(files, 2)})
+        listing = "".join(f"{digest(file)}  {file}\n" for file in listed)
+        weights = chance.choice(["0" * 64, "1e" + "5" * 62, digest(name)])
+        model = ModelConfig(
+            name, layout.api_url(1), digest(listing) if server == "vllm" else weights, server
+        )
+        url = f"https://a.example/{chance.choice(ends)}{chance.choice(ends)}"
+        hardware = HardwareConfig("tdx-guest", "https://172.17.0.1:29343", chance.random() < 0.5)
+        config = GatewayConfig(1, layout.LISTEN, hardware, LogConfig(url, LOG_KEY), (model,))
+        local = layout.LocalServer(SERVER_IMAGE, url, listing if server == "vllm" else None)
+        port = chance.choice([22, 443, 65535])
+        yield generate(GATEWAY_IMAGE, config, [local], port, chance.randint(1, 8))
+
+
+def read(compose):
+    """As Compose reads it. PyYAML would take `no` for false."""
+    return Document(compose, "file").root
+
+
+def backend_compose(server="llama.cpp", gpu=True):
+    """A backend that runs its server as a node does, on weights that its image holds."""
+    service = read(node_compose(server=server, gpu=gpu))["services"]["model-1"]
+    for key in ("depends_on", "networks", "volumes"):
+        del service[key]
+    start = service["entrypoint"].index("/bin/sh")
+    del service["entrypoint"][start : start + 4]
+    return secretvm_yaml.dump({"services": {"model": service}})
+
+
+def plan_with_backend(compose, *servers, gpu=True):
+    backend = Backend(hashlib.sha256(compose).hexdigest(), (tdx_image(),), gpu)
+    more = [
+        ModelConfig(server, "https://far.example", digest("far"), server, ("tee",), (), backend)
+        for server in servers
+    ]
+    return plan_of(node_compose(more=more), "node.yaml")
 
 
 def filled(template):

@@ -59,6 +59,8 @@ class Machine:
         self.running = AsyncExitStack()
 
     def _boot(self, file):
+        (self._folder / "usr").mkdir(exist_ok=True)
+        shutil.copy(self._folder / f"{self._name}.env", self._folder / "usr/.env")
         compose = ROOT / ".cache/docker-compose/bin/docker-compose"
         command = [compose, "-f", file, f"--env-file={self._name}.env", "config", "--format=json"]
         service = json.loads(subprocess.check_output(command, cwd=self._folder))["services"]

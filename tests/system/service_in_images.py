@@ -126,7 +126,10 @@ async def main(dist, work):
             await stack.enter_async_context(party)
 
         fetch = services["weights-1"]
-        fetching = gateway.command(fetch["command"], [f"{weights}:/weights"], user=fetch["user"])
+        first, *words = *fetch["entrypoint"], *fetch["command"]
+        fetching = gateway.command(
+            words, [f"{weights}:/weights"], user=fetch["user"], program=first
+        )
         await asyncio.to_thread(subprocess.run, fetching, check=True)
 
         environment = services["gateway"]["environment"] | {

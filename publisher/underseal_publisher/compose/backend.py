@@ -1,17 +1,23 @@
 """The check of a remote backend's compose file.
 
-Such a file has no fixed layout, so people must judge what it runs. They can only if Compose takes
-nothing from outside it: else its operator could change the code under one measurement.
+Such a file has no fixed layout. Compose must take nothing from outside it, or its operator could
+change the code under one measurement, and its model servers must keep to their profiles. People
+must judge the rest: its images, its mounts and its helpers.
 """
 
+import hashlib
 import re
 from typing import Any
 
-from underseal_publisher.compose import reasons
-from underseal_publisher.compose.check import IMAGE, Problems, refuse
+from underseal_core.manifest import Server
+from underseal_publisher.compose import backend_server, layout, reasons, secretvm
+from underseal_publisher.compose.check import IMAGE, Problems, differences, refuse
 from underseal_publisher.compose.document import Document, Place, entries
+from underseal_publisher.compose.layout import Plan, Tree
+from underseal_publisher.compose.servers import PROFILES
 
-API_KEYS = ("LLAMA_API_KEY", "VLLM_API_KEY")
+API_KEYS = tuple(profile.api_key for profile in PROFILES.values() if profile.api_key)
+HELPERS = ("proxy", "weights")  # Every service of another name is taken for a model server.
 
 _TOP = {"configs", "name", "networks", "services", "version", "volumes"}
 _SERVICE = {
@@ -20,20 +26,102 @@ _SERVICE = {
     *("ports", "read_only", "restart", "runtime", "security_opt", "shm_size"),
     *("stop_grace_period", "tmpfs", "ulimits", "user", "volumes", "working_dir"),
 }
+# Only the present rules say what these may hold, so the backend of an outdated file has none.
+_RULED = {secretvm.SETTINGS_KEY, "attach", "devices", "env_file"}
 
 
-def check_backend(compose: bytes, source: str) -> None:
-    """Raises `ConfigError` with a line `file:line: key: reason` for each refusal."""
+def check_backend(compose: bytes, source: str, plan: Plan) -> None:
+    """Checks the file as the backend of those models of `plan` that name its digest.
+
+    Raises `ConfigError` with a line `file:line: key: reason` for each refusal.
+    """
     document = Document(compose, source)
-    refuse(document, _unmeasured(document.root, ()))
+    refuse(document, _unmeasured(document.root, (), set() if plan.outdated else _RULED))
+    if not plan.outdated:
+        digest = hashlib.sha256(compose).hexdigest()
+        uses = [
+            (model.server, model.backend.gpu)
+            for model in plan.config.models
+            if model.backend and model.backend.compose_sha256 == digest
+        ]
+        servers = sorted({server for server, _ in uses})
+        refuse(document, _unsafe(document, servers, all(gpu for _, gpu in uses)))
 
 
-def _unmeasured(value: Any, place: Place) -> Problems:
+def _unsafe(document: Document, servers: list[Server], gpu: bool) -> Problems:
+    if (key := secretvm.SETTINGS_KEY) in document.root:
+        yield from differences(document.root[key], secretvm.SETTINGS, (key,))
+    unseen = set(servers)
+    for name, service in entries(document.root.get("services")):
+        place = ("services", name)
+        if not isinstance(service, dict):
+            yield place, "must be a mapping"
+            continue
+        if name not in HELPERS:
+            found = {each: list(backend_server.problems(document, place, each)) for each in servers}
+            server = min(servers, key=lambda each: len(found[each]))
+            unseen.discard(server)
+            yield from found[server]
+        yield from _has(service, layout.SILENT, place)
+        yield from _devices(document, place, gpu and name not in HELPERS)
+        if "env_file" in service:
+            yield from _shielded(document, service, place)
+    for server in sorted(unseen):
+        yield ("services",), f"has no {server} server; {' and '.join(HELPERS)} do not count"
+
+
+def _has(found: Any, wanted: Tree, place: Place) -> Problems:
+    """As `differences`, but `found` may have more keys."""
+    return differences({k: v for k, v in entries(found) if k in wanted}, wanted, place)
+
+
+def _devices(document: Document, service: Place, gpu: bool) -> Problems:
+    place = (*service, "devices")
+    if not gpu:
+        if document.get(place) is not None:
+            yield (
+                place,
+                "not allowed: only a server gets GPUs, and only if the release attests them",
+            )
+        return
+    named = {word if ":" in word else f"{word}:{word}" for word in document.words(place)}
+    if not set(secretvm.gpu_devices(0)) < named <= set(secretvm.gpu_devices(layout.MAX_GPUS)):
+        wanted = ", ".join(device.partition(":")[0] for device in secretvm.gpu_devices(0))
+        yield place, f"must be {wanted} and each /dev/nvidiaN: SecretVM grants a GPU no other way"
+    if document.get((*service, "deploy", "resources", "reservations", "devices")) is None:
+        yield (*service, "deploy"), "must reserve the GPUs, which brings in their driver"
+
+
+def _shielded(document: Document, service: Tree, place: Place) -> Problems:
+    """A service with SecretVM's `env_file` must keep it from its program, as a node's do."""
+    wanted = {"env_file": [secretvm.ENV_FILE], "healthcheck": secretvm.NO_HEALTHCHECK}
+    yield from _has(service, wanted, place)
+    nvidia = secretvm.WITH_GPU if "devices" in service else secretvm.WITHOUT_GPU
+    yield from _has(service.get("environment"), secretvm.LOADER | nvidia, (*place, "environment"))
+    words = document.words((*place, "entrypoint"))
+    if (given := backend_server.assignments(words)) is None:
+        clean = words[: len(secretvm.PYTHON_ENV) + 1] == [*secretvm.PYTHON_ENV, "--"]
+    else:
+        # An option of `env` could bring a variable back.
+        program = words[len(secretvm.ENV) + len(given) :]
+        clean = bool(program) and not program[0].startswith("-")
+    if not clean:
+        reason = f"with `env_file`, it must be `{' '.join(secretvm.ENV)} NAME=value... PROGRAM...`"
+        yield (*place, "entrypoint"), f"{reason}, or the host could set any variable"
+
+
+def _unmeasured(value: Any, place: Place, ruled: set[str]) -> Problems:
     match place:
-        case (key,) if key not in _TOP:
+        case (key,) if key not in _TOP | (ruled & {secretvm.SETTINGS_KEY}):
             yield place, _unknown(key)
-        case ("services", _, key) if key not in _SERVICE:
+        case ("services", _, key) if key not in _SERVICE | ruled:
             yield place, _unknown(key)
+        case ("services", _, "entrypoint") if isinstance(value, list):
+            given = backend_server.assignments([str(word) for word in value]) or ()
+            keys = {f"{key}=${{{key}}}" for key in API_KEYS}
+            for index, word in enumerate(value):
+                if not (index < len(secretvm.ENV) + len(given) and word in given and word in keys):
+                    yield from _unmeasured(word, (*place, index), ruled)
         case ("configs", _, key) if key != "content":
             yield place, "not allowed: only a config's inline `content` is measured"
         case ("services", _, "image") if not (isinstance(value, str) and IMAGE.fullmatch(value)):
@@ -49,7 +137,7 @@ def _unmeasured(value: Any, place: Place) -> Problems:
             yield place, f"{reasons.variable(found[0])} A backend takes only {allowed}"
         case _:
             for key, item in entries(value):
-                yield from _unmeasured(item, (*place, key))
+                yield from _unmeasured(item, (*place, key), ruled)
 
 
 def _variable(text: str) -> re.Match[str] | None:

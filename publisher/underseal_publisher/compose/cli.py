@@ -52,7 +52,7 @@ def compose(
     ] = None,
     gpu_count: Annotated[
         int | None,
-        typer.Option(min=1, max=layout.MAX_GPUS, help="How many GPUs the VM has. Default: 1."),
+        typer.Option(min=1, max=layout.MAX_GPUS, help="Default: tensor-parallel-size, or 1."),
     ] = None,
     tokens: Annotated[
         Literal["sqlite", "valkey"] | None, typer.Option(help="Require tokens, with this store.")
@@ -99,7 +99,7 @@ def compose(
                 raise ConfigError(f"{service}: a backend on SEV-SNP needs hardware.snp_floor")
             known = registries.parse(read(backend_registry), str(backend_registry))
             images = rows.select(known, provider, backend_gpu, backend_version or ())
-            check_backend(text := read(backend_compose), str(backend_compose))
+            text = read(backend_compose)
             backend = Backend(hashlib.sha256(text).hexdigest(), images, backend_gpu)
             models.append(ModelConfig(model, backend_url, digest, server, ("tee",), (), backend))
         else:
@@ -114,9 +114,17 @@ def compose(
         raise ConfigError(f"the gateway's configuration: {error}") from None
     if gpu_count and not node_gpu:
         raise ConfigError("--gpu-count needs --gpu, and a model on the node")
-    gpu_count = gpu_count or (kept.gpu_count if kept else 1)
+    split = max(
+        (int(each.tuning.get("--tensor-parallel-size") or 1) for each in servers), default=1
+    )
+    gpu_count = gpu_count or min(max(kept.gpu_count if kept else 1, split), layout.MAX_GPUS)
+    if node_gpu and gpu_count < split:
+        raise ConfigError(f"tensor-parallel-size is {split}, but the node has {gpu_count} GPU(s)")
     data = generate(gateway_image, config, servers, gpu_count=gpu_count)
-    warn_of_loopback(releasable(data, "the new file"))
+    plan = releasable(data, "the new file")
+    if backend_compose:
+        check_backend(text, str(backend_compose), plan)
+    warn_of_loopback(plan)
     sys.stdout.buffer.write(data)
 
 

@@ -12,6 +12,7 @@ read boot </proc/sys/kernel/random/boot_id || exit
 until [ -e {WEIGHTS}/.checked-$$boot ]; do sleep 1; done
 exec "$$@"
 """
+WAITING = ("/bin/sh", "-c", WAIT, "sh")  # The server's own program follows.
 
 
 def add(root: Tree, plan: Plan) -> None:
@@ -29,7 +30,7 @@ def add(root: Tree, plan: Plan) -> None:
         root["services"][f"model-{number}"] |= {
             "volumes": [f"{volume}:{WEIGHTS}:ro"],
             "depends_on": {name: {"condition": "service_completed_successfully"}},
-            "entrypoint": ["/bin/sh", "-c", WAIT, "sh", *PROFILES[model.server].program],
+            "entrypoint": [*WAITING, *PROFILES[model.server].program],
         }
 
 

@@ -4,6 +4,8 @@ Its deployment gives every service an `env_file` that is not measured. `environm
 only the names that it lists, so each service starts through a first program that drops the rest.
 """
 
+from collections.abc import Iterator
+
 from underseal_core import gateway_config as names
 from underseal_core.gateway_config import GatewayConfig
 from underseal_publisher.compose import fetching, layout
@@ -77,6 +79,15 @@ def unshielded(plan: Plan) -> Tree:
     secrets = {name: f"${{{name}}}" for name in _secrets(plan.config)}
     gateway["environment"] = secrets | gateway["environment"]
     return root
+
+
+def problems(config: GatewayConfig) -> Iterator[str]:
+    """What a gateway's configuration must not say on this platform."""
+    if config.hardware.attest_url not in (None, ATTEST_URL):
+        yield (
+            f'hardware.attest_url must be "{ATTEST_URL}", the attest server of this VM: '
+            "another would give evidence of another machine's GPUs"
+        )
 
 
 def gpu_devices(count: int) -> list[str]:

@@ -10,18 +10,12 @@ from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError
 from underseal_core.gateway_config import GatewayConfig, ModelConfig
 from underseal_publisher.compose import layout
-from underseal_publisher.compose.secretvm import ATTEST_URL
 from underseal_publisher.compose.servers import PROFILES
 
 
 def problems(config: GatewayConfig) -> Iterator[str]:
     if config.listen != layout.LISTEN:
         yield f'listen must be "{layout.LISTEN}"'
-    if config.hardware.attest_url not in (None, ATTEST_URL):
-        yield (
-            f'hardware.attest_url must be "{ATTEST_URL}", the attest server of this VM: '
-            "another would give evidence of another machine's GPUs"
-        )
     if config.tokens and config.tokens.sqlite not in (None, layout.SPENT_STORE):
         yield f'tokens.sqlite must be "{layout.SPENT_STORE}"'
     local = layout.local_models(config)
@@ -50,7 +44,7 @@ def require_policy(config: GatewayConfig, policy: Policy, source: str) -> None:
 
     Clients judge only the gateway's machine, so they would never see the difference.
     """
-    looser = [status for status in config.policy.tdx_statuses if status not in policy.tdx_statuses]
+    looser: list[str] = sorted(set(config.policy.tdx_statuses) - set(policy.tdx_statuses))
     for product, floor in config.policy.snp_floor.items():
         least = policy.snp_floor.get(product)
         levels = zip(astuple(floor), astuple(least or floor), strict=True)

@@ -3,7 +3,7 @@
 import yaml
 
 from fuzz.harness import Target, printable_errors
-from support.compose import SERVER_IMAGE, node_compose
+from support.compose import backend_compose, node_compose, plan_with_backend
 from underseal_core.gateway_config import TokenConfig
 from underseal_publisher.compose import backend, check
 from underseal_publisher.compose.document import Document
@@ -20,29 +20,29 @@ def nodes():
 @target.parser(nodes)
 @printable_errors()
 def node(data):
-    check.plan_of(data, "file")
+    check.releasable(data, "file")
 
 
 @target.parser(lambda: [b"a:\n  - b: [1, 'c', {d: true}]\n    e: |\n      f\n  - \"g\" # h\ni:\n"])
 @printable_errors()
 def document(data):
-    """Whatever is accepted must mean the same to a whole YAML parser."""
-    assert Document(data, "file").root == yaml.safe_load(data)
+    """Whatever is accepted must have the same shape and text to a whole YAML parser."""
+    assert agrees(Document(data, "file").root, yaml.load(data, yaml.BaseLoader))
 
 
-BACKEND = f"""services:
-  model:
-    image: {SERVER_IMAGE}
-    command: [serve, $$HOME]
-    environment:
-      VLLM_API_KEY: ${{VLLM_API_KEY}}
-configs:
-  start:
-    content: text
-"""
+def agrees(ours, theirs):
+    """`theirs` has only text, since PyYAML's other types are those of YAML 1.1."""
+    if isinstance(ours, dict):
+        return list(ours) == list(theirs) and agrees([*ours.values()], [*theirs.values()])
+    if isinstance(ours, list):
+        return len(ours) == len(theirs) and all(map(agrees, ours, theirs))
+    if ours is None:
+        return theirs.lower() in ("", "~", "null")
+    return ours == theirs if isinstance(ours, str) else str(ours).lower() == theirs.lower()
 
 
-@target.parser(lambda: [BACKEND.encode()])
+@target.parser(lambda: map(backend_compose, ("llama.cpp", "vllm", "ollama")))
 @printable_errors()
 def remote_backend(data):
-    backend.check_backend(data, "file")
+    server = "vllm" if b"vllm" in data else "ollama" if b"ollama" in data else "llama.cpp"
+    backend.check_backend(data, "file", plan_with_backend(data, server))
