@@ -186,7 +186,7 @@ def refusals_in_the_source():
     for path in [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("core/**/*.py")]:
         source = path.read_text().replace("STALE_KEY", repr(protocol.STALE_KEY))
         found |= set(re.findall(r"""\bRefusal\(\s*(\d+),\s*["'](\w+)""", source))
-        if path.parent.name != "minimal":
+        if "minimal" not in path.relative_to(ROOT).parts:
             continue
         # A rule raises `Unfit` with a code, which becomes a refusal with status 400.
         for node in ast.walk(ast.parse(source)):

@@ -13,8 +13,8 @@ from aiohttp import web
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
-from underseal_core.minimal import form
-from underseal_core.minimal.routes import ROUTES
+from underseal_core.minimal import multipart
+from underseal_core.minimal.table.routes import ROUTES
 from underseal_sandbox import model_answers
 
 NAME = "stand-in"
@@ -56,7 +56,7 @@ class StandIn:
                 return _json(minimal.listing(call.path, [Model(NAME, "0" * 64, "llama.cpp")]))
             route = ROUTES[call.path]
             if route.form:
-                asked = form.read(headers["content-type"], body, route.shape.rules)
+                asked = multipart.read(headers["content-type"], body, route.shape.rules)
             else:
                 asked = json.loads(body)
             return await self._answer(request, call, asked)
@@ -113,7 +113,7 @@ def _frame(event: dict[str, Any] | str, lines: bool) -> str:
 
 
 def _said(asked: dict[str, Any]) -> str:
-    if isinstance(audio := asked.get("file"), form.File):
+    if isinstance(audio := asked.get("file"), multipart.File):
         return f"{len(audio.content)} bytes of audio"
     said = asked.get("messages") or asked.get("input") or asked.get("prompt")
     if isinstance(said, list):

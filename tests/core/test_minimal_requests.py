@@ -12,7 +12,8 @@ from support.data import ROOT
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
-from underseal_core.minimal import answers, document, form, grammars, routes, rules
+from underseal_core.minimal import answers, json_body, multipart
+from underseal_core.minimal.table import grammars, routes, rules
 
 CHAT = "/v1/chat/completions"
 MODEL = Model("m", "0" * 64, "ollama")
@@ -630,8 +631,8 @@ def test_text_does_not_count_as_structure(text):
 
 @given(st.lists(st.text('[,"\\1', max_size=6), max_size=4), st.integers(1, 9))
 def test_structure_is_the_same_wherever_a_window_ends(texts, window):
-    with mock.patch.object(document, "_WINDOW", window):
-        marks = b"".join(document._marks(json.dumps([texts, 12]).encode()))
+    with mock.patch.object(json_body, "_WINDOW", window):
+        marks = b"".join(json_body._marks(json.dumps([texts, 12]).encode()))
     assert marks == b"[[%b],00]" % (b"," * (len(texts) - 1))
 
 
@@ -714,7 +715,12 @@ def test_the_manual_states_the_limits():
     page = (ROOT / "docs/requests.md").read_text()
     assert f"| {minimal.MAX_REQUEST_BYTES >> 20} MiB |" in page
     assert f"| {answers.MAX_HELD_BYTES >> 20} MiB |" in page
-    for limit in (document.MAX_DEPTH, document.MAX_VALUES, document.MAX_DIGITS, form.MAX_PARTS):
+    for limit in (
+        json_body.MAX_DEPTH,
+        json_body.MAX_VALUES,
+        json_body.MAX_DIGITS,
+        multipart.MAX_PARTS,
+    ):
         assert f"| {limit:,} |" in page
     for limit in (grammars.MAX_GROUPS, grammars.MAX_HOPS):
         assert f"| {limit:,} |" in page

@@ -11,7 +11,7 @@ from support import llama
 from support.llama import MODEL
 from underseal_core import minimal
 from underseal_core.manifest import Model
-from underseal_core.minimal import grammars
+from underseal_core.minimal.table import grammars
 from underseal_sandbox import Sandbox
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -13,7 +13,7 @@ import pytest
 
 from underseal_core import minimal
 from underseal_core.manifest import Model
-from underseal_core.minimal.routes import ROUTES
+from underseal_core.minimal.table.routes import ROUTES
 from underseal_sandbox import model_answers
 from underseal_sandbox.model import GREETING, NAME, StandIn
 

@@ -4,7 +4,7 @@ The client applies the table in `routes` before it seals, and the gateway applie
 """
 
 from underseal_core.minimal.answers import AnswerFilter
-from underseal_core.minimal.call import MAX_REQUEST_BYTES, Call, parse
-from underseal_core.minimal.replies import error_body, listing
+from underseal_core.minimal.local_answers import error_body, listing
+from underseal_core.minimal.request import MAX_REQUEST_BYTES, Call, parse
 
 __all__ = ["MAX_REQUEST_BYTES", "AnswerFilter", "Call", "error_body", "listing", "parse"]

@@ -14,10 +14,10 @@ from msgspec import Raw
 
 from underseal_core import ohttp_media
 from underseal_core.errors import FormatError, Refusal, TooLarge, Truncated
-from underseal_core.minimal.call import Call
+from underseal_core.minimal.local_answers import error_body
 from underseal_core.minimal.members import Members, of_answer, of_object
-from underseal_core.minimal.replies import error_body
-from underseal_core.minimal.routes import ROUTES
+from underseal_core.minimal.request import Call
+from underseal_core.minimal.table.routes import ROUTES
 
 MAX_HELD_BYTES = 64 << 20  # A whole JSON answer, or one event.
 

@@ -7,9 +7,10 @@ from fuzz.harness import Target, join, no_error, split
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
-from underseal_core.minimal import content, form, routes, settings
+from underseal_core.minimal import multipart
+from underseal_core.minimal.table import content, options, routes
 
-target = Target(routes, content, settings)
+target = Target(routes, content, options)
 
 MODEL = Model("m", "0" * 64, "vllm", extra_fields=("extra",))
 
@@ -46,15 +47,15 @@ def document(data):
 
 
 def forms():
-    fields = {"model": "m", "file": form.File(memoryview(b"RIFF"), "wav"), "temperature": 0.5}
+    fields = {"model": "m", "file": multipart.File(memoryview(b"RIFF"), "wav"), "temperature": 0.5}
     more = {"stream": True, "seed": 7, "include[]": ["logprobs"], "extra": "e", "user": "u"}
     for parts in (fields, fields | more):
-        content_type, body = form.write(parts)
+        content_type, body = multipart.write(parts)
         boundary = content_type.partition("=")[2].encode()
         yield join(content_type.encode(), body).replace(boundary, b"b")
 
 
 @target.parser(forms)
-def multipart(data):
+def form(data):
     content_type, body = split(data, 2)
     minimise("/v1/audio/transcriptions", [("content-type", content_type.decode("latin-1"))], body)

@@ -3,9 +3,9 @@
 The APIs reuse these names with small differences, so each object takes the keys of all of them.
 """
 
-from underseal_core.minimal.content import FUNCTION
-from underseal_core.minimal.grammars import grammar, schema
-from underseal_core.minimal.rules import Each, Either, Rule, Shape, data, flag, integer, text
+from underseal_core.minimal.table.content import FUNCTION
+from underseal_core.minimal.table.grammars import grammar, schema
+from underseal_core.minimal.table.rules import Each, Either, Rule, Shape, data, flag, integer, text
 
 _TOOL: dict[str, Rule] = {
     "type": text,

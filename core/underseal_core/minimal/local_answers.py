@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
-from underseal_core.minimal.routes import ONE_MODEL
+from underseal_core.minimal.table.routes import ONE_MODEL
 from underseal_core.schema import to_json
 
 # A manifest has no dates for models, but the SDKs' types need one.

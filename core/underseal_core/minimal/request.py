@@ -10,8 +10,9 @@ import msgspec
 
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
-from underseal_core.minimal import document, form, rules
-from underseal_core.minimal.routes import GUARDED, LISTINGS, ONE_MODEL, ROUTES, Route
+from underseal_core.minimal import json_body, multipart
+from underseal_core.minimal.table import rules
+from underseal_core.minimal.table.routes import GUARDED, LISTINGS, ONE_MODEL, ROUTES, Route
 
 MAX_REQUEST_BYTES = 36 << 20
 
@@ -70,7 +71,7 @@ class Call:
     def _write(self, checked: dict[str, Any]) -> tuple[Fields, bytes]:
         ordered = {name: checked[name] for name in sorted(checked)}
         if ROUTES[self.path].form:
-            content_type, body = form.write(ordered)
+            content_type, body = multipart.write(ordered)
         else:
             content_type, body = "application/json", msgspec.json.encode(ordered)
         return [("content-type", content_type)], body
@@ -97,9 +98,9 @@ def parse(method: str, target: str, fields: Sequence[tuple[str, str]], body: byt
     if headers.get("content-encoding", "identity") != "identity":
         raise Refusal(415, "compressed", "send the request without a Content-Encoding")
     if route.form:
-        content = form.read(headers.get("content-type", ""), body, route.shape.rules)
+        content = multipart.read(headers.get("content-type", ""), body, route.shape.rules)
     else:
-        content = document.read(body)
+        content = json_body.read(body)
     model = content.get("model")
     if type(model) is not str:
         raise Refusal(400, "invalid_field", "`model` must be the name of a model")

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from underseal_core.minimal import content, settings
-from underseal_core.minimal.content import STORED
-from underseal_core.minimal.grammars import grammar, schema
-from underseal_core.minimal.rules import (
+from underseal_core.minimal.table import content, options
+from underseal_core.minimal.table.content import STORED
+from underseal_core.minimal.table.grammars import grammar, schema
+from underseal_core.minimal.table.rules import (
     Each,
     Either,
     Refuse,
@@ -114,18 +114,18 @@ _COMPLETING: dict[str, Rule] = {
     **_all(flag, "echo ignore_eos skip_special_tokens include_stop_str_in_output"),
     "logit_bias": data,
     "json_schema": schema,
-    "response_format": settings.FORMAT,
-    "structured_outputs": settings.STRUCTURED_OUTPUTS,
+    "response_format": options.FORMAT,
+    "structured_outputs": options.STRUCTURED_OUTPUTS,
     "grammar": grammar,
     "stop_token_ids": tokens,
     "n": count,
 }
 _MESSAGES: dict[str, Rule] = {
     **_TEMPLATE_OPTIONS,
-    "tool_choice": settings.TOOL_CHOICE,
-    "thinking": settings.THINKING,
-    "output_config": settings.OUTPUT_CONFIG,
-    "output_format": settings.FORMAT,
+    "tool_choice": options.TOOL_CHOICE,
+    "thinking": options.THINKING,
+    "output_config": options.OUTPUT_CONFIG,
+    "output_format": options.FORMAT,
     "messages": Each(content.ANTHROPIC_MESSAGE),
     "system": content.TEXT_BLOCKS,
     "tools": Each(content.ANTHROPIC_TOOL),
@@ -190,7 +190,7 @@ ROUTES: dict[str, Route] = {
         _fields(
             _COMPLETING,
             _TEMPLATE_OPTIONS,
-            _all(settings.TOOL_CHOICE, "tool_choice function_call"),
+            _all(options.TOOL_CHOICE, "tool_choice function_call"),
             _all(flag, "logprobs parallel_tool_calls include_reasoning"),
             _all(flag, "add_generation_prompt continue_final_message"),
             _all(integer, "max_completion_tokens thinking_token_budget"),
@@ -200,7 +200,7 @@ ROUTES: dict[str, Route] = {
                 "top_logprobs": _LOGPROBS,
                 "tools": Each(content.CHAT_TOOL),
                 "functions": Each(content.FUNCTION),
-                "reasoning": settings.REASONING,
+                "reasoning": options.REASONING,
                 "prediction": Shape({"type": text, "content": content.CHAT_CONTENT}),
                 "modalities": Refuse("the models answer in text", harmless=(["text"],)),
             },
@@ -240,9 +240,9 @@ ROUTES: dict[str, Route] = {
             {
                 "input": Either(Each(content.RESPONSE_ITEM)),
                 "tools": Each(content.RESPONSE_TOOL),
-                "tool_choice": settings.TOOL_CHOICE,
-                "text": settings.TEXT,
-                "reasoning": settings.REASONING,
+                "tool_choice": options.TOOL_CHOICE,
+                "text": options.TEXT,
+                "reasoning": options.REASONING,
                 "parallel_tool_calls": flag,
                 "top_logprobs": _LOGPROBS,
                 "include": Each(text),

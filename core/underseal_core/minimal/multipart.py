@@ -9,7 +9,7 @@ import msgspec
 
 from underseal_core import ohttp_media
 from underseal_core.errors import Refusal
-from underseal_core.minimal import rules
+from underseal_core.minimal.table import rules
 
 MAX_PARTS = 256
 _MAX_PART_HEAD = 2048

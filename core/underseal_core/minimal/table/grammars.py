@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from underseal_core.minimal.document import MAX_DEPTH, MAX_VALUES
-from underseal_core.minimal.rules import Unfit, text
+from underseal_core.minimal.json_body import MAX_DEPTH, MAX_VALUES
+from underseal_core.minimal.table.rules import Unfit, text
 
 MAX_GROUPS = 1000
 MAX_HOPS = 16

@@ -4,8 +4,8 @@ Apps send a model's earlier answers back as the SDK gave them, so what the SDKs 
 their own use (`parsed`, `annotations`, `index`) is dropped, not refused.
 """
 
-from underseal_core.minimal.grammars import schema
-from underseal_core.minimal.rules import (
+from underseal_core.minimal.table.grammars import schema
+from underseal_core.minimal.table.rules import (
     ByType,
     Each,
     Either,
