@@ -342,7 +342,8 @@ def test_the_script_still_makes_the_vectors():
     made = runpy.run_path(str(DOCS / "vectors" / "make.py"))["vectors"]()
     made = json.loads(schema.to_json(made))
     assert made.keys() == {path.stem for path in DOCS.glob("vectors/*.json")}
-    for name in ("binding", "size-classes"):  # The others hold random keys or the shaper's pacing.
+    # The others hold random keys or the shaper's pacing.
+    for name in ("binding", "size-classes", "request-table"):
         assert made[name] == vector(name)
     for name in EVIDENCE:
         assert failed_check(made[name]["input"]) is None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from underseal_core import bhttp, challenge, cover, hpke, keyconfig, ohttp, padding
 from underseal_core.cover.coding import ABORT, DATA, END, HEAD, RECORD, encode_head
 from underseal_core.evidence import LogEvidence, NonceProof, Statement, digest, statement_binding
+from underseal_core.minimal.export import request_table
 from underseal_core.protocol import AUTHORITY, MAX_EVIDENCE, MAX_SEALED_REQUEST
 from underseal_core.schema import from_json, to_json
 from underseal_core.tlog import merkle, note, proof, tiles
@@ -298,6 +299,7 @@ def vectors():
         "size-classes": size_vector(),
         "cover": cover_vector(),
         "exchange": exchange_vector(),
+        "request-table": request_table(),
         "evidence-tdx": evidence_vector(tdx_cases),
         "evidence-snp": evidence_vector(snp_cases, platform="snp", remote_backend=True),
     }

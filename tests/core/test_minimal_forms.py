@@ -4,9 +4,12 @@ from email import message_from_bytes, policy
 import httpx
 import pytest
 
+from support.request_table import either_table  # noqa: F401
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
+
+pytestmark = pytest.mark.usefixtures("either_table")
 
 PATH = "/v1/audio/transcriptions"
 MODEL = Model("m", "0" * 64, "vllm")

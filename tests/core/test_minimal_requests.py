@@ -9,11 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.data import ROOT
+from support.request_table import either_table  # noqa: F401
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
 from underseal_core.minimal import answers, json_body, multipart
 from underseal_core.minimal.table import grammars, routes, rules
+
+pytestmark = pytest.mark.usefixtures("either_table")
 
 CHAT = "/v1/chat/completions"
 MODEL = Model("m", "0" * 64, "ollama")
@@ -684,6 +687,16 @@ def test_errors_have_the_shape_of_their_api():
     assert body("/api/chat") == {"error": "try later"}
 
 
+@pytest.mark.parametrize(
+    ("body", "told"),
+    [({"thread": "t"}, True), ({"container": "c"}, False), ({"thinking": {"thread": 1}}, False)],
+)
+def test_the_anthropic_sdk_is_told_that_there_are_no_threads(body, told):
+    refused = copy.copy(refusal("/v1/messages", body))  # A copy has no traceback, but the field.
+    error = json.loads(minimal.error_body("/v1/messages", refused))["error"]
+    assert error.get("details") == ({"error_code": "thread_unsupported_request"} if told else None)
+
+
 def documented(heading):
     """The rows of the table under a heading, each cell as the set of names in it."""
     section = (ROOT / "docs/requests.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
@@ -699,15 +712,14 @@ def test_the_manual_lists_the_table():
         for path in paths
     }
     tables = {path: route.shape.rules for path, route in routes.ROUTES.items()}
-    every = {(name, rule) for table in tables.values() for name, rule in table.items()}
-    dropped = {(name, rule) for name, rule in every if rule is rules.drop}
-    refused = {(name, rule) for name, rule in every if isinstance(rule, rules.Refuse)}
-    assert listed == {
-        path: {name for name, _ in table.items() - dropped - refused} - {"model"}
+    taken = {
+        path: {name for name, rule in table.items() if type(rule) not in (rules.Drop, rules.Refuse)}
         for path, table in tables.items()
     }
-    for heading, fields in [("Dropped", dropped), ("Refused", refused)]:
-        assert set().union(*(row[0] for row in documented(heading))) == set(dict(fields))
+    assert listed == {path: names - {"model"} for path, names in taken.items()}
+    for heading, kind in [("Dropped", rules.Drop), ("Refused", rules.Refuse)]:
+        fields = {name for table in tables.values() for name in table if type(table[name]) is kind}
+        assert set().union(*(row[0] for row in documented(heading))) == fields
     assert set().union(*(row[0] for row in documented("Answers"))) == answers.REMOVED
 
 

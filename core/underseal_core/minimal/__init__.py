@@ -1,6 +1,6 @@
-"""Minimal requests: a model server gets what it needs to answer, and nothing that tells who asked.
+"""Cuts a request down to what a model server needs to answer, with nothing that tells who asked.
 
-The client applies the table in `routes` before it seals, and the gateway applies it again.
+The client applies the rules in `table` before it seals, and the gateway applies it again.
 """
 
 from underseal_core.minimal.answers import AnswerFilter

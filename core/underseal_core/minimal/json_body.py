@@ -1,4 +1,4 @@
-"""Reading a JSON request within limits."""
+"""Reads a JSON request within limits."""
 
 import codecs
 import re
@@ -17,7 +17,7 @@ MAX_DIGITS = 400  # Any double fits. Reading and writing an integer take quadrat
 
 # Fractions stay as they were written: a float could round a number in a schema or an argument.
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
-_ALIKE = bytes.maketrans(b"{}123456789", b"[]000000000")
+_TO_MARKS = bytes.maketrans(b"{}123456789", b"[]000000000")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},0123456789"))
 _WINDOW = 64 << 10
 _past_backslashes = re.compile(rb"\\*+.?", re.DOTALL).match
@@ -27,7 +27,7 @@ _ends_in_backslash = methodcaller("endswith", b"\\")
 
 
 def read(body: bytes) -> dict[str, Any]:
-    """Of duplicate keys the last one counts. Lone surrogates and bad UTF-8 are refused."""
+    """Decodes a JSON object. The last of duplicate keys counts, and bad Unicode is refused."""
     _check_limits(body)
     try:
         document = _decode(body.removeprefix(codecs.BOM_UTF8))
@@ -57,13 +57,13 @@ def _check_limits(body: bytes) -> None:
 
 
 def _marks(body: bytes) -> Iterator[bytes]:
-    """Works through windows, so that no copy of a large body is made."""
+    """Yields the brackets, commas and digits outside strings, by windows to copy no large body."""
     start = quotes = 0
     while start < len(body):
         found = _past_backslashes(body, start + _WINDOW)  # No escape is cut in two.
         assert found is not None
         pieces = _between_quotes(body[start : (start := found.end())])
-        yield b"".join(pieces[quotes % 2 :: 2]).translate(_ALIKE, _NOT_STRUCTURE)
+        yield b"".join(pieces[quotes % 2 :: 2]).translate(_TO_MARKS, _NOT_STRUCTURE)
         quotes += len(pieces) - 1
         if quotes > 4 * MAX_VALUES:  # A value brings at most two strings: its key and itself.
             raise _too_many()

@@ -1,4 +1,4 @@
-"""The answers that need no model: listings and errors."""
+"""Writes the answers that need no model: listings and errors."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 from underseal_core.errors import Refusal
 from underseal_core.manifest import Model
+from underseal_core.minimal.request import FieldRefusal
 from underseal_core.minimal.table.routes import ONE_MODEL
 from underseal_core.schema import to_json
 
@@ -24,7 +25,7 @@ def listing(path: str, models: Iterable[Model]) -> bytes:
     """Answers the `path` of a call that names no model."""
     by_name = {model.name: model for model in models}
     if path == "/api/tags":
-        return to_json({"models": [_tag(model) for model in by_name.values()]})
+        return to_json({"models": [_ollama_entry(model) for model in by_name.values()]})
     if path.startswith(ONE_MODEL):
         name = unquote(path.removeprefix(ONE_MODEL))
         if name not in by_name:
@@ -42,7 +43,7 @@ def listing(path: str, models: Iterable[Model]) -> bytes:
 
 
 def _entry(name: str) -> dict[str, Any]:
-    """The OpenAI and Anthropic APIs share this path, so an entry has the fields of both."""
+    """Describes a model with the fields of both OpenAI and Anthropic, which share this path."""
     return {
         "id": name,
         "object": "model",
@@ -55,7 +56,7 @@ def _entry(name: str) -> dict[str, Any]:
     }
 
 
-def _tag(model: Model) -> dict[str, Any]:
+def _ollama_entry(model: Model) -> dict[str, Any]:
     return {
         "name": model.name,
         "model": model.name,
@@ -67,6 +68,7 @@ def _tag(model: Model) -> dict[str, Any]:
 
 
 def error_body(path: str, refusal: Refusal) -> bytes:
+    """Writes a refusal in the form of the API that `path` belongs to."""
     if path.startswith("/api/"):
         return to_json({"error": refusal.message})
     fallback = "api_error" if refusal.status >= 500 else "invalid_request_error"
@@ -77,7 +79,7 @@ def error_body(path: str, refusal: Refusal) -> bytes:
     }
     if path.startswith("/v1/messages"):
         # On this word the Anthropic SDK's tool runner sends whole conversations instead.
-        threaded = refusal.message.startswith("`thread` ")
+        threaded = isinstance(refusal, FieldRefusal) and refusal.field == "thread"
         more = {"details": {"error_code": "thread_unsupported_request"}} if threaded else {}
         return to_json({"type": "error", "error": {**error, **more}})
     return to_json({"error": {**error, "param": None}})

@@ -1,4 +1,4 @@
-"""multipart/form-data (RFC 7578), as the audio routes take it."""
+"""Reads and writes multipart/form-data (RFC 7578), as the audio routes take it."""
 
 import hashlib
 import re
@@ -12,15 +12,15 @@ from underseal_core.errors import Refusal
 from underseal_core.minimal.table import rules
 
 MAX_PARTS = 256
-_MAX_PART_HEAD = 2048
+MAX_PART_HEAD = 2048
 _SCALAR = re.compile(r"true|false|-?(?:0|[1-9]\d{0,18})(?:\.\d+)?(?:[eE][+-]?\d{1,3})?", re.A)
 # The standard library's parser is for mail: it runs any codec that a parameter names.
 _PARAMETER = re.compile(r';\s*([\w*-]+)=(?:"((?:[^"\\]|\\.)*)"|([^;\s]*))')
-_TYPED = (rules.flag, rules.number, rules.integer)
+_NOT_TEXT = (rules.Flag, rules.Number, rules.Integer)
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
 # Some servers go by the extension, so that much of a file's name is kept.
-_FORMATS = {
+AUDIO_FORMATS = {
     "mp3": "audio/mpeg",
     "mp4": "video/mp4",
     "m4a": "audio/mp4",
@@ -46,15 +46,15 @@ def _malformed(reason: str) -> Refusal:
     return Refusal(400, "invalid_form", f"the request is not valid multipart/form-data: {reason}")
 
 
-def _split(header: str) -> tuple[str, dict[str, str]]:
+def _parse_header(header: str) -> tuple[str, dict[str, str]]:
     found = _PARAMETER.findall(header)
     parameters = {name.lower(): quoted or bare for name, quoted, bare in found}
     return ohttp_media.type_of(header), parameters
 
 
-def read(content_type: str, body: bytes, table: Mapping[str, rules.Rule]) -> dict[str, Any]:
-    """Gives the form the shape of a JSON request, so that the same rules apply."""
-    media_type, parameters = _split(content_type[:_MAX_PART_HEAD])
+def read(content_type: str, body: bytes, table: rules.Rules) -> dict[str, Any]:
+    """Reads a form into the shape of a JSON request, so that the same rules apply."""
+    media_type, parameters = _parse_header(content_type[:MAX_PART_HEAD])
     boundary = parameters.get("boundary", "")
     if media_type != "multipart/form-data" or not boundary.isascii() or not boundary:
         raise _malformed("its Content-Type must say so and name the boundary")
@@ -74,11 +74,11 @@ def read(content_type: str, body: bytes, table: Mapping[str, rules.Rule]) -> dic
     raise Refusal(413, "too_large", f"the form has more than {MAX_PARTS} parts")
 
 
-def _add_part(form: dict[str, Any], part: memoryview, table: Mapping[str, rules.Rule]) -> None:
-    head, blank, _ = bytes(part[:_MAX_PART_HEAD]).partition(b"\r\n\r\n")
+def _add_part(form: dict[str, Any], part: memoryview, table: rules.Rules) -> None:
+    head, blank, _ = bytes(part[:MAX_PART_HEAD]).partition(b"\r\n\r\n")
     lines = (line.partition(":") for line in head.decode("latin-1").split("\r\n"))
     headers = {name.lower(): value.strip() for name, _, value in lines}
-    _, disposition = _split(headers.get("content-disposition", ""))
+    _, disposition = _parse_header(headers.get("content-disposition", ""))
     name = disposition.get("name")
     if not blank or not name:
         raise _malformed("a part has no name")
@@ -97,7 +97,7 @@ def _add_part(form: dict[str, Any], part: memoryview, table: Mapping[str, rules.
         raise _malformed("a part other than `file` is not UTF-8 text") from None
     if name + "[]" in table or name.endswith("[]"):
         form.setdefault(name.removesuffix("[]") + "[]", []).append(value)
-    elif table.get(name) in _TYPED and _SCALAR.fullmatch(value.lower()):
+    elif isinstance(table.get(name), _NOT_TEXT) and _SCALAR.fullmatch(value.lower()):
         form[name] = _decode(value.lower())
     else:
         form[name] = value
@@ -105,20 +105,20 @@ def _add_part(form: dict[str, Any], part: memoryview, table: Mapping[str, rules.
 
 def _extension(file_name: str, content_type: str) -> str | None:
     extension = file_name.rpartition(".")[2].lower()
-    if extension in _FORMATS:
+    if extension in AUDIO_FORMATS:
         return extension
-    media_type = _split(content_type)[0].replace("/x-", "/")
-    return next((known for known, kind in _FORMATS.items() if kind == media_type), None)
+    media_type = _parse_header(content_type)[0].replace("/x-", "/")
+    return next((known for known, kind in AUDIO_FORMATS.items() if kind == media_type), None)
 
 
 def write(form: Mapping[str, Any]) -> tuple[str, bytes]:
-    """Returns the content type and the body."""
+    """Writes a form in the same way for every app, and returns its content type and body."""
     parts: list[tuple[bytes, bytes | memoryview]] = []
     for name, value in form.items():
         head = f'\r\nContent-Disposition: form-data; name="{name}"'
         if isinstance(value, File):
             suffix = f".{value.extension}" if value.extension else ""
-            media_type = _FORMATS.get(value.extension or "", "application/octet-stream")
+            media_type = AUDIO_FORMATS.get(value.extension or "", "application/octet-stream")
             head += f'; filename="audio{suffix}"\r\nContent-Type: {media_type}'
             contents: list[bytes | memoryview] = [value.content]
         else:

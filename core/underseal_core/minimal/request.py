@@ -1,4 +1,4 @@
-"""One request: read once, checked against the table, and written again from what was checked."""
+"""Reads one request, checks it against the table, and writes it again from what was checked."""
 
 import secrets
 from collections.abc import Sequence
@@ -19,6 +19,12 @@ MAX_REQUEST_BYTES = 36 << 20
 Fields = list[tuple[str, str]]
 
 
+class FieldRefusal(Refusal):
+    """Refuses one field of a request. `field` is its place, such as `messages[0].audio`."""
+
+    field: str
+
+
 @dataclass(frozen=True)
 class Call:
     path: str
@@ -27,7 +33,7 @@ class Call:
     _document: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def minimal(self, model: Model) -> tuple[Fields, bytes]:
-        """What the client seals. None of the app's headers is among the fields."""
+        """Returns the header fields and body that the client seals. No header is the app's."""
         if self.model is None:
             return [], b""
         return self._write(self._checked(model))
@@ -35,13 +41,13 @@ class Call:
     def for_backend(
         self, model: Model, max_output_tokens: int | None = None, max_bytes: int | None = None
     ) -> tuple[Fields, bytes]:
-        """What the gateway sends on: the same, kept out of shared caches and within the caps."""
+        """Returns what the gateway sends on: `minimal`, out of shared caches and within caps."""
         if self.model is None:
             return [], b""
         route = ROUTES[self.path]
         checked = self._checked(model)
         if max_output_tokens is not None and route.limits:
-            _cap(checked, route, max_output_tokens)
+            _cap_output(checked, route, max_output_tokens)
         # A form has only strings, and llama.cpp would not read one as a flag.
         if model.server == "llama.cpp" and not route.form:
             checked["cache_prompt"] = False
@@ -60,9 +66,9 @@ class Call:
     def _checked(self, model: Model) -> dict[str, Any]:
         route = ROUTES[self.path]
         try:
-            checked = _shape(self.path, model.extra_fields)(self._document)
+            checked = _release_shape(self.path, model.extra_fields).apply(self._document)
         except rules.Unfit as unfit:
-            raise Refusal(400, unfit.code, f"`{_place(unfit.place)}` {unfit.reason}") from None
+            raise _refusal(unfit) from None
         checked.update(route.forced)
         if route.streams is not None:
             checked["stream"] = self.stream
@@ -78,6 +84,7 @@ class Call:
 
 
 def parse(method: str, target: str, fields: Sequence[tuple[str, str]], body: bytes) -> Call:
+    """Finds a request's route and model. The table is applied later, once the model is known."""
     path, _, query = target.partition("?")
     if method == "GET" and (path in LISTINGS or path.startswith(ONE_MODEL)):
         return Call(path)
@@ -111,8 +118,8 @@ def parse(method: str, target: str, fields: Sequence[tuple[str, str]], body: byt
 
 
 @lru_cache(maxsize=256)
-def _shape(path: str, extra_fields: tuple[str, ...]) -> rules.Shape:
-    """The route's fields with a release's own, which cannot be another spelling of any of ours."""
+def _release_shape(path: str, extra_fields: tuple[str, ...]) -> rules.Shape:
+    """Adds a release's own fields to a route's, unless they are another spelling of ours."""
     shape = ROUTES[path].shape
     extra = {
         name: rules.data
@@ -124,28 +131,31 @@ def _shape(path: str, extra_fields: tuple[str, ...]) -> rules.Shape:
     return rules.Shape({**extra, **shape.rules}, nullable=shape.nullable)
 
 
-def _place(steps: list[str | int]) -> str:
-    """The caller chose these names, so they are cut short and escaped."""
-    return "".join(
+def _refusal(unfit: rules.Unfit) -> FieldRefusal:
+    """Names the field at fault. The caller chose the names, so they are cut short and escaped."""
+    place = "".join(
         f"[{step}]" if isinstance(step, int) else "." + ascii(step[:64])[1:-1]
-        for step in reversed(steps)
+        for step in reversed(unfit.place)
     ).removeprefix(".")
+    refusal = FieldRefusal(400, unfit.code, f"`{place}` {unfit.reason}")
+    refusal.field = place
+    return refusal
 
 
-def _answers(checked: dict[str, Any]) -> int:
+def _answer_count(checked: dict[str, Any]) -> int:
     return int(max(checked.get("n", 1), checked.get("best_of", 1)))
 
 
 def _bytes_read(checked: dict[str, Any], route: Route, size: int) -> int:
-    """With no prompt cache, a server reads its input anew for each answer and each pair."""
+    """Counts the bytes that a server reads. With no cache, it rereads for each answer and pair."""
     sides = [v if type(v := checked.get(name, [])) is list else [v] for name in route.paired]
     lone = sum(len(msgspec.json.encode(side)) for side in sides if len(side) == 1)
-    return size * _answers(checked) + lone * (max(map(len, sides), default=1) - 1)
+    return size * _answer_count(checked) + lone * (max(map(len, sides), default=1) - 1)
 
 
-def _cap(checked: dict[str, Any], route: Route, max_output_tokens: int) -> None:
+def _cap_output(checked: dict[str, Any], route: Route, max_output_tokens: int) -> None:
     """Shares the cap among all the sequences that the request would have the server generate."""
-    sequences = _answers(checked)
+    sequences = _answer_count(checked)
     batch = checked.get("prompt")
     if type(batch) is list and batch and type(batch[0]) is not int:
         sequences *= len(batch)

@@ -1,58 +1,46 @@
-"""What requests nest: messages, their parts and tools, in each API's own form.
+"""The rules for what requests nest: messages, their parts and tools, in each API's own form.
 
 Apps send a model's earlier answers back as the SDK gave them, so what the SDKs add to an answer for
 their own use (`parsed`, `annotations`, `index`) is dropped, not refused.
 """
 
-from underseal_core.minimal.table.grammars import schema
-from underseal_core.minimal.table.rules import (
-    ByType,
-    Each,
-    Either,
-    Refuse,
-    Rule,
-    Shape,
-    data,
-    data_url,
-    drop,
-    file_name,
-    flag,
-    inline,
-    text,
-)
+from . import rules
+from .grammars import schema
+from .rules import ByType, Each, Refuse, Rule, Rules, Shape, TextOr, data, drop, flag, same, text
 
 STORED = Refuse("it needs something stored, and this service stores nothing")
 FETCHED = Refuse("nothing is fetched, so media must be inline")
 
 # vLLM takes a part's `uuid` as the key of its media cache.
-CACHE_HINTS: dict[str, Rule] = dict.fromkeys(
-    ("cache_control", "prompt_cache_breakpoint", "uuid"), drop
-)
+CACHE_HINTS: Rules = same(drop, "cache_control prompt_cache_breakpoint uuid")
 
-_MEDIA = Either(Shape({"url": data_url, "detail": text}), string=data_url)
-_AUDIO = Shape({"data": inline, "format": text})
-_FILE: dict[str, Rule] = {
-    "file_data": inline,
-    "filename": file_name,
+_DATA_URL = rules.Media(
+    r"data:([A-Za-z0-9_.+-]{1,80}/[A-Za-z0-9_.+-]{1,80})(?:;[^;,]{0,300}){0,8};base64,"
+)
+INLINE = rules.Media(_DATA_URL.head, bare=True)
+_EXTENSIONS = "pdf txt md csv tsv json xml html rtf odt doc docx ppt pptx xls xlsx"
+_MEDIA = TextOr(Shape({"url": _DATA_URL, "detail": text}), string=_DATA_URL)
+_INPUT_AUDIO = Shape({"data": INLINE, "format": text})
+_FILE: Rules = {
+    "file_data": INLINE,
+    "filename": rules.FileName(tuple(_EXTENSIONS.split())),
     "file_id": STORED,
     "file_url": FETCHED,
 }
-_FUNCTION: dict[str, Rule] = {
-    "name": text,
-    "description": text,
-    "parameters": schema,
-    "strict": flag,
-}
-_CUSTOM_TOOL: dict[str, Rule] = {"name": text, "description": text, "format": data}
+_FUNCTION_FIELDS = {**same(text, "name description"), "parameters": schema, "strict": flag}
+_CUSTOM_TOOL: Rules = {"name": text, "description": text, "format": data}
 
 # Chat Completions.
 
-FUNCTION = Shape(_FUNCTION, verbatim=True)
+FUNCTION = Shape(_FUNCTION_FIELDS, keep_order=True)
 CHAT_TOOL = ByType(
-    {"function": {"function": FUNCTION}, "custom": {"custom": Shape(_CUSTOM_TOOL, verbatim=True)}},
+    {
+        "function": {"function": FUNCTION},
+        "custom": {"custom": Shape(_CUSTOM_TOOL, keep_order=True)},
+    },
     common=CACHE_HINTS,
     default="function",
-    verbatim=True,
+    keep_order=True,
 )
 _CHAT_PART = ByType(
     {
@@ -62,38 +50,30 @@ _CHAT_PART = ByType(
         "image_url": {"image_url": _MEDIA},
         "audio_url": {"audio_url": _MEDIA},
         "video_url": {"video_url": _MEDIA},
-        "input_audio": {"input_audio": _AUDIO},
+        "input_audio": {"input_audio": _INPUT_AUDIO},
         "file": {"file": Shape(_FILE)},
     },
     # LangChain gives each part an id, which would link the requests of a conversation.
     common={**CACHE_HINTS, "id": drop, "index": drop},
 )
-CHAT_CONTENT = Either(Each(Either(_CHAT_PART)))
-_CALLED = Shape({"name": text, "arguments": data, "parsed_arguments": drop, "index": drop})
+CHAT_CONTENT = TextOr(Each(TextOr(_CHAT_PART)))
+_FUNCTION_CALL = Shape({"name": text, "arguments": data, "parsed_arguments": drop, "index": drop})
 _TOOL_CALL = Shape(
     {
-        "id": text,
-        "type": text,
-        "function": _CALLED,
+        **same(text, "id type"),
+        "function": _FUNCTION_CALL,
         "custom": Shape({"name": text, "input": text}),
         "index": drop,
     }
 )
 CHAT_MESSAGE = Shape(
     {
-        "role": text,
+        **same(text, "role name refusal reasoning reasoning_content tool_call_id"),
         "content": CHAT_CONTENT,
-        "name": text,
-        "refusal": text,
-        "reasoning": text,
-        "reasoning_content": text,
         "tool_calls": Each(_TOOL_CALL),
-        "tool_call_id": text,
-        "function_call": _CALLED,
+        "function_call": _FUNCTION_CALL,
         "audio": STORED,
-        "annotations": drop,
-        "parsed": drop,
-        "provider_specific_fields": drop,
+        **same(drop, "annotations parsed provider_specific_fields"),
         **CACHE_HINTS,
     },
     nullable=("content",),
@@ -101,37 +81,25 @@ CHAT_MESSAGE = Shape(
 
 # Responses.
 
-_RESPONSE_CONTENT = Either(
-    Each(
-        ByType(
-            {
-                "input_text": {"text": text},
-                "output_text": {
-                    "text": text,
-                    "annotations": data,
-                    "logprobs": drop,
-                    "parsed": drop,
-                },
-                "refusal": {"refusal": text},
-                "reasoning_text": {"text": text},
-                "summary_text": {"text": text},
-                "input_image": {"image_url": data_url, "detail": text, "file_id": STORED},
-                "input_audio": {"input_audio": _AUDIO},
-                "input_file": {**_FILE, "detail": text},
-            },
-            common=CACHE_HINTS,
-        )
-    )
+_RESPONSE_PART = ByType(
+    {
+        "input_text": {"text": text},
+        "output_text": {"text": text, "annotations": data, "logprobs": drop, "parsed": drop},
+        "refusal": {"refusal": text},
+        "reasoning_text": {"text": text},
+        "summary_text": {"text": text},
+        "input_image": {"image_url": _DATA_URL, "detail": text, "file_id": STORED},
+        "input_audio": {"input_audio": _INPUT_AUDIO},
+        "input_file": {**_FILE, "detail": text},
+    },
+    common=CACHE_HINTS,
 )
-_CALL: dict[str, Rule] = {"call_id": text, "name": text, "namespace": text, "caller": drop}
+_RESPONSE_CONTENT = TextOr(Each(_RESPONSE_PART))
+_CALL: Rules = {"call_id": text, "name": text, "namespace": text, "caller": drop}
 RESPONSE_ITEM = ByType(
     {
         "message": {"role": text, "content": _RESPONSE_CONTENT, "phase": text},
-        "reasoning": {
-            "summary": _RESPONSE_CONTENT,
-            "content": _RESPONSE_CONTENT,
-            "encrypted_content": text,
-        },
+        "reasoning": {**same(_RESPONSE_CONTENT, "summary content"), "encrypted_content": text},
         "function_call": {**_CALL, "arguments": text, "parsed_arguments": drop},
         "function_call_output": {**_CALL, "output": _RESPONSE_CONTENT},
         "custom_tool_call": {**_CALL, "input": text},
@@ -140,37 +108,26 @@ RESPONSE_ITEM = ByType(
     common={"id": text, "status": text},
     default="message",
 )
-_TOOL_USE: dict[str, Rule] = {
+_TOOL_USE: Rules = {
     "defer_loading": flag,
     "allowed_callers": Refuse("only the model itself can call a tool", harmless=(["direct"],)),
 }
-_APP_TOOLS: dict[str, dict[str, Rule]] = {
-    "function": {**_FUNCTION, **_TOOL_USE, "output_schema": data},
+_APP_TOOLS: dict[str, Rules] = {
+    "function": {**_FUNCTION_FIELDS, **_TOOL_USE, "output_schema": data},
     "custom": {**_CUSTOM_TOOL, **_TOOL_USE},
 }
-RESPONSE_TOOL = ByType(
-    {
-        **_APP_TOOLS,
-        "namespace": {
-            "name": text,
-            "description": text,
-            "tools": Each(ByType(_APP_TOOLS, verbatim=True)),
-        },
-    },
-    verbatim=True,
-)
+_NAMESPACE = {**same(text, "name description"), "tools": Each(ByType(_APP_TOOLS, keep_order=True))}
+RESPONSE_TOOL = ByType({**_APP_TOOLS, "namespace": _NAMESPACE}, keep_order=True)
 
 # Messages.
 
-_TEXT_BLOCK: dict[str, Rule] = {"text": text, "citations": data, "parsed_output": drop}
-_BASE64_SOURCE: dict[str, Rule] = {"media_type": text, "data": inline}
-_IMAGE_BLOCK: dict[str, Rule] = {
-    "source": ByType({"base64": _BASE64_SOURCE}, code="media_not_inline")
-}
+_TEXT_BLOCK: Rules = {"text": text, "citations": data, "parsed_output": drop}
+_BASE64_SOURCE: Rules = {"media_type": text, "data": INLINE}
+_IMAGE_BLOCK: Rules = {"source": ByType({"base64": _BASE64_SOURCE}, code="media_not_inline")}
 
 
-def _blocks(kinds: dict[str, dict[str, Rule]]) -> Rule:
-    return Either(Each(ByType(kinds, common=CACHE_HINTS)))
+def _blocks(kinds: dict[str, Rules]) -> Rule:
+    return TextOr(Each(ByType(kinds, common=CACHE_HINTS)))
 
 
 TEXT_BLOCKS = _blocks({"text": _TEXT_BLOCK})
@@ -182,63 +139,46 @@ _DOCUMENT_SOURCE = ByType(
     },
     code="media_not_inline",
 )
-_RESULT_BLOCKS: dict[str, dict[str, Rule]] = {
+_RESULT_BLOCKS: dict[str, Rules] = {
     "text": _TEXT_BLOCK,
     "image": _IMAGE_BLOCK,
     "document": {"source": _DOCUMENT_SOURCE, "title": text, "context": text, "citations": data},
     "search_result": {"source": text, "title": text, "content": TEXT_BLOCKS, "citations": data},
     "tool_reference": {"tool_name": text},
 }
-ANTHROPIC_MESSAGE = Shape(
-    {
-        "role": text,
-        "content": _blocks(
-            {
-                **_RESULT_BLOCKS,
-                "thinking": {"thinking": text, "signature": text},
-                "redacted_thinking": {"data": text},
-                "tool_use": {"id": text, "name": text, "input": data, "caller": drop},
-                "tool_result": {
-                    "tool_use_id": text,
-                    "content": _blocks(_RESULT_BLOCKS),
-                    "is_error": flag,
-                },
-            }
-        ),
-    }
-)
+_MESSAGE_BLOCKS: dict[str, Rules] = {
+    **_RESULT_BLOCKS,
+    "thinking": {"thinking": text, "signature": text},
+    "redacted_thinking": {"data": text},
+    "tool_use": {"id": text, "name": text, "input": data, "caller": drop},
+    "tool_result": {"tool_use_id": text, "content": _blocks(_RESULT_BLOCKS), "is_error": flag},
+}
+ANTHROPIC_MESSAGE = Shape({"role": text, "content": _blocks(_MESSAGE_BLOCKS)})
 ANTHROPIC_TOOL = ByType(
     {
         "custom": {
-            "name": text,
-            "description": text,
+            **same(text, "name description"),
             "input_schema": schema,
             "input_examples": data,
-            "strict": flag,
-            "eager_input_streaming": flag,
+            **same(flag, "strict eager_input_streaming"),
             **_TOOL_USE,
         }
     },
     common=CACHE_HINTS,
     default="custom",
-    verbatim=True,
+    keep_order=True,
 )
 
 # Ollama.
 
 OLLAMA_MESSAGE = Shape(
     {
-        "role": text,
-        "content": text,
-        "thinking": text,
-        "images": Each(inline),
+        **same(text, "role content thinking tool_name tool_call_id name"),
+        "images": Each(INLINE),
         "tool_calls": Each(_TOOL_CALL),
-        "tool_name": text,
-        "tool_call_id": text,
-        "name": text,
     }
 )
 
 # Reranking and scoring: texts, or vLLM's objects with media.
 
-SCORED = Either(Shape({"content": CHAT_CONTENT, "text": text}))
+SCORED = Each(TextOr(Shape({"content": CHAT_CONTENT, "text": text})), lone=True)

@@ -1,47 +1,36 @@
-"""The objects that say how a model is to answer: which tool, in what format, with what thought.
+"""The rules for options that say how a model is to answer: its tool, format and thinking.
 
 The APIs reuse these names with small differences, so each object takes the keys of all of them.
 """
 
-from underseal_core.minimal.table.content import FUNCTION
-from underseal_core.minimal.table.grammars import grammar, schema
-from underseal_core.minimal.table.rules import Each, Either, Rule, Shape, data, flag, integer, text
+from .content import FUNCTION
+from .grammars import grammar, schema
+from .rules import Each, Rules, Shape, TextOr, data, flag, integer, same, text
 
-_TOOL: dict[str, Rule] = {
-    "type": text,
-    "name": text,
-    "function": FUNCTION,
-    "custom": Shape({"name": text}),
-}
-_ALLOWED: dict[str, Rule] = {"mode": text, "tools": Each(Shape(_TOOL))}
-TOOL_CHOICE = Either(
-    Shape(
-        {**_TOOL, **_ALLOWED, "allowed_tools": Shape(_ALLOWED), "disable_parallel_tool_use": flag}
-    )
-)
+_CHOSEN_TOOL = {**same(text, "type name"), "function": FUNCTION, "custom": Shape({"name": text})}
+_ALLOWED: Rules = {"mode": text, "tools": Each(Shape(_CHOSEN_TOOL))}
+_CHOICE: Rules = {"allowed_tools": Shape(_ALLOWED), "disable_parallel_tool_use": flag}
+TOOL_CHOICE = TextOr(Shape({**_CHOSEN_TOOL, **_ALLOWED, **_CHOICE}))
 
-_SCHEMA: dict[str, Rule] = {"name": text, "description": text, "schema": schema, "strict": flag}
+_NAMED_SCHEMA: Rules = {"name": text, "description": text, "schema": schema, "strict": flag}
 FORMAT = Shape(
     {
         "type": text,
-        **_SCHEMA,
-        "json_schema": Shape(_SCHEMA),
-        # vLLM's structural tags.
-        **dict.fromkeys(("structures", "triggers", "format"), data),
+        **_NAMED_SCHEMA,
+        "json_schema": Shape(_NAMED_SCHEMA),
+        **same(data, "structures triggers format"),  # vLLM's structural tags.
     }
 )
-TEXT = Shape({"format": FORMAT, "verbosity": text})
+TEXT_OPTIONS = Shape({"format": FORMAT, "verbosity": text})
 OUTPUT_CONFIG = Shape({"format": FORMAT, "effort": text})
 STRUCTURED_OUTPUTS = Shape(
     {
         "json": schema,
         "choice": Each(text),
-        **dict.fromkeys(("regex", "grammar", "structural_tag", "whitespace_pattern"), grammar),
-        **dict.fromkeys(
-            ("json_object", "disable_any_whitespace", "disable_additional_properties"), flag
-        ),
+        **same(grammar, "regex grammar structural_tag whitespace_pattern"),
+        **same(flag, "json_object disable_any_whitespace disable_additional_properties"),
     }
 )
 
-REASONING = Shape(dict.fromkeys(("effort", "summary", "generate_summary", "context", "mode"), text))
+REASONING = Shape(same(text, "effort summary generate_summary context mode"))
 THINKING = Shape({"type": text, "budget_tokens": integer, "display": text})

@@ -1,196 +1,210 @@
-"""The words in which the table is written.
+"""The rules in which the table is written. Each is a tagged record, so the table can be exported.
 
-A rule takes a decoded JSON value and returns what to send in its place, or raises `Unfit`. Objects
-that belong to the API are allow-lists of exact names, so no other spelling of a key gets through
-to a server that matches keys loosely. Only `data` lets an object pass unread.
+Objects that belong to the API are allow-lists of exact names, so no other spelling of a key gets
+through to a server that matches keys loosely. Only `Data` and `Schema` let other objects pass.
 """
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, field
 
-Rule = Callable[[Any], Any]
+from underseal_core.schema import Record
 
-# What a rule returns for a field that is not to be sent.
-OMIT: Any = object()
-
-_DATA_URL = re.compile(r"data:([\w.+-]{1,80}/[\w.+-]{1,80})(?:;[^;,]{0,300}){0,8};base64,", re.A)
-# Any other ending could be part of a name, as in `letter.alice`.
-_EXTENSION = re.compile(r"\.(?:pdf|txt|md|csv|tsv|json|xml|html|rtf|odt|docx?|pptx?|xlsx?)\Z")
+OMIT: Any = object()  # What a rule returns for a field that is not to be sent.
 
 
 class Unfit(Exception):
-    """Gathers the place of the value, innermost first, while it unwinds."""
+    """Says why a value breaks its rule. It gathers the value's place, innermost step first."""
 
-    def __init__(self, reason: str, code: str = "invalid_field") -> None:
+    def __init__(self, reason: str, code: str = "invalid_field", *place: str | int) -> None:
         self.reason = reason
         self.code = code
-        self.place: list[str | int] = []
+        self.place = list(place)
 
 
-def data(value: Any) -> Any:
-    """The user's own JSON, such as a schema or a tool's arguments: kept as it is."""
-    return value
+class Rule(Record, tag_field="rule"):
+    def apply(self, value: Any) -> Any:
+        """Returns what to send in place of a decoded JSON value, or raises `Unfit`."""
+        raise NotImplementedError
 
 
-def drop(value: Any) -> Any:
-    return OMIT
+Rules = Mapping[str, Rule]  # By the name of the field.
 
 
-def text(value: Any) -> str:
-    if type(value) is not str:
-        raise Unfit("must be a string")
-    return value
+def same(rule: Rule, names: str) -> Rules:
+    """Gives one rule to several fields, whose names are separated by spaces."""
+    return dict.fromkeys(names.split(), rule)
 
 
-def flag(value: Any) -> bool:
-    if type(value) is not bool:
-        raise Unfit("must be true or false")
-    return value
+class Data(Rule, tag="data"):
+    """Keeps the user's own JSON, such as a tool's arguments, as it is."""
 
-
-def number(value: Any) -> int | float:
-    """Python writes 1.0 where JavaScript writes 1, so both leave as 1."""
-    if type(value) is int:
+    def apply(self, value: Any) -> Any:
         return value
-    if type(value) is not Raw or not math.isfinite(real := float(bytes(value))):
-        raise Unfit("must be a number")
-    return int(real) if real.is_integer() and abs(real) < 2**53 else real
 
 
-def integer(value: Any) -> int:
-    if type(whole := number(value)) is not int:
-        raise Unfit("must be a whole number")
-    return whole
+class Drop(Rule, tag="drop"):
+    def apply(self, value: Any) -> Any:
+        return OMIT
 
 
-def count(value: Any) -> int:
-    if (whole := integer(value)) < 1:
-        raise Unfit("must be at least 1")
-    return whole
+class Text(Rule, tag="text"):
+    def apply(self, value: Any) -> str:
+        if type(value) is not str:
+            raise Unfit("must be a string")
+        return value
 
 
-def between(least: int, most: int) -> Rule:
-    def rule(value: Any) -> int:
-        if not least <= (whole := integer(value)) <= most:
-            raise Unfit(f"must be from {least} to {most:,}")
+class Flag(Rule, tag="flag"):
+    def apply(self, value: Any) -> bool:
+        if type(value) is not bool:
+            raise Unfit("must be true or false")
+        return value
+
+
+class Number(Rule, tag="number"):
+    """Takes a finite number, and writes 1.0 as 1, since Python and JavaScript differ in that."""
+
+    def apply(self, value: Any) -> int | float:
+        if type(value) is int:
+            return value
+        if type(value) is not Raw or not math.isfinite(real := float(bytes(value))):
+            raise Unfit("must be a number")
+        return int(real) if real.is_integer() and abs(real) < 2**53 else real
+
+
+class Integer(Rule, tag="integer"):
+    bounds: tuple[int, int | None] | None = None  # The least and, if there is one, the most.
+
+    def apply(self, value: Any) -> int:
+        if type(whole := number.apply(value)) is not int:
+            raise Unfit("must be a whole number")
+        match self.bounds:
+            case (least, None) if whole < least:
+                raise Unfit(f"must be at least {least}")
+            case (least, int(most)) if not least <= whole <= most:
+                raise Unfit(f"must be from {least} to {most:,}")
         return whole
 
-    return rule
+
+class Tokens(Rule, tag="tokens"):
+    def apply(self, value: Any) -> Any:
+        if type(value) is not list or not set(map(type, value)) <= {int}:
+            raise Unfit("must be a list of token numbers")
+        return value
 
 
-def tokens(value: Any) -> Any:
-    if type(value) is not list or not set(map(type, value)) <= {int}:
-        raise Unfit("must be a list of token numbers")
-    return value
+data, drop, text, flag, tokens = Data(), Drop(), Text(), Flag(), Tokens()
+number, integer, count = Number(), Integer(), Integer((1, None))
 
 
-def prompts(value: Any) -> Any:
-    """A string or a list of tokens, or a batch of either."""
-    if type(value) is not list:
-        return text(value)
-    if value and type(value[0]) is int:
-        return tokens(value)
-    return Each(tokens if value and type(value[0]) is list else text)(value)
+class Prompts(Rule, tag="prompts"):
+    """Takes a string or a list of tokens, or a batch of either."""
+
+    def apply(self, value: Any) -> Any:
+        if type(value) is not list:
+            return text.apply(value)
+        if value and type(value[0]) is int:
+            return tokens.apply(value)
+        return Each(tokens if value and type(value[0]) is list else text).apply(value)
 
 
-def _not_inline() -> Unfit:
-    return Unfit("must hold the media itself, in base64; nothing is fetched", "media_not_inline")
+class Media(Rule, tag="media"):
+    """Takes a data URL and cuts its parameters, since one can hold the file's name."""
+
+    head: str  # A pattern for the URL up to its content. Its group is the media type.
+    bare: bool = False  # Takes bare base64 too. Every address has a colon, and base64 has none.
+
+    def apply(self, value: Any) -> str:
+        url = text.apply(value)
+        if self.bare and ":" not in url:
+            return url
+        if not (found := re.match(self.head, url)):
+            reason = "must hold the media itself, in base64; nothing is fetched"
+            raise Unfit(reason, "media_not_inline")
+        head = f"data:{found[1]};base64,"
+        return url if found[0] == head else head + url[found.end() :]
 
 
-def data_url(value: Any) -> str:
-    found = _DATA_URL.match(text(value))
-    if not found:
-        raise _not_inline()
-    head = f"data:{found[1]};base64,"
-    # A parameter can hold the file's name.
-    return text(value) if found[0] == head else head + text(value)[found.end() :]
+class FileName(Rule, tag="file_name"):
+    """Renames a file to `file` and a known extension. Another could be a name: `letter.alice`."""
+
+    extensions: tuple[str, ...]
+
+    def apply(self, value: Any) -> str:
+        _, dot, extension = text.apply(value).rpartition(".")
+        return (
+            f"file.{extension.lower()}" if dot and extension.lower() in self.extensions else "file"
+        )
 
 
-def inline(value: Any) -> str:
-    """Bare base64, or a data URL. Every other address has a colon, and base64 has none."""
-    return data_url(value) if ":" in text(value) else text(value)
+class Refuse(Rule, tag="refuse"):
+    """Refuses a field that cannot be honoured, or drops it if its value asks for nothing."""
 
+    reason: str
+    harmless: tuple[Any, ...] = ()  # Compared as Python does: 0 equals false, and 1 equals true.
 
-def file_name(value: Any) -> str:
-    extension = _EXTENSION.search(text(value)[-6:].lower())
-    return "file" + (extension[0] if extension else "")
-
-
-class Refuse:
-    """A field that cannot be honoured. Values that ask for nothing are dropped instead."""
-
-    def __init__(self, reason: str, harmless: tuple[Any, ...] = ()) -> None:
-        self.reason = reason
+    def apply(self, value: Any) -> Any:
         # Go's clients write what is unset as empty. An empty object can turn a feature on.
-        self.harmless = ("", [], *harmless)
-
-    def __call__(self, value: Any) -> Any:
-        if value in self.harmless:
+        if value in ("", [], *self.harmless):
             return OMIT
         raise Unfit(f"is refused: {self.reason}", "unsupported_field")
 
 
-class Each:
-    def __init__(self, rule: Rule) -> None:
-        self.rule = rule
+class Each(Rule, tag="each"):
+    item: Rule
+    lone: bool = False  # Takes one item outside a list too.
 
-    def __call__(self, value: Any) -> list[Any]:
+    def apply(self, value: Any) -> Any:
+        rule = self.item
         if type(value) is not list:
+            if self.lone:
+                return rule.apply(value)
             raise Unfit("must be a list")
-        rule = self.rule
         kept: list[Any] = []
         try:
             for item in value:
-                kept.append(rule(item))
+                kept.append(rule.apply(item))
         except Unfit as unfit:
             unfit.place.append(len(kept))
             raise
         return kept
 
 
-class Either:
-    """A shorthand string, or the longer form."""
+class TextOr(Rule, tag="text_or"):
+    """Takes a shorthand string, or the longer form."""
 
-    def __init__(self, rule: Rule, string: Rule = text) -> None:
-        self.rule = rule
-        self.string = string
+    longer: Rule
+    string: Rule = text
 
-    def __call__(self, value: Any) -> Any:
-        return self.string(value) if type(value) is str else self.rule(value)
+    def apply(self, value: Any) -> Any:
+        return (self.string if type(value) is str else self.longer).apply(value)
 
 
-class Shape:
-    """An object of the API. Its keys leave sorted, and a null is the same as an absent key.
+class Shape(Rule, tag="shape"):
+    """Takes an object of the API. Its keys leave sorted, and a null counts as an absent key."""
 
-    `verbatim` keeps their order, for objects that a chat template prints into the prompt.
-    `nullable` names the keys for which a null means something.
-    """
+    rules: Rules
+    keep_order: bool = False  # For objects that a chat template prints into the prompt.
+    nullable: tuple[str, ...] = ()  # The keys for which a null means something.
 
-    def __init__(
-        self, rules: Mapping[str, Rule], *, verbatim: bool = False, nullable: tuple[str, ...] = ()
-    ) -> None:
-        self.rules = rules
-        self.verbatim = verbatim
-        self.nullable = nullable
-
-    def __call__(self, value: Any) -> dict[str, Any]:
+    def apply(self, value: Any) -> dict[str, Any]:
         if type(value) is not dict:
             raise Unfit("must be an object")
         rules = self.rules
         kept: dict[str, Any] = {}
         try:
-            for name in value if self.verbatim else sorted(value):
-                item = value[name]
-                if item is None:
+            for name in value if self.keep_order else sorted(value):
+                if (item := value[name]) is None:
                     if name in self.nullable:
                         kept[name] = None
                 elif name not in rules:
                     raise Unfit("is not a field that this service takes", "unknown_field")
-                elif (item := rules[name](item)) is not OMIT:
+                elif (item := rules[name].apply(item)) is not OMIT:
                     kept[name] = item
         except Unfit as unfit:
             unfit.place.append(name)
@@ -198,32 +212,24 @@ class Shape:
         return kept
 
 
-class ByType:
-    """One of several objects, told apart by their `type`."""
+class ByType(Rule, tag="by_type", dict=True):
+    """Takes one of several objects, told apart by their `type`."""
 
-    def __init__(
-        self,
-        kinds: Mapping[str, Mapping[str, Rule]],
-        *,
-        common: Mapping[str, Rule] | None = None,
-        default: str | None = None,
-        verbatim: bool = False,
-        code: str = "unsupported_field",
-    ) -> None:
-        self.shapes = {
-            kind: Shape({"type": text, **(common or {}), **rules}, verbatim=verbatim)
-            for kind, rules in kinds.items()
-        }
-        self.default = default
-        self.code = code
+    kinds: Mapping[str, Rules]
+    common: Rules = field(default_factory=dict)
+    default: str | None = None
+    keep_order: bool = False
+    code: str = "unsupported_field"  # For a type that is not listed.
 
-    def __call__(self, value: Any) -> dict[str, Any]:
+    @cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        common = {"type": text, **self.common}
+        return {kind: Shape({**common, **own}, self.keep_order) for kind, own in self.kinds.items()}
+
+    def apply(self, value: Any) -> dict[str, Any]:
         if type(value) is not dict:
             raise Unfit("must be an object")
-        kind = value.get("type")
-        kind = self.default if kind is None else kind
-        if type(kind) is not str or kind not in self.shapes:
-            unfit = Unfit(f"must be one of: {', '.join(self.shapes)}", self.code)
-            unfit.place.append("type")
-            raise unfit
-        return self.shapes[kind](value)
+        kind = self.default if value.get("type") is None else value["type"]
+        if type(kind) is not str or kind not in self.kinds:
+            raise Unfit(f"must be one of: {', '.join(self.kinds)}", self.code, "type")
+        return self._shapes[kind].apply(value)
