@@ -1,6 +1,7 @@
 """One opened request, from its checks to the model. Every answer from here on is sealed."""
 
 import asyncio
+import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -90,7 +91,7 @@ class Exchange:
             return self._checked(head)
         except Refusal as refusal:
             # Its traceback holds the parsed request, and would outlast this job.
-            bare = Refusal(refusal.status, refusal.code, refusal.message)
+            bare = copy.copy(refusal)
         raise bare
 
     def _checked(self, head: bhttp.RequestHead) -> _Prompt:
