@@ -10,18 +10,18 @@ from pathlib import Path
 
 from images import inputs
 from images.inputs import ROOT, Failed, run
-from underseal_core.attestation import registry as registries
 from underseal_core.errors import Error
-from underseal_core.manifest import Manifest, Release
+from underseal_core.protocol.manifest import Manifest, Release
+from underseal_core.protocol.service import LogTrust, Service
 from underseal_core.schema import from_json
-from underseal_core.service import LogTrust, Service
 from underseal_core.tlog import tiles
 from underseal_core.tlog.policy import Party
-from underseal_core.tlog.trust import policy_of, quorum
-from underseal_net import files
-from underseal_net.remote_log import Remote
+from underseal_core.verify.witnesses import policy_of, quorum
+from underseal_core.workload.secretvm import registry as registries
+from underseal_net.remote.log import Remote
+from underseal_net.storage import files
 from underseal_publisher.compose import plan_of, recompute
-from underseal_publisher.service_file import address_of
+from underseal_publisher.log.service_file import address_of
 
 
 async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, bytes]:

@@ -3,11 +3,16 @@
 import re
 
 from support.data import ROOT
-from underseal import nodes, options, relay, session
-from underseal_core import ohttp_framing, protocol, verifier
+from underseal import _options
+from underseal._session import relay, session, verification
 from underseal_core.bhttp import decoder
-from underseal_gateway import answer, attester, budget, challenges, intake, keys
-from underseal_net import remote_log, upstream_connection
+from underseal_core.ohttp import framing
+from underseal_core.protocol import constants
+from underseal_core.verify import node
+from underseal_gateway.evidence import attester, challenges, keys
+from underseal_gateway.request import intake, memory, model_answer
+from underseal_net.remote import log
+from underseal_net.upstream import connection
 
 UNITS = {"": 1, "s": 1, "min": 60, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
@@ -20,22 +25,22 @@ def stated(heading):
 
 def test_the_gateways_limits():
     assert stated("Gateway") == {
-        "a sealed request": protocol.MAX_SEALED_REQUEST,
-        "plaintext in one chunk": ohttp_framing.MAX_CHUNK,
-        "chunks in a request": ohttp_framing.MAX_CHUNKS,
+        "a sealed request": constants.MAX_SEALED_REQUEST,
+        "plaintext in one chunk": framing.MAX_CHUNK,
+        "chunks in a request": framing.MAX_CHUNKS,
         "pieces of the inner request's content": decoder.MAX_PIECES,
         "a sealed challenge": intake.MAX_CHALLENGE,
         "the inner request's head and trailers": decoder.MAX_HEAD,
         "the inner request's fields": decoder.MAX_FIELDS,
-        "requests, unstreamed answers and unfinished events held, in all": budget.MAX_BUFFERED,
-        "of each, not counted in that total": budget.FREE,
+        "requests, unstreamed answers and unfinished events held, in all": memory.MAX_BUFFERED,
+        "of each, not counted in that total": memory.FREE,
         "challenges waiting for a quote": challenges.MAX_WAITING,
         "taking a quote; a challenge may first wait out the one before": attester.QUOTE_TIMEOUT,
-        "fetching a tile of the log for a client": 2 * remote_log.TIMEOUT,
-        "a model's silence": answer.MAX_SILENCE,
-        "an unstreamed or held answer": protocol.MAX_WHOLE_ANSWER,
-        "a streamed answer": protocol.MAX_STREAMED_ANSWER,
-        "a stream's bytes read ahead of its client": upstream_connection.MAX_UNREAD,
+        "fetching a tile of the log for a client": 2 * log.TIMEOUT,
+        "a model's silence": model_answer.MAX_SILENCE,
+        "an unstreamed or held answer": constants.MAX_WHOLE_ANSWER,
+        "a streamed answer": constants.MAX_STREAMED_ANSWER,
+        "a stream's bytes read ahead of its client": connection.MAX_UNREAD,
         "requests remembered for one set of keys": keys.MAX_REMEMBERED,
         "age of the newest key": keys.ROTATE_AFTER,
         "age of any key": keys.LIFETIME,
@@ -46,12 +51,12 @@ def test_the_clients_limits():
     assert stated("Client") == {
         "connecting to the relay": relay.CONNECT_TIMEOUT,
         "silence from the relay": relay.SILENCE_TIMEOUT,
-        "a whole challenge": nodes.CHALLENGE_TIMEOUT,
-        "evidence, or a tile of the log": protocol.MAX_EVIDENCE,
-        "rounds of fetching tiles": nodes._MAX_TILE_ROUNDS,
-        "age of verified evidence": verifier.MAX_EVIDENCE_AGE,
-        "waiting for an answer, or its next data": options.DEFAULT_TIMEOUT,
-        "an unstreamed answer, with its filler": 2 * protocol.MAX_WHOLE_ANSWER,
-        "a streamed answer, with its filler": 2 * protocol.MAX_STREAMED_ANSWER,
+        "a whole challenge": verification.CHALLENGE_TIMEOUT,
+        "evidence, or a tile of the log": constants.MAX_EVIDENCE,
+        "rounds of fetching tiles": verification._MAX_TILE_ROUNDS,
+        "age of verified evidence": node.MAX_EVIDENCE_AGE,
+        "waiting for an answer, or its next data": _options.DEFAULT_TIMEOUT,
+        "an unstreamed answer, with its filler": 2 * constants.MAX_WHOLE_ANSWER,
+        "a streamed answer, with its filler": 2 * constants.MAX_STREAMED_ANSWER,
         "waiting for a prompt's node to restart": session.RESTART_WAIT,
     }

@@ -13,29 +13,28 @@ from msgspec import inspect
 from support import sealing
 from support.data import ROOT
 from support.vectors import edited, vector
-from underseal import draw, nodes, session
-from underseal.history import History
-from underseal_core import (
-    bhttp,
-    challenge,
-    cover,
-    hpke,
-    keyconfig,
-    ohttp,
-    ohttp_framing,
-    ohttp_media,
-    padding,
-    protocol,
-    schema,
-    verifier,
-)
-from underseal_core.attestation import measure, snp, snp_report, types
+from underseal._session import selection, session, verification
+from underseal._state.history import History
+from underseal_core import bhttp, cover, schema
+from underseal_core.attestation import snp, snp_report, types
+from underseal_core.cover import padding
 from underseal_core.errors import Check, FormatError, VerificationError
-from underseal_core.evidence import Evidence, LogEvidence, NonceProof, Statement, statement_binding
-from underseal_core.manifest import HardwareId, Manifest
-from underseal_core.service import Service
-from underseal_core.tlog import head, merkle, trust
-from underseal_gateway import keys
+from underseal_core.ohttp import exchange, framing, hpke, keyconfig, media
+from underseal_core.protocol import challenge, constants
+from underseal_core.protocol.evidence import (
+    Evidence,
+    LogEvidence,
+    NonceProof,
+    Statement,
+    statement_binding,
+)
+from underseal_core.protocol.manifest import HardwareId, Manifest
+from underseal_core.protocol.service import Service
+from underseal_core.tlog import merkle
+from underseal_core.verify import log, witnesses
+from underseal_core.verify import node as verifier
+from underseal_core.workload.secretvm import measure
+from underseal_gateway.evidence import keys
 
 DOCS = ROOT / "docs"
 PAGE = (DOCS / "protocol.md").read_text()
@@ -148,26 +147,26 @@ PHRASES = [
     f"HKDF-SHA256 (`{keyconfig.SUITES[0][0]:#06x}`), AES-128-GCM (`{keyconfig.SUITES[0][1]:#06x}`)",
     f"P-256 (`{hpke.P256:#06x}`) and X-Wing (`{hpke.XWING:#06x}`)",
     f"*nonce*: {challenge.NONCE_SIZE} bytes",
-    f"`POST https://{protocol.AUTHORITY}/challenge`",
-    f"`GET {protocol.LOG_PREFIX}`",
-    f"inner field `{protocol.ERROR_FIELD}`",
-    f"the refusal `{protocol.STALE_KEY}`",
+    f"`POST https://{constants.AUTHORITY}/challenge`",
+    f"`GET {constants.LOG_PREFIX}`",
+    f"inner field `{constants.ERROR_FIELD}`",
+    f"the refusal `{constants.STALE_KEY}`",
     f"| `{cover.CODING}` | `{cover.Mode.STREAM}` for",
     f"otherwise `{cover.Mode.HOLD}`",
-    f"`Content-Type: {ohttp_media.REQUEST}` | `Content-Type: {ohttp_media.RESPONSE}`",
-    f"`Content-Type: {ohttp_media.CHUNKED_REQUEST}`, `Incremental: ?1`",
-    f"?1` | `Content-Type: {ohttp_media.CHUNKED_RESPONSE}`",
-    f"`{ohttp_media.KEY_PROBLEM}`",
-    f"at most {ohttp_framing.MAX_CHUNK:,} bytes of plaintext",
-    f"a sealed request is at most {protocol.MAX_SEALED_REQUEST >> 20} MiB",
-    f"Read at most {protocol.MAX_EVIDENCE >> 20} MiB",
+    f"`Content-Type: {media.REQUEST}` | `Content-Type: {media.RESPONSE}`",
+    f"`Content-Type: {media.CHUNKED_REQUEST}`, `Incremental: ?1`",
+    f"?1` | `Content-Type: {media.CHUNKED_RESPONSE}`",
+    f"`{media.KEY_PROBLEM}`",
+    f"at most {framing.MAX_CHUNK:,} bytes of plaintext",
+    f"a sealed request is at most {constants.MAX_SEALED_REQUEST >> 20} MiB",
+    f"Read at most {constants.MAX_EVIDENCE >> 20} MiB",
     f"The first class is {padding.FLOOR:,} bytes",
-    f"t ≤ now + {trust.CLOCK_SKEW}`",
+    f"t ≤ now + {witnesses.CLOCK_SKEW}`",
     f"- {verifier.MAX_EVIDENCE_AGE:,} seconds after the check",
-    f"Stop using it {nodes.MARGIN} seconds before",
+    f"Stop using it {verification.MARGIN} seconds before",
     f"every {keys.ROTATE_AFTER // 60} minutes and drops each set after {keys.LIFETIME // 60}.",
-    f"failed in the last {draw.BACK_OFF:g} seconds",
-    f"does not count for {draw.BACK_OFF:g} seconds",
+    f"failed in the last {selection.BACK_OFF:g} seconds",
+    f"does not count for {selection.BACK_OFF:g} seconds",
     f"it gets {session.RESTART_WAIT:g} seconds",
     f"any of the first {measure.MAX_VCPUS}.",
     f"report, of {snp_report.SIZE:,} bytes",
@@ -184,7 +183,7 @@ def refusals_in_the_source():
     """Each status and code that the gateway, or the code under it, can refuse with."""
     found = set()
     for path in [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("core/**/*.py")]:
-        source = path.read_text().replace("STALE_KEY", repr(protocol.STALE_KEY))
+        source = path.read_text().replace("STALE_KEY", repr(constants.STALE_KEY))
         found |= set(re.findall(r"""\bRefusal\(\s*(\d+),\s*["'](\w+)""", source))
         if "minimal" not in path.relative_to(ROOT).parts:
             continue
@@ -224,7 +223,7 @@ def test_the_challenge():
     given = {name: unhex(value) for name, value in vector("challenge").items()}
     key = keyconfig.GatewayKey.from_private_bytes(0, hpke.X25519, given["private_key"])
     assert key.config.encode() == challenge.KEY.config.encode() == given["key_config"]
-    ours, _ = challenge.seal(given["nonce"], protocol.MAX_EVIDENCE)
+    ours, _ = challenge.seal(given["nonce"], constants.MAX_EVIDENCE)
     for sealed in (given["sealed_request"], ours):
         assert opened(challenge.KEY, sealed, chunked=False)[0] == given["request"]
 
@@ -250,7 +249,7 @@ def test_the_size_classes():
         assert size == expected == padding.size_class(size)
         expected += 16 * (12 * size // 1600)
         assert padding.size_class(size + 1) == expected
-    assert expected >= protocol.MAX_SEALED_REQUEST
+    assert expected >= constants.MAX_SEALED_REQUEST
     for example in given["examples"]:
         assert padding.size_class(example["size"]) == example["class"]
 
@@ -282,7 +281,7 @@ def test_the_exchange(monkeypatch):
 
     # Its nonce is all that is random in a response.
     sealed, response = unhex(given["sealed_response"]), unhex(given["response"])
-    monkeypatch.setattr(ohttp.secrets, "token_bytes", lambda size: sealed[:size])
+    monkeypatch.setattr(exchange.secrets, "token_bytes", lambda size: sealed[:size])
     sealer = request.response()
     assert (
         sealer.seal_frames(response, given["chunk_size"]) + sealer.seal(b"", final=True) == sealed
@@ -294,7 +293,7 @@ def verify(given, passed=lambda *_: None):
     service, now = msgspec.convert(given["service"], Service), given["now"]
     history = History(service.log)
     for seen in msgspec.convert(given["seen"], list[LogEvidence]):
-        history.observe(head.verify(seen, service.log, now), {})
+        history.observe(log.verify(seen, service.log, now), {})
     evidence, nonce = json.dumps(given["evidence"]).encode(), unhex(given["nonce"])
     appraisal = verifier.appraise(evidence, nonce, service, now, passed, False)
     newest = history.observe(appraisal.head, {})

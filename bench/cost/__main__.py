@@ -13,7 +13,7 @@ from cost import clients, commands, growth, servers, tokens, verifying
 from cost.measure import HEADING
 from cost.rig import Rig
 from support.data import ROOT
-from underseal_net.process import raise_file_limit
+from underseal_net.process.lifetime import raise_file_limit
 
 GROUPS = {
     "gateway-streams": servers.gateway_streams,

@@ -18,9 +18,10 @@ from cost.model import KIB, Job
 from cost.rig import PEER, Rig, service_file
 from cost.servers import LARGE, SMALL
 from support import llama
-from underseal_core import cover, hpke
-from underseal_core.keyconfig import GatewayKey
-from underseal_core.ohttp import ClientRequest, ClientResponse, ServerRequest
+from underseal_core import cover
+from underseal_core.ohttp import hpke
+from underseal_core.ohttp.exchange import ClientRequest, ClientResponse, ServerRequest
+from underseal_core.ohttp.keyconfig import GatewayKey
 
 _HEADERS = {"content-type": JSON}
 

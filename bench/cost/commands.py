@@ -10,7 +10,7 @@ from cost.measure import Row, Sample, require
 from cost.model import MIB
 from cost.rig import BIN, Rig, service_file
 from support.data import DATA
-from underseal_sandbox.model import NAME
+from underseal_sandbox.parties.model import NAME
 
 _UNDERSEAL = BIN / "underseal"
 

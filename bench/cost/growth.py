@@ -7,8 +7,8 @@ from cost.measure import Row, Sample, memory
 from cost.model import MIB, Job
 from cost.rig import Rig, gateway_of
 from cost.servers import SMALL, plain, sealed
-from underseal_core import ohttp_media
 from underseal_core.cover import Mode
+from underseal_core.ohttp import media
 
 _LINEAR = 10
 
@@ -25,7 +25,7 @@ def growth(rig: Rig) -> Iterator[Row]:
         return sealed(server, job, count, count, mode=Mode.STREAM if job.events else Mode.HOLD)
 
     def relayed(server: Server, job: Job, count: int) -> Sample:
-        return plain(server, job, count, count, ohttp_media.CHUNKED_REQUEST)
+        return plain(server, job, count, count, media.CHUNKED_REQUEST)
 
     def proxied(server: Server, job: Job, count: int) -> Sample:
         return plain(server, job, count, count)

@@ -13,10 +13,11 @@ import uvloop
 from cost import model
 from cost.measure import cpu, require
 from cost.model import Job
-from underseal_core import bhttp, cover, hpke, keyconfig, ohttp_media
-from underseal_core.ohttp import ClientRequest, ClientResponse
-from underseal_core.protocol import AUTHORITY
-from underseal_net.upstream import Pool
+from underseal_core import bhttp, cover
+from underseal_core.ohttp import hpke, keyconfig, media
+from underseal_core.ohttp.exchange import ClientRequest, ClientResponse
+from underseal_core.protocol.constants import AUTHORITY
+from underseal_net.upstream.pool import Pool
 
 JSON = "application/json"
 
@@ -56,7 +57,7 @@ class Server:
         keys = keyconfig.decode_list(httpx.get(self.origin + self.path, trust_env=False).content)
         key = next(key for key in keys if key.kem_id == kem)
         chunked = bool(job.events or mode)
-        content_type = ohttp_media.CHUNKED_REQUEST if chunked else ohttp_media.REQUEST
+        content_type = media.CHUNKED_REQUEST if chunked else media.REQUEST
         fields = [("content-type", JSON), *([cover.request_field(mode)] if mode else [])]
         requests = []
         for number in range(count):

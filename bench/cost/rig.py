@@ -17,8 +17,8 @@ from cost import model
 from cost.load import Server
 from cost.measure import Sample
 from support.data import ROOT
-from underseal_core.protocol import GATEWAY_PATH
-from underseal_publisher.publisher import Publisher
+from underseal_core.protocol.constants import GATEWAY_PATH
+from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.plan import Options
 from underseal_sandbox.ports import reserved
 from underseal_sandbox.prepare import prepared

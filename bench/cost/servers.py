@@ -10,8 +10,8 @@ from cost.load import Cost, Server
 from cost.measure import Row, Sample
 from cost.model import MIB, Job
 from cost.rig import Rig, gateway_of
-from underseal_core import hpke, ohttp_media
 from underseal_core.cover import Mode
+from underseal_core.ohttp import hpke, media
 
 CONNECTIONS = 32
 SMALL = Job()
@@ -77,7 +77,7 @@ def relay(rig: Rig) -> Iterator[Row]:
     relays, count = (rig.relay(), rig.nginx("/relay")), rig.scaled(4000)
 
     def costs(job: Job, count: int, connections: int, rounds: int = 5) -> list[float]:
-        kind = ohttp_media.CHUNKED_REQUEST if job.events else ohttp_media.REQUEST
+        kind = media.CHUNKED_REQUEST if job.events else media.REQUEST
         samples = (plain(server, job, count, connections, kind) for server in relays)
         return rig.medians(*samples, count=rounds, warm=not job.events)
 
@@ -90,7 +90,7 @@ def relay(rig: Rig) -> Iterator[Row]:
         ours, nginx = costs(job, rig.scaled(64), 8)
         yield Row(f"relay, {name}", ours, "nginx relay", nginx)
 
-    requests = relays[0].plain(SMALL, count, ohttp_media.REQUEST)
+    requests = relays[0].plain(SMALL, count, media.REQUEST)
     samples = (partial(s.serve, requests, CONNECTIONS) for s in (rig.relay(workers=2), relays[0]))
     two, one = map(_median, rig.rounds(*samples, count=5))
     yield Row("relay with two workers, 1 KiB each way", two.cpu, "one worker", one.cpu)

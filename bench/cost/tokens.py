@@ -12,10 +12,9 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from cost.measure import Row, cpu, own_cpu
 from cost.rig import Rig, gateway_of
 from cost.servers import CONNECTIONS, SMALL, sealed
-from underseal.tokens import TokenSource
-from underseal.tokens.source import BATCH
+from underseal._state.token_source import BATCH, TokenSource
 from underseal_core.tokens.type2 import KEY_BITS
-from underseal_publisher.publisher import Publisher
+from underseal_publisher.log.publisher import Publisher
 
 
 def tokens(rig: Rig) -> Iterator[Row]:

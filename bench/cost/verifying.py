@@ -15,15 +15,15 @@ from cost import model
 from cost.measure import Row, own_cpu, require
 from cost.rig import Rig, service_file
 from underseal_core.attestation.types import TdxQuote
-from underseal_core.gateway_config import GatewayConfig, HardwareConfig, LogConfig
-from underseal_gateway.attester import Platform
+from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig, LogConfig
 from underseal_gateway.backends import Backends
-from underseal_gateway.backends.transport import fetch
-from underseal_net.attest_server import tls_context
-from underseal_net.upstream import Pool
-from underseal_net.vendors import Vendors, VendorUrls
+from underseal_gateway.backends.remote.transport import fetch
+from underseal_gateway.evidence.attester import Platform
+from underseal_net.remote.secretvm import tls_context
+from underseal_net.remote.vendors import Vendors, VendorUrls
+from underseal_net.upstream.pool import Pool
 from underseal_sandbox import prepare
-from underseal_sandbox.tap import Tap
+from underseal_sandbox.cli.tcp_recorder import Tap
 
 
 def node(rig: Rig) -> Iterator[Row]:

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import h11
 import uvloop
 
-from underseal_core import challenge
-from underseal_core.protocol import GATEWAY_PATH
+from underseal_core.protocol import challenge
+from underseal_core.protocol.constants import GATEWAY_PATH
 from underseal_relay import relay
 from underseal_relay.config import RelayConfig
-from underseal_sandbox.recording import chunk_sizes
+from underseal_sandbox.cli.recording import chunk_sizes
 
 
 class Trace(NamedTuple):

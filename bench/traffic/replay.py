@@ -12,9 +12,12 @@ from typing import NamedTuple
 
 import underseal
 from support.service import CHAT, Standard, begin_stream, chat, edited_service, message
-from underseal_core import bhttp, ohttp, ohttp_media, padding
+from underseal_core import bhttp
+from underseal_core.cover import padding
+from underseal_core.ohttp import exchange as ohttp
+from underseal_core.ohttp import media
 from underseal_net import server
-from underseal_net.upstream import Pool
+from underseal_net.upstream.pool import Pool
 from underseal_sandbox.plan import Options
 from underseal_sandbox.prepare import prepared
 from underseal_sandbox.processes import Processes
@@ -114,7 +117,7 @@ async def our_client(sandbox, url):
 async def standard_client(sandbox, url):
     """Chunked Oblivious HTTP that pads its requests, and asks for no cover."""
     pool, key = Pool(url), Standard(sandbox).key()
-    fields = [("content-type", ohttp_media.CHUNKED_REQUEST)]
+    fields = [("content-type", media.CHUNKED_REQUEST)]
 
     async def ask(document):
         request, decoder = ohttp.ClientRequest(key, chunked=True), bhttp.ResponseDecoder()

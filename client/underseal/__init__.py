@@ -1,8 +1,8 @@
 """Private inference that a device can verify."""
 
-from underseal.clients import AsyncClient, Client
-from underseal.report import Report
-from underseal.sdks import (
+from underseal._client import AsyncClient, Client
+from underseal._report import Report
+from underseal._sdks import (
     anthropic_client,
     async_anthropic_client,
     async_openai_client,

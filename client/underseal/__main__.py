@@ -1,8 +1,8 @@
-from underseal_net import command
+from underseal_net.process import command
 
 
 def main() -> None:
-    command.run("underseal.cli", extra="all")
+    command.run("underseal._cli.main", extra="all")
 
 
 if __name__ == "__main__":

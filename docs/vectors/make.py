@@ -9,14 +9,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from underseal_core import bhttp, challenge, cover, hpke, keyconfig, ohttp, padding
+from underseal_core import bhttp, cover
+from underseal_core.cover import padding
 from underseal_core.cover.coding import ABORT, DATA, END, HEAD, RECORD, encode_head
-from underseal_core.evidence import LogEvidence, NonceProof, Statement, digest, statement_binding
 from underseal_core.minimal.export import request_table
-from underseal_core.protocol import AUTHORITY, MAX_EVIDENCE, MAX_SEALED_REQUEST
+from underseal_core.ohttp import exchange, hpke, keyconfig
+from underseal_core.protocol import challenge
+from underseal_core.protocol.constants import AUTHORITY, MAX_EVIDENCE, MAX_SEALED_REQUEST
+from underseal_core.protocol.evidence import (
+    LogEvidence,
+    NonceProof,
+    Statement,
+    digest,
+    statement_binding,
+)
 from underseal_core.schema import from_json, to_json
 from underseal_core.tlog import merkle, note, proof, tiles
-from underseal_publisher.publisher import Publisher
+from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox import Sandbox
 
 JSON, EVENTS = "application/json", "text/event-stream"
@@ -25,7 +34,7 @@ NONCES = [sha256(b"nonce %d" % number).digest() for number in range(7)]
 
 def challenge_vector():
     sealed, _ = challenge.seal(NONCES[0], MAX_EVIDENCE)
-    opened = ohttp.ServerRequest({challenge.KEY_ID: challenge.KEY}, chunked=False, limit=1024)
+    opened = exchange.ServerRequest({challenge.KEY_ID: challenge.KEY}, chunked=False, limit=1024)
     return {
         "private_key": sha256(b"underseal challenge key v1").hexdigest(),
         "key_config": challenge.KEY.config.encode().hex(),
@@ -123,9 +132,9 @@ def exchange_vector():
     fields = [("content-type", JSON), cover.request_field(cover.Mode.HOLD)]
     head = bhttp.RequestHead("POST", "https", AUTHORITY, "/v1/chat/completions", fields)
     request = bhttp.encode(head, prompt)
-    sealed = ohttp.ClientRequest(key.config, chunked=True).seal(padding.pad(request), final=True)
+    sealed = exchange.ClientRequest(key.config, chunked=True).seal(padding.pad(request), final=True)
 
-    opened = ohttp.ServerRequest({1: key}, chunked=True, limit=MAX_SEALED_REQUEST)
+    opened = exchange.ServerRequest({1: key}, chunked=True, limit=MAX_SEALED_REQUEST)
     opened.feed(sealed)
     opened.finish()
     context = hpke.suite(hpke.XWING, *key.config.suites[0]).hpke.create_recipient_context(

@@ -4,13 +4,14 @@ import os
 
 import typer
 
-from underseal_gateway import gateway, settings
-from underseal_gateway.attester import real_platform
-from underseal_gateway.doctor import doctor
+from underseal_gateway import serve as gateway
+from underseal_gateway import settings
+from underseal_gateway.commands.doctor import doctor
+from underseal_gateway.commands.weights import fetch_weights
+from underseal_gateway.evidence.attester import real_platform
 from underseal_gateway.node import Node
-from underseal_gateway.weights import fetch_weights
 from underseal_net import server
-from underseal_net.command import new_app
+from underseal_net.process.command import new_app
 
 app = new_app("The attested gateway. It runs inside a confidential machine.", serves=True)
 app.command()(doctor)

@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from underseal_core.evidence import Evidence, NonceProof, Statement, digest
-from underseal_core.gateway_config import (
+from underseal_core.protocol.evidence import Evidence, NonceProof, Statement, digest
+from underseal_core.protocol.gateway_config import (
     ENV_BACKEND_API_KEY,
     ENV_SPENT_STORE,
     UNMEASURED,
     GatewayConfig,
 )
 from underseal_core.schema import to_json
-from underseal_gateway.attester import Attester, Platform
 from underseal_gateway.backends import Backends
-from underseal_gateway.challenges import Challenges
-from underseal_gateway.keys import Keys
-from underseal_gateway.log import Log
+from underseal_gateway.evidence.attester import Attester, Platform
+from underseal_gateway.evidence.challenges import Challenges
+from underseal_gateway.evidence.keys import Keys
+from underseal_gateway.evidence.log import Log
 from underseal_gateway.tokens import Redeemer
 
 

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from underseal_core.errors import ConfigError
-from underseal_core.gateway_config import ENV_CONFIG, GatewayConfig
+from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig
 from underseal_core.schema import from_toml
-from underseal_net.files import load_toml
+from underseal_net.storage.files import load_toml
 
 ConfigFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help=f"Default: the text of {ENV_CONFIG}.")

@@ -1,8 +1,8 @@
-from underseal_net import command
+from underseal_net.process import command
 
 
 def main() -> None:
-    command.run("underseal_publisher.cli", extra="publisher")
+    command.run("underseal_publisher.cli.main", extra="publisher")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-from underseal_net import command
+from underseal_net.process import command
 
 
 def main() -> None:

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from underseal_core.errors import ConfigError
-from underseal_net import command, server
+from underseal_net import server
+from underseal_net.process import command
 from underseal_relay import relay
 from underseal_relay.config import RelayConfig, Settings, load, resolve
 from underseal_relay.workers import Supervisor

@@ -11,8 +11,9 @@ import msgspec
 from underseal_core import urls
 from underseal_core.errors import ConfigError
 from underseal_core.schema import NodeName, Record
-from underseal_net import files, sockets
-from underseal_net.tls import tls_context
+from underseal_net import sockets
+from underseal_net.server.tls import tls_context
+from underseal_net.storage import files
 
 MAX_WORKERS = 256
 MIN_RATE = 0.001

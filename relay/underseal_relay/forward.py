@@ -11,10 +11,11 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from underseal_core import ohttp_media as media
 from underseal_core.errors import Refusal
-from underseal_core.protocol import MAX_SEALED_REQUEST
-from underseal_net import server, upstream
+from underseal_core.ohttp import media
+from underseal_core.protocol.constants import MAX_SEALED_REQUEST
+from underseal_net import server
+from underseal_net.upstream import pool
 from underseal_relay import addresses
 from underseal_relay.config import Settings
 from underseal_relay.metrics import IN_FLIGHT, Outcome
@@ -51,7 +52,7 @@ _LOOPBACK = ("127.0.0.0/8", "::1")
 
 class Node:
     def __init__(self, url: str, tls: ssl.SSLContext | None) -> None:
-        self.pool = upstream.Pool(url, tls=tls)
+        self.pool = pool.Pool(url, tls=tls)
         self.target = urlsplit(url).path or "/"
 
 
@@ -90,7 +91,7 @@ class Forwarder:
         try:
             with await self._ask(node, request) as answer:
                 return await self._reply(request, answer)
-        except upstream.UpstreamError as error:
+        except pool.UpstreamError as error:
             return self._gateway_failed(error)
         except (asyncio.CancelledError, ConnectionError):
             counts[Outcome.CLIENT_LEFT] += 1
@@ -109,7 +110,7 @@ class Forwarder:
         if not self._rates.admit(addresses.subscriber(address), self._rate, time.monotonic()):
             raise Refusal(429, "rate_limited", "too many requests from this address")
 
-    async def _ask(self, node: Node, request: web.BaseRequest) -> upstream.Response:
+    async def _ask(self, node: Node, request: web.BaseRequest) -> pool.Response:
         if request.method == "GET":
             return await node.pool.request("GET", node.target, _FOR_KEYS + self._credential)
         if request.method != "POST":
@@ -128,9 +129,7 @@ class Forwarder:
         fields += self._credential
         return await node.pool.request("POST", node.target, fields, content, length=length)
 
-    async def _reply(
-        self, request: web.BaseRequest, answer: upstream.Response
-    ) -> web.StreamResponse:
+    async def _reply(self, request: web.BaseRequest, answer: pool.Response) -> web.StreamResponse:
         status, kind = answer.status, media.type_of(answer.headers.get("content-type"))
         if status == 200 and (headers := _TO_CLIENT.get((request.method, kind))):
             outcome = Outcome.RELAYED
@@ -153,7 +152,7 @@ class Forwarder:
             while not answer.done:
                 await writer.write(piece)
                 piece = await answer.read()
-        except (upstream.UpstreamError, Refusal):
+        except (pool.UpstreamError, Refusal):
             outcome = Outcome.CUT
             await server.break_off(request)
         else:
@@ -170,7 +169,7 @@ class Forwarder:
         detail = f"error=http_protocol_error; {detail}"
         return self._problem(Refusal(502, "bad_gateway", message), detail)
 
-    def _gateway_failed(self, error: upstream.UpstreamError) -> web.Response:
+    def _gateway_failed(self, error: pool.UpstreamError) -> web.Response:
         status = 504 if error.failure == "connection_timeout" else 502
         code = "bad_gateway" if error.maybe_sent else "gateway_unreachable"
         refusal = Refusal(status, code, f"no answer from the gateway: {error}")

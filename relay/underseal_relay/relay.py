@@ -9,7 +9,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from enum import StrEnum
 
 from underseal_core.errors import ConfigError
-from underseal_net import events, server
+from underseal_net import server
+from underseal_net.process import events
 from underseal_relay.config import RelayConfig, Settings, resolve
 from underseal_relay.forward import Forwarder
 from underseal_relay.metrics import RELOAD_FAILED, SERVING, Metrics

@@ -17,7 +17,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from underseal_net import events, process, server, sockets
+from underseal_net import server, sockets
+from underseal_net.process import events, lifetime
 from underseal_relay import relay
 from underseal_relay.config import Settings
 from underseal_relay.metrics import Metrics
@@ -58,7 +59,7 @@ class Supervisor:
             self._children.append(Child(sock, None))
 
     def run(self) -> None:
-        process.prepare()
+        lifetime.prepare()
         signal.signal(signal.SIGCHLD, lambda *_: None)  # Some systems discard it otherwise.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         for child in self._children:

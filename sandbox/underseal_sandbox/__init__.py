@@ -12,7 +12,7 @@ def __getattr__(name: str) -> object:
     # pytest loads this package in every project that installs Underseal, with or without servers.
     if name != "Sandbox":
         raise AttributeError(name)
-    from underseal_net.command import needing
+    from underseal_net.process.command import needing
 
     with needing("sandbox"):
         from underseal_sandbox.sandbox import Sandbox

@@ -1,8 +1,8 @@
-from underseal_net import command
+from underseal_net.process import command
 
 
 def main() -> None:
-    command.run("underseal_sandbox.cli", extra="sandbox")
+    command.run("underseal_sandbox.cli.main", extra="sandbox")
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Literal, Self
 
 from underseal_core.errors import ConfigError
-from underseal_core.protocol import GATEWAY_PATH
+from underseal_core.protocol.constants import GATEWAY_PATH
 from underseal_core.schema import Record, from_json
 from underseal_core.urls import host_of, is_loopback
-from underseal_net import files
+from underseal_net.storage import files
 from underseal_relay.config import MAX_RATE, MIN_RATE
 from underseal_sandbox.ports import reserved
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from underseal_core.evidence import digest
-from underseal_core.gateway_config import ModelConfig
-from underseal_core.manifest import Backend, Node, Release
+from underseal_core.protocol.evidence import digest
+from underseal_core.protocol.gateway_config import ModelConfig
+from underseal_core.protocol.manifest import Backend, Node, Release
 from underseal_core.schema import to_json
-from underseal_net import files
+from underseal_net.storage import files
 from underseal_publisher import issuer
-from underseal_publisher.publisher import Publisher
+from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image
 from underseal_sandbox.plan import Fault, Options, Plan
 

@@ -11,7 +11,7 @@ from typing import Self
 
 from underseal_core.errors import Error
 from underseal_net import server
-from underseal_sandbox.parties import party
+from underseal_sandbox.parties.running import party
 from underseal_sandbox.plan import Plan
 
 _STOP_TIME = 5

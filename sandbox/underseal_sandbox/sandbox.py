@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from underseal_publisher.publisher import Publisher
-from underseal_sandbox.parties import party
+from underseal_publisher.log.publisher import Publisher
+from underseal_sandbox.parties.running import party
 from underseal_sandbox.plan import Fault, Options
 from underseal_sandbox.prepare import prepared
 

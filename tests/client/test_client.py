@@ -26,13 +26,13 @@ from support.service import (
     refresh_logs,
     serving,
 )
-from underseal import nodes
-from underseal_core import ohttp_media
+from underseal._session import verification
+from underseal_core.ohttp import media
 from underseal_relay import relay as real_relay
 from underseal_relay.config import RelayConfig, TlsFiles
 from underseal_sandbox import Sandbox
-from underseal_sandbox.model import GREETING
-from underseal_sandbox.tap import Tap
+from underseal_sandbox.cli.tcp_recorder import Tap
+from underseal_sandbox.parties.model import GREETING
 
 
 def said(response):
@@ -69,7 +69,7 @@ def test_a_32_mib_request_passes(shared):
 
 def test_the_relay_gets_no_header_of_the_app_and_cannot_set_a_cookie(shared):
     async def set_cookie(post, request):
-        kind = ohttp_media.RESPONSE if post.is_challenge else ohttp_media.CHUNKED_RESPONSE
+        kind = media.RESPONSE if post.is_challenge else media.CHUNKED_RESPONSE
         body = await relay.fetch(post)
         return web.Response(body=body, content_type=kind, headers={"set-cookie": "id=1"})
 
@@ -208,7 +208,7 @@ def test_a_node_is_verified_again_within_the_hour_by_either_clock(shared, monkey
         assert len(relay.challenges) == 1
         clocks = {"time": time.time, "monotonic": time.monotonic}
         clocks[clock] = lambda: getattr(time, clock)() + 3600
-        monkeypatch.setattr(nodes, "time", SimpleNamespace(**clocks))
+        monkeypatch.setattr(verification, "time", SimpleNamespace(**clocks))
         with contextlib.suppress(underseal.VerificationError):  # An hour on, all is stale.
             client.get("/v1/models")
         assert len(relay.challenges) == 2
@@ -290,6 +290,6 @@ def test_with_tokens_in_the_wallet_a_prompt_makes_one_request_and_the_key_stays_
 
 
 def test_importing_the_package_loads_no_cryptography_and_no_server():
-    code = "import sys, underseal.cli; print(*sys.modules)"
+    code = "import sys, underseal._cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert not {"cryptography", "dcap_qvl", "aiohttp", "openai", "jwt"} & set(loaded.split())

@@ -12,9 +12,9 @@ import pytest
 
 import underseal
 from support.service import CHAT, chat
-from underseal.history import MissingTiles
-from underseal.relay import KeyRejected, NodeDown
-from underseal.twins import twin
+from underseal._library_errors import twin
+from underseal._session.relay import KeyRejected, NodeDown
+from underseal._state.history import MissingTiles
 from underseal_core import errors
 from underseal_sandbox import Sandbox
 

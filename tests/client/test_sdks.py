@@ -14,7 +14,7 @@ from aiohttp import web
 import underseal
 from support.service import CHAT, chat, meddling, scripted_model, sealed_reply
 from underseal_sandbox import Sandbox
-from underseal_sandbox.model import GREETING
+from underseal_sandbox.parties.model import GREETING
 
 ASK = chat("marmalade")
 ANSWER = GREETING + "marmalade"

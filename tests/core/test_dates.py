@@ -9,7 +9,7 @@ from underseal_core.attestation import gpu_report, nvidia, quote, snp
 from underseal_core.attestation.pki import rfc3339
 from underseal_core.attestation.types import Policy
 from underseal_core.errors import VerificationError
-from underseal_core.tlog import head
+from underseal_core.verify import log as head
 from underseal_sandbox.hardware import Vm
 
 DAY, YEAR = 86400, 365 * 86400

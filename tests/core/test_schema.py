@@ -1,8 +1,8 @@
 import pytest
 
 from underseal_core.errors import ConfigError
+from underseal_core.protocol.service import Service
 from underseal_core.schema import from_toml
-from underseal_core.service import Service
 
 GOOD = 'version = 1\nrelay = "https://relay.example"\nnodes = ["a"]\n[log]\npolicy = """\nx\n"""\n'
 

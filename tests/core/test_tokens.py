@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from support.data import data_json
 from support.tokens import CHALLENGE, EPOCH, key, live, mint, sign
 from underseal_core.errors import FormatError, TokenError
-from underseal_core.token_keys import (
+from underseal_core.protocol.token_keys import (
     CLOCK_SKEW,
     MIN_LIFETIME,
     TokenKey,

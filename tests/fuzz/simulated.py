@@ -4,7 +4,7 @@ from functools import cache
 
 from support.data import ROOT
 from support.evidence import COMPOSE
-from underseal_net import files
+from underseal_net.storage import files
 from underseal_sandbox.hardware import Factory, Vm
 
 _KEYS = ROOT / ".cache" / "fuzz" / "factory.json"

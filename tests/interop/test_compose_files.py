@@ -13,7 +13,7 @@ import yaml
 from support.compose import awkward_nodes, filled, node_compose, read
 from support.data import ROOT
 from underseal_core.errors import ConfigError
-from underseal_core.gateway_config import ENV_CONFIG, UNMEASURED
+from underseal_core.protocol.gateway_config import ENV_CONFIG, UNMEASURED
 from underseal_publisher.compose import plan_of
 
 COMPOSE = ROOT / "compose"

@@ -14,14 +14,15 @@ from support import ohttp_ts
 from support.evidence import patch
 from support.service import CHAT, Standard, chat, meddling, prompts, refresh_logs
 from support.vectors import edited, vector
-from underseal_core import hpke
-from underseal_core.attestation import measure, tdx
+from underseal_core.attestation import tdx
 from underseal_core.attestation.types import TdxQuote
-from underseal_core.manifest import Manifest
+from underseal_core.ohttp import hpke
+from underseal_core.protocol.manifest import Manifest
 from underseal_core.schema import from_json, to_json
+from underseal_core.workload.secretvm import measure
 from underseal_sandbox import Sandbox
 from underseal_sandbox.hardware import Vm
-from underseal_sandbox.model import GREETING
+from underseal_sandbox.parties.model import GREETING
 from underseal_sandbox.prepare import GATEWAY_COMPOSE, factory_of
 
 LEFT_OUT = {"hardware", "backend", "gpu"}  # They need the vendors' signatures.

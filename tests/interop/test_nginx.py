@@ -13,9 +13,9 @@ import pytest
 import underseal
 from support import service, wire
 from support.service import CHAT, chat
-from underseal_core import ohttp_media
-from underseal_core.protocol import GATEWAY_PATH
-from underseal_gateway.endpoint import Endpoint
+from underseal_core.ohttp import media
+from underseal_core.protocol.constants import GATEWAY_PATH
+from underseal_gateway.request.endpoint import Endpoint
 from underseal_sandbox import Sandbox
 from underseal_sandbox.ports import reserved
 
@@ -122,14 +122,14 @@ def test_a_stream_arrives_as_it_comes_and_a_cut_raises(scene, whole):
 def test_nothing_of_the_client_reaches_the_gateway(scene):
     url = f"{scene.url}/node-1"
     marks = {"cookie": "mark", "x-forwarded-for": "mark", "incremental": "mark"}
-    kind = {"content-type": ohttp_media.REQUEST}
+    kind = {"content-type": media.REQUEST}
     stale = scene.plain.post(url, headers=marks | kind, content=b"\xee" * 99)
-    assert stale.json()["type"] == ohttp_media.KEY_PROBLEM
+    assert stale.json()["type"] == media.KEY_PROBLEM
     own = {"host": scene.gateway.url.removeprefix("https://"), "connection": "close"}
     assert scene.heads == [{**own, **kind, "content-length": "99"}]
 
-    scene.plain.post(url, headers={"content-type": f"{ohttp_media.REQUEST}; a=mark"}, content=b"1")
-    assert scene.plain.get(url, headers=marks).headers["content-type"] == ohttp_media.KEYS
+    scene.plain.post(url, headers={"content-type": f"{media.REQUEST}; a=mark"}, content=b"1")
+    assert scene.plain.get(url, headers=marks).headers["content-type"] == media.KEYS
     assert "mark" not in str(scene.heads)
     for path in ("/node-1?mark", "/healthz", GATEWAY_PATH):
         assert scene.plain.get(scene.url + path).status_code == 404

@@ -12,8 +12,10 @@ from aiohttp import web
 
 from support import ohttp_ts
 from support.sealing import LIMIT, drain
-from underseal_core import bhttp, hpke, keyconfig, ohttp, ohttp_media, padding
-from underseal_core.keyconfig import GatewayKey
+from underseal_core import bhttp
+from underseal_core.cover import padding
+from underseal_core.ohttp import exchange, hpke, keyconfig, media
+from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_net.server import serve
 from underseal_relay.config import RelayConfig
 from underseal_relay.relay import running
@@ -54,15 +56,15 @@ def send(http, gateway, path, body, *, chunked, kem=hpke.XWING, aead=hpke.AES_12
     assert (hpke.HKDF_SHA256, aead) in config.suites
     config = dataclasses.replace(config, suites=((hpke.HKDF_SHA256, aead),))
     head = bhttp.RequestHead("POST", "https", "target.invalid", path, [("x-test", "a b")])
-    request = ohttp.ClientRequest(config, chunked=chunked)
+    request = exchange.ClientRequest(config, chunked=chunked)
     sealed = request.seal(padding.pad(bhttp.encode(head, body)), final=True)
-    headers = {"content-type": ohttp_media.CHUNKED_REQUEST if chunked else ohttp_media.REQUEST}
+    headers = {"content-type": media.CHUNKED_REQUEST if chunked else media.REQUEST}
     response, decoder = request.response(), bhttp.ResponseDecoder()
 
     def pieces():
         with http.stream("POST", gateway.url, content=sealed, headers=headers) as outer:
             assert outer.status_code == 200, outer.read()
-            expected = ohttp_media.CHUNKED_RESPONSE if chunked else ohttp_media.RESPONSE
+            expected = media.CHUNKED_RESPONSE if chunked else media.RESPONSE
             assert outer.headers["content-type"] == expected
             for data in outer.iter_raw():
                 yield decoder.feed(response.feed(data))
@@ -102,8 +104,8 @@ async def our_gateway():
     state = SimpleNamespace(released=asyncio.Event())
 
     async def handle(outer):
-        chunked = outer.content_type == ohttp_media.CHUNKED_REQUEST
-        request = ohttp.ServerRequest(KEYS, chunked=chunked, limit=LIMIT)
+        chunked = outer.content_type == media.CHUNKED_REQUEST
+        request = exchange.ServerRequest(KEYS, chunked=chunked, limit=LIMIT)
         decoder = bhttp.RequestDecoder(LIMIT)
         sealed = [data async for data in outer.content.iter_any()]
         body = drain(decoder, [drain(request, sealed)])
@@ -111,9 +113,9 @@ async def our_gateway():
         head, response = bhttp.ResponseHead(201, [("x-test", "c d")]), request.response()
         if not chunked:
             answer = response.seal(padding.pad(bhttp.encode(head, body)), final=True)
-            return web.Response(body=answer, content_type=ohttp_media.RESPONSE)
+            return web.Response(body=answer, content_type=media.RESPONSE)
 
-        stream = web.StreamResponse(headers={"content-type": ohttp_media.CHUNKED_RESPONSE})
+        stream = web.StreamResponse(headers={"content-type": media.CHUNKED_RESPONSE})
         await stream.prepare(outer)
         start = bhttp.encode_head(head) + bhttp.encode_content(body)
         await stream.write(response.seal(start, final=False))

@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from support import ohttp_ts
-from underseal_core import hpke, keyconfig, ohttp_media
-from underseal_core.keyconfig import GatewayKey
-from underseal_sandbox.model import GREETING
+from underseal_core.ohttp import hpke, keyconfig, media
+from underseal_core.ohttp.keyconfig import GatewayKey
+from underseal_sandbox.parties.model import GREETING
 
 CHAT = "https://underseal.invalid/v1/chat/completions"
 
@@ -23,7 +23,7 @@ def url(shared):
 @pytest.fixture(scope="module")
 def keys(url):
     answer = httpx.get(url, trust_env=False).raise_for_status()
-    assert answer.headers["content-type"] == ohttp_media.KEYS
+    assert answer.headers["content-type"] == media.KEYS
     return answer.content
 
 
@@ -89,5 +89,5 @@ def test_a_refusal_is_sealed(chat, chunked):
 @both_forms
 def test_a_stale_key_gets_the_standard_problem(chat, keys, chunked):
     stale = GatewayKey.generate(keyconfig.decode_list(keys)[0].key_id, hpke.X25519)
-    with pytest.raises(ohttp_ts.PeerError, match=f"400 in the clear.*{ohttp_media.KEY_PROBLEM}"):
+    with pytest.raises(ohttp_ts.PeerError, match=f"400 in the clear.*{media.KEY_PROBLEM}"):
         chat("hello", keys=keyconfig.encode_list([stale.config]), chunked=chunked)

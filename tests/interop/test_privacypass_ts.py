@@ -9,8 +9,8 @@ import httpx
 from support.compose import LOG_KEY
 from support.data import ROOT
 from support.tokens import CHALLENGE, new_publisher, outcome, token_source
-from underseal_core.gateway_config import TokenConfig
-from underseal_core.token_keys import TokenKey, TokenKeys
+from underseal_core.protocol.gateway_config import TokenConfig
+from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import headers
 from underseal_gateway.tokens import Redeemer
 from underseal_publisher import issuer
@@ -40,8 +40,8 @@ async def test_their_client_gets_tokens_that_our_gateway_honours(tmp_path):
 
 async def test_our_client_gets_tokens_from_their_issuer(tmp_path, monkeypatch):
     # Their issuer needs a fifth of a second for each token.
-    monkeypatch.setattr("underseal.tokens.source.BATCH", 3)
-    monkeypatch.setattr("underseal.tokens.source.LOW", 0)
+    monkeypatch.setattr("underseal._state.token_source.BATCH", 3)
+    monkeypatch.setattr("underseal._state.token_source.LOW", 0)
     with subprocess.Popen([*PEER, "issuer"], stdout=subprocess.PIPE, text=True) as peer:
         try:
             url, spki = peer.stdout.readline().split()

@@ -10,8 +10,8 @@ import underseal
 from support import llama
 from support.llama import MODEL
 from underseal_core import minimal
-from underseal_core.manifest import Model
 from underseal_core.minimal.table import grammars
+from underseal_core.protocol.manifest import Model
 from underseal_sandbox import Sandbox
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

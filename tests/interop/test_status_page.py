@@ -9,7 +9,7 @@ from playwright.async_api import async_playwright, expect
 from support.data import ROOT
 from support.proxy import cut_streams, proxy_to, until
 from underseal_sandbox import Sandbox
-from underseal_sandbox.model import GREETING
+from underseal_sandbox.parties.model import GREETING
 
 MARKUP = "<img/src=x/onerror=alert(1)>&amp;"
 

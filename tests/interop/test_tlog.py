@@ -14,12 +14,12 @@ from support.compose import REGISTRY
 from support.data import ROOT
 from support.publishing import create, grow, remote_witness, size_in_force
 from support.tlog import ORIGIN
-from underseal_core.gateway_config import LogConfig
-from underseal_core.tlog import head
-from underseal_core.tlog.trust import policy_of
-from underseal_gateway.log import Log
-from underseal_publisher.monitor import Monitor
-from underseal_publisher.serve import serving
+from underseal_core.protocol.gateway_config import LogConfig
+from underseal_core.verify import log as head
+from underseal_core.verify.witnesses import policy_of
+from underseal_gateway.evidence.log import Log
+from underseal_publisher.log.server import serving
+from underseal_publisher.monitor.monitor import Monitor
 
 TOOLS = ROOT / ".cache/tlog"
 SUMDB = [TOOLS / "sumdb-check"]

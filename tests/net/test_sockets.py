@@ -10,8 +10,9 @@ from aiohttp import web
 
 from support import wire
 from support.loops import on_both_loops
-from underseal_net import listener, server, sockets
-from underseal_net.events import ServerEvent
+from underseal_net import server, sockets
+from underseal_net.process.events import ServerEvent
+from underseal_net.server import listener
 
 GET = wire.request("GET /")
 OPTIONS = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 18, "TCP_NOTSENT_LOWAT": 25}

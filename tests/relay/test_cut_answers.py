@@ -9,7 +9,7 @@ import pytest
 
 from support import wire
 from support.loops import on_both_loops
-from underseal_core import ohttp_media as media
+from underseal_core.ohttp import media
 from underseal_relay.config import RelayConfig
 from underseal_relay.relay import running
 

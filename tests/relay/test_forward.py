@@ -10,7 +10,7 @@ import pytest
 from support import wire
 from support.loops import on_both_loops
 from support.wire import CHUNKED, answer, ask, chunk, connect, request
-from underseal_core import ohttp_media as media
+from underseal_core.ohttp import media
 from underseal_net import sockets
 from underseal_relay import forward
 from underseal_relay.config import RelayConfig, TlsFiles

@@ -14,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support import wire
 from support.wire import CHUNKED, answer, ask, chunk, connect, request
-from underseal_core import ohttp_media as media
 from underseal_core.errors import ConfigError
+from underseal_core.ohttp import media
 from underseal_net import sockets
 from underseal_relay import config, workers
 

@@ -12,10 +12,10 @@ import pydantic
 import pytest
 
 from underseal_core import minimal
-from underseal_core.manifest import Model
 from underseal_core.minimal.table.routes import ROUTES
-from underseal_sandbox import model_answers
-from underseal_sandbox.model import GREETING, NAME, StandIn
+from underseal_core.protocol.manifest import Model
+from underseal_sandbox.parties import model_answers
+from underseal_sandbox.parties.model import GREETING, NAME, StandIn
 
 # The OpenAI SDK marks Completions and translations so, but model servers still offer them.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -218,8 +218,8 @@ async def test_a_hang_up_stops_it(model, session, stream):
 
 
 async def test_the_record_is_bounded(model, session, monkeypatch):
-    monkeypatch.setattr("underseal_sandbox.model._MAX_RECORDS", 3)
-    monkeypatch.setattr("underseal_sandbox.model._MAX_RECORDED_BYTES", 100)
+    monkeypatch.setattr("underseal_sandbox.parties.model._MAX_RECORDS", 3)
+    monkeypatch.setattr("underseal_sandbox.parties.model._MAX_RECORDED_BYTES", 100)
     for body in [b"1", b"2", b"3", b"4"]:
         assert (await session.post("/other", data=body)).status == 404
     assert [received.body for received in model.received] == [b"2", b"3", b"4"]

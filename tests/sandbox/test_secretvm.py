@@ -7,9 +7,9 @@ from support.backends import ANY_PORT, factory, machine
 from support.backends import rig as rig
 from underseal_core.errors import NetworkError
 from underseal_net import server
-from underseal_net.attest_server import HttpxTransport, tls_context
-from underseal_net.upstream import Pool
-from underseal_sandbox.secretvm import SimulatedSecretVm
+from underseal_net.remote.secretvm import HttpxTransport, tls_context
+from underseal_net.upstream.pool import Pool
+from underseal_sandbox.parties.secretvm import SimulatedSecretVm
 
 
 async def in_front_of(rig, url):

@@ -5,7 +5,7 @@ import uvloop
 
 from stress.watch import ran_twice
 from support.deployment import Deployment
-from underseal_net.process import raise_file_limit
+from underseal_net.process.lifetime import raise_file_limit
 
 _FIGURES = pytest.StashKey()
 

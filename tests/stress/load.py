@@ -8,12 +8,15 @@ import underseal
 from stress.model import Prompt
 from stress.watch import PATIENCE
 from support.service import CHAT
-from underseal_core import bhttp, challenge, cover, hpke, keyconfig, ohttp, ohttp_media, padding
+from underseal_core import bhttp, cover
+from underseal_core.cover import padding
 from underseal_core.errors import Refusal
-from underseal_core.evidence import Evidence
-from underseal_core.protocol import AUTHORITY, MAX_EVIDENCE
+from underseal_core.ohttp import exchange, hpke, keyconfig, media
+from underseal_core.protocol import challenge
+from underseal_core.protocol.constants import AUTHORITY, MAX_EVIDENCE
+from underseal_core.protocol.evidence import Evidence
 from underseal_core.schema import from_json
-from underseal_net.upstream import Pool
+from underseal_net.upstream.pool import Pool
 
 
 class Light:
@@ -41,7 +44,7 @@ class Light:
         head = bhttp.RequestHead("POST", "https", AUTHORITY, CHAT, fields)
         message = bhttp.encode(head, json.dumps(prompt.document()).encode())
         key = self.keys[hpke.XWING if covered else hpke.X25519]
-        request = ohttp.ClientRequest(key, chunked=covered or prompt.stream)
+        request = exchange.ClientRequest(key, chunked=covered or prompt.stream)
         return request.seal(padding.pad(message), final=True), request.response()
 
     async def begin(self, prompt, covered):
@@ -52,7 +55,7 @@ class Light:
         await (await self.begin(prompt, covered)).finish()
 
     async def post(self, sealed, chunked):
-        kind = ohttp_media.CHUNKED_REQUEST if chunked else ohttp_media.REQUEST
+        kind = media.CHUNKED_REQUEST if chunked else media.REQUEST
         return await self._request("POST", [("content-type", kind)], sealed)
 
     async def evidence(self):

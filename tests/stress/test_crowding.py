@@ -9,7 +9,8 @@ import pytest
 from stress.load import Light, a_few_at_once, honest_requests
 from stress.model import UNTIL_RELEASED, Prompt
 from stress.watch import cpu_seconds, model_state, peaks, relay_metric, until
-from underseal_core import challenge, ohttp_media
+from underseal_core.ohttp import media
+from underseal_core.protocol import challenge
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -25,7 +26,7 @@ async def test_slow_senders(deploy, size, report):
     relay = service.relay_host, service.plan.ports["relay"]
     async with Light(service) as light:
         sealed = light.seal(Prompt(padding=100_000), covered=True)[0]
-    head = f"POST /node-1 HTTP/1.1\r\nHost: x\r\nContent-Type: {ohttp_media.CHUNKED_REQUEST}\r\n"
+    head = f"POST /node-1 HTTP/1.1\r\nHost: x\r\nContent-Type: {media.CHUNKED_REQUEST}\r\n"
     start = f"{head}Content-Length: {len(sealed)}\r\n\r\n".encode() + sealed[:2000]
 
     with ExitStack() as stack:
@@ -55,7 +56,7 @@ async def test_slow_senders(deploy, size, report):
 async def test_large_unfinished_uploads(deploy, report):
     service, transports = deploy(), []
     relay = service.relay_host, service.plan.ports["relay"]
-    head = f"POST /node-1 HTTP/1.1\r\nHost: x\r\nContent-Type: {ohttp_media.CHUNKED_REQUEST}\r\n"
+    head = f"POST /node-1 HTTP/1.1\r\nHost: x\r\nContent-Type: {media.CHUNKED_REQUEST}\r\n"
     async with Light(service) as light:
         with ExitStack() as stack:
             for _ in range(4):  # Together they leave less than 1 MiB of the budget.

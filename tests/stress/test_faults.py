@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stress.load import Light, ask_sdk, outcome, sdk
 from stress.model import UNTIL_RELEASED, Prompt
 from stress.watch import model_state, ran, tell_model, until
-from underseal_core.manifest import Manifest
+from underseal_core.protocol.manifest import Manifest
 from underseal_core.schema import from_json
 
 pytestmark = pytest.mark.timeout(3600)

@@ -8,8 +8,8 @@ import pytest
 from stress.load import Answer, Light, a_few_at_once, honest_requests, outcome
 from stress.model import UNTIL_RELEASED, Prompt
 from stress.watch import SERVERS, memory, model_state, peaks, ran, tell_model, until
-from underseal_core import hpke
-from underseal_gateway import budget
+from underseal_core.ohttp import hpke
+from underseal_gateway.request import memory as budget
 
 pytestmark = pytest.mark.timeout(3600)
 

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from underseal_net.upstream import Pool
+from underseal_net.upstream.pool import Pool
 
 PATIENCE = 180  # Seconds. Whatever takes longer counts as a hang.
 SERVERS = ("relay", "node-1")

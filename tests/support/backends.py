@@ -10,16 +10,21 @@ import pytest
 from aiohttp import web
 
 from underseal_core.errors import Refusal
-from underseal_core.evidence import digest
-from underseal_core.gateway_config import GatewayConfig, HardwareConfig, LogConfig, ModelConfig
-from underseal_core.manifest import Backend
-from underseal_gateway.attester import Platform
+from underseal_core.protocol.evidence import digest
+from underseal_core.protocol.gateway_config import (
+    GatewayConfig,
+    HardwareConfig,
+    LogConfig,
+    ModelConfig,
+)
+from underseal_core.protocol.manifest import Backend
 from underseal_gateway.backends import Backends
+from underseal_gateway.evidence.attester import Platform
 from underseal_net import server
-from underseal_net.vendors import Vendors, VendorUrls
+from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_sandbox.hardware import Factory, Vm, vendors
+from underseal_sandbox.parties.secretvm import SimulatedSecretVm
 from underseal_sandbox.ports import reserved
-from underseal_sandbox.secretvm import SimulatedSecretVm
 
 ANY_PORT = "127.0.0.1:0"
 COMPOSE = b"services:\r\n  model: {command: \"a <pre> & 'b' &amp;\"}"

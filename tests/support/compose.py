@@ -5,11 +5,16 @@ import random
 import re
 
 from underseal_core.attestation.types import SnpImage, TdxImage
-from underseal_core.gateway_config import GatewayConfig, HardwareConfig, LogConfig, ModelConfig
-from underseal_core.manifest import Backend
+from underseal_core.protocol.gateway_config import (
+    GatewayConfig,
+    HardwareConfig,
+    LogConfig,
+    ModelConfig,
+)
+from underseal_core.protocol.manifest import Backend
 from underseal_publisher.compose import layout, plan_of, secretvm_yaml
-from underseal_publisher.compose.document import Document
 from underseal_publisher.compose.generate import generate
+from underseal_publisher.compose.yaml_source import Document
 
 
 def digest(text, algorithm="sha256"):

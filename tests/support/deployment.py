@@ -17,15 +17,15 @@ import trustme
 from msgspec.structs import replace
 
 from support.data import ROOT
-from underseal_core import gateway_config as names
-from underseal_core.gateway_config import GatewayConfig, HardwareConfig, LogConfig
-from underseal_core.protocol import GATEWAY_PATH
+from underseal_core.protocol import gateway_config as names
+from underseal_core.protocol.constants import GATEWAY_PATH
+from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig, LogConfig
 from underseal_core.schema import to_json
 from underseal_core.tlog.policy import Party
-from underseal_core.tlog.trust import policy_of
-from underseal_publisher import service_file
-from underseal_publisher.publisher import Publisher
-from underseal_publisher.witness import Witness
+from underseal_core.verify.witnesses import policy_of
+from underseal_publisher.log import service_file
+from underseal_publisher.log.publisher import Publisher
+from underseal_publisher.witness.witness import Witness
 from underseal_sandbox import prepare
 from underseal_sandbox.plan import Options
 from underseal_sandbox.ports import reserved

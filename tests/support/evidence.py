@@ -4,8 +4,9 @@ import base64
 from functools import cache
 
 from support.data import data_bytes
-from underseal_core.attestation import pki, registry
+from underseal_core.attestation import pki
 from underseal_core.attestation.types import SnpQuote, TdxQuote
+from underseal_core.workload.secretvm import registry
 from underseal_sandbox.hardware import Factory
 
 NOW = 1782864000  # 2026-07-01, when most of the real collateral was current.

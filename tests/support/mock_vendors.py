@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 from functools import cache
 
 from underseal_net import server
-from underseal_net.vendors import Vendors, VendorUrls
+from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_sandbox.hardware import Factory
 from underseal_sandbox.hardware.vendors import handler
 

@@ -10,7 +10,7 @@ from base64 import b64decode, b64encode
 from typing import NamedTuple
 
 from support.data import ROOT
-from underseal_core import hpke
+from underseal_core.ohttp import hpke
 
 SCRIPTS = ROOT / ".cache" / "node"
 

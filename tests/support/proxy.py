@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import underseal
-from underseal.proxy.run import serve
-from underseal_sandbox import model_answers
+from underseal._cli.proxy.run import serve
+from underseal_sandbox.parties import model_answers
 
 
 @asynccontextmanager

@@ -12,14 +12,14 @@ from unittest import mock
 from msgspec.structs import replace
 
 from support.tlog import ORIGIN, release
-from underseal_core.manifest import Node
+from underseal_core.protocol.manifest import Node
 from underseal_core.tlog import checkpoint, note
 from underseal_core.tlog.keys import Kind
-from underseal_core.tlog.trust import quorum
-from underseal_publisher import changes
-from underseal_publisher.publisher import Publisher
-from underseal_publisher.serve import witnessing
-from underseal_publisher.witness import Witness
+from underseal_core.verify.witnesses import quorum
+from underseal_publisher.log import edits
+from underseal_publisher.log.publisher import Publisher
+from underseal_publisher.log.server import witnessing
+from underseal_publisher.witness.witness import Witness
 
 
 def create(directory, **options):
@@ -28,11 +28,11 @@ def create(directory, **options):
 
 
 def add(publisher, name):
-    return publisher.update(partial(changes.add_release, release(name)), [name.encode()])
+    return publisher.update(partial(edits.add_release, release(name)), [name.encode()])
 
 
 def revoke(publisher, name):
-    return publisher.update(partial(changes.revoke, name))
+    return publisher.update(partial(edits.revoke, name))
 
 
 def grow(publisher, sizes):

@@ -4,7 +4,7 @@ import itertools
 
 from hypothesis import strategies as st
 
-from underseal_core import ohttp
+from underseal_core.ohttp import exchange as ohttp
 
 LIMIT = 1 << 26
 

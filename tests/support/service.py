@@ -10,12 +10,14 @@ from typing import NamedTuple
 import httpx
 from aiohttp import web
 
-from underseal_core import bhttp, challenge, hpke, keyconfig, ohttp, ohttp_media
-from underseal_core.evidence import Evidence
-from underseal_core.protocol import GATEWAY_PATH
+from underseal_core import bhttp
+from underseal_core.ohttp import exchange, hpke, keyconfig, media
+from underseal_core.protocol import challenge
+from underseal_core.protocol.constants import GATEWAY_PATH
+from underseal_core.protocol.evidence import Evidence
 from underseal_core.schema import from_json
 from underseal_net import server
-from underseal_net.upstream import Pool
+from underseal_net.upstream.pool import Pool
 
 CHAT = "/v1/chat/completions"
 
@@ -159,12 +161,12 @@ def meddling(sandbox, meddle=None, tls=None, **settings):
 
 
 def sealed_reply(body):
-    return web.Response(body=body, content_type=ohttp_media.CHUNKED_RESPONSE)
+    return web.Response(body=body, content_type=media.CHUNKED_RESPONSE)
 
 
 def key_problem():
-    body = json.dumps({"type": ohttp_media.KEY_PROBLEM}).encode()
-    return web.Response(status=400, body=body, content_type=ohttp_media.PROBLEM)
+    body = json.dumps({"type": media.KEY_PROBLEM}).encode()
+    return web.Response(status=400, body=body, content_type=media.PROBLEM)
 
 
 class Opened(NamedTuple):
@@ -189,11 +191,11 @@ class Standard:
         return next(config for config in configs if config.kem_id == kem_id)
 
     def post(self, sealed, chunked=False):
-        kind = ohttp_media.CHUNKED_REQUEST if chunked else ohttp_media.REQUEST
+        kind = media.CHUNKED_REQUEST if chunked else media.REQUEST
         return self.http.post(self.url, content=sealed, headers={"content-type": kind})
 
     def seal(self, message, key=None, chunked=False):
-        request = ohttp.ClientRequest(key or self.key(), chunked=chunked)
+        request = exchange.ClientRequest(key or self.key(), chunked=chunked)
         return request.seal(message, final=True), request.response()
 
     def open(self, response, opener):

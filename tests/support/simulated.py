@@ -12,15 +12,15 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from underseal_core.keyconfig import GatewayKey
+from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_gateway import __main__, cli
-from underseal_gateway.attester import Platform
+from underseal_gateway.evidence.attester import Platform
 from underseal_net import server
-from underseal_net.vendors import Vendors, VendorUrls
+from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_sandbox import prepare
 from underseal_sandbox.hardware import Vm, vendors
+from underseal_sandbox.parties.secretvm import SimulatedSecretVm
 from underseal_sandbox.plan import Plan
-from underseal_sandbox.secretvm import SimulatedSecretVm
 
 
 def known_key(key_id, kem_id):

@@ -8,16 +8,17 @@ from types import SimpleNamespace
 from aiohttp import web
 
 from support.compose import digest, tdx_image
-from underseal_core.evidence import LogEvidence
-from underseal_core.manifest import Manifest, Node, Release
+from underseal_core.protocol.evidence import LogEvidence
+from underseal_core.protocol.manifest import Manifest, Node, Release
+from underseal_core.protocol.service import LogTrust
 from underseal_core.schema import to_json
-from underseal_core.service import LogTrust
-from underseal_core.tlog import head, merkle, tiles
+from underseal_core.tlog import merkle, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import Kind, Signer
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.proof import Proof
 from underseal_core.tlog.tiles import Tile
+from underseal_core.verify import log
 from underseal_net import server
 
 NOW = 1_800_000_000
@@ -79,7 +80,7 @@ class MemoryLog:
         return LogEvidence(self.entries[index], Proof(index, path, self.note(times)).encode(), edge)
 
     def head(self):
-        return head.verify(self.stapled(), TRUST, NOW)
+        return log.verify(self.stapled(), TRUST, NOW)
 
     def files(self, times=None):
         bundles = {}

@@ -10,12 +10,12 @@ from functools import cache
 import httpx
 
 from support.service import chat, message
-from underseal.tokens import TokenSource
+from underseal._state.token_source import TokenSource
 from underseal_core.errors import Refusal
-from underseal_core.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
+from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
 from underseal_publisher.issuer.signer import Signer, generate
-from underseal_publisher.publisher import Publisher
+from underseal_publisher.log.publisher import Publisher
 
 CHALLENGE = type2.encode_challenge(b"issuer.example")
 EPOCH = int(time.time()) - 10 * MIN_LIFETIME

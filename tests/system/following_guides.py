@@ -21,18 +21,19 @@ from support.compose import COMMIT, GATEWAY_IMAGE, SERVER_IMAGE
 from support.containers import registry_csv
 from support.data import ROOT
 from support.pages import Reader
-from underseal_core.gateway_config import ENV_CONFIG, GatewayConfig
-from underseal_core.protocol import GATEWAY_PATH
+from underseal_core.protocol.constants import GATEWAY_PATH
+from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig
 from underseal_core.schema import from_toml
-from underseal_gateway import doctor, gateway
-from underseal_gateway.attester import Platform
+from underseal_gateway import serve
+from underseal_gateway.commands import doctor
+from underseal_gateway.evidence.attester import Platform
 from underseal_gateway.node import Node
 from underseal_net import server
-from underseal_net.vendors import Vendors, VendorUrls
-from underseal_publisher import service_file
-from underseal_publisher.publisher import Publisher
+from underseal_net.remote.vendors import Vendors, VendorUrls
+from underseal_publisher.log import service_file
+from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image, vendors
-from underseal_sandbox.model import StandIn
+from underseal_sandbox.parties.model import StandIn
 
 PLACEHOLDERS = {
     "https://log.example": "http://127.0.0.1:8090",  # Gateways trust public authorities alone.
@@ -87,7 +88,7 @@ class Machine:
         _, config, platform, environment = self._boot(file)
         self.node = Node(config, platform, environment)
         listen = f"{PLACEHOLDERS[f'{self._name}.example']}:443"
-        await self.running.enter_async_context(gateway.running(self.node, listen))
+        await self.running.enter_async_context(serve.running(self.node, listen))
 
 
 def hand(giver, names, *takers):

@@ -20,13 +20,13 @@ from aiohttp import web
 from support.compose import COMMIT, SERVER_IMAGE
 from support.containers import Container, registry_csv
 from support.data import ROOT
-from underseal_core import gateway_config as names
-from underseal_core.manifest import Node
+from underseal_core.protocol import gateway_config as names
+from underseal_core.protocol.manifest import Node
 from underseal_net import server
-from underseal_publisher.publisher import Publisher
+from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image, vendors
-from underseal_sandbox.model import StandIn
-from underseal_sandbox.secretvm import SimulatedSecretVm
+from underseal_sandbox.parties.model import StandIn
+from underseal_sandbox.parties.secretvm import SimulatedSecretVm
 
 WEIGHTS = b"GGUF of a stand-in"
 VENDORS, HUB, LOG, RELAY = (f"127.0.0.1:{port}" for port in (8001, 8002, 8090, 8080))

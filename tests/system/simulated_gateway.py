@@ -7,8 +7,8 @@ HERE = Path(__file__).parent
 sys.path.append(str(HERE))
 
 from underseal_gateway import __main__, cli  # noqa: E402
-from underseal_gateway.attester import Platform  # noqa: E402
-from underseal_net.vendors import Vendors, VendorUrls  # noqa: E402
+from underseal_gateway.evidence.attester import Platform  # noqa: E402
+from underseal_net.remote.vendors import Vendors, VendorUrls  # noqa: E402
 from underseal_sandbox.hardware import Factory, Vm, image  # noqa: E402
 
 factory = Factory.from_bytes((HERE / "hardware.json").read_bytes())

@@ -17,9 +17,9 @@ from packaging.requirements import Requirement
 from support.compose import GATEWAY_IMAGE, node_compose, tdx_image
 from support.containers import Container, in_namespaces, inputs, lock, registry_csv
 from support.data import ROOT
-from underseal_publisher import changes, serve
 from underseal_publisher.compose import release_of
-from underseal_publisher.publisher import Publisher
+from underseal_publisher.log import edits, server
+from underseal_publisher.log.publisher import Publisher
 
 pytestmark = pytest.mark.timeout(1800)  # The first test also downloads and builds every image.
 
@@ -157,11 +157,11 @@ async def test_reproduce_tells_a_true_release_from_a_false_one(source, tmp_path,
         release = release_of(
             compose, name, [tdx_image()], name=name, source_commit=commit, expires=2**32
         )
-        publisher.update(partial(changes.add_release, release), [compose])
+        publisher.update(partial(edits.add_release, release), [compose])
     (tmp_path / "tdx.csv").write_text(registry_csv(tdx_image()))
     (tmp_path / "other.csv").write_text(registry_csv(tdx_image(version="v1")))
 
-    async with serve.serving(publisher.log_directory, "127.0.0.1:0") as log:
+    async with server.serving(publisher.log_directory, "127.0.0.1:0") as log:
 
         def reproduce(name, registry="tdx.csv"):
             # The copy borrows this environment instead of installing one.

@@ -25,8 +25,9 @@ from support.service import wait_until
 from support.simulated import known_key
 from system.isolation import capture, network
 from system.isolation.network import CLIENT, NODE, RELAY_INSIDE, RELAY_OUTSIDE
-from underseal_core import challenge, ohttp, ohttp_media
 from underseal_core.errors import FormatError
+from underseal_core.ohttp import exchange, media
+from underseal_core.protocol import challenge
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -131,8 +132,8 @@ def unsealed(head, body):
     """As much of a request as opens."""
     key_id, kem_id = body[0], int.from_bytes(body[1:3])
     key = challenge.KEY if key_id == challenge.KEY_ID else known_key(key_id, kem_id)
-    chunked = dict(head.headers)[b"content-type"].decode() == ohttp_media.CHUNKED_REQUEST
-    request, plaintext = ohttp.ServerRequest({key_id: key}, chunked=chunked, limit=1 << 20), b""
+    chunked = dict(head.headers)[b"content-type"].decode() == media.CHUNKED_REQUEST
+    request, plaintext = exchange.ServerRequest({key_id: key}, chunked=chunked, limit=1 << 20), b""
     with suppress(FormatError):
         plaintext += request.feed(body)
         plaintext += request.finish()
@@ -187,9 +188,9 @@ def test_beneath_tls_the_gateway_gets_fixed_fields_only(run):
     fields = {field for head, _ in read_by_gateway(run) for field in head.headers}
     assert {field for field in fields if field[0] != b"content-length"} == {
         (b"host", run.service.address("node-1").encode()),
-        (b"accept", ohttp_media.KEYS.encode()),
-        (b"content-type", ohttp_media.REQUEST.encode()),
-        (b"content-type", ohttp_media.CHUNKED_REQUEST.encode()),
+        (b"accept", media.KEYS.encode()),
+        (b"content-type", media.REQUEST.encode()),
+        (b"content-type", media.CHUNKED_REQUEST.encode()),
         (b"incremental", b"?1"),
     }
     from_client = b"".join(

@@ -3,8 +3,8 @@
 from underseal_core import bhttp, varint
 from underseal_core.cover import coding
 from underseal_core.cover.coding import Mode
-from underseal_core.ohttp_framing import MAX_CHUNK
-from underseal_core.padding import FLOOR, Classes
+from underseal_core.cover.padding import FLOOR, Classes
+from underseal_core.ohttp.framing import MAX_CHUNK
 
 TICK = 0.04  # Seconds.
 FRAME = 1024  # Bytes of plaintext in a sealed chunk.

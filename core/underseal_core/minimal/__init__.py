@@ -3,7 +3,7 @@
 The client applies the rules in `table` before it seals, and the gateway applies it again.
 """
 
-from underseal_core.minimal.answers import AnswerFilter
+from underseal_core.minimal.answer_filter import AnswerFilter
 from underseal_core.minimal.local_answers import error_body, listing
 from underseal_core.minimal.request import MAX_REQUEST_BYTES, Call, parse
 

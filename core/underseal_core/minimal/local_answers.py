@@ -5,9 +5,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from underseal_core.errors import Refusal
-from underseal_core.manifest import Model
 from underseal_core.minimal.request import FieldRefusal
 from underseal_core.minimal.table.routes import ONE_MODEL
+from underseal_core.protocol.manifest import Model
 from underseal_core.schema import to_json
 
 # A manifest has no dates for models, but the SDKs' types need one.

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from underseal_core import ohttp_media
 from underseal_core.errors import Refusal
 from underseal_core.minimal.table import rules
+from underseal_core.ohttp import media
 
 MAX_PARTS = 256
 MAX_PART_HEAD = 2048
@@ -49,7 +49,7 @@ def _malformed(reason: str) -> Refusal:
 def _parse_header(header: str) -> tuple[str, dict[str, str]]:
     found = _PARAMETER.findall(header)
     parameters = {name.lower(): quoted or bare for name, quoted, bare in found}
-    return ohttp_media.type_of(header), parameters
+    return media.type_of(header), parameters
 
 
 def read(content_type: str, body: bytes, table: rules.Rules) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from underseal_core.errors import Refusal
-from underseal_core.manifest import Model
 from underseal_core.minimal import json_body, multipart
 from underseal_core.minimal.table import rules
 from underseal_core.minimal.table.routes import GUARDED, LISTINGS, ONE_MODEL, ROUTES, Route
+from underseal_core.protocol.manifest import Model
 
 MAX_REQUEST_BYTES = 36 << 20
 

@@ -5,8 +5,8 @@ from functools import lru_cache
 from hashlib import sha256
 
 from underseal_core.errors import FormatError
+from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.schema import Record
-from underseal_core.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens.blind_rsa import SALT_SIZE, PublicKey
 
 TOKEN_TYPE = b"\x00\x02"

@@ -10,16 +10,16 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from underseal_core.errors import ConfigError
-from underseal_core.evidence import BackendEvidence
-from underseal_core.gateway_config import ENV_BACKEND_API_KEY, GatewayConfig, ModelConfig
-from underseal_gateway.attester import Platform
+from underseal_core.protocol.evidence import BackendEvidence
+from underseal_core.protocol.gateway_config import ENV_BACKEND_API_KEY, GatewayConfig, ModelConfig
 from underseal_gateway.backends.failure import Failure
-from underseal_gateway.backends.full import Appraiser
 from underseal_gateway.backends.local import ROUTES, Local
-from underseal_gateway.backends.remote import Remote
-from underseal_gateway.backends.status import Monitor
-from underseal_net.attest_server import PORTS
-from underseal_net.upstream import Response
+from underseal_gateway.backends.remote.attestation import Appraiser
+from underseal_gateway.backends.remote.machine import Remote
+from underseal_gateway.backends.remote.status import Monitor
+from underseal_gateway.evidence.attester import Platform
+from underseal_net.remote.secretvm import PORTS
+from underseal_net.upstream.pool import Response
 
 __all__ = ["Backends", "Upstream"]
 

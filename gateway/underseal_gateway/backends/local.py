@@ -9,9 +9,9 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 from underseal_core.errors import ConfigError
-from underseal_core.gateway_config import ModelConfig
+from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.urls import host_of, is_loopback
-from underseal_net.upstream import Pool, Response
+from underseal_net.upstream.pool import Pool, Response
 
 ROUTES = Path("/proc/net/route")
 

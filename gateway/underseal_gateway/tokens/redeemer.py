@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from underseal_core.errors import ConfigError, FormatError, Refusal, StateError
-from underseal_core.gateway_config import ENV_SPENT_STORE, TokenConfig
-from underseal_core.token_keys import TokenKey, TokenKeys
+from underseal_core.protocol.gateway_config import ENV_SPENT_STORE, TokenConfig
+from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
 from underseal_gateway.tokens.sqlite_store import SqliteStore
 from underseal_gateway.tokens.store import Outcome, Store
-from underseal_net import events
+from underseal_net.process import events
 
 
 class Event(StrEnum):

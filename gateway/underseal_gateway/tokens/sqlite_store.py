@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from underseal_core.errors import StateError
-from underseal_core.token_keys import TokenKey
+from underseal_core.protocol.token_keys import TokenKey
 from underseal_gateway.tokens.store import Outcome
-from underseal_net import database
+from underseal_net.storage import database
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ whose manifest lags, or a manifest that brings the key back, would honour its to
 from enum import IntEnum
 from typing import Protocol
 
-from underseal_core.token_keys import TokenKey
+from underseal_core.protocol.token_keys import TokenKey
 
 
 class Outcome(IntEnum):

@@ -10,8 +10,8 @@ from valkey.backoff import NoBackoff
 from valkey.exceptions import ValkeyError
 
 from underseal_core.errors import ConfigError, StateError
-from underseal_core.gateway_config import ENV_SPENT_STORE
-from underseal_core.token_keys import TokenKey
+from underseal_core.protocol.gateway_config import ENV_SPENT_STORE
+from underseal_core.protocol.token_keys import TokenKey
 from underseal_gateway.tokens.store import Outcome
 
 _TIMEOUT = 5

@@ -9,12 +9,12 @@ import hashlib
 import re
 from typing import Any
 
-from underseal_core.manifest import Server
+from underseal_core.protocol.manifest import Server
 from underseal_publisher.compose import backend_server, layout, reasons, secretvm
 from underseal_publisher.compose.check import IMAGE, Problems, differences, refuse
-from underseal_publisher.compose.document import Document, Place, entries
 from underseal_publisher.compose.layout import Plan, Tree
 from underseal_publisher.compose.servers import PROFILES
+from underseal_publisher.compose.yaml_source import Document, Place, entries
 
 API_KEYS = tuple(profile.api_key for profile in PROFILES.values() if profile.api_key)
 HELPERS = ("proxy", "weights")  # Every service of another name is taken for a model server.

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from itertools import takewhile
 
-from underseal_core.manifest import Server
+from underseal_core.protocol.manifest import Server
 from underseal_publisher.compose import fetching, secretvm
 from underseal_publisher.compose.check import Problems
-from underseal_publisher.compose.document import Document, Place, entries
 from underseal_publisher.compose.servers import PROFILES, Options, Profile, allows, is_flag
+from underseal_publisher.compose.yaml_source import Document, Place, entries
 
 # The place, name and value of a flag or a variable.
 Setting = tuple[Place, str, str | None]

@@ -9,7 +9,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from underseal_core.errors import ConfigError
-from underseal_core.gateway_config import ENV_CONFIG, UNMEASURED, GatewayConfig, ModelConfig
+from underseal_core.protocol.gateway_config import (
+    ENV_CONFIG,
+    UNMEASURED,
+    GatewayConfig,
+    ModelConfig,
+)
 from underseal_core.schema import from_toml
 from underseal_core.urls import require_https
 from underseal_publisher.compose import (
@@ -21,9 +26,9 @@ from underseal_publisher.compose import (
     secretvm_yaml,
     settings,
 )
-from underseal_publisher.compose.document import Document, Place, entries
 from underseal_publisher.compose.layout import LocalServer, Plan
 from underseal_publisher.compose.servers import PROFILES, allows
+from underseal_publisher.compose.yaml_source import Document, Place, entries
 
 Problems = Iterator[tuple[Place, str]]
 

@@ -7,23 +7,23 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from underseal_core.attestation import registry as registries
 from underseal_core.errors import ConfigError
-from underseal_core.gateway_config import LogConfig, ModelConfig, TokenConfig
-from underseal_core.manifest import Backend, Server
-from underseal_core.service import Service
-from underseal_core.tlog.trust import policy_of
+from underseal_core.protocol.gateway_config import LogConfig, ModelConfig, TokenConfig
+from underseal_core.protocol.manifest import Backend, Server
+from underseal_core.protocol.service import Service
 from underseal_core.urls import host_of, is_loopback
-from underseal_net.files import load_toml, read
-from underseal_publisher.compose import layout, reasons, rows, secretvm_yaml
+from underseal_core.verify.witnesses import policy_of
+from underseal_core.workload.secretvm import registry as registries
+from underseal_net.storage.files import load_toml, read
+from underseal_publisher.cli.console import warn
+from underseal_publisher.compose import layout, reasons, secretvm_yaml, select_images
 from underseal_publisher.compose.backend import check_backend
 from underseal_publisher.compose.check import IMAGE, checked, plan_of, releasable
-from underseal_publisher.compose.digests import weights_digest
-from underseal_publisher.compose.document import Document
 from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
 from underseal_publisher.compose.layout import LocalServer, Plan
 from underseal_publisher.compose.servers import PROFILES, allows
-from underseal_publisher.console import warn
+from underseal_publisher.compose.weights_digest import weights_digest
+from underseal_publisher.compose.yaml_source import Document
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -98,7 +98,7 @@ def compose(
             if provider == "sev-guest" and not trust.hardware.snp_floor:
                 raise ConfigError(f"{service}: a backend on SEV-SNP needs hardware.snp_floor")
             known = registries.parse(read(backend_registry), str(backend_registry))
-            images = rows.select(known, provider, backend_gpu, backend_version or ())
+            images = select_images.select(known, provider, backend_gpu, backend_version or ())
             text = read(backend_compose)
             backend = Backend(hashlib.sha256(text).hexdigest(), images, backend_gpu)
             models.append(ModelConfig(model, backend_url, digest, server, ("tee",), (), backend))

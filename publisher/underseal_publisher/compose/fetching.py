@@ -1,6 +1,6 @@
 """Weights on an ordinary volume: the step that fetches and checks them, and the wait for it."""
 
-from underseal_core.gateway_config import ModelConfig
+from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_publisher.compose import layout
 from underseal_publisher.compose.layout import LocalServer, Plan, Tree
 from underseal_publisher.compose.servers import PROFILES, WEIGHTS

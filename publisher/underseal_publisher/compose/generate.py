@@ -7,7 +7,7 @@ import msgspec
 import tomli_w
 
 from underseal_core.attestation.types import Policy
-from underseal_core.gateway_config import (
+from underseal_core.protocol.gateway_config import (
     GatewayConfig,
     HardwareConfig,
     LogConfig,

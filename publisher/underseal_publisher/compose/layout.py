@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from underseal_core.gateway_config import ENV_CONFIG, GatewayConfig, ModelConfig
+from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig, ModelConfig
 from underseal_publisher.compose.servers import PORT, PROFILES, Options, is_flag
 
 Tree = dict[str, Any]

@@ -6,15 +6,15 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
-from underseal_core.attestation.secretvm import describe, is_production
 from underseal_core.attestation.types import Image
 from underseal_core.errors import ConfigError
-from underseal_core.manifest import Release
+from underseal_core.protocol.manifest import Release
 from underseal_core.schema import Label
-from underseal_publisher.compose import rows
+from underseal_core.workload.secretvm.matching import describe, is_production
+from underseal_publisher.compose import select_images
 from underseal_publisher.compose.check import CONFIG, checked, releasable
-from underseal_publisher.compose.document import Document
 from underseal_publisher.compose.layout import Plan
+from underseal_publisher.compose.yaml_source import Document
 
 
 def release_of(
@@ -36,7 +36,7 @@ def release_of(
     releasable(compose, source)
     plan = _plan(compose, source, registry)
     hardware = plan.config.hardware
-    images = rows.select(registry, hardware.provider, hardware.gpu, versions, templates)
+    images = select_images.select(registry, hardware.provider, hardware.gpu, versions, templates)
     return _release(compose, plan, images, name, source_commit, expires)
 
 
@@ -51,7 +51,7 @@ def recompute(compose: bytes, source: str, registry: Sequence[Image], logged: Re
         row = f"release {logged.name}: its image ({describe(image)})"
         if image not in registry:
             raise ConfigError(f"{row} is not in the registry")
-        if not rows.suits(image, provider):
+        if not select_images.suits(image, provider):
             raise ConfigError(f"{row} is no production image for provider {provider}")
     release = _release(
         compose, plan, logged.images, logged.name, logged.source_commit, logged.expires

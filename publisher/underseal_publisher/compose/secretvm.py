@@ -6,8 +6,8 @@ only the names that it lists, so each service starts through a first program tha
 
 from collections.abc import Iterator
 
-from underseal_core import gateway_config as names
-from underseal_core.gateway_config import GatewayConfig
+from underseal_core.protocol import gateway_config as names
+from underseal_core.protocol.gateway_config import GatewayConfig
 from underseal_publisher.compose import fetching, layout
 from underseal_publisher.compose.layout import Plan, Tree
 from underseal_publisher.compose.servers import PROFILES

@@ -3,8 +3,8 @@
 from typing import Any
 
 from underseal_publisher.compose import layout, secretvm
-from underseal_publisher.compose.document import entries
 from underseal_publisher.compose.layout import Plan, Tree
+from underseal_publisher.compose.yaml_source import entries
 
 
 def is_first(root: Tree) -> bool:

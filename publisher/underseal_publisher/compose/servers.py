@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from underseal_core.manifest import Server
+from underseal_core.protocol.manifest import Server
 
 PORT = 8080
 WEIGHTS = "/weights"

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError
-from underseal_core.gateway_config import GatewayConfig, ModelConfig
+from underseal_core.protocol.gateway_config import GatewayConfig, ModelConfig
 from underseal_publisher.compose import layout
 from underseal_publisher.compose.servers import PROFILES
 

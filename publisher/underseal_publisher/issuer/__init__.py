@@ -2,11 +2,11 @@
 
 import time
 
-from underseal_core.token_keys import TokenKeys
+from underseal_core.protocol.token_keys import TokenKeys
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.issuer.server import running
-from underseal_publisher.publisher import Publisher
+from underseal_publisher.log.publisher import Publisher
 
 __all__ = ["add_account", "rotate", "running"]
 

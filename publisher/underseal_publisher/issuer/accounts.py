@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from underseal_core.errors import ConfigError, Refusal
 from underseal_core.tokens.issuance import QUOTA_EXHAUSTED
-from underseal_net import database
+from underseal_net.storage import database
 
 MAX_QUOTA = 10**12
 MAX_DAYS = 3660

@@ -5,15 +5,15 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from underseal_core import token_keys
 from underseal_core.errors import ConfigError, StateError
-from underseal_core.manifest import Manifest
-from underseal_core.token_keys import CLOCK_SKEW, TokenKey, TokenKeys
+from underseal_core.protocol import token_keys
+from underseal_core.protocol.manifest import Manifest
+from underseal_core.protocol.token_keys import CLOCK_SKEW, TokenKey, TokenKeys
 from underseal_core.tokens import type2
-from underseal_net import files
+from underseal_net.storage import files
 from underseal_publisher.issuer.signer import Signer, generate
-from underseal_publisher.publisher import Publisher
-from underseal_publisher.wording import when
+from underseal_publisher.log.describe import when
+from underseal_publisher.log.publisher import Publisher
 
 
 def folder(publisher: Publisher) -> Path:

@@ -17,11 +17,12 @@ from aiohttp import web
 from underseal_core.errors import ConfigError, FormatError, Refusal, StateError
 from underseal_core.schema import to_json
 from underseal_core.tokens import batch, headers, issuance, type2
-from underseal_net import events, server
+from underseal_net import server
+from underseal_net.process import events
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.issuer.signer import Signer
-from underseal_publisher.publisher import Publisher
+from underseal_publisher.log.publisher import Publisher
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from fuzz.harness import Target, however_cut, join, no_error, split
 from underseal_core import minimal
-from underseal_sandbox.model_answers import STREAMED, WHOLE, Reply
+from underseal_sandbox.parties.model_answers import STREAMED, WHOLE, Reply
 
 target = Target(minimal.answers)
 

@@ -8,9 +8,10 @@ from fuzz.harness import Target
 from fuzz.simulated import factory, vm
 from support.evidence import COMPOSE
 from support.tlog import NOW, TRUST, MemoryLog
-from underseal_core import hpke, keyconfig, token_keys, verifier
 from underseal_core.attestation import nvidia
-from underseal_core.evidence import (
+from underseal_core.ohttp import hpke, keyconfig
+from underseal_core.protocol import token_keys
+from underseal_core.protocol.evidence import (
     BackendEvidence,
     Evidence,
     GpuEvidence,
@@ -19,11 +20,12 @@ from underseal_core.evidence import (
     digest,
     statement_binding,
 )
-from underseal_core.manifest import Backend, Manifest, Model, Node, Release
+from underseal_core.protocol.manifest import Backend, Manifest, Model, Node, Release
+from underseal_core.protocol.service import Service
+from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.schema import to_json
-from underseal_core.service import Service
 from underseal_core.tlog import merkle
-from underseal_core.token_keys import TokenKey, TokenKeys
+from underseal_core.verify import node as verifier
 
 target = Target()
 

@@ -14,11 +14,11 @@ from fuzz.simulated import factory, vm
 from support.compose import FILES
 from support.evidence import NOW, REPORT_DATA
 from underseal_core.attestation import snp, tdx
-from underseal_core.evidence import digest
-from underseal_gateway import weights
-from underseal_net.vendors import amd, intel, nvidia
-from underseal_net.vendors.cache import Cache
-from underseal_net.vendors.http import Throttled, Vendor
+from underseal_core.protocol.evidence import digest
+from underseal_gateway.commands import weights
+from underseal_net.remote.vendors import amd, intel, nvidia
+from underseal_net.remote.vendors.cache import Cache
+from underseal_net.remote.vendors.http import Throttled, Vendor
 
 target = Target()
 

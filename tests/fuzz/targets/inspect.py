@@ -12,9 +12,9 @@ import msgspec
 from fuzz.harness import SEPARATOR, Target, join, printable_errors
 from fuzz.simulated import factory, vm
 from support.evidence import COMPOSE, NOW, REPORT_DATA
-from underseal.inspect import reading, saved
-from underseal.inspect.expected import Expected
-from underseal_core.attestation import registry, secretvm
+from underseal._cli.inspect import reading, saved
+from underseal._cli.inspect.expected import Expected
+from underseal_core.workload.secretvm import matching, registry
 
 target = Target()
 
@@ -60,7 +60,7 @@ def registries():
 def images(data):
     found = registry.parse(data, "registry")[:2]
     for platform in ("tdx", "snp"):
-        secretvm.match_measurements(vm(platform).measurements, found, "0" * 64)
+        matching.match_measurements(vm(platform).measurements, found, "0" * 64)
 
 
 def page(compose):
@@ -70,5 +70,5 @@ def page(compose):
 
 @target.parser(lambda: [COMPOSE, page(b"a: '<&lt;>'\n")])
 def compose_page(data):
-    assert secretvm.compose_candidates(data)[0] == data
-    assert secretvm.compose_candidates(page(data))[1] == data
+    assert matching.compose_candidates(data)[0] == data
+    assert matching.compose_candidates(page(data))[1] == data

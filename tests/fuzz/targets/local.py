@@ -11,19 +11,20 @@ from urllib.parse import urlsplit
 
 from fuzz.harness import Target, join, loop, split
 from support.tlog import NOW, TRUST, MemoryLog
-from underseal.history import History
-from underseal.proxy import handler
-from underseal.tokens.wallet import Wallet
-from underseal_core.evidence import digest
-from underseal_core.gateway_config import ModelConfig
-from underseal_core.manifest import Manifest
+from underseal._cli.proxy import handler
+from underseal._state.history import History
+from underseal._state.wallet import Wallet
+from underseal_core.protocol.evidence import digest
+from underseal_core.protocol.gateway_config import ModelConfig
+from underseal_core.protocol.manifest import Manifest
+from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.schema import to_json
-from underseal_core.tlog import head
-from underseal_core.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import type2
-from underseal_gateway.backends import listing
+from underseal_core.verify import log as head
 from underseal_gateway.backends.failure import Failed
-from underseal_net import attest_server, stored
+from underseal_gateway.backends.remote import listing
+from underseal_net.remote import secretvm
+from underseal_net.storage import record_file
 
 target = Target(handler)
 
@@ -39,14 +40,14 @@ def host_and_origin(data):
     assert not origin or urlsplit(origin).netloc == host.lower()
 
 
-class _Serving(attest_server.AttestServer):
+class _Serving(secretvm.AttestServer):
     async def _get(self, path):
         return self.cpu
 
 
 @target.parser(lambda: [b"{}", b'{"dstack_app_id": "%b", "other": [1]}' % (b"aB" * 20)])
 def info(data):
-    server = _Serving(None, attest_server.Answer(200, data, None), b"", "spki", b"")
+    server = _Serving(None, secretvm.Answer(200, data, None), b"", "spki", b"")
     assert len(loop().run_until_complete(server.app_id())) in (0, 20)
 
 
@@ -75,7 +76,7 @@ def folder():
 def written(file, body):
     """With a good checksum, or no changed input would get further."""
     file.path.parent.mkdir(exist_ok=True)
-    file.path.write_bytes(stored._with_checksum(body))
+    file.path.write_bytes(record_file._with_checksum(body))
 
 
 def body_of(file):

@@ -3,9 +3,9 @@
 from functools import partial
 
 from fuzz.harness import Target, however_cut, no_error, pieces
-from underseal_core import hpke, keyconfig, ohttp, ohttp_framing
 from underseal_core.errors import DecryptionError
-from underseal_core.keyconfig import GatewayKey
+from underseal_core.ohttp import exchange, framing, hpke, keyconfig
+from underseal_core.ohttp.keyconfig import GatewayKey
 
 target = Target()
 
@@ -25,7 +25,7 @@ def key_list(data):
     if configs:
         with no_error():
             assert keyconfig.decode_list(keyconfig.encode_list(configs)) == configs
-        ohttp.ClientRequest(configs[-1], chunked=True).seal(TEXT, final=True)
+        exchange.ClientRequest(configs[-1], chunked=True).seal(TEXT, final=True)
 
 
 def sealed(sealer, chunked):
@@ -35,12 +35,12 @@ def sealed(sealer, chunked):
 
 
 def requests(chunked):
-    return [sealed(ohttp.ClientRequest(config, chunked=chunked), chunked) for config in CONFIGS]
+    return [sealed(exchange.ClientRequest(config, chunked=chunked), chunked) for config in CONFIGS]
 
 
 @target.parser(lambda: requests(False))
 def whole_request(data, chunked=False):
-    server = ohttp.ServerRequest(KEYS, chunked=chunked, limit=LIMIT)
+    server = exchange.ServerRequest(KEYS, chunked=chunked, limit=LIMIT)
     assert opened(server, pieces(data)) == TEXT
 
 
@@ -53,8 +53,8 @@ def chunked_request(data):
 def response(changes):
     """Each response has its own key, so the input is a mask over a real one."""
     chunked = len(changes) % 2 == 0
-    client = ohttp.ClientRequest(CONFIGS[0], chunked=chunked)
-    server = ohttp.ServerRequest(KEYS, chunked=chunked, limit=LIMIT)
+    client = exchange.ClientRequest(CONFIGS[0], chunked=chunked)
+    server = exchange.ServerRequest(KEYS, chunked=chunked, limit=LIMIT)
     opened(server, [client.seal(b"", final=True)])
     real = sealed(server.response(), chunked)
     size = max(len(real), len(changes))
@@ -75,13 +75,13 @@ def open_plainly(ciphertext, aad):
     return bytes(ciphertext[: -hpke.TAG_SIZE])
 
 
-class PlainOpener(ohttp_framing.Opener):
+class PlainOpener(framing.Opener):
     def _start(self, data):
         return (open_plainly, 4) if len(data) >= 4 else None
 
 
 def plain_sealer(chunked):
-    return ohttp_framing.Sealer(b"head", seal_plainly, chunked=chunked)
+    return framing.Sealer(b"head", seal_plainly, chunked=chunked)
 
 
 def open_frames(chunked, pieces):
@@ -94,7 +94,7 @@ def whole_framing(data):
 
 
 def long_chunks():
-    return plain_sealer(True).seal(bytes(ohttp_framing.MAX_CHUNK + 1), final=True)
+    return plain_sealer(True).seal(bytes(framing.MAX_CHUNK + 1), final=True)
 
 
 @target.parser(lambda: [sealed(plain_sealer(True), True), long_chunks()])

@@ -2,13 +2,13 @@
 
 import json
 
-from core.test_minimal_requests import RICH
+from core.minimal.test_requests import RICH
 from fuzz.harness import Target, join, no_error, split
 from underseal_core import minimal
 from underseal_core.errors import Refusal
-from underseal_core.manifest import Model
 from underseal_core.minimal import multipart
 from underseal_core.minimal.table import content, options, routes
+from underseal_core.protocol.manifest import Model
 
 target = Target(routes, content, options)
 

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from fuzz.harness import Target, public
 from fuzz.simulated import factory, vm
 from support.evidence import NOW, REPORT_DATA
-from underseal_core.attestation import pki, secretvm, snp, snp_report
+from underseal_core.attestation import pki, snp, snp_report
+from underseal_core.workload.secretvm import matching
 from underseal_sandbox.hardware import amd
 
 target = Target()
@@ -43,7 +44,7 @@ def signed_report(data):
     body = data[: snp_report.SIGNED].ljust(snp_report.SIGNED, b"\0")
     machine = verify(raw=amd.signed_report(vm("snp").key, body))
     assert not snp_report.parse(body.ljust(snp_report.SIZE)).guest_policy & snp.DEBUG
-    secretvm.match(machine, [vm("snp").image], "0" * 64)
+    matching.match(machine, [vm("snp").image], "0" * 64)
 
 
 @target.parser(lambda: [good().vcek, *public("attestation/snp/*.der")])

@@ -10,8 +10,8 @@ from fuzz.simulated import factory, vm
 from support.evidence import NOW, REPORT_DATA
 from underseal_core.attestation import tdx
 from underseal_core.attestation.types import TdxQuote
-from underseal_gateway.providers import tdx_guest
-from underseal_net import attest_server
+from underseal_gateway.evidence.providers import tdx_guest
+from underseal_net.remote import secretvm
 
 target = Target()
 
@@ -56,6 +56,6 @@ def quote_service_reply(data):
 
 @target.parser(lambda: [good().raw.hex().encode(), base64.b64encode(vm("snp").quote(REPORT_DATA))])
 def cpu_document(data):
-    raw, report_data = attest_server.decode_quote(data)
+    raw, report_data = secretvm.decode_quote(data)
     assert len(report_data) == 64
     assert report_data in raw

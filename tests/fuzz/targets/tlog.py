@@ -6,11 +6,13 @@ from pathlib import Path
 
 from fuzz.harness import Target, join, no_error, public, split
 from support.tlog import LOG, NOW, TRUST, WITNESSES, MemoryLog, filler
-from underseal_core.evidence import LogEvidence
-from underseal_core.service import LogTrust
-from underseal_core.tlog import checkpoint, head, keys, note, proof, text, tiles, trust
+from underseal_core.protocol.evidence import LogEvidence
+from underseal_core.protocol.service import LogTrust
+from underseal_core.tlog import checkpoint, keys, note, proof, text, tiles
 from underseal_core.tlog.tree import Tree
-from underseal_publisher.witness import Witness
+from underseal_core.verify import log as head
+from underseal_core.verify import witnesses
+from underseal_publisher.witness.witness import Witness
 
 target = Target()
 
@@ -25,8 +27,8 @@ def signed_checkpoint(data):
     signed = note.parse(data)
     assert signed.encode() == data
     assert signed.text.startswith(checkpoint.parse(signed).encode())
-    trust.policy_of(TRUST).cosignatures(signed)
-    trust.policy_of(TRUST).open_checkpoint(signed)
+    witnesses.policy_of(TRUST).cosignatures(signed)
+    witnesses.policy_of(TRUST).open_checkpoint(signed)
     assert signed.text == SIGNED.text
 
 
@@ -57,7 +59,7 @@ def policies():
 
 @target.parser(policies)
 def policy(data):
-    trust.quorum(SIGNED, LogTrust(data.decode(errors="surrogateescape")), NOW)
+    witnesses.quorum(SIGNED, LogTrust(data.decode(errors="surrogateescape")), NOW)
 
 
 @target.parser(lambda: [b"tile/0/x001/234.p/5", b"tile/entries/000"])

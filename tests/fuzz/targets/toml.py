@@ -6,16 +6,16 @@ import tomli_w
 from fuzz.harness import Target, printable_errors
 from support.compose import LOG_KEY, digest, snp_image, tdx_image
 from underseal_core.attestation.types import Policy, SimulatedRoots, SnpTcb
-from underseal_core.gateway_config import (
+from underseal_core.protocol.gateway_config import (
     GatewayConfig,
     HardwareConfig,
     LogConfig,
     ModelConfig,
     TokenConfig,
 )
-from underseal_core.manifest import Backend
+from underseal_core.protocol.manifest import Backend
+from underseal_core.protocol.service import LogTrust, Service
 from underseal_core.schema import from_toml
-from underseal_core.service import LogTrust, Service
 from underseal_relay.addresses import Proxies
 from underseal_relay.config import RelayConfig, TlsFiles
 

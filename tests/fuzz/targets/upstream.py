@@ -3,7 +3,7 @@
 import asyncio
 
 from fuzz.harness import Target, however_cut, loop
-from underseal_net.upstream_connection import Connection
+from underseal_net.upstream.connection import Connection
 from underseal_relay import addresses
 
 target = Target()

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from support.service import event
 from underseal_net import server
-from underseal_sandbox.model import GREETING
+from underseal_sandbox.parties.model import GREETING
 
 _STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
 _JSON = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n"

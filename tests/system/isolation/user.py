@@ -17,7 +17,9 @@ import underseal
 from support.service import CHAT, Standard, chat, message
 from system.isolation.careless_model import FAILURES
 from system.isolation.network import CLIENT
-from underseal_core import bhttp, challenge, ohttp_media
+from underseal_core import bhttp
+from underseal_core.ohttp import media
+from underseal_core.protocol import challenge
 
 SERVICE, RELAY = sys.argv[1:]
 SECRET, OPEN = os.environ["SECRET_MARK"], os.environ["OPEN_MARK"]
@@ -98,7 +100,7 @@ def bad_seals(outside):
     inner = message(chat(SECRET))
     sealed = outside.seal(inner)[0]
     long = outside.seal(inner + bytes(40_000), chunked=True)[0]
-    typed = {"content-type": f"{ohttp_media.REQUEST}; from={CLIENT}"}
+    typed = {"content-type": f"{media.REQUEST}; from={CLIENT}"}
     return {
         "flipped bit": outside.post(sealed[:-1] + bytes([sealed[-1] ^ 1])).status_code,
         "cut seal": outside.post(long[:20_000], chunked=True).status_code,
@@ -111,7 +113,7 @@ def bad_seals(outside):
 
 def bad_http():
     mark = f"{OPEN}-{CLIENT}"
-    post = f"POST /node-1 HTTP/1.1\r\nHost: x\r\nContent-Type: {ohttp_media.REQUEST}\r\n"
+    post = f"POST /node-1 HTTP/1.1\r\nHost: x\r\nContent-Type: {media.REQUEST}\r\n"
     texts = {
         "outer not http": f"{mark}\r\n\r\n",
         "outer bad field": f"{post}{mark} x\r\n\r\n",

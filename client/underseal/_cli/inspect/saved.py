@@ -1,0 +1,125 @@
+"""Verifies saved evidence, offline."""
+
+from underseal._cli.inspect import checks
+from underseal._cli.inspect.expected import Expected
+from underseal._cli.inspect.findings import Findings
+from underseal._cli.inspect.reading import Inputs, Kind, Part, at_most_one
+from underseal_core.attestation import gpu_report, pki, snp_report
+from underseal_core.attestation.types import Policy, SimulatedRoots, SnpQuote, TdxQuote
+from underseal_core.attestation.untrusted import parsing
+from underseal_core.errors import ConfigError
+from underseal_core.verify import backend
+from underseal_core.workload.secretvm import matching
+
+
+def verify(
+    inputs: Inputs, wanted: Expected, now: int, roots: SimulatedRoots | None = None
+) -> Findings:
+    found = Findings(now)
+    report_data = None
+    if quote := inputs.take(Kind.TDX, Kind.SNP):
+        report_data = _machine(found, quote, inputs, wanted, roots)
+    elif wanted.images or wanted.policy != Policy():
+        raise ConfigError("--compose, --registry and --policy need a quote or an SEV-SNP report")
+    _gpus(found, report_data, inputs, roots)
+    inputs.require_all_taken()
+    return found
+
+
+def _machine(
+    found: Findings, quote: Part, inputs: Inputs, wanted: Expected, roots: SimulatedRoots | None
+) -> bytes:
+    """Returns the quote's reportData."""
+    stapled: TdxQuote | SnpQuote | None
+    if quote.kind is Kind.TDX:
+        from underseal_core.attestation import tdx
+
+        claimed = tdx.parse(quote.data)
+        view: tdx.View | snp_report.View = claimed
+        collateral = inputs.take(Kind.INTEL_COLLATERAL)
+        stapled = TdxQuote(quote.data, collateral.data.decode()) if collateral else None
+        needed = f"Intel's collateral JSON for FMSPC {claimed.fmspc}"
+    else:
+        if wanted.app_id:
+            raise ConfigError("--app-id is only for a TDX quote: SEV-SNP measures no app id")
+        view = snp_report.parse(quote.data)
+        stapled = _staple_snp(quote.data, inputs)
+        needed = "the chip's VCEK and AMD's chain (ASK and ARK)"
+
+    checks.state(found, view.hardware_id, view.report_data, view.measurements)
+    if stapled is None:
+        with found.checking("hardware"):
+            if isinstance(view, snp_report.View):
+                view.require_vcek()  # Otherwise no collateral would help.
+            hint = f"give {needed} with --collateral"
+            found.lacks("hardware", f"no vendor signature is verified; {hint}")
+    else:
+        checks.hardware(found, stapled, wanted, roots)
+
+    if wanted.compose is not None:
+        composes = matching.compose_candidates(wanted.compose)
+        checks.workload(found, view.measurements, composes, wanted.app_id, wanted)
+    elif wanted.images:
+        raise ConfigError("--registry needs --compose, the compose file that the VM should run")
+    else:
+        found.skipped("workload", "give --compose and --registry to learn what the VM runs")
+    found.skipped("freshness", "saved evidence does not show when it was made, or who holds it")
+    return view.report_data
+
+
+def _staple_snp(raw: bytes, inputs: Inputs) -> SnpQuote | None:
+    """Sorts certificates by what they are, so that their order and files do not matter."""
+    crl = inputs.take(Kind.CRL)
+    roles: dict[str, list[Part]] = {"a VCEK": [], "an ASK": [], "an ARK": []}
+    for part in inputs.take_all(Kind.CERTIFICATE):
+        with parsing(f"{part.path}: the certificate"):
+            certificate = pki.load(part.data, "the certificate")
+            is_root = certificate.parsed.subject == certificate.parsed.issuer
+        roles["an ARK" if is_root else "an ASK" if certificate.is_ca else "a VCEK"].append(part)
+    vcek, ask, ark = (at_most_one(parts, role) for role, parts in roles.items())
+    if not (vcek and ask and ark):
+        return None
+    return SnpQuote(raw, vcek.data, ask.data, ark.data, crl.data if crl else None)
+
+
+def _gpus(
+    found: Findings, report_data: bytes | None, inputs: Inputs, roots: SimulatedRoots | None
+) -> None:
+    """Every nonce must be the same one: the quote's, the GPU document's and the token's."""
+    nonce = None
+    if document := inputs.take(Kind.GPU_DOCUMENT):
+        with found.checking("gpu-report"):
+            signed = gpu_report.evidence_nonce(document.data)
+            found.claims["gpu_nonce"] = signed.hex()
+            reports = gpu_report.parse(document.data).evidence_list
+            for report in reports:
+                gpu_report.verify(report, found.now)
+            if report_data is not None:
+                checks.require_bound(document.data, report_data)
+            nonce = signed
+            whose = "the nonce" if report_data is None else "the quote's nonce"
+            found.passed("gpu-report", f"{len(reports)} x genuine NVIDIA GPU signed {whose}")
+
+    response = inputs.take(Kind.NRAS)
+    if response is None:
+        detail = "only NVIDIA can judge a GPU; give its NRAS response and JWKS with --collateral"
+        if report_data is None:
+            found.lacks("gpu", detail)
+        elif any(report_data[32:]):
+            found.skipped("gpu", detail)
+        return
+
+    from underseal_core.attestation import nvidia
+
+    claimed = nvidia.claimed_nonce(response.data)
+    found.claims["gpu_nonce"] = claimed.hex()
+    if jwks := inputs.take(Kind.JWKS):
+        with found.checking("gpu"):
+            if report_data is not None:
+                nonce = backend.gpu_nonce(report_data)
+            token = nvidia.token_from(response.data, jwks.data)
+            checks.gpu(found, token, claimed if nonce is None else nonce, roots)
+    else:
+        found.lacks("gpu", "NVIDIA's signature is not verified; give its JWKS with --collateral")
+    if report_data is None:
+        found.skipped("binding", "give the VM's quote too, to learn whose nonce this is")

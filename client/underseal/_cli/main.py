@@ -1,0 +1,98 @@
+"""The `underseal` command."""
+
+import dataclasses
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from underseal import Client
+from underseal._cli import display
+from underseal._cli.chat import require_text, stream
+from underseal._cli.flags import AllowSharedCache, AllowSimulated, Hold, ServiceFile
+from underseal._cli.inspect.command import inspect
+from underseal._cli.proxy.command import proxy
+from underseal._cli.tokens import tokens
+from underseal._report import NO_PROTECTION
+from underseal_core.errors import ConfigError, Error
+from underseal_net.process.command import new_app
+
+app = new_app("Private inference that this device verifies before a prompt leaves it.")
+
+
+@app.command()
+def chat(
+    service: ServiceFile,
+    prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the first one published.")] = None,
+    hold: Hold = False,
+    allow_simulated: AllowSimulated = False,
+    allow_shared_cache: AllowSharedCache = False,
+) -> None:
+    """Send a sealed prompt and print the answer. With no prompt, hold a conversation."""
+    with Client(
+        service, hold=hold, allow_simulated=allow_simulated, allow_shared_cache=allow_shared_cache
+    ) as client:
+        if prompt in ("-", None) and sys.stdin is None:
+            raise ConfigError("standard input is closed; give the prompt as an argument")
+        if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
+            prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        if prompt is not None:
+            require_text(prompt)
+        model = model or client.get("/v1/models").json()["data"][0]["id"]
+        if client.simulated:
+            typer.echo(NO_PROTECTION, err=True)
+        if prompt is not None:
+            _answer(client, model, [{"role": "user", "content": prompt}])
+        else:
+            _converse(client, model)
+
+
+@app.command()
+def verify(
+    service: ServiceFile,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    allow_simulated: AllowSimulated = False,
+) -> None:
+    """Run every check on every node. Exit with 1 if one fails."""
+    with Client(service, allow_simulated=allow_simulated) as client:
+        report = client.report()
+    if as_json:
+        typer.echo(json.dumps(dataclasses.asdict(report), indent=2))
+    else:
+        display.show(report)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+app.command()(inspect)
+app.command()(proxy)
+app.command()(tokens)
+
+
+def _answer(client: Client, model: str, messages: list[dict[str, str]]) -> str:
+    pieces = []
+    try:
+        for piece in stream(client, model, messages):
+            pieces.append(piece)
+            print(display.as_text(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    finally:
+        if pieces:
+            print()
+    return "".join(pieces)
+
+
+def _converse(client: Client, model: str) -> None:
+    typer.echo(f"Talking to {model}. Each turn sends the whole talk so far. Ctrl-D ends.", err=True)
+    messages: list[dict[str, str]] = []
+    while True:
+        typer.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            typer.echo(err=True)
+            return
+        try:
+            require_text(line)
+            asked = [*messages, {"role": "user", "content": line.rstrip("\n")}]
+            messages = [*asked, {"role": "assistant", "content": _answer(client, model, asked)}]
+        except Error as error:  # The conversation so far is worth keeping.
+            typer.echo(f"error: {error}", err=True)

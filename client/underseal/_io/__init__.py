@@ -1,0 +1,1 @@
+"""Waiting and sockets, in a blocking and an async form."""

@@ -1,0 +1,147 @@
+"""Connections to the relay, which close whenever their exchange ends in any way but whole.
+
+httpcore's own cleanup waits for a lock before it closes a socket. A cancellation that lands there
+leaves the socket open for good, and the model running. So one exchange at a time owns a connection,
+and every way out of it passes through `cut`, which closes the socket before it waits for anything.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
+
+import httpcore
+
+from underseal._io import sockets
+
+_MAX_IDLE = 32
+_IDLE_TIME = 5.0
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict[bytes, bytes]
+    read: Callable[[float], Awaitable[bytes]]  # Takes a deadline. Empty at the end.
+    close: Callable[[], Awaitable[None]]
+
+
+class _Started(NamedTuple):
+    response: httpcore.Response
+    read: Callable[[], Awaitable[bytes]]
+    close: Callable[[], Awaitable[None]]
+
+
+class Connection(Protocol):
+    """A bare httpcore pool of one. It adds no header, keeps no cookie and follows no redirect."""
+
+    async def send(self, request: httpcore.Request) -> _Started: ...
+    async def cut(self) -> None: ...
+
+
+class BlockingConnection:
+    def __init__(self, **settings: Any) -> None:
+        self._backend = sockets.Backend()
+        self._pool = httpcore.ConnectionPool(network_backend=self._backend, **settings)
+
+    async def send(self, request: httpcore.Request) -> _Started:
+        response = self._pool.handle_request(request)
+        pieces = response.iter_stream()
+
+        async def read() -> bytes:
+            return next(pieces, b"")
+
+        async def close() -> None:
+            response.close()
+
+        return _Started(response, read, close)
+
+    async def cut(self) -> None:
+        if self._backend.stream:
+            self._backend.stream.close()
+
+
+class AsyncConnection:
+    def __init__(self, **settings: Any) -> None:
+        self._backend = sockets.AsyncBackend()
+        self._pool = httpcore.AsyncConnectionPool(network_backend=self._backend, **settings)
+
+    async def send(self, request: httpcore.Request) -> _Started:
+        response = await self._pool.handle_async_request(request)
+        pieces = response.aiter_stream()
+        return _Started(response, lambda: anext(pieces, b""), response.aclose)
+
+    async def cut(self) -> None:
+        if self._backend.stream:
+            await self._backend.stream.aclose()
+
+
+class Connections:
+    """Lends a connection to each exchange, and keeps some for the next. Threads may share it."""
+
+    def __init__(self, new: Callable[[], Connection]) -> None:
+        self._new = new
+        self._lock = threading.Lock()  # Never held across a wait.
+        self._all: WeakSet[Connection] = WeakSet()
+        self._idle: deque[tuple[float, Connection]] = deque()  # With its expiry, oldest first.
+
+    async def send(self, request: httpcore.Request, deadline: float) -> Reply:
+        while expired := self._expired():
+            await expired.cut()
+        connection = self._take()
+        try:
+            sockets.until(deadline)
+            started = await connection.send(request)
+        except BaseException:
+            await connection.cut()
+            raise
+        whole = closed = False
+
+        async def read(deadline: float) -> bytes:
+            nonlocal whole
+            sockets.until(deadline)
+            piece = await started.read()
+            whole = not piece
+            return piece
+
+        async def close() -> None:
+            nonlocal closed
+            if closed:  # The connection may be another exchange's by now.
+                return
+            closed, kept = True, False
+            try:
+                await started.close()
+                kept = whole and self._keep(connection)
+            finally:
+                if not kept:
+                    await connection.cut()
+
+        headers = {name.lower(): value for name, value in started.response.headers}
+        return Reply(started.response.status, headers, read, close)
+
+    async def close(self) -> None:
+        async with AsyncExitStack() as cuts:  # It makes every cut, even if one is cancelled.
+            with self._lock:
+                for connection in self._all:
+                    cuts.push_async_callback(connection.cut)
+                self._idle.clear()
+
+    def _expired(self) -> Connection | None:
+        with self._lock:
+            if self._idle and self._idle[0][0] < time.monotonic():
+                return self._idle.popleft()[1]
+        return None
+
+    def _take(self) -> Connection:
+        with self._lock:
+            connection = self._idle.pop()[1] if self._idle else self._new()
+            self._all.add(connection)
+        return connection
+
+    def _keep(self, connection: Connection) -> bool:
+        with self._lock:
+            if room := len(self._idle) < _MAX_IDLE:
+                self._idle.append((time.monotonic() + _IDLE_TIME, connection))
+        return room

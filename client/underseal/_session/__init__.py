@@ -1,0 +1,1 @@
+"""One prompt from start to end: choose a verified node, seal, send and open."""

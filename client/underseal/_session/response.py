@@ -1,0 +1,149 @@
+"""A node's answer as the app reads it, with the seal and the cover taken off."""
+
+import time
+from collections.abc import Callable
+
+from underseal._session.holdback import Holdback
+from underseal._session.lag import Lag
+from underseal._session.relay import Inner
+from underseal_core import cover
+from underseal_core.errors import Error, FormatError, Timeout, Truncated
+from underseal_core.protocol.constants import ERROR_FIELD
+from underseal_core.verify.node import VerifiedNode
+
+_SLOWEST_LINK = 4096  # Bytes a second.
+
+
+class Answer:
+    """Gives what was authenticated before a fault, and then raises the fault.
+
+    `on_lost` hears of a failure that the relay may have caused.
+    """
+
+    def __init__(
+        self,
+        node: VerifiedNode,
+        path: str,
+        inner: Inner,
+        lag: Lag,
+        timeout: float,
+        on_lost: Callable[[BaseException | None], None],
+    ) -> None:
+        self.node = node
+        self._path = path
+        self._inner = inner
+        self._timeout = timeout
+        self._on_lost = on_lost
+        self._lag = lag
+        self._deadline = 0.0
+        self._unshaper: cover.Unshaper | None = None
+        self._holdback: Holdback | None = None
+        self._unread = b""
+        self._fault: Error | None = None
+        self._whole = False
+        self._closed = False
+        self.status = 0
+        self.content_type = ""
+        self.refusal: str | None = None
+
+    async def start(self, deadline: float) -> None:
+        """Reads until the status is known."""
+        self._deadline = deadline
+        while not (self.status or self._fault):
+            await self._step()
+        if self._fault and not self._unread:
+            raise self._fault
+
+    async def read(self) -> bytes:
+        """The next bytes, or none once the final chunk has opened."""
+        # Filler keeps the connection busy, so the app's timeout counts from its last real data.
+        self._renew()
+        while not (self._unread or self._whole):
+            if self._fault:
+                raise self._fault
+            if self._closed:
+                raise Truncated("the answer was closed before it was whole")
+            await self._step()
+        data, self._unread = self._unread, b""
+        return data
+
+    async def close(self) -> None:
+        """Hanging up stops the model. But after its end, that would show the relay when."""
+        if self._closed or (self._ended and self._lag.waiting):  # That reader goes on to the end.
+            return
+        self._closed = True
+        if self._lag.stalled and not self._ended:
+            self._on_lost(None)
+        self._renew()
+        while self._ended and not self._whole:
+            await self._step()
+            if self._fault:
+                raise self._fault
+        await self._hang_up()
+
+    @property
+    def _ended(self) -> bool:
+        return self._unshaper is not None and self._unshaper.ended
+
+    def _renew(self) -> None:
+        self._deadline = time.monotonic() + self._timeout
+
+    async def _step(self) -> None:
+        """Reads one piece from the relay into `_unread`, or a fault into `_fault`."""
+        try:
+            self._lag.wait()
+            content = await self._inner.read(self._deadline)
+            self._lag.got(len(content))
+            self._uncover(content)
+        except BaseException as error:
+            if (self._ended or not self._closed) and self._may_be_the_relays(error):
+                self._on_lost(error)
+            if not isinstance(error, Error):
+                await self._hang_up()
+                raise
+            self._fault = error
+            if self._unshaper:
+                self._offer(self._unshaper.salvage(), last=True)
+        else:
+            self._whole = self._inner.done
+            if self._ended:  # A long answer's filler can outlast the app's timeout.
+                self._deadline += len(content) / _SLOWEST_LINK
+        if self._whole or self._fault:
+            if self._holdback:
+                self._unread += self._holdback.rest() if self._whole else self._holdback.salvage()
+            await self._hang_up()
+
+    def _may_be_the_relays(self, error: BaseException) -> bool:
+        """A slow model, one that broke off and an app that changes its mind are not its doing."""
+        if isinstance(error, Timeout):
+            return self._inner.head is None or self._lag.stalled
+        return not self._inner.done if isinstance(error, Error) else self._lag.stalled
+
+    async def _hang_up(self) -> None:
+        self._closed = True
+        await self._inner.close()
+
+    def _uncover(self, content: bytes) -> None:
+        if not (self.status or self._unshaper) and (head := self._inner.head):
+            fields = dict(head.fields)
+            if "content-encoding" not in fields:
+                self.status, self.content_type = head.status, fields.get("content-type", "")
+                self.refusal = fields.get(ERROR_FIELD)
+            elif fields["content-encoding"] == cover.CODING:
+                self._unshaper = cover.Unshaper()
+            else:
+                raise FormatError("the node's answer has an unknown content coding")
+        if self._unshaper is None:
+            self._unread += content
+            return
+        data = self._unshaper.feed(content)
+        self._offer(data, last=self._unshaper.ended)
+        if self._inner.done:
+            self._unshaper.finish()
+
+    def _offer(self, data: bytes, *, last: bool) -> None:
+        if not self._holdback and self._unshaper and (head := self._unshaper.head):
+            self.status, self.content_type = head
+            self._holdback = Holdback(self._path, *head)
+        if self._holdback and data:
+            self._unread += (self._holdback.feed_last if last else self._holdback.feed)(data)

@@ -1,0 +1,175 @@
+"""Challenging nodes, and remembering for a while those that passed."""
+
+import os
+import time
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from underseal._io.runtime import Lock, Runtime
+from underseal._report import NO_PROTECTION, CheckResult, NodeReport
+from underseal._session.relay import Inner, Relay
+from underseal._state.history import History, MissingTiles
+from underseal_core.errors import (
+    Check,
+    Error,
+    FormatError,
+    NetworkError,
+    Timeout,
+    VerificationError,
+)
+from underseal_core.protocol import challenge
+from underseal_core.protocol.constants import LOG_PREFIX, MAX_EVIDENCE
+from underseal_core.protocol.service import Service
+from underseal_core.verify import node as verifier
+from underseal_core.verify.log import Head
+from underseal_core.verify.node import Appraisal, Passed, VerifiedNode
+
+CHALLENGE_TIMEOUT = 15.0
+# Evidence is renewed this long before it expires, so that it outlasts the request's journey.
+MARGIN = 10
+EVER, NEVER = float("-inf"), float("inf")
+_MAX_TILE_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one challenge came to."""
+
+    result: VerifiedNode | Error
+    report: NodeReport
+    began: float  # Monotonic time.
+    ended: float
+    hurried: bool = False  # Its caller's time ran out. Others may have more patience.
+
+
+class Nodes:
+    def __init__(
+        self, service: Service, relay: Relay, runtime: Runtime, allow_simulated: bool
+    ) -> None:
+        self.service = service
+        self.history = History(service.log)
+        self._relay = relay
+        self._runtime = runtime
+        self._allow_simulated = allow_simulated
+        self._outcomes: dict[str, Outcome] = {}
+        self._locks: dict[str, Lock] = {}
+
+    def last(self, name: str) -> Outcome | None:
+        return self._outcomes.get(name)
+
+    def forget(self, node: VerifiedNode) -> None:
+        outcome = self._outcomes.get(node.name)
+        if outcome and outcome.result is node:
+            self._outcomes.pop(node.name, None)
+
+    async def check(self, name: str, newest: Head | None, since: float, deadline: float) -> Outcome:
+        """A valid outcome of a challenge that began after `since`; waiting callers share one."""
+        outcome = self._outcomes.get(name)
+        if outcome and outcome.began >= since and _still_valid(outcome, newest):
+            return outcome
+        asked, lock = time.monotonic(), self._locks.setdefault(name, self._runtime.lock())
+        try:
+            await lock.acquire(deadline)
+        except TimeoutError:
+            raise Timeout(f"node {name} was not verified in time") from None
+        try:
+            outcome = self._outcomes.get(name)
+            if outcome and outcome.began >= since:
+                failed_meanwhile = isinstance(outcome.result, Error) and outcome.ended >= asked
+                shared = failed_meanwhile and not outcome.hurried
+                if shared or _still_valid(outcome, self.history.newest()):
+                    return outcome
+            outcome = self._outcomes[name] = await self._challenge(name, deadline)
+            if isinstance(outcome.result, Timeout) and outcome.ended >= deadline:
+                self._outcomes[name] = replace(outcome, hurried=True)
+                raise outcome.result
+            return outcome
+        finally:
+            lock.release()
+
+    async def _challenge(self, name: str, deadline: float) -> Outcome:
+        began = time.monotonic()
+        checks: list[CheckResult] = []
+
+        def passed(check: Check, detail: str) -> None:
+            if check == "hardware" and self.service.simulated:
+                detail = f"{NO_PROTECTION} {detail}"
+            checks.append(CheckResult(check, True, detail))
+
+        result: VerifiedNode | Error
+        failed = []
+        try:
+            result = await self._verify(name, passed, min(deadline, began + CHALLENGE_TIMEOUT))
+        except VerificationError as error:
+            result = VerificationError(error.check, f"node {name}: {error.detail}")
+            failed = [CheckResult(error.check, False, error.detail)]
+        except (NetworkError, FormatError) as error:
+            result = error
+            failed = [CheckResult("hardware", False, f"no evidence arrived: {error}")]
+        checks.sort(key=lambda check: get_args(Check).index(check.name))
+        return Outcome(result, NodeReport(name, (*checks, *failed)), began, time.monotonic())
+
+    async def _verify(self, name: str, passed: Passed, deadline: float) -> VerifiedNode:
+        service = self.service
+        nonce = os.urandom(challenge.NONCE_SIZE)
+        sealed, opener = challenge.seal(nonce, MAX_EVIDENCE)
+        reply = await self._relay.post(name, sealed, deadline, chunked=False)
+        evidence = await _content(
+            Inner(reply, opener, MAX_EVIDENCE), f"node {name}'s evidence", deadline
+        )
+
+        now = int(time.time())
+        appraisal = await self._runtime.call(
+            lambda: verifier.appraise(evidence, nonce, service, now, passed, self._allow_simulated)
+        )
+        newest = await self._observe(name, appraisal, now, deadline)
+        passed("consistency", "the log extends, or is part of, the one that this client saw before")
+        return await self._runtime.call(
+            lambda: verifier.admit(name, appraisal, newest, service, now, passed)
+        )
+
+    async def _observe(self, name: str, appraisal: Appraisal, now: int, deadline: float) -> Head:
+        tiles: dict[str, bytes] = {}
+        for _ in range(_MAX_TILE_ROUNDS):
+            try:
+                return await self._runtime.call(lambda: self.history.observe(appraisal.head, tiles))
+            except MissingTiles as missing:
+                paths = missing.paths
+            heads = filter(None, (self.history.newest(), appraisal.head))
+            newer = max(heads, key=lambda head: head.size)
+            if newer is appraisal.head:
+                # It may revoke what is remembered here, even if its tiles never arrive.
+                self._outcomes.clear()
+            # Which tile is missing hints at who asks, so only a published release may read it.
+            node = verifier.admit(name, appraisal, newer, self.service, now, lambda *_: None)
+            for path in paths:
+                tiles[path] = await self._tile(node, path, deadline)
+        raise VerificationError("consistency", "the node's tiles do not complete the proof")
+
+    async def _tile(self, node: VerifiedNode, path: str, deadline: float) -> bytes:
+        sealed, opener = node.seal("GET", LOG_PREFIX + path, (), b"")
+        try:
+            reply = await self._relay.post(node.name, sealed, deadline, chunked=True)
+            return await _content(Inner(reply, opener, MAX_EVIDENCE), "a tile of the log", deadline)
+        except (NetworkError, FormatError) as error:
+            raise VerificationError("consistency", f"the proof is incomplete: {error}") from None
+
+
+async def _content(inner: Inner, what: str, deadline: float) -> bytes:
+    head, content = await inner.read_all(deadline)
+    if head.status != 200:
+        raise NetworkError(f"the request for {what} was refused with status {head.status}")
+    return content
+
+
+def _still_valid(outcome: Outcome, newest: Head | None) -> bool:
+    node = outcome.result
+    return (
+        isinstance(node, VerifiedNode)
+        # A newer manifest may have revoked it, whichever process on this device saw that one.
+        and newest is not None
+        and node.head.root == newest.root
+        # The wall clock can be set back, and the monotonic one stands still during sleep.
+        and time.time() < node.expires - MARGIN
+        and time.monotonic() < outcome.began + verifier.MAX_EVIDENCE_AGE
+    )

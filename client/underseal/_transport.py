@@ -1,0 +1,145 @@
+"""The sealed path as a transport, for httpx and for the httpx2 that the official SDKs use.
+
+The two libraries have the same shape but share no classes, so `transports` is given the module.
+"""
+
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from underseal._io.blocking import complete
+from underseal._options import Options, ServicePath
+from underseal_core.errors import ConfigError, Error
+from underseal_core.protocol.constants import AUTHORITY
+
+if TYPE_CHECKING:
+    from underseal._session.response import Answer
+    from underseal._session.session import Session
+
+# A request that somehow missed the sealed transport has nowhere to go, and TLS around it.
+BASE_URL = f"https://{AUTHORITY}"
+
+Translate = Callable[[Error, Any], Exception]
+
+
+class Sessions:
+    """One session for each process: a forked child must not share sockets or locks."""
+
+    def __init__(self, path: ServicePath, options: Options, *, blocking: bool) -> None:
+        # Cryptography takes longer to import than all the rest, so it waits for the first client.
+        from underseal._io.runtime import Blocking, Runtime, Suspending
+        from underseal._session.session import Session
+        from underseal_core.protocol.service import Service
+        from underseal_net.storage.files import load_toml
+
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        self.blocking = blocking
+        self.service = load_toml(Path(path), Service)
+        runtime: Callable[..., Runtime] = Blocking if blocking else Suspending
+        self._new: Callable[[], Session] = lambda: Session(self.service, runtime, options)
+        self._by_process = {os.getpid(): self._new()}
+
+    def current(self) -> "Session":
+        pid = os.getpid()
+        return self._by_process.get(pid) or self._by_process.setdefault(pid, self._new())
+
+
+def _require_base_url(url: Any) -> None:
+    """A framework may hold a second HTTP client, which would send prompts to the URL unsealed."""
+    if (url.scheme, url.host) != ("https", AUTHORITY):
+        # The URL is not shown, since it can hold a password.
+        raise ConfigError(
+            f"set the base URL to {BASE_URL}/v1 for OpenAI's API, or {BASE_URL} for Anthropic's "
+            "or Ollama's. With any other, a request that misses this client (such as a "
+            "framework's async call) leaves unsealed. This one was not sent"
+        )
+
+
+@cache
+def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The blocking and the async transport, each made from `(sessions, translate)`."""
+    from underseal._session.session import LocalAnswer
+
+    class Body(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[name-defined, misc]
+        def __init__(self, answer: "Answer", translate: Callable[[Error], Exception]) -> None:
+            self._answer = answer
+            self._translate = translate
+
+        async def _read(self) -> bytes:
+            try:
+                return await self._answer.read()
+            except Error as error:
+                raise self._translate(error) from None
+
+        async def aclose(self) -> None:
+            try:
+                await self._answer.close()
+            except Error as error:
+                raise self._translate(error) from None
+
+        async def __aiter__(self) -> AsyncIterator[bytes]:
+            while data := await self._read():
+                yield data
+
+        def __iter__(self) -> Iterator[bytes]:
+            while data := complete(self._read()):
+                yield data
+
+        def close(self) -> None:
+            complete(self.aclose())
+
+    class Shared:
+        def __init__(self, sessions: Sessions, translate: Translate) -> None:
+            self._sessions = sessions
+            self._translate = translate
+
+        async def _exchange(self, request: Any, body: bytes) -> Any:
+            timeout = request.extensions.get("timeout", {}).get("read")
+            try:
+                _require_base_url(request.url)
+                answer = await self._sessions.current().request(
+                    request.method,
+                    request.url.raw_path.decode("ascii"),
+                    request.headers.multi_items(),
+                    body,
+                    float("inf") if timeout is None else timeout,
+                )
+            except Error as error:
+                raise self._translate(error, request) from None
+            if isinstance(answer, LocalAnswer):
+                headers = {"content-type": "application/json", "x-should-retry": "false"}
+                return http.Response(answer.status, headers=headers, content=answer.content)
+            stream = Body(answer, lambda error: self._translate(error, request))
+            headers = {
+                "content-type": answer.content_type,
+                # From this device's own verification: no header of the node's is passed on.
+                "underseal-node": answer.node.name,
+                "underseal-release": answer.node.release.name,
+            }
+            return http.Response(answer.status, headers=headers, stream=stream)
+
+    class Transport(Shared, http.BaseTransport):  # type: ignore[name-defined, misc]
+        def handle_request(self, request: Any) -> Any:
+            return complete(self._exchange(request, request.read()))
+
+        def close(self) -> None:
+            complete(self._sessions.current().close())
+
+    class AsyncTransport(Shared, http.AsyncBaseTransport):  # type: ignore[name-defined, misc]
+        async def handle_async_request(self, request: Any) -> Any:
+            return await self._exchange(request, await request.aread())
+
+        async def aclose(self) -> None:
+            await self._sessions.current().close()
+
+    return Transport, AsyncTransport
+
+
+def client_settings(http: ModuleType, sessions: Sessions, translate: Translate) -> dict[str, Any]:
+    """For `http.Client` or `http.AsyncClient`: no proxy or mount can come before the transport."""
+    transport = transports(http)[0 if sessions.blocking else 1](sessions, translate)
+    return {"transport": transport, "base_url": BASE_URL, "trust_env": False}

@@ -1,0 +1,1 @@
+"""Underseal's own records and constants, as they travel or are stored."""

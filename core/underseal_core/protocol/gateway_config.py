@@ -1,0 +1,101 @@
+"""The gateway's configuration.
+
+It stands inline in the measured compose file. The gateway runs by it and the publisher derives
+a release's models from it, so both read it here.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from underseal_core.attestation.types import Policy
+from underseal_core.protocol.manifest import Backend, Model, Server
+from underseal_core.schema import Label, Record, Sha256
+from underseal_core.urls import host_of, require_https
+
+ENV_CONFIG = "UNDERSEAL_CONFIG"  # Where a compose file puts this configuration, as TOML text.
+
+# The only inputs that come from the unmeasured environment. None of them can harm a user.
+ENV_TLS_CERTIFICATE = "UNDERSEAL_TLS_CERTIFICATE"
+ENV_TLS_KEY = "UNDERSEAL_TLS_KEY"
+ENV_RELAY_CREDENTIAL = "UNDERSEAL_RELAY_CREDENTIAL"
+ENV_BACKEND_API_KEY = "UNDERSEAL_BACKEND_API_KEY"
+ENV_SPENT_STORE = "UNDERSEAL_SPENT_STORE"
+UNMEASURED = frozenset(
+    {ENV_TLS_CERTIFICATE, ENV_TLS_KEY, ENV_RELAY_CREDENTIAL, ENV_BACKEND_API_KEY, ENV_SPENT_STORE}
+)
+
+
+class HardwareConfig(Record):
+    provider: Literal["tdx-guest", "configfs-tsm", "sev-guest"]
+    attest_url: str | None = None  # This VM's attest server, for its GPUs and its dstack app id.
+    gpu: bool = False
+
+    def __post_init__(self) -> None:
+        if self.attest_url is not None:
+            require_https(self.attest_url, "attest_url")
+        elif self.gpu:
+            raise ValueError("gpu needs attest_url, the address of this VM's attest server")
+
+
+class LogConfig(Record):
+    url: str
+    key: str  # The log's vkey.
+
+    def __post_init__(self) -> None:
+        require_https(self.url, "url")
+
+
+class TokenConfig(Record):
+    sqlite: str | None = None  # One node's spent store. Without it, Valkey at ENV_SPENT_STORE.
+    # The work that one token buys.
+    max_request_bytes: Annotated[int, Meta(ge=1)] = 4 << 20
+    max_output_tokens: Annotated[int, Meta(ge=1)] = 8192
+
+
+class ModelConfig(Record):
+    name: Label
+    api_url: str  # The server's origin.
+    weights_sha256: Sha256
+    server: Server
+    tags: tuple[str, ...] = ()
+    extra_fields: tuple[Label, ...] = ()
+    backend: Backend | None = None
+    attest_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+
+    def __post_init__(self) -> None:
+        host_of(self.api_url, "api_url")
+        if self.remote and self.backend is None:
+            raise ValueError("a model tagged tee needs a backend table: say what it must run")
+        if self.remote and not self.api_url.startswith("https://"):
+            raise ValueError("api_url of a model tagged tee must start with https://")
+        if not self.remote and (self.backend or self.attest_port):
+            raise ValueError('backend and attest_port need tags = ["tee"]')
+
+    @property
+    def remote(self) -> bool:
+        return any(tag.lower() == "tee" for tag in self.tags)
+
+    def published(self) -> Model:
+        return Model(
+            name=self.name,
+            weights_sha256=self.weights_sha256,
+            server=self.server,
+            shared_cache=self.server == "ollama",  # Ollama has no switch for its prompt cache.
+            extra_fields=self.extra_fields,
+            backend=self.backend,
+        )
+
+
+class GatewayConfig(Record):
+    version: Literal[1]
+    listen: str
+    hardware: HardwareConfig
+    log: LogConfig
+    models: Annotated[tuple[ModelConfig, ...], Meta(min_length=1)]
+    policy: Policy = Policy()  # For remote backends. Clients judge this VM by their own.
+    tokens: TokenConfig | None = None
+
+    def __post_init__(self) -> None:
+        if len({model.name for model in self.models}) < len(self.models):
+            raise ValueError("two models have the same name; rename or remove one")

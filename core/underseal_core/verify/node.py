@@ -1,0 +1,264 @@
+"""The client's checks on a node's evidence, numbered as in docs/protocol.md.
+
+    appraise   1 hardware, 2 freshness, 3 key, 6 log    need only the evidence
+    (History)  7 consistency                            needs state, and picks the manifest
+    admit      4 release, 5 node, 8 backend, 9 gpu, 10 model
+
+Each check raises `VerificationError` or tells `passed` in plain words what it found.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from underseal_core import bhttp, dates
+from underseal_core.attestation import quote
+from underseal_core.attestation.quote import Machine
+from underseal_core.attestation.untrusted import checking
+from underseal_core.cover import padding
+from underseal_core.errors import Check, FormatError, VerificationError
+from underseal_core.ohttp import hpke, keyconfig
+from underseal_core.ohttp.exchange import ClientRequest, ClientResponse
+from underseal_core.ohttp.keyconfig import KeyConfig
+from underseal_core.protocol import challenge
+from underseal_core.protocol.constants import AUTHORITY
+from underseal_core.protocol.evidence import (
+    Evidence,
+    NonceProof,
+    Statement,
+    digest,
+    statement_binding,
+)
+from underseal_core.protocol.manifest import Manifest, Model, Node, Release
+from underseal_core.protocol.service import Service
+from underseal_core.schema import from_json
+from underseal_core.tlog import merkle
+from underseal_core.urls import host_of, is_loopback
+from underseal_core.verify import backend
+from underseal_core.verify import log as log_head
+from underseal_core.verify.log import Head
+from underseal_core.workload.secretvm import matching as secretvm
+
+Passed = Callable[[Check, str], None]
+
+MAX_EVIDENCE_AGE = 3600  # By the client's clock, whatever expiry a node claims.
+
+_FROM_THE_VERIFIER = object()
+
+
+@dataclass(frozen=True)
+class Appraisal:
+    """Fresh evidence of genuine hardware, running software that is not yet identified."""
+
+    evidence: Evidence
+    machine: Machine
+    statement: Statement
+    key: KeyConfig
+    head: Head
+
+
+class VerifiedNode:
+    """A node that passed every check. Nothing else can seal a prompt."""
+
+    def __init__(
+        self,
+        token: object,
+        name: str,
+        appraisal: Appraisal,
+        newest: Head,
+        release: Release,
+        models: dict[str, Model],
+        expires: int,
+    ) -> None:
+        if token is not _FROM_THE_VERIFIER:
+            raise TypeError("only the verifier makes a VerifiedNode")
+        self.name = name
+        self.hardware_id = appraisal.machine.hardware_id
+        self.head = newest
+        self.release = release
+        self.models = models
+        self.expires = expires
+        self._statement = appraisal.statement
+        self._key = appraisal.key
+
+    def seal(
+        self, method: str, path: str, fields: bhttp.Fields, content: bytes
+    ) -> tuple[bytes, ClientResponse]:
+        """Pads a request and seals it to the attested key, as chunked OHTTP."""
+        head = bhttp.RequestHead(method, "https", AUTHORITY, path, fields)
+        request = ClientRequest(self._key, chunked=True)
+        sealed = request.seal(padding.pad(*bhttp.parts(head, content)), final=True)
+        return sealed, request.response()
+
+    def holds_keys_of(self, earlier: "VerifiedNode") -> bool:
+        """Whether a request sealed for `earlier` could still be opened."""
+        keys = earlier._statement.keys
+        return keys == self._statement.keys or digest(keys) in self._statement.retiring
+
+
+def appraise(
+    data: bytes, nonce: bytes, service: Service, now: int, passed: Passed, allow_simulated: bool
+) -> Appraisal:
+    # 1. The service file is the publisher's, who must not be able to slip simulated hardware in.
+    if service.simulated and not (allow_simulated or is_loopback(host_of(service.relay, "relay"))):
+        raise VerificationError(
+            "hardware",
+            "the service file trusts simulated hardware, which protects nothing; "
+            "for a test, pass allow_simulated=True (--allow-simulated)",
+        )
+    try:
+        evidence = from_json(data, Evidence, "the evidence")
+    except FormatError:  # The parser's words could be the relay's.
+        raise VerificationError("hardware", "the evidence is not in a known format") from None
+    with checking("hardware"):
+        machine = quote.verify(evidence.quote, service.hardware, service.simulated, now)
+    passed("hardware", machine.summary)
+
+    # 2.
+    with checking("freshness"):
+        _require_nonce(nonce, evidence.nonce, machine)
+
+    # 3. Nothing in the statement is read, its expiry included, before the quote vouches for it.
+    with checking("key"):
+        if statement_binding(evidence.statement) != machine.report_data[:32]:
+            raise VerificationError("key", "the keys on offer are not those that the quote binds")
+        statement = from_json(evidence.statement, Statement, "the statement")
+        key = _choose_key(statement)
+    dates.require_current("the node's keys", 0, statement.expires, "freshness", now)
+    passed("freshness", "the quote was made just now: it answers this client's random challenge")
+    kind = "post-quantum X-Wing" if key.kem_id == hpke.XWING else "classical"
+    passed("key", f"the quote binds the {kind} key that prompts are sealed to")
+
+    # 6.
+    head = log_head.verify(evidence.log, service.log, now)
+    passed("log", head.summary)
+    return Appraisal(evidence, machine, statement, key, head)
+
+
+def admit(
+    name: str, appraisal: Appraisal, newest: Head, service: Service, now: int, passed: Passed
+) -> VerifiedNode:
+    """`newest` is the newest head that the client has verified, whatever the node stapled."""
+    # 4.
+    release = _release(appraisal, newest.manifest, now, passed)
+
+    # 5. The name counts too, or a relay could answer for every node with one machine.
+    if Node(name, appraisal.machine.hardware_id) not in newest.manifest.nodes:
+        raise VerificationError("node", f"the publisher does not list this machine as {name}")
+    passed("node", f"the publisher lists this machine ({appraisal.machine.hardware_id[:16]}…)")
+
+    # 8 and 9.
+    listed = {model.name: model for model in release.models}
+    models = {model: listed[model] for model in appraisal.statement.models if model in listed}
+    expiries = [
+        now + MAX_EVIDENCE_AGE,
+        release.expires,
+        appraisal.statement.expires,
+        appraisal.machine.expires,
+        appraisal.head.expires,
+        *_backends_and_gpus(appraisal, release, models, service, now, passed),
+    ]
+
+    # 10.
+    if len(models) < len(set(appraisal.statement.models)):
+        raise VerificationError("model", "the node offers a model that its release does not list")
+    if not models:
+        raise VerificationError("model", "the node has no verified model server at the moment")
+    passed("model", "; ".join(map(_describe, models.values())))
+    return VerifiedNode(_FROM_THE_VERIFIER, name, appraisal, newest, release, models, min(expiries))
+
+
+def _require_nonce(nonce: bytes, proof: NonceProof, machine: Machine) -> None:
+    root = merkle.root_from_inclusion(merkle.leaf_hash(nonce), proof.index, proof.size, proof.path)
+    if root != machine.report_data[32:]:
+        raise VerificationError("freshness", "the quote does not answer this client's challenge")
+
+
+def _choose_key(statement: Statement) -> KeyConfig:
+    keys = keyconfig.decode_list(statement.keys)
+    if not keys or any(key.public_key == challenge.KEY.config.public_key for key in keys):
+        raise VerificationError("key", "the statement has no usable key, or the public one")
+    # A relay can record today what it hopes to open later.
+    return max(keys, key=lambda key: key.kem_id == hpke.XWING)
+
+
+def _release(appraisal: Appraisal, manifest: Manifest, now: int, passed: Passed) -> Release:
+    machine, app_id = appraisal.machine, appraisal.evidence.app_id
+    matching = [
+        release
+        for release in manifest.releases
+        if secretvm.match(machine, release.images, release.compose_sha256, app_id).image
+    ]
+    if not matching:
+        raise VerificationError(
+            "release", "the node runs software that was never published, or has been withdrawn"
+        )
+    release = max(matching, key=lambda release: release.expires)
+    image = secretvm.require(machine, release.images, release.compose_sha256, app_id, "release")
+    dates.require_current(f"release {release.name}", 0, release.expires, "release", now)
+    passed(
+        "release",
+        f"the node runs the published release {release.name} "
+        f"(compose file {release.compose_sha256[:16]}…, SecretVM {image.artifacts_ver})",
+    )
+    return release
+
+
+def _backends_and_gpus(
+    appraisal: Appraisal,
+    release: Release,
+    models: dict[str, Model],
+    service: Service,
+    now: int,
+    passed: Passed,
+) -> list[int]:
+    """Returns when each piece of their evidence expires."""
+    expiries, gpus, remote = [], [], []
+    for model in models.values():
+        if model.backend is None:
+            continue
+        stapled = appraisal.evidence.backends.get(model.name)
+        vouched = appraisal.statement.backends.get(model.name)
+        if stapled is None or digest(stapled.boot_quote.raw) != vouched:
+            raise VerificationError(
+                "backend", f"the evidence for {model.name} is not of the machine that serves it"
+            )
+        found = backend.verify(stapled, model.backend, service.hardware, service.simulated, now)
+        expiries.append(found.expires)
+        remote.append(model.name)
+        if found.gpus:
+            gpus.append(f"{model.name}: {found.gpus.summary}")
+    passed(
+        "backend",
+        f"the machine behind {', '.join(remote)} runs the published software; its quote dates "
+        "from its boot, and the gateway checks before each prompt that it still holds"
+        if remote
+        else "the model runs inside the same measured machine",
+    )
+
+    if release.gpu:
+        with checking("gpu"):
+            summary, expires = _own_gpus(appraisal, service, now)
+        expiries.append(expires)
+        gpus.append(summary)
+    passed("gpu", "; ".join(gpus) or "the release uses no GPU")
+    return expiries
+
+
+def _own_gpus(appraisal: Appraisal, service: Service, now: int) -> tuple[str, int]:
+    from underseal_core.attestation import nvidia  # Slow to import, and most calls need none.
+
+    stapled, fresh = appraisal.evidence.gpu, appraisal.machine
+    if stapled is None or digest(stapled.boot_quote.raw) != appraisal.statement.boot_quote:
+        raise VerificationError("gpu", "the release uses a GPU, but the node vouches for none")
+    boot = quote.verify(stapled.boot_quote, service.hardware, service.simulated, now)
+    if (boot.hardware_id, boot.measurements) != (fresh.hardware_id, fresh.measurements):
+        raise VerificationError("gpu", "the GPU is bound to another machine")
+    gpus = nvidia.verify(stapled.token, backend.gpu_nonce(boot.report_data), service.simulated, now)
+    return gpus.summary, min(boot.expires, gpus.expires)
+
+
+def _describe(model: Model) -> str:
+    pinned = model.backend is None or model.backend.pins_weights
+    weights = f"weights {model.weights_sha256[:16]}…" if pinned else "name only"
+    cache = ", prompt cache shared between users" if model.shared_cache else ""
+    return f"the release lists {model.name} ({weights}{cache})"

@@ -1,0 +1,1 @@
+"""Which software a verified machine runs."""

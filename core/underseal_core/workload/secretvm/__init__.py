@@ -1,0 +1,1 @@
+"""SCRT Labs' SecretVM."""

@@ -1,0 +1,1 @@
+"""Running as a command or a server: start, stop, output and memory."""

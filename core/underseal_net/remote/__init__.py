@@ -1,0 +1,1 @@
+"""Reading from other parties: the vendors, the log and a platform's attest server."""

@@ -1,0 +1,87 @@
+"""Fetches from Intel, AMD and NVIDIA what a client needs to verify a quote offline.
+
+A document is kept only if it is current and its signatures agree, so rubbish never displaces what
+is held. Whose root it ends at and what it says are for the verifier: bad news is passed on.
+"""
+
+import ssl
+import time
+from dataclasses import dataclass
+from typing import Self
+
+import httpx
+
+from underseal_core.attestation import snp, snp_report, tdx
+from underseal_core.attestation.types import GpuToken, Quote, TdxQuote
+from underseal_core.errors import ConfigError
+from underseal_core.urls import require_https
+from underseal_net.remote.vendors.amd import Amd
+from underseal_net.remote.vendors.cache import Cache
+from underseal_net.remote.vendors.http import Clock, Throttled, Vendor
+from underseal_net.remote.vendors.intel import Intel
+from underseal_net.remote.vendors.nvidia import Nvidia
+
+__all__ = ["Throttled", "VendorUrls", "Vendors", "parse_quote"]
+
+
+@dataclass(frozen=True)
+class VendorUrls:
+    pcs: str = "https://api.trustedservices.intel.com"
+    intel_certificates: str = "https://certificates.trustedservices.intel.com"
+    kds: str = "https://kdsintf.amd.com"
+    nras: str = "https://nras.attestation.nvidia.com"
+
+    def __post_init__(self) -> None:
+        try:
+            for url in (self.pcs, self.intel_certificates, self.kds, self.nras):
+                require_https(url, "a vendor's address")
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+
+    @classmethod
+    def under(cls, base_url: str) -> Self:
+        """All vendors at one origin, with their real paths."""
+        base = base_url.rstrip("/")
+        return cls(base, base, base, base)
+
+
+_REAL = VendorUrls()
+
+
+def parse_quote(raw: bytes) -> tdx.View | snp.View:
+    """What a quote of either platform claims, unverified."""
+    return snp.parse(raw) if len(raw) == snp_report.SIZE else tdx.parse(raw)
+
+
+class Vendors:
+    """Renewal starts when a call finds it due, so call now and then even while idle.
+
+    A call raises `NetworkError` when nothing valid is held and nothing can be had.
+    """
+
+    def __init__(
+        self, urls: VendorUrls = _REAL, tls: ssl.SSLContext | None = None, clock: Clock = time.time
+    ) -> None:
+        # Loading the trust store is slow, and plain loopback has no use for it.
+        plain = all(url.startswith("http:") for url in vars(urls).values())
+        tls = tls or (ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else None)
+        # The environment is not measured, so it names neither a proxy nor a trust store.
+        self._client = client = httpx.AsyncClient(verify=tls or True, trust_env=False, timeout=None)
+        self._cache = cache = Cache(clock)
+        pcs = Vendor("Intel's PCS", client, clock)
+        self._intel = Intel(pcs, urls.pcs, urls.intel_certificates, cache)
+        self._amd = Amd(Vendor("AMD's KDS", client, clock), urls.kds, cache)
+        self._nvidia = Nvidia(Vendor("NVIDIA's NRAS", client, clock), urls.nras, cache)
+
+    async def staple(self, raw_quote: bytes) -> Quote:
+        view = parse_quote(raw_quote)
+        if isinstance(view, tdx.View):
+            return TdxQuote(raw_quote, await self._intel.collateral(view))
+        return await self._amd.staple(raw_quote, view)
+
+    async def gpu_token(self, gpu_document: bytes) -> GpuToken:
+        return await self._nvidia.token(gpu_document)
+
+    async def aclose(self) -> None:
+        await self._cache.aclose()
+        await self._client.aclose()

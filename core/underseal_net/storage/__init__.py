@@ -1,0 +1,1 @@
+"""Files and databases that must survive a crash."""

@@ -1,0 +1,1 @@
+"""The HTTP client with which a server calls the next one."""

@@ -1,0 +1,208 @@
+"""A keep-alive HTTP/1.1 client for one origin.
+
+It has no cookies, redirects, proxies, decompression, retries or total timeout.
+"""
+
+import asyncio
+import re
+import socket
+import ssl
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from functools import cache
+from urllib.parse import urlsplit
+
+from underseal_core.errors import FormatError
+from underseal_core.urls import host_of
+from underseal_net import sockets
+from underseal_net.upstream.connection import IDLE_TIME, Connection, Response, UpstreamError
+
+__all__ = ["Pool", "Response", "UpstreamError"]
+
+CONNECT_TIME = 10.0
+STALL_TIME = 120.0
+_SLICE = 1 << 20
+
+# HEAD and CONNECT are left out, as their answers are framed differently.
+_METHODS = frozenset({"GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+_OWN_FIELDS = frozenset({"host", "content-length", "transfer-encoding"})
+_is_target = re.compile(r"/[!-~]*").fullmatch
+_is_name = re.compile(r"[0-9A-Za-z!#$%&'*+.^_`|~-]+").fullmatch
+_is_value = re.compile(r"[\t -~\x80-\xff]*").fullmatch
+
+
+class Pool:
+    """Only the origin of `url` counts: a request's target is the whole path.
+
+    `check_certificate` gets the leaf's DER on each new connection, before a byte is written, and
+    raises to refuse it.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        tls: ssl.SSLContext | None = None,
+        check_certificate: Callable[[bytes], None] | None = None,
+        connect_time: float = CONNECT_TIME,
+    ) -> None:
+        self._host = host_of(url, "an upstream address")
+        parts = urlsplit(url)
+        secure = parts.scheme == "https"
+        if check_certificate is not None and not secure:
+            raise ValueError("a certificate can be checked only at an https:// address")
+        self._port = parts.port or (443 if secure else 80)
+        self._authority = parts.netloc
+        self._tls = (tls or _system_trust()) if secure else None
+        self._check_certificate = check_certificate
+        self._connect_time = connect_time
+        self._idle: dict[Connection, float] = {}  # Until when each may be used, newest last.
+        self._reaper: asyncio.TimerHandle | None = None
+        self._closed = False
+        self._last_head: tuple[object, str] = None, ""
+
+    async def request(
+        self,
+        method: str,
+        target: str,
+        headers: Sequence[tuple[str, str]],
+        body: bytes | AsyncIterable[bytes] = b"",
+        *,
+        length: int | None = None,
+    ) -> Response:
+        """Adds only `Host` and the framing field.
+
+        A streamed body goes in chunks unless its `length` is given. What it raises drops the
+        connection and is raised here or, once the head has come, by reading the answer.
+        """
+        head = self._head(method, target, headers)
+        first = b""
+        rest: AsyncIterable[bytes | memoryview] | None = None
+        if isinstance(body, (bytes, bytearray)):
+            if body or method != "GET":
+                head += f"Content-Length: {len(body)}\r\n"
+            if len(body) <= _SLICE // 16:
+                first = body
+            else:
+                rest = _slices(body)
+        elif length is None:
+            head += "Transfer-Encoding: chunked\r\n"
+            rest = _chunks(body)
+        else:
+            head += f"Content-Length: {length:d}\r\n"
+            rest = _exactly(body, length)
+
+        connection = self._take() or await self._connect()
+        return await connection.exchange(f"{head}\r\n".encode("latin-1") + first, rest)
+
+    def close(self) -> None:
+        """Drops the idle connections and keeps no more. Answers under way run to their end."""
+        self._closed = True
+        if self._reaper is not None:
+            self._reaper.cancel()
+        while self._idle:
+            self._idle.popitem()[0].drop()
+
+    def _head(self, method: str, target: str, headers: Sequence[tuple[str, str]]) -> str:
+        # A relay or a gateway sends the same head again and again.
+        arguments = (method, target, *headers)
+        if arguments == self._last_head[0]:
+            return self._last_head[1]
+        if method not in _METHODS or not _is_target(target):
+            raise FormatError("the request's method or target is not valid")
+        head = f"{method} {target} HTTP/1.1\r\nHost: {self._authority}\r\n"
+        for name, value in headers:
+            if not _is_name(name) or not _is_value(value) or name.lower() in _OWN_FIELDS:
+                raise FormatError("a header field of the request is not valid")
+            head += f"{name}: {value}\r\n"
+        self._last_head = arguments, head
+        return head
+
+    def _take(self) -> Connection | None:
+        while self._idle:
+            connection, until = self._idle.popitem()
+            if connection.usable and connection.loop.time() < until:
+                return connection
+            connection.drop()
+        return None
+
+    def _release(self, connection: Connection, seconds: float) -> None:
+        if self._closed:
+            connection.drop()
+            return
+        self._idle[connection] = connection.loop.time() + seconds
+        if self._reaper is None:
+            self._reaper = connection.loop.call_later(IDLE_TIME / 4, self._reap)
+
+    def _reap(self) -> None:
+        loop = asyncio.get_running_loop()
+        now = loop.time()
+        for connection in [each for each, until in self._idle.items() if until <= now]:
+            del self._idle[connection]
+            connection.drop()
+        self._reaper = loop.call_later(IDLE_TIME / 4, self._reap) if self._idle else None
+
+    async def _connect(self) -> Connection:
+        try:
+            async with asyncio.timeout(self._connect_time):
+                transport, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: Connection(self._release), self._host, self._port, ssl=self._tls
+                )
+        except (OSError, UnicodeError) as error:
+            raise _explain(error) from None
+        try:
+            if not connection.usable or transport.is_closing():
+                raise UpstreamError("connection_terminated", "the server closed the connection")
+            sockets.drop_when_stalled(transport.get_extra_info("socket"), STALL_TIME)
+            if self._tls is not None:
+                leaf = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+                connection.certificate = leaf
+                if self._check_certificate is not None:
+                    self._check_certificate(leaf)
+        except BaseException:
+            connection.drop()
+            raise
+        return connection
+
+
+@cache
+def _system_trust() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+def _explain(error: Exception) -> UpstreamError:
+    match error:
+        case TimeoutError():
+            return UpstreamError("connection_timeout", "connecting took too long")
+        case socket.gaierror() | UnicodeError():
+            return UpstreamError("dns_error", "the host name does not resolve")
+        case ConnectionRefusedError():
+            return UpstreamError("connection_refused", "the connection was refused")
+        case ssl.SSLCertVerificationError():
+            return UpstreamError("tls_certificate_error", "the certificate is not trusted")
+        case ssl.SSLError():
+            return UpstreamError("tls_protocol_error", "the TLS handshake failed")
+    return UpstreamError("destination_unavailable", "the server cannot be reached")
+
+
+async def _slices(body: bytes) -> AsyncIterator[memoryview]:
+    """Written at once, a large body would be copied whole into the transport's buffer."""
+    view = memoryview(body)
+    for start in range(0, len(view), _SLICE):
+        yield view[start : start + _SLICE]
+
+
+async def _chunks(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    async for piece in body:
+        if piece:  # An empty chunk would end the body.
+            yield b"%x\r\n%b\r\n" % (len(piece), piece)
+    yield b"0\r\n\r\n"
+
+
+async def _exactly(body: AsyncIterable[bytes], length: int) -> AsyncIterator[bytes]:
+    async for piece in body:
+        length -= len(piece)
+        if length < 0:
+            break
+        yield piece
+    if length:
+        raise FormatError("the request's body does not have its stated length")

@@ -1,0 +1,1 @@
+"""Commands that run beside the gateway. The serving process never imports them."""

@@ -1,0 +1,89 @@
+"""`underseal-gateway doctor`: whether this VM can attest, and what it lacks if not."""
+
+import asyncio
+import secrets
+import time
+
+import msgspec
+import typer
+
+from underseal_core.attestation import quote, snp, snp_report
+from underseal_core.attestation.types import Policy, Quote, SnpQuote
+from underseal_core.errors import Error
+from underseal_core.protocol.gateway_config import GatewayConfig
+from underseal_gateway.evidence.attester import (
+    ANY_PATCH_LEVEL,
+    Attester,
+    Platform,
+    Quoter,
+    patiently,
+    real_platform,
+)
+from underseal_gateway.settings import ConfigFile, load
+from underseal_net.remote.vendors import parse_quote
+
+
+def doctor(config: ConfigFile = None) -> None:
+    """Take a quote on this VM, verify it, print the hardware id and name any missing grant."""
+    settings = load(config)
+    if not asyncio.run(examine(settings, real_platform(settings.hardware))):
+        raise typer.Exit(1)
+
+
+async def examine(config: GatewayConfig, platform: Platform) -> bool:
+    """Prints a line for each step, and stops at the first that fails."""
+    step = "quote"
+    try:
+        began = time.monotonic()
+        raw = await Quoter(platform.provider).quote(b"doctor", secrets.token_bytes(32))
+        milliseconds = 1000 * (time.monotonic() - began)
+        _say("ok", step, f"{len(raw):,} bytes by {config.hardware.provider}, {milliseconds:.0f} ms")
+        _say("", "hardware id", parse_quote(raw).hardware_id)
+
+        step = "collateral"
+        stapled = await patiently(lambda: platform.vendors.staple(raw))
+        _say("ok", step, "fetched from the vendor")
+
+        step = "hardware"
+        machine = quote.verify(stapled, _policy(config), platform.roots, int(time.time()))
+        _say("ok", step, machine.summary)
+        _show_floor(stapled)
+
+        if config.hardware.attest_url:
+            step = "gpu" if config.hardware.gpu else "attest server"
+            attester = Attester(config, platform)
+            await attester.start()
+            _say(
+                "ok", step, "passed by NVIDIA, and bound to this VM" if attester.gpu else "answers"
+            )
+            _say("", "app id", attester.app_id.hex() or "none")
+    except Error as error:
+        _say("FAILED", step, str(error))
+        return False
+    finally:
+        await platform.vendors.aclose()
+    return True
+
+
+def _policy(config: GatewayConfig) -> Policy:
+    """An operator may come here to learn which floor to state, so none is demanded."""
+    floor = config.policy.snp_floor or ANY_PATCH_LEVEL.snp_floor
+    return msgspec.structs.replace(config.policy, snp_floor=floor)
+
+
+def _show_floor(stapled: Quote) -> None:
+    if isinstance(stapled, SnpQuote):
+        report = snp.parse(stapled.raw)
+        product = report.product or "Milan"  # Before Turin, every product has the same layout.
+        now, launch = (
+            snp_report.decode_tcb(tcb, product) for tcb in (report.reported_tcb, report.launch_tcb)
+        )
+        levels = ", ".join(
+            f"{name} = {min(getattr(now, name), getattr(launch, name))}"
+            for name in snp_report.TCB_LAYOUT[product]
+        )
+        _say("", "snp_floor", f"at most {{ {levels} }}")
+
+
+def _say(verdict: str, what: str, detail: str) -> None:
+    typer.echo(f"{verdict:<7}{what:<14}{detail}")

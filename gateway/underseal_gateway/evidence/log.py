@@ -1,0 +1,163 @@
+"""The gateway's view of the release log: what it staples, and the tiles that it passes on."""
+
+import asyncio
+import ssl
+from collections import ChainMap
+from enum import StrEnum
+from typing import NamedTuple, NoReturn
+
+from underseal_core.errors import ConfigError, FormatError, NetworkError, Refusal, StateError
+from underseal_core.protocol.evidence import LogEvidence
+from underseal_core.protocol.gateway_config import LogConfig
+from underseal_core.protocol.manifest import Manifest
+from underseal_core.schema import from_json
+from underseal_core.tlog import keys, tiles
+from underseal_core.tlog.checkpoint import Checkpoint
+from underseal_core.tlog.merkle import HASH_SIZE
+from underseal_core.tlog.note import Note
+from underseal_core.tlog.proof import Proof
+from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
+from underseal_net.process import events
+from underseal_net.remote.log import TIMEOUT, NotFound, Remote
+
+REFRESH_INTERVAL = 10.0
+CACHED_TILES = 256  # 2 MiB: every tile of a log of 65,000 entries.
+_TILE_FETCHES = 4  # At once. Anyone can ask for a tile, and the log must not be flooded.
+
+
+class Event(StrEnum):
+    UNREACHABLE = "log_unreachable"
+    INVALID = "log_invalid"
+    RECOVERED = "log_recovered"
+
+
+class _View(NamedTuple):
+    checkpoint: Checkpoint
+    proof: Proof
+    evidence: LogEvidence
+    manifest: Manifest
+
+
+class Log:
+    """Checks the log's signature and its tree. The witnesses are for clients to judge."""
+
+    def __init__(self, config: LogConfig, tls: ssl.SSLContext | None = None) -> None:
+        try:
+            self._key = keys.parse_log_key(config.key)
+        except FormatError as error:
+            raise ConfigError(f"log.key: {error}") from None
+        self._url = config.url
+        self._tls = tls
+        self._view: _View | None = None
+        self._cache: dict[str, bytes] = {}  # Full tiles that are known to be in the tree.
+        self._refreshing = asyncio.Lock()
+        self._fetching = asyncio.Semaphore(_TILE_FETCHES)
+        self._guessing = asyncio.Semaphore(_TILE_FETCHES)
+
+    @property
+    def evidence(self) -> LogEvidence:
+        """The same object until the log or its cosignatures change."""
+        return self._current().evidence
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._current().manifest
+
+    async def refresh(self) -> None:
+        """Raises `NetworkError` or `FormatError`, and then keeps the last good evidence."""
+        async with self._refreshing, Remote(self._url, self._tls) as remote:
+            note = await remote.checkpoint()
+            view = self._view
+            if view and note == view.proof.note:
+                return
+            checkpoint = self._key.open_checkpoint(note)
+            if view and checkpoint == view.checkpoint:
+                proof = view.proof._replace(note=note)
+                evidence = LogEvidence(view.evidence.manifest, proof.encode(), view.evidence.tiles)
+                self._view = view._replace(proof=proof, evidence=evidence)
+            elif not view or checkpoint.size >= view.checkpoint.size:  # A web cache can lag.
+                self._view = await self._follow(remote, note, checkpoint)
+
+    async def maintain(self, interval: float = REFRESH_INTERVAL) -> NoReturn:
+        reported = Event.RECOVERED
+        while True:
+            await asyncio.sleep(interval)
+            try:
+                await self.refresh()
+                event = Event.RECOVERED
+            except NetworkError:
+                event = Event.UNREACHABLE
+            except FormatError:
+                event = Event.INVALID
+            if event is not reported:
+                events.emit(reported := event)
+
+    async def tile(self, path: str) -> bytes:
+        try:
+            tile = Tile.parse(path)
+        except FormatError:
+            raise _no_such_tile() from None
+        if tile.level == ENTRIES:
+            raise _no_such_tile()
+        if known := self._known().get(path):
+            return known
+        # Tiles past our checkpoint may not exist, so they must not crowd out those that do.
+        later = tile.width > Tile.at(tile.level, tile.number, self._current().checkpoint.size).width
+        try:
+            async with asyncio.timeout(2 * TIMEOUT), self._guessing if later else self._fetching:
+                return await self._fetch(tile)
+        except NotFound:
+            raise _no_such_tile() from None
+        except (NetworkError, FormatError, TimeoutError):
+            raise Refusal(503, "log_unavailable", "this node cannot read the log now") from None
+
+    def close(self) -> None:
+        """Frees the cache. No connection outlives the call that opened it."""
+        self._cache.clear()
+
+    async def _follow(self, remote: Remote, note: Note, checkpoint: Checkpoint) -> _View:
+        size = checkpoint.size
+        if size == 0:
+            raise FormatError("the log is empty")
+        old = self._view.checkpoint if self._view else checkpoint
+        wanted = [*tiles.above(size - 1, size), *tiles.above(old.size, size)]
+        tree = await remote.tree(checkpoint, wanted, self._known() if old.size < size else {})
+        if tree.root_at(old.size) != old.root:
+            raise FormatError("the log has forked: its checkpoint does not extend the last one")
+        bundle = tiles.last_bundle(size)
+        entry = tree.entries(bundle.number, await remote.tile(bundle))[-1]
+        manifest = from_json(entry, Manifest, "the manifest")
+        proof = Proof(size - 1, tree.inclusion_proof(size - 1), note)
+        # Clients that saw the previous head ask for just these.
+        self._remember({tile: tree.tile(tile) for tile in wanted})
+        return _View(checkpoint, proof, LogEvidence(entry, proof.encode(), tree.edge()), manifest)
+
+    async def _fetch(self, tile: Tile) -> bytes:
+        checkpoint = self._current().checkpoint
+        ours = Tile.at(tile.level, tile.number, checkpoint.size)
+        async with Remote(self._url, self._tls) as remote:
+            if tile.width > ours.width:
+                # The client has seen a later head. It can check this tile; we cannot.
+                return await remote.tile(tile)
+            first_leaf = tile.number * WIDTH ** (tile.level + 1)
+            wanted = tiles.above(first_leaf, checkpoint.size)[tile.level :]
+            tree = await remote.tree(checkpoint, wanted, self._known())
+        self._remember({tile: tree.tile(tile) for tile in wanted})
+        return tree.tile(ours)[: tile.width * HASH_SIZE]
+
+    def _remember(self, verified: dict[Tile, bytes]) -> None:
+        self._cache |= {tile.path: data for tile, data in verified.items() if tile.width == WIDTH}
+        while len(self._cache) > CACHED_TILES:
+            del self._cache[next(iter(self._cache))]
+
+    def _known(self) -> ChainMap[str, bytes]:
+        return ChainMap(self._view.evidence.tiles if self._view else {}, self._cache)
+
+    def _current(self) -> _View:
+        if self._view is None:
+            raise StateError("the release log has not been read yet")
+        return self._view
+
+
+def _no_such_tile() -> Refusal:
+    return Refusal(404, "no_such_tile", "the log has no such tile of hashes")

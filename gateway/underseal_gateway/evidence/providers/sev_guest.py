@@ -1,0 +1,48 @@
+"""SEV-SNP through Linux's sev-guest driver (include/uapi/linux/sev-guest.h)."""
+
+import ctypes
+import fcntl
+import struct
+from pathlib import Path
+
+from underseal_core.attestation import snp_report
+from underseal_gateway.evidence.providers.base import VMPL, QuoteError, open_device
+
+_SNP_GET_REPORT = 0xC0205300  # _IOWR('S', 0, 32)
+# Message version, request address, response address, firmware error, VMM error.
+_ARGUMENT = struct.Struct("<B7xQQII")
+_REQUEST = struct.Struct("<64sI28x")
+_RESPONSE = struct.Struct("<II24x")  # Status and the size of the report that follows.
+_RESPONSE_SIZE = 4000
+
+
+class SevGuest:
+    """The driver itself waits and retries when the host throttles requests."""
+
+    def __init__(self, device: Path = Path("/dev/sev-guest")) -> None:
+        self._device = device
+
+    def quote(self, report_data: bytes) -> bytes:
+        # The driver follows pointers to these two, so they must outlive the call.
+        request = ctypes.create_string_buffer(_REQUEST.pack(report_data, VMPL), _REQUEST.size)
+        response = ctypes.create_string_buffer(_RESPONSE_SIZE)
+        argument = bytearray(
+            _ARGUMENT.pack(1, ctypes.addressof(request), ctypes.addressof(response), 0, 0)
+        )
+        with open_device(self._device) as device:
+            try:
+                fcntl.ioctl(device, _SNP_GET_REPORT, argument)
+            except OSError as error:
+                *_, firmware, host = _ARGUMENT.unpack(argument)
+                raise QuoteError(
+                    f"{self._device} gave no report: {error.strerror} "
+                    f"(firmware error {firmware:#x}, host error {host:#x})"
+                ) from None
+        status, size = _RESPONSE.unpack_from(response.raw)
+        if status:
+            raise QuoteError(f"the SEV firmware refused the request with status {status:#x}")
+        if size != snp_report.SIZE:
+            raise QuoteError(
+                f"the SEV firmware's report has {size:,} bytes, not {snp_report.SIZE:,}"
+            )
+        return response.raw[_RESPONSE.size : _RESPONSE.size + size]

@@ -1,0 +1,1 @@
+"""All that sees a prompt or an answer, and nothing else."""

@@ -1,0 +1,123 @@
+"""One opened request, from its checks to the model. Every answer from here on is sealed."""
+
+import asyncio
+import copy
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+from aiohttp import web
+
+from underseal_core import bhttp, cover, minimal
+from underseal_core.errors import Refusal
+from underseal_core.ohttp.keyconfig import GatewayKey
+from underseal_core.protocol import challenge
+from underseal_core.protocol.constants import LOG_PREFIX
+from underseal_core.schema import to_json
+from underseal_core.tokens.headers import www_authenticate
+from underseal_gateway.node import Node
+from underseal_gateway.request.inner import InnerRequest
+from underseal_gateway.request.memory import Share
+from underseal_gateway.request.model_answer import Answer
+from underseal_gateway.request.reply import Reply
+
+# Checking a larger request on the loop would cost every covered stream more ticks. There is one
+# thread for them, and one job for each, so that only one at a time swells into Python objects.
+LARGE = 128 << 10
+_CHECKER = ThreadPoolExecutor(1, thread_name_prefix="check")
+_JSON = "application/json"
+
+
+class _Prompt(NamedTuple):
+    """All that is kept of a checked request. Parsed, it can be forty times as large."""
+
+    path: str
+    model: str | None  # None for a model listing.
+    stream: bool
+    fields: bhttp.Fields
+    body: bytes
+
+
+class Exchange:
+    def __init__(self, node: Node, reply: Reply, share: Share) -> None:
+        self._node = node
+        self._reply = reply
+        self._share = share
+        self._content = b""
+
+    async def serve(self, key: GatewayKey, inner: InnerRequest) -> web.StreamResponse:
+        node, reply, path = self._node, self._reply, inner.head.path if inner.head else ""
+        try:
+            head, self._content = inner.finish()
+            if key is challenge.KEY:
+                evidence = await node.challenges.answer(challenge.nonce_of(head, self._content))
+                return reply.whole(200, _JSON, to_json(evidence))
+            if head.method == "GET" and path.startswith(LOG_PREFIX):
+                tile = await node.log.tile(path.removeprefix(LOG_PREFIX))
+                return reply.whole(200, "application/octet-stream", tile)
+
+            mode = cover.requested_mode(head.fields)
+            if mode is not None and not reply.chunked:
+                raise Refusal(400, "unknown_cover", "cover needs a chunked request")
+            prompt = await self._check(head)
+            if prompt.model is None:
+                return reply.whole(200, _JSON, minimal.listing(prompt.path, node.models.values()))
+            answer, stream = await self._admit(prompt, head, key), prompt.stream
+            del prompt  # A stream may last an hour, and has no more need of it.
+            with answer:
+                if mode is not None:
+                    return await reply.covered(answer, mode)
+                if stream and reply.chunked:
+                    return await reply.streamed(answer)
+                content = await answer.whole()
+                return reply.whole(answer.status, answer.content_type, content)
+        except Refusal as refusal:
+            if refusal.status == 401 and (keys := node.log.manifest.tokens):
+                # This is how a standard Privacy Pass client learns the challenge.
+                offer = www_authenticate(keys.challenge, keys.current(int(time.time())).spki)
+                return reply.refuse(path, refusal, ("www-authenticate", offer))
+            return reply.refuse(path, refusal)
+
+    async def _check(self, head: bhttp.RequestHead) -> _Prompt:
+        try:
+            if len(self._content) <= LARGE:
+                return self._checked(head)
+            return await asyncio.wrap_future(_CHECKER.submit(self._checked_apart, head))
+        finally:
+            self._content = b""  # Or the thread's queue would keep it after a hang-up.
+
+    def _checked_apart(self, head: bhttp.RequestHead) -> _Prompt:
+        try:
+            return self._checked(head)
+        except Refusal as refusal:
+            # Its traceback holds the parsed request, and would outlast this job.
+            bare = copy.copy(refusal)
+        raise bare
+
+    def _checked(self, head: bhttp.RequestHead) -> _Prompt:
+        models, tokens = self._node.models, self._node.config.tokens
+        call = minimal.parse(head.method, head.path, head.fields, self._content)
+        self._content = b""
+        if call.model is None:
+            return _Prompt(call.path, None, False, (), b"")
+        if call.model not in models:
+            message = f"this node serves no such model; it has {', '.join(models)}"
+            raise Refusal(404, "model_not_found", message)
+        caps = (tokens.max_output_tokens, tokens.max_request_bytes) if tokens else ()
+        fields, body = call.for_backend(models[call.model], *caps)
+        return _Prompt(call.path, call.model, call.stream, fields, body)
+
+    async def _admit(self, prompt: _Prompt, head: bhttp.RequestHead, key: GatewayKey) -> Answer:
+        """Key, token, backend: in that order, and all before any work."""
+        node = self._node
+        node.keys.require(key)
+        if node.redeemer:
+            authorization = dict(head.fields).get("authorization")
+            await node.redeemer.redeem(authorization, node.log.manifest.tokens)
+
+        upstream = await node.backends.verified(prompt.model or "")
+        # If that check found another backend, the keys that stood for the old one have gone.
+        node.keys.require(key)
+        post = partial(upstream.post, prompt.path, prompt.fields, prompt.body)
+        return Answer(post, minimal.Call(prompt.path, stream=prompt.stream), self._share)

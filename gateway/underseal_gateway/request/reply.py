@@ -1,0 +1,138 @@
+"""The three forms of a sealed reply: whole and padded, plainly streamed, and under cover."""
+
+import asyncio
+import time
+
+from aiohttp import web
+
+from underseal_core import bhttp, cover, minimal
+from underseal_core.cover import padding
+from underseal_core.errors import Refusal
+from underseal_core.ohttp import media
+from underseal_core.ohttp.exchange import ServerResponse
+from underseal_core.protocol.constants import ERROR_FIELD
+from underseal_gateway.request.model_answer import Answer
+from underseal_gateway.request.ticker import Clock
+from underseal_net import server
+
+# The outer head is always the same, whatever is inside.
+_WHOLE = {"Content-Type": media.RESPONSE, "Cache-Control": "private, no-store"}
+_CHUNKED = {**_WHOLE, "Content-Type": media.CHUNKED_RESPONSE, "Incremental": "?1"}
+_JSON = "application/json"
+
+_QUICK_EVENTS = 8  # In a row, before a model counts as fast.
+_BULK = 32 << 10  # Pieces this large are cheap already.
+_SLICE = 256 << 10  # Sealed whole, a large burst would be held several times over.
+
+
+class Reply:
+    def __init__(
+        self, request: web.BaseRequest, sealer: ServerResponse, chunked: bool, clock: Clock
+    ) -> None:
+        self.chunked = chunked
+        self._request = request
+        self._sealer = sealer
+        self._clock = clock
+
+    def whole(
+        self, status: int, content_type: str, content: bytes, *fields: tuple[str, str]
+    ) -> web.Response:
+        head = bhttp.ResponseHead(status, (("content-type", content_type), *fields))
+        sealed = self._sealer.seal(padding.pad(*bhttp.parts(head, content)), final=True)
+        return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
+
+    def refuse(self, path: str, refusal: Refusal, *fields: tuple[str, str]) -> web.Response:
+        content = minimal.error_body(path, refusal)
+        return self.whole(refusal.status, _JSON, content, (ERROR_FIELD, refusal.code), *fields)
+
+    async def streamed(self, answer: Answer) -> web.StreamResponse:
+        """For standard clients: events leave as they come, so the relay sees their sizes.
+
+        Those of a fast model are gathered for a tick, which costs half the CPU.
+        """
+        await answer.start()
+        seal = self._sealer.seal
+        head = bhttp.ResponseHead(answer.status, (("content-type", answer.content_type),))
+        response = await self._begin()
+        await response.write(seal(bhttp.encode_head(head), final=False))
+        data, quick = b"", 0
+        while not answer.done:
+            if data:
+                await response.write(seal(bhttp.encode_content(data), final=False))
+            if quick < _QUICK_EVENTS:
+                asked = time.monotonic()
+                data = await answer.read()
+                quick = quick + 1 if time.monotonic() - asked < cover.TICK / 2 else 0
+            else:
+                await self._clock.next_tick()
+                data = answer.poll()
+            if not 0 < len(data) < _BULK:
+                quick = 0
+        if answer.failure is None:
+            last = bhttp.encode_content(data) + bhttp.encode_end()
+            await response.write_eof(seal(last, final=True))
+            return response
+        if data:
+            await response.write(seal(bhttp.encode_content(data), final=False))
+        await server.break_off(self._request)  # With no final chunk, no client takes it for whole.
+        return response
+
+    async def covered(self, answer: Answer, mode: cover.Mode) -> web.StreamResponse:
+        """Equal frames on the shared clock, from now until the end of a class."""
+        shaper, sealer = cover.Shaper(mode), self._sealer
+        filling = asyncio.create_task(_fill(shaper, answer, mode))
+        try:
+            if mode is cover.Mode.HOLD:
+                await asyncio.wait([filling], timeout=cover.TICK)
+            frames = shaper.tick()
+            if shaper.finished and len(frames) <= _SLICE:
+                sealed = sealer.seal_frames(frames, shaper.frame_size)
+                return web.Response(body=sealed + sealer.seal(b"", final=True), headers=_CHUNKED)
+            response, streaming = await self._begin(), mode is cover.Mode.STREAM
+            while True:
+                for start in range(0, len(frames), _SLICE):
+                    piece = frames[start : start + _SLICE]
+                    await response.write(sealer.seal_frames(piece, shaper.frame_size))
+                if shaper.finished:
+                    break
+                await self._clock.next_tick()
+                # A stream is read once a tick, so a slow reader slows the model.
+                if filling.done() and filling.result() and streaming:
+                    streaming = _pour(shaper, answer)
+                frames = shaper.tick()
+            await response.write_eof(sealer.seal(b"", final=True))
+            return response
+        finally:
+            filling.cancel()
+
+    async def _begin(self) -> web.StreamResponse:
+        response = web.StreamResponse(headers=_CHUNKED)
+        await response.prepare(self._request)
+        return response
+
+
+async def _fill(shaper: cover.Shaper, answer: Answer, mode: cover.Mode) -> bool:
+    """Gives the shaper all of a held answer, or a stream's head. Returns whether more will come."""
+    try:
+        if mode is cover.Mode.STREAM:
+            await answer.start()
+            shaper.head(answer.status, answer.content_type)
+            return True
+        content = await answer.whole()
+        shaper.head(answer.status, answer.content_type)
+    except Refusal as refusal:
+        content = minimal.error_body(answer.path, refusal)
+        shaper.head(refusal.status, _JSON)
+    shaper.data(content)
+    shaper.end()
+    return False
+
+
+def _pour(shaper: cover.Shaper, answer: Answer) -> bool:
+    """Gives the shaper what has come since the last tick. Returns whether more will."""
+    shaper.data(answer.poll())
+    if answer.failure is not None:
+        shaper.abort(answer.trailing)
+    elif answer.done:
+        shaper.end(answer.trailing)
+    return not answer.done

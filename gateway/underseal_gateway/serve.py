@@ -1,0 +1,60 @@
+"""Starting a gateway, keeping it up, and draining it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from enum import StrEnum
+from ssl import SSLContext
+
+from underseal_core.errors import ConfigError
+from underseal_core.protocol import gateway_config as names
+from underseal_core.urls import is_loopback
+from underseal_gateway.node import Node
+from underseal_gateway.request.endpoint import Endpoint
+from underseal_net import server, sockets
+from underseal_net.process import events
+from underseal_net.upstream.connection import IDLE_TIME
+
+_LINGER = IDLE_TIME + 0.5  # Longer than our relay keeps an idle connection.
+
+
+class Event(StrEnum):
+    SERVING = "serving"
+    DRAINING = "draining"
+
+
+@asynccontextmanager
+async def running(node: Node, listen: str) -> AsyncIterator[server.Listener]:
+    """If a background task fails, so does the block: a gateway must not serve half alive."""
+    tls = _tls(listen, node.environment)
+    endpoint = Endpoint(node)
+    try:
+        await node.start()
+        sock = sockets.bind(listen)
+        async with asyncio.TaskGroup() as tasks:
+            maintenance = tasks.create_task(node.maintain())
+            async with server.serve(endpoint.handle, sock, tls, linger_time=_LINGER) as listener:
+                yield listener
+            maintenance.cancel()
+    finally:
+        await node.close()
+
+
+async def serve(node: Node, listen: str) -> None:
+    async with running(node, listen):
+        events.emit(Event.SERVING)
+        await server.terminated()
+        events.emit(Event.DRAINING)
+
+
+def _tls(listen: str, environment: Mapping[str, str]) -> SSLContext | None:
+    certificate = environment.get(names.ENV_TLS_CERTIFICATE)
+    key = environment.get(names.ENV_TLS_KEY)
+    if certificate and key:
+        return server.tls_context(certificate.encode(), key.encode())
+    if certificate or key or not is_loopback(listen.rpartition(":")[0].strip("[]")):
+        raise ConfigError(
+            f"set both {names.ENV_TLS_CERTIFICATE} and {names.ENV_TLS_KEY} to PEM text; "
+            "plain HTTP is for loopback only"
+        )
+    return None

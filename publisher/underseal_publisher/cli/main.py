@@ -1,0 +1,305 @@
+"""`underseal-publisher`."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from underseal_core.attestation.types import Image, Policy, SnpImage
+from underseal_core.errors import ConfigError, NetworkError
+from underseal_core.protocol.evidence import digest
+from underseal_core.protocol.manifest import Manifest, Node
+from underseal_core.protocol.service import DEFAULT_MAX_AGE, Service
+from underseal_core.workload.secretvm import registry as registries
+from underseal_net.process.command import new_app
+from underseal_net.storage import files
+from underseal_publisher import compose
+from underseal_publisher.cli.console import HERE, Folder, Listen, say, serve_until_stopped, warn
+from underseal_publisher.compose import cli as compose_cli
+from underseal_publisher.issuer import cli as issuer_cli
+from underseal_publisher.log import describe, edits, invariants
+from underseal_publisher.log.publisher import Publisher
+from underseal_publisher.log.server import running
+from underseal_publisher.monitor.monitor import Monitor
+from underseal_publisher.witness import cli
+
+FOLLOW_INTERVAL = 60
+
+app = new_app("Publish releases in a witnessed transparency log; witness and monitor such logs.")
+node_app = new_app("Change the roster of nodes.")
+app.add_typer(node_app, name="node")
+app.add_typer(cli.app, name="witness")
+app.add_typer(issuer_cli.app, name="issuer")
+
+Registry = Annotated[
+    list[Path], Option(metavar="FILE", help="Your copy of a SecretVM registry. Repeatable.")
+]
+
+
+@app.command()
+def init(
+    origin: Annotated[str, Option(metavar="NAME", help="The log's name: example.org/log.")],
+    relay: Annotated[str, Option(metavar="URL", help="The relay that clients use.")],
+    node: Annotated[
+        list[str],
+        Option(metavar="NAME[=HARDWARE_ID]", help="A node that clients start from. Repeatable."),
+    ],
+    directory: Folder = HERE,
+    witness: Annotated[
+        list[str] | None,
+        Option(metavar="'VKEY URL'", help="Someone else's witness. Without any, one is built in."),
+    ] = None,
+    threshold: Annotated[
+        int | None, Option(help="How many witnesses must cosign.  [default: a majority]")
+    ] = None,
+    log_url: Annotated[
+        str | None, Option(metavar="URL", help="Where nodes will read the log.")
+    ] = None,
+    max_age: Annotated[
+        int, Option(metavar="SECONDS", help="The longest delay of a revocation.")
+    ] = DEFAULT_MAX_AGE,
+    min_nodes: Annotated[
+        int | None,
+        Option(help="The fewest machines that a client accepts.  [default: 2 from three nodes up]"),
+    ] = None,
+    hardware: Annotated[
+        Path | None, Option(metavar="FILE", help="TOML with tdx_statuses and snp_floor.")
+    ] = None,
+    issuer: Annotated[str | None, Option(metavar="URL", help="The token issuer.")] = None,
+) -> None:
+    """Make the keys, the log and the service file."""
+    nodes = [_start_node(text) for text in node]
+    machines = len({each if isinstance(each, str) else each.hardware_id for each in nodes})
+    if min_nodes is None:
+        min_nodes = 2 if machines > 2 else 1  # One is to spare, for failures and upgrades.
+    publisher = Publisher.create(
+        directory,
+        origin=origin,
+        relay=relay,
+        nodes=nodes,
+        witnesses=[_witness(text) for text in witness or ()],
+        threshold=threshold,
+        log_url=log_url,
+        max_age=max_age,
+        hardware=files.load_toml(hardware, Policy) if hardware else Policy(),
+        issuer=issuer,
+        min_nodes=min_nodes,
+    )
+    say(f"log key: {publisher.vkey}")
+    say(f"service file, for app developers: {publisher.service_path}")
+    if witness:
+        say("Ask each witness's operator to add the log key, then run `cosign`.")
+    else:
+        say("The witness is built in, so reports will show it as not independent.")
+    if min_nodes == 1 and len(node) > 1:
+        say("min_nodes is 1, so the relay can choose which of the nodes serves a user.")
+    if min_nodes > machines:
+        warn(f"clients need {min_nodes} machines (min_nodes), and --node names only {machines}")
+
+
+app.command()(compose_cli.compose)
+app.command()(compose_cli.check_compose)
+
+
+@app.command()
+def release(
+    file: Annotated[Path, Argument(help="The node's compose file.")],
+    name: Annotated[str, Option(help="What reports and `revoke` call the release.")],
+    commit: Annotated[str, Option(help="The full Git id of the gateway image's source.")],
+    registry: Registry,
+    directory: Folder = HERE,
+    days: Annotated[int, Option(min=1, max=3650, help="How long until it expires.")] = 90,
+    image_version: Annotated[
+        list[str] | None,
+        Option(metavar="VERSION", help="Of the SecretVM image. Repeatable.  [default: the newest]"),
+    ] = None,
+    template: Annotated[
+        list[str] | None,
+        Option(metavar="SIZE", help="Of the SecretVM. Repeatable.  [default: any]"),
+    ] = None,
+    backend_compose: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="The compose file of each remote backend.")
+    ] = None,
+) -> None:
+    """Check a compose file and publish it, or renew its release."""
+    publisher = Publisher(directory)
+    text = files.read(file)
+    new = compose.release_of(
+        text,
+        str(file),
+        _images(registry),
+        name=name,
+        source_commit=commit,
+        expires=int(time.time()) + days * 86400,
+        versions=image_version or (),
+        templates=template or (),
+    )
+    plan = compose.plan_of(text, str(file))
+    invariants.require_log(plan.config.log.key, publisher.vkey, str(file))
+    compose.require_policy(plan.config, publisher.service().hardware, str(file))
+    token_keys = publisher.manifest().tokens
+    if plan.config.tokens and not token_keys:
+        raise ConfigError(
+            f"{file} asks for tokens, and the manifest has no token key, so its nodes would "
+            "refuse every prompt\nhint: `issuer rotate` publishes the first key"
+        )
+    if isinstance(new.images[0], SnpImage) and not publisher.service().hardware.snp_floor:
+        raise ConfigError(
+            f"{publisher.service_path}: clients refuse SEV-SNP nodes without a hardware.snp_floor"
+        )
+    backends = [files.read(path) for path in backend_compose or ()]
+    if sorted(set(map(digest, backends))) != (needed := invariants.backend_composes(new)):
+        raise ConfigError(
+            "--backend-compose must give exactly the compose files of the release's remote "
+            f"backends, which have these digests: {', '.join(needed) or 'none'}"
+        )
+    for path, backend in zip(backend_compose or (), backends, strict=True):
+        compose.check_backend(backend, str(path), plan)
+    compose_cli.warn_of_loopback(plan)
+    if token_keys and not plan.config.tokens:
+        warn(describe.free_of_charge(new))
+    _publish(publisher, partial(edits.add_release, new), [text, *backends])
+
+
+@app.command()
+def revoke(
+    name: Annotated[str, Argument(help="The release's name or compose digest.")],
+    directory: Folder = HERE,
+) -> None:
+    """Withdraw a release for good."""
+    publisher = Publisher(directory)
+    _publish(publisher, partial(edits.revoke, name))
+    deadline = _deadline(publisher)
+    say(f"A client refuses it once it sees this entry, and every client does after {deadline}.")
+
+
+@node_app.command("add")
+def add_node(
+    name: Annotated[str, Argument(help="The node's name at the relay.")],
+    hardware_id: Annotated[str, Argument(help="Its PPID or chip id, in hex.")],
+    directory: Folder = HERE,
+) -> None:
+    """Put a node on the roster."""
+    _publish(Publisher(directory), partial(edits.add_node, edits.node(name, hardware_id)))
+
+
+@node_app.command("remove")
+def remove_node(
+    name: Annotated[str, Argument(help="The node's name on the roster.")], directory: Folder = HERE
+) -> None:
+    """Take a node off the roster."""
+    publisher = Publisher(directory)
+    _publish(publisher, partial(edits.remove_node, name))
+    say("Clients that verified it earlier may send it prompts for up to 45 minutes more.")
+    say(f"If its operator keeps it from reading the log, that lasts until {_deadline(publisher)}.")
+    service, roster = publisher.service(), publisher.manifest().nodes
+    if not any(node.name in service.nodes for node in roster):
+        warn(f"no node that {publisher.service_path} names is left for new clients to start from")
+    if len({node.hardware_id for node in roster}) < service.min_nodes:
+        warn(f"clients need {service.min_nodes} machines (min_nodes), and the roster has fewer")
+
+
+@app.command()
+def show(directory: Folder = HERE) -> None:
+    """Print the log's key and the newest manifest."""
+    publisher = Publisher(directory)
+    say(f"log key: {publisher.vkey}")
+    for line in describe.contents(publisher.manifest()):
+        say(line)
+
+
+@app.command()
+def cosign(directory: Folder = HERE) -> None:
+    """Renew the cosignatures once, and say which witnesses fail."""
+    publisher = Publisher(directory)
+    publisher.require_newest()
+    _cosign(publisher)
+
+
+@app.command()
+def serve(directory: Folder = HERE, listen: Listen = "127.0.0.1:8090") -> None:
+    """Serve the log, and keep its cosignatures fresh."""
+    serve_until_stopped("the log", running(Publisher(directory), listen))
+
+
+@app.command()
+def monitor(
+    service: Annotated[Path, Option(metavar="FILE", help="The service file.")],
+    registry: Registry,
+    log: Annotated[
+        str | None, Option(metavar="URL", help="The log, if the service file does not say.")
+    ] = None,
+    state: Annotated[
+        Path, Option(metavar="DIR", help="Where the monitor remembers what it saw.")
+    ] = Path("underseal-monitor"),
+    since: Annotated[
+        int, Option(metavar="ENTRY", min=0, help="Pass over findings in earlier entries.")
+    ] = 0,
+    follow: Annotated[
+        bool, Option("--follow", help="Check every minute until there is a finding.")
+    ] = False,
+) -> None:
+    """Check a log's entries and its witnesses' views. Exits with 1 on a fork or a mismatch."""
+    trust = files.load_toml(service, Service).log
+    watcher = Monitor(trust, log, _images(registry), state, say, since)
+    asyncio.run(watcher.check(time.time))
+    reached = time.monotonic()
+    while follow:
+        time.sleep(FOLLOW_INTERVAL)
+        try:
+            asyncio.run(watcher.check(time.time))
+            reached = time.monotonic()
+        except NetworkError as error:
+            # A log that hides from its monitors for longer could mislead a client unseen.
+            if time.monotonic() - reached > trust.max_age:
+                raise
+            warn(str(error))
+
+
+def _publish(
+    publisher: Publisher, change: Callable[[Manifest], Manifest], composes: Iterable[bytes] = ()
+) -> None:
+    lines: list[str] = []
+
+    def described(before: Manifest) -> Manifest:
+        after = change(before)
+        lines.extend(describe.changes(before, after))
+        return after
+
+    publisher.append(described, composes)
+    for line in lines or ["nothing changed"]:
+        say(line)
+    _cosign(publisher)
+
+
+def _cosign(publisher: Publisher) -> None:
+    result = publisher.cosign()
+    result.require()
+    for name, reason in result.failures.items():
+        warn(f"witness {name} did not cosign: {reason}")
+    say(f"entry {result.size - 1:,} is in force")
+
+
+def _deadline(publisher: Publisher) -> str:
+    """When the cosignatures of every earlier checkpoint have gone stale."""
+    return describe.when(int(time.time()) + publisher.service().log.max_age)
+
+
+def _images(paths: list[Path]) -> list[Image]:
+    return [image for path in paths for image in registries.parse(files.read(path), str(path))]
+
+
+def _start_node(text: str) -> str | Node:
+    name, given, hardware_id = text.partition("=")
+    return edits.node(name, hardware_id) if given else edits.node_name(name)
+
+
+def _witness(text: str) -> tuple[str, str]:
+    match text.split():
+        case [vkey, url]:
+            return vkey, url
+    raise ConfigError("--witness takes a key and an address in one argument: 'VKEY URL'")

@@ -1,0 +1,62 @@
+"""Chooses the rows of a SecretVM registry that a machine may boot."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from underseal_core.attestation.types import Image, TdxImage
+from underseal_core.errors import ConfigError
+from underseal_core.workload.secretvm.matching import is_production
+
+
+def suits(row: Image, provider: str) -> bool:
+    return is_production(row) and _provider(row) == provider
+
+
+def select(
+    registry: Sequence[Image],
+    provider: str,
+    gpu: bool,
+    versions: Collection[str] = (),
+    templates: Collection[str] = (),
+) -> tuple[Image, ...]:
+    """Production rows with one of `versions` (default: the newest) and `templates` (any)."""
+    rows = [row for row in dict.fromkeys(registry) if suits(row, provider)]
+    # GPU images have versions of their own, so the newest image of all may have no GPU.
+    if not templates:
+        rows = [row for row in rows if _marked(row, "gpu") == gpu] or rows
+    if not rows:
+        raise ConfigError(f"the registry has no production image for provider {provider}")
+    rows = _keep(rows, [_template(row) for row in rows], templates, f"{provider} with template")
+    known = [row.artifacts_ver for row in rows]
+    newest = max(known, key=_order)
+    return tuple(_keep(rows, known, versions or [newest], f"{provider} with version"))
+
+
+def _keep(rows: list[Image], labels: list[str], wanted: Collection[str], what: str) -> list[Image]:
+    for label in wanted:
+        if label not in labels:
+            raise ConfigError(
+                f"the registry has no production image for provider {what} {label!a}; "
+                f"it has {', '.join(sorted(set(labels)))}"
+            )
+    return [row for row, label in zip(rows, labels, strict=True) if not wanted or label in wanted]
+
+
+def _order(version: str) -> tuple[bool, list[int]]:
+    """A release candidate is the default only where there is nothing else."""
+    return "-" not in version, [int(number) for number in re.findall(r"[0-9]+", version)]
+
+
+def _template(image: Image) -> str:
+    return image.template_name if isinstance(image, TdxImage) else "any"
+
+
+def _provider(image: Image) -> str:
+    if not isinstance(image, TdxImage):
+        return "sev-guest"
+    return "configfs-tsm" if _marked(image, "gcp") else "tdx-guest"
+
+
+def _marked(image: Image, word: str) -> bool:
+    """The registries say such things in either column: `prod-gcp`, but also `large-gcp-tdx`."""
+    return word in image.vm_type or word in _template(image)

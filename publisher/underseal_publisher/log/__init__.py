@@ -1,0 +1,1 @@
+"""The release log: appending to it, having it cosigned, and serving it."""

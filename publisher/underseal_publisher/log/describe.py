@@ -1,0 +1,69 @@
+"""Manifests and their changes in plain words."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from underseal_core.attestation.types import Image, TdxImage
+from underseal_core.protocol.evidence import digest
+from underseal_core.protocol.manifest import Manifest, Model, Release
+
+
+def when(time: int) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def changes(before: Manifest, after: Manifest) -> Iterator[str]:
+    """A line for each thing that `after` adds (+), changes (~) or withdraws (-)."""
+    old, new = _items(before), _items(after)
+    for key, (value, words) in new.items():
+        if key not in old:
+            yield f"+ {words}"
+        elif old[key][0] != value:
+            yield f"~ {words}"
+    yield from (f"- {words}" for key, (_, words) in old.items() if key not in new)
+
+
+def contents(manifest: Manifest) -> list[str]:
+    return [words for _, words in _items(manifest).values()]
+
+
+def free_of_charge(release: Release) -> str:
+    return f"release {release.name} asks for no tokens, so its nodes serve anyone for free"
+
+
+def _items(manifest: Manifest) -> dict[object, tuple[object, str]]:
+    items: dict[object, tuple[object, str]] = {}
+    for release in manifest.releases:
+        items[release.compose_sha256] = release, _release(release)
+    for node in manifest.nodes:
+        items[node] = node, f"node {node.name} on hardware {node.hardware_id}"
+    if tokens := manifest.tokens:
+        items["challenge"] = tokens.challenge, f"token challenge {digest(tokens.challenge)}"
+        for key in tokens.keys:
+            items[key.spki] = key, f"token key {digest(key.spki)}, from {when(key.not_before)}"
+    return items
+
+
+def _model(model: Model) -> str:
+    if model.backend is None:
+        return f"{model.name} (weights {model.weights_sha256})"
+    return (
+        f"{model.name} (claimed weights {model.weights_sha256}) "
+        f"on a backend with compose {model.backend.compose_sha256}"
+    )
+
+
+def _image(image: Image) -> str:
+    size = f" {image.template_name}" if isinstance(image, TdxImage) else ""
+    return f"{image.vm_type} {image.artifacts_ver}{size}"
+
+
+def _release(release: Release) -> str:
+    models = ", ".join(map(_model, release.models))
+    images = ", ".join(dict.fromkeys(map(_image, release.images)))
+    return (
+        f"release {release.name}, compose {release.compose_sha256}, models {models or 'none'}, "
+        f"containers {', '.join(release.containers) or 'none'}, "
+        f"claimed commit {release.source_commit} (not checked), "
+        f"on SecretVM {images}, until {when(release.expires)}"
+    )

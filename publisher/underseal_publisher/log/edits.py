@@ -1,0 +1,64 @@
+"""The changes to a manifest that the commands make."""
+
+import msgspec
+from msgspec.structs import replace
+
+from underseal_core.errors import ConfigError
+from underseal_core.protocol.manifest import HardwareId, Manifest, Node, Release
+from underseal_core.schema import NodeName
+
+
+def add_release(release: Release, manifest: Manifest) -> Manifest:
+    """Releasing a listed compose file again renews it."""
+    others = [r for r in manifest.releases if r.compose_sha256 != release.compose_sha256]
+    if any(other.name == release.name for other in others):
+        raise ConfigError(f"another compose file is released as {release.name}; choose a new name")
+    return replace(manifest, releases=(*others, release))
+
+
+def revoke(name: str, manifest: Manifest) -> Manifest:
+    """`name` is a release's name or its compose digest."""
+    kept = tuple(r for r in manifest.releases if name not in (r.name, r.compose_sha256))
+    if kept == manifest.releases:
+        raise _not_listed("release", name, [release.name for release in kept])
+    return replace(manifest, releases=kept)
+
+
+def add_node(node: Node, manifest: Manifest) -> Manifest:
+    if node in manifest.nodes:
+        return manifest
+    if any(other.name == node.name for other in manifest.nodes):
+        raise ConfigError(f"node {node.name} is on the roster with other hardware; remove it first")
+    return replace(manifest, nodes=(*manifest.nodes, node))
+
+
+def remove_node(name: str, manifest: Manifest) -> Manifest:
+    kept = tuple(node for node in manifest.nodes if node.name != name)
+    if kept == manifest.nodes:
+        raise _not_listed("node", name, [node.name for node in kept])
+    return replace(manifest, nodes=kept)
+
+
+def node_name(name: str) -> str:
+    rule = "a node's name is 1 to 63 letters, digits, dots, dashes and underscores"
+    return _checked(name, NodeName, f"{rule}, and starts with a letter or digit")
+
+
+def node(name: str, hardware_id: str) -> Node:
+    rule = "a hardware id is a PPID or a chip id: 16, 32 or 128 hex digits"
+    return Node(node_name(name), _checked(hardware_id.lower(), HardwareId, rule))
+
+
+def _checked(value: str, kind: object, rule: str) -> str:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise ConfigError(f"{value!a}: {rule}") from None
+    return value
+
+
+def _not_listed(what: str, name: str, names: list[str]) -> ConfigError:
+    return ConfigError(
+        f"the newest manifest has no {what} {name!a}; it has {', '.join(names) or 'none'}\n"
+        "hint: if it was withdrawn already, `cosign` tells whether that is in force"
+    )

@@ -1,0 +1,46 @@
+"""What may follow a manifest. The publisher keeps to it, and the monitor checks that it did."""
+
+from collections import Counter
+from collections.abc import Iterator, Set
+
+from underseal_core.errors import ConfigError
+from underseal_core.protocol.manifest import Manifest, Release
+from underseal_core.schema import to_json
+
+
+def ambiguities(entry: bytes, manifest: Manifest) -> Iterator[str]:
+    """Parsers differ on repeated keys, escapes and base64. One spelling rules all of that out."""
+    if entry != to_json(manifest):
+        yield (
+            "the entry is not the canonical JSON of its manifest, so another program could read "
+            "it differently; it may repeat a key"
+        )
+
+
+def breaches(manifest: Manifest, revoked: Set[str]) -> Iterator[str]:
+    for release in manifest.releases:
+        if release.compose_sha256 in revoked:
+            yield (
+                f"release {release.name} has a compose file that was revoked, "
+                "and a revoked one never comes back"
+            )
+    for what, keys in (
+        ("compose file", [release.compose_sha256 for release in manifest.releases]),
+        ("node", [node.name for node in manifest.nodes]),
+    ):
+        yield from (f"{what} {key} is listed twice" for key, n in Counter(keys).items() if n > 1)
+
+
+def revoked_after(before: Manifest, after: Manifest, revoked: frozenset[str]) -> frozenset[str]:
+    return revoked | (before.compose_digests() - after.compose_digests())
+
+
+def require_log(followed: str, vkey: str, source: str) -> None:
+    """A gateway takes its token keys from the log that its compose file names."""
+    if followed != vkey:
+        raise ConfigError(f"{source}: the gateway's log.key is not this log's, {vkey}")
+
+
+def backend_composes(release: Release) -> list[str]:
+    """These decide who can read a remote model's prompts, so the log serves them too."""
+    return sorted({model.backend.compose_sha256 for model in release.models if model.backend})

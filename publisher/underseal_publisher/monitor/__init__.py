@@ -1,0 +1,1 @@
+"""The monitor, which checks a log from outside."""

@@ -1,0 +1,272 @@
+"""Following a log from outside: one history for everyone, and nothing in it that should not be."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from underseal_core.attestation.types import Image
+from underseal_core.errors import (
+    ConfigError,
+    FormatError,
+    NetworkError,
+    StateError,
+    TokenError,
+    VerificationError,
+)
+from underseal_core.protocol.evidence import digest
+from underseal_core.protocol.fork import Fork
+from underseal_core.protocol.manifest import Manifest, Release
+from underseal_core.protocol.service import LogTrust
+from underseal_core.protocol.token_keys import TokenKeys, check_succession
+from underseal_core.schema import Record, from_json, to_json
+from underseal_core.tlog import note, tiles
+from underseal_core.tlog.checkpoint import Checkpoint
+from underseal_core.tlog.note import Note
+from underseal_core.tlog.policy import Party
+from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
+from underseal_core.tlog.tree import Tree
+from underseal_core.verify.witnesses import policy_of, quorum
+from underseal_net.remote.log import NotFound, Remote
+from underseal_net.storage import files
+from underseal_net.storage.record_file import Stored
+from underseal_publisher import compose
+from underseal_publisher.log import describe, invariants
+from underseal_publisher.log.service_file import address_of
+from underseal_publisher.log.views import view_of
+
+_ADVICE = "Delete it to check the log from its first entry."
+_LAG = 86400  # Beyond max_age: far more than an entry waits for witnesses, or a clock is wrong.
+
+
+class _Audited(Record):
+    """What the first `size` entries mean for the next."""
+
+    size: int
+    manifest: Manifest
+    revoked: frozenset[str]
+    tokens: TokenKeys | None  # The last that were published, even if the manifest has none now.
+
+    def then(self, manifest: Manifest) -> "_Audited":
+        revoked = invariants.revoked_after(self.manifest, manifest, self.revoked)
+        return _Audited(self.size + 1, manifest, revoked, manifest.tokens or self.tokens)
+
+    def key_problems(self, manifest: Manifest, now: int, not_before: int) -> list[str]:
+        """No key that is new in `manifest` can have been published before `not_before`."""
+        keys = manifest.tokens
+        if keys is None or keys == self.tokens:
+            return []
+        if self.tokens is None and keys.keys[-1].not_before < not_before:
+            return ["the first token key is dated before it was published"]
+        try:
+            check_succession(self.tokens or keys, keys, now, not_before)
+        except TokenError as error:
+            return [str(error)]
+        return []
+
+
+class _State(Record):
+    version: Literal[1]
+    largest: str  # The largest checkpoint that was seen anywhere.
+    served_size: int
+    audited: _Audited  # Up to the first finding, so that every run reports it again.
+    clean_at: int  # The time of the last pass that found nothing wrong, or 0.
+
+
+class _View(NamedTuple):
+    source: str
+    note: Note
+    checkpoint: Checkpoint
+
+
+class Monitor:
+    """Reports through `say`. Findings about entries before `since` are not looked for."""
+
+    def __init__(
+        self,
+        trust: LogTrust,
+        url: str | None,
+        registry: Sequence[Image],
+        directory: Path,
+        say: Callable[[str], None],
+        since: int = 0,
+    ) -> None:
+        self._trust = trust
+        self._policy = policy_of(trust)
+        log = self._policy.logs[0]
+        if not (url or log.url):
+            raise ConfigError("the service file gives no address for the log; pass --log URL")
+        self._url = address_of(Party(log.key, url or log.url))
+        self._registry = registry
+        name = digest(log.key.vkey.encode())[:32]
+        self._file = Stored(directory / f"{name}.state", _State, _ADVICE)
+        self._say = say
+        self._since = since
+
+    async def check(self, clock: Callable[[], float]) -> None:
+        """One pass. A finding is a `VerificationError`; a `NetworkError` says nothing yet."""
+        try:
+            with self._file.locked():
+                await self._check(self._file.read(), clock)
+        except FormatError as error:
+            raise VerificationError("log", str(error)) from None
+
+    async def _check(self, state: _State | None, clock: Callable[[], float]) -> None:
+        # A log asks its witnesses before it serves a checkpoint, so they are read in that order.
+        asked = (self._view_of(name, party) for name, party in self._policy.witnesses.items())
+        views = [view for view in await asyncio.gather(*asked) if view]
+        if state:
+            views.append(self._view("this monitor", note.parse(state.largest.encode())))
+        async with Remote(self._url) as remote:
+            served = self._view("the log", await remote.checkpoint())
+            now = int(clock())
+            largest = max([served, *views], key=lambda view: view.checkpoint.size)
+            tree = await self._one_history(remote, largest, [served, *views])
+            if state and served.checkpoint.size < state.served_size:
+                raise VerificationError(
+                    "consistency",
+                    f"the log has rolled back from {state.served_size:,} entries "
+                    f"to {served.checkpoint.size:,}",
+                )
+            audited = state.audited if state else _Audited(0, Manifest(1), frozenset(), None)
+            clean_at = state.clean_at if state else 0
+            signed = largest.note.encode().decode()
+            state = _State(1, signed, served.checkpoint.size, audited, clean_at)
+            self._try_to_keep(state)
+            if self._since > (in_force := max(served.checkpoint.size - 1, 0)):
+                raise ConfigError(
+                    f"--since {self._since} would pass over entry {in_force:,}, which is in force"
+                )
+            audited, findings = await self._audit(remote, largest.checkpoint, state, now)
+        self._try_to_keep(state := replace(state, audited=audited))
+        if findings:
+            raise FormatError(f"findings: {findings:,}, the first in entry {audited.size:,}")
+        if largest is not served:
+            self._say(f"warning: {largest.source} has seen entries that are not in force")
+        witnessed = quorum(served.note, self._trust, now)
+        # Only a fresh quorum shows that the log, or its mirror, had nothing much newer.
+        self._file.write(replace(state, clean_at=now))
+        self._say(f"ok: {tree.size:,} entries on one history, {witnessed.summary}")
+
+    def _try_to_keep(self, state: _State) -> None:
+        """A failed write must not hide a finding. A pass with none still fails at its last one."""
+        try:
+            self._file.write(state)
+        except StateError as error:
+            self._say(f"warning: {error}")
+
+    async def _view_of(self, name: str, witness: Party) -> _View | None:
+        if witness.url is None:
+            return None
+        try:
+            return self._view(f"witness {name}", await view_of(witness, self._policy.logs[0].key))
+        except (NetworkError, FormatError) as error:
+            # The log is not to blame for its witness.
+            self._say(f"warning: the view of witness {name} was not compared: {error}")
+            return None
+
+    def _view(self, source: str, signed: Note) -> _View:
+        return _View(source, signed, self._policy.open_checkpoint(signed))
+
+    async def _one_history(self, remote: Remote, largest: _View, views: list[_View]) -> Tree:
+        size = largest.checkpoint.size
+        for view in views:
+            if view.checkpoint.size == size and view.checkpoint != largest.checkpoint:
+                raise self._fork(view, largest, {}, "the log has forked")
+        wanted = [tile for view in views for tile in tiles.above(view.checkpoint.size, size)]
+        try:
+            tree = await remote.tree(largest.checkpoint, wanted, {})
+            used = tree.edge() | {tile.path: tree.tile(tile) for tile in wanted}
+        except (NotFound, FormatError) as error:
+            if largest is views[0]:
+                raise FormatError(str(error)) from None
+            hidden = f"the log hides a tree that it signed, or has rolled back ({error})"
+            raise self._fork(views[0], largest, {}, hidden) from None
+        for view in views:
+            if tree.root_at(view.checkpoint.size) != view.checkpoint.root:
+                raise self._fork(view, largest, used, "the log has forked")
+        return tree
+
+    def _fork(self, old: _View, new: _View, used: dict[str, bytes], what: str) -> VerificationError:
+        name = digest(old.checkpoint.root + new.checkpoint.root)[:16]
+        path = self._file.path.with_suffix(f".fork-{name}.json")
+        signed = old.note.encode().decode(), new.note.encode().decode()
+        proof = to_json(Fork(1, signed, used))
+        try:
+            files.write_atomically(path, proof)
+            kept = f"both checkpoints are kept in {path}"
+        except StateError as error:
+            self._say(f"proof: {proof.decode()}")
+            kept = f"save the proof that was printed above, as the monitor {error}"
+        return VerificationError(
+            "consistency",
+            f"{what}: {old.source} has size {old.checkpoint.size:,} and {new.source} size "
+            f"{new.checkpoint.size:,}; {kept}",
+        )
+
+    async def _audit(
+        self, remote: Remote, checkpoint: Checkpoint, state: _State, now: int
+    ) -> tuple[_Audited, int]:
+        """Returns how far the log is clean, and the number of findings beyond."""
+        past, clean, findings = state.audited, state.audited, 0
+        not_before = state.clean_at - self._trust.max_age - _LAG
+        judged: set[Release] = set()
+        async for entry in _entries(remote, checkpoint, past.size):
+            try:
+                manifest = from_json(entry, Manifest, "the manifest")
+                problems = [
+                    *invariants.ambiguities(entry, manifest),
+                    *invariants.breaches(manifest, past.revoked),
+                    *past.key_problems(manifest, now, not_before),
+                ]
+            except FormatError as error:
+                manifest, problems = past.manifest, [str(error)]
+            for change in describe.changes(past.manifest, manifest):
+                self._say(f"entry {past.size}: {change}")
+            if past.size >= self._since:
+                for release in manifest.releases:
+                    if release not in judged:
+                        judged.add(release)
+                        problems += await self._problems(remote, release)
+                for problem in problems:
+                    self._say(f"entry {past.size}: FINDING: {problem}")
+                findings += len(problems)
+            past = past.then(manifest)
+            if not findings:
+                clean = past
+        return clean, findings
+
+    async def _problems(self, remote: Remote, release: Release) -> list[str]:
+        try:
+            text = await _compose(remote, release.compose_sha256)
+            source = f"compose/{release.compose_sha256}"
+            compose.recompute(text, source, self._registry, release)
+            plan = compose.plan_of(text, source)
+            invariants.require_log(plan.config.log.key, self._policy.logs[0].key.vkey, source)
+            for sha256 in invariants.backend_composes(release):
+                compose.check_backend(await _compose(remote, sha256), f"compose/{sha256}", plan)
+        except (ConfigError, FormatError, NotFound) as error:
+            return [str(error)]
+        return []
+
+
+async def _entries(remote: Remote, checkpoint: Checkpoint, start: int) -> AsyncIterator[bytes]:
+    known: dict[str, bytes] = {}
+    while start < checkpoint.size:
+        number, skip = divmod(start, WIDTH)
+        wanted = tiles.above(start, checkpoint.size)
+        tree = await remote.tree(checkpoint, wanted, known)
+        known = tree.edge() | {tile.path: tree.tile(tile) for tile in wanted}
+        bundle = await remote.tile(Tile.at(ENTRIES, number, checkpoint.size))
+        for entry in tree.entries(number, bundle)[skip:]:
+            yield entry
+        start = (number + 1) * WIDTH
+
+
+async def _compose(remote: Remote, sha256: str) -> bytes:
+    text = await remote.get(f"compose/{sha256}", files.MAX_FILE)
+    if digest(text) != sha256:
+        raise FormatError(f"compose/{sha256} has another digest")
+    return text

@@ -1,0 +1,1 @@
+"""A witness, which cosigns other people's logs."""

@@ -1,0 +1,1 @@
+"""The `underseal-sandbox` command."""

@@ -1,0 +1,97 @@
+"""`underseal-sandbox demo`: one prompt through a whole service, and what each party saw of it."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import h11
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import underseal
+from underseal._cli import chat, display
+from underseal_sandbox.cli.recording import Seen, chunk_sizes, last_post
+from underseal_sandbox.cli.tcp_recorder import Tap
+from underseal_sandbox.sandbox import Sandbox
+
+# What an ordinary app gives away with each request.
+_APP_HEADERS = {"authorization": "Bearer sk-my-account", "user-agent": "my-app/1.0"}
+_SHOWN = 400
+
+
+def demo(prompt: str, backend: str | None, model: str, fault: str | None) -> None:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ["UNDERSEAL_STATE_DIR"] = str(folder)
+        at_model, at_relay = stack.enter_context(Tap(backend)), stack.enter_context(Tap())
+        sandbox = stack.enter_context(
+            Sandbox(backend=at_model.url, model=model, fault=fault, delay=0.02)
+        )
+        if backend is None:
+            sandbox.start("model")
+            at_model.target = sandbox.plan.url("model")
+        at_relay.target = sandbox.plan.url("relay")
+        service = folder / "service.toml"
+        service.write_text(sandbox.service.read_text().replace(at_relay.target, at_relay.url))
+
+        with underseal.Client(service) as client:
+            _heading("1. This device checks the node before it sends anything")
+            report = client.report()
+            display.show(report)
+            if not report.ok:
+                failed = report.nodes[0].checks[-1].name
+                typer.echo(f"\nRefused: the {failed} check failed, so the prompt was not sent.")
+                raise typer.Exit(1)
+            client.headers.update(_APP_HEADERS)
+            _heading("2. It seals the prompt and sends it through the relay")
+            typer.echo(f"Prompt: {display.as_text(prompt)}")
+            for number, piece in enumerate(
+                chat.stream(client, model, [{"role": "user", "content": prompt}])
+            ):
+                typer.echo(("" if number else "Answer: ") + display.as_text(piece), nl=False)
+            typer.echo()
+
+        _heading("3. What each party saw, recorded on the wire")
+        _compare(last_post(at_relay), last_post(at_model))
+        typer.echo("The app had also set: " + ", ".join(map(": ".join, _APP_HEADERS.items())))
+
+
+def _heading(text: str) -> None:
+    typer.secho(f"\n{text}\n", bold=True)
+
+
+def _compare(relay: Seen, model: Seen) -> None:
+    frames = chunk_sizes(relay.answer)
+    sizes = " or ".join(f"{size:,}" for size in sorted(set(frames)))
+    table = Table("", "The relay: who, not what", "The model: what, not who", show_lines=True)
+    for column in table.columns:
+        column.overflow = "fold"
+    rows = [
+        ("From", f"{relay.peer}, this device", f"{model.peer}, the gateway"),
+        ("Request", _head(relay.head), _head(model.head)),
+        (
+            "Body",
+            f"{len(relay.body):,} sealed bytes: {relay.body[:40].hex()}…",
+            _shorten(model.body.decode()),
+        ),
+        (
+            "Answer",
+            f"{len(frames)} sealed frames of {sizes} bytes",
+            f"{model.answer.count(b'data:')} events, in the clear",
+        ),
+    ]
+    for row in rows:
+        table.add_row(*(Text(display.as_text(cell)) for cell in row))
+    Console().print(table)
+
+
+def _head(request: h11.Request) -> str:
+    lines = [b"%b %b" % (request.method, request.target)]
+    return b"\n".join(lines + [b"%b: %b" % field for field in request.headers]).decode()
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}…"

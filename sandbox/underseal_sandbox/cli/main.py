@@ -1,0 +1,79 @@
+"""The `underseal-sandbox` command."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import httpx
+import typer
+
+from underseal_core.errors import ConfigError
+from underseal_net.process.command import new_app
+from underseal_sandbox.plan import Fault, Options, require_local_origin
+
+app = new_app("A whole Underseal service on this machine, on simulated hardware.")
+
+Backend = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="A model server's origin, without /v1. Default: a stand-in."),
+]
+Model = Annotated[
+    str | None, typer.Option(metavar="M", help="Default: the first that the server lists.")
+]
+FaultName = Annotated[
+    Fault | None,
+    typer.Option(metavar="NAME", help=f"Make the service dishonest: {', '.join(Fault)}."),
+]
+
+
+@app.command()
+def demo(
+    prompt: Annotated[str, typer.Argument()] = "What is the capital of France?",
+    backend: Backend = None,
+    model: Model = None,
+    fault: FaultName = None,
+) -> None:
+    """Send one prompt, and show each check and what each party saw."""
+    from underseal._cli.chat import require_text
+    from underseal_sandbox.cli.demo import demo
+
+    require_text(prompt)
+    if backend and not backend.startswith("http://"):
+        raise ConfigError("the demo shows the model's traffic, so --backend must be http://")
+    demo(prompt, backend, _model(backend, model), fault)
+
+
+@app.command()
+def up(
+    directory: Annotated[Path, typer.Option("--dir", metavar="DIR", help="For state and logs.")],
+    backend: Backend = None,
+    model: Model = None,
+    nodes: Annotated[int, typer.Option(metavar="N", help="How many gateways.")] = 1,
+    platform: Annotated[Literal["tdx", "snp"], typer.Option(help="What to simulate.")] = "tdx",
+    remote_backend: Annotated[
+        bool, typer.Option("--remote-backend", help="Put the model on a SecretVM of its own.")
+    ] = False,
+    tokens: Annotated[bool, typer.Option("--tokens", help="Ask for Privacy Pass tokens.")] = False,
+    relay_rate: Annotated[
+        float | None, typer.Option(metavar="N", help="Requests a second; 0 lifts the limit.")
+    ] = None,
+    fault: FaultName = None,
+) -> None:
+    """Keep a service running, each party a process, until SIGTERM or Ctrl-C."""
+    from underseal_sandbox.cli.up import up
+
+    name = _model(backend, model)
+    up(
+        directory,
+        Options(backend, name, nodes, platform, remote_backend, tokens, relay_rate, fault),
+    )
+
+
+def _model(backend: str | None, model: str | None) -> str:
+    if backend is None:
+        return model or Options().model
+    require_local_origin(backend)
+    try:
+        url = f"{backend.rstrip('/')}/v1/models"
+        return model or str(httpx.get(url, trust_env=False).json()["data"][0]["id"])
+    except (httpx.HTTPError, ValueError, LookupError, TypeError):
+        raise ConfigError(f"{url} lists no model: start the server, or give --model") from None

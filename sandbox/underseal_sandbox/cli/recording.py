@@ -1,0 +1,60 @@
+"""Reading what a tap recorded, as an observer without keys would."""
+
+from typing import NamedTuple
+
+import h11
+
+from underseal_core import varint
+from underseal_sandbox.cli.tcp_recorder import Conversation, Tap
+
+_RESPONSE_NONCE = 16  # Bytes, with AES-128-GCM.
+
+
+class Seen(NamedTuple):
+    peer: str
+    head: h11.Request
+    body: bytes
+    answer: bytes
+
+
+def chunk_sizes(answer: bytes) -> list[int]:
+    """The lengths of chunked OHTTP are in the clear."""
+    sizes = []
+    size, offset = varint.decode(answer, _RESPONSE_NONCE)
+    while size:
+        sizes.append(size)
+        size, offset = varint.decode(answer, offset + size)
+    return sizes
+
+
+def last_post(tap: Tap) -> Seen:
+    exchanges = [seen for conversation in tap.conversations for seen in _parse(conversation)]
+    return [seen for seen in exchanges if seen.head.method == b"POST"][-1]
+
+
+def _parse(conversation: Conversation) -> list[Seen]:
+    """Replays a recorded connection through h11, once as each side."""
+    server, client = h11.Connection(h11.SERVER), h11.Connection(h11.CLIENT)
+    server.receive_data(bytes(conversation.sent))
+    client.receive_data(bytes(conversation.answered))
+    exchanges = []
+    while isinstance(head := server.next_event(), h11.Request):
+        body = _pass_message(server, client, head)
+        exchanges.append(Seen(conversation.peer, head, body, _pass_message(client, server, None)))
+        if server.our_state is not h11.DONE:
+            break
+        server.start_next_cycle()
+        client.start_next_cycle()
+    return exchanges
+
+
+def _pass_message(reader: h11.Connection, writer: h11.Connection, event: object) -> bytes:
+    body = bytearray()
+    while isinstance(event := event or reader.next_event(), h11.Event):
+        writer.send(event)
+        if isinstance(event, h11.EndOfMessage):
+            break
+        if isinstance(event, h11.Data):
+            body += event.data
+        event = None
+    return bytes(body)

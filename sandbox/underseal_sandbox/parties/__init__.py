@@ -1,0 +1,1 @@
+"""The parties that a sandbox runs, honest or not."""

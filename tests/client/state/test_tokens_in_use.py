@@ -1,0 +1,137 @@
+"""Tokens from the command line to the gateway, in a whole service."""
+
+import asyncio
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import underseal
+from support.service import CHAT, Standard, chat, key_problem, meddling, message, prompts, serving
+from support.tokens import header, prompt_with, token_for
+from underseal._cli.main import app
+from underseal_core.errors import ConfigError, QuotaExhausted
+from underseal_core.protocol.gateway_config import TokenConfig
+from underseal_core.tokens import headers
+from underseal_publisher import issuer
+from underseal_sandbox import Sandbox
+
+
+@pytest.fixture(scope="module")
+def paid():
+    with Sandbox(tokens=True, relay_rate=0) as sandbox:
+        yield sandbox
+
+
+def tokens(sandbox, *arguments):
+    return CliRunner().invoke(app, ["tokens", "--service", str(sandbox.service), *arguments])
+
+
+def test_a_filled_wallet_serves_prompts_without_the_issuer(paid, monkeypatch):
+    assert tokens(paid).stdout == "Tokens in the wallet: 0\n"
+    monkeypatch.setenv("UNDERSEAL_API_KEY", paid.api_key)
+    assert tokens(paid, "--fill", "40").stdout == "Tokens in the wallet: 64\n"
+    before = len(prompts(paid))
+    paid.stop("issuer")
+    try:
+        with underseal.Client(paid.service) as client:
+            assert [client.post(CHAT, json=chat()).status_code for _ in range(3)] == [200] * 3
+    finally:
+        paid.start("issuer")
+    assert len(prompts(paid)) == before + 3
+    assert tokens(paid).stdout == "Tokens in the wallet: 61\n"
+    for seen in paid.parties["model"].received:
+        assert "PrivateToken" not in repr(seen)
+        assert paid.api_key not in repr(seen)
+
+
+def test_a_quota_that_ends_keeps_what_it_gave(paid, monkeypatch):
+    monkeypatch.setenv("UNDERSEAL_API_KEY", issuer.add_account(paid.publisher, "small", 2))
+    result = tokens(paid, "--fill", "10")
+    assert (result.stdout, type(result.exception)) == ("Tokens in the wallet: 2\n", QuotaExhausted)
+    with underseal.Client(paid.service) as client:
+        assert [client.post(CHAT, json=chat()).status_code for _ in range(2)] == [200] * 2
+        with pytest.raises(QuotaExhausted):
+            client.post(CHAT, json=chat())
+
+
+def test_a_resend_without_a_token_does_not_pass_for_a_prompt_that_never_ran(paid):
+    async def run_and_deny(post, request):
+        if not post.is_challenge:
+            await relay.fetch(post)
+            paid.parties[post.node].keys.replace()
+            return key_problem()
+        return None
+
+    key = issuer.add_account(paid.publisher, "single", 1)
+    with (
+        meddling(paid, run_and_deny) as relay,
+        underseal.Client(relay.service, api_key=key) as client,
+        pytest.raises(underseal.RelayError),
+    ):
+        client.post(CHAT, json=chat())
+
+
+def test_a_service_without_tokens_says_so(shared):
+    error = tokens(shared).exception
+    assert (type(error), "no token issuer" in str(error)) == (ConfigError, True)
+
+
+def refusal(sandbox, request, node="node-1"):
+    """The status and code of an answer for which the model was asked nothing."""
+    before = len(prompts(sandbox))
+    answer = Standard(sandbox, node).ask(request)
+    assert len(prompts(sandbox)) == before
+    return answer.status, answer.code
+
+
+def test_the_model_gets_nothing_without_a_good_token(paid):
+    token = token_for(paid.plan)
+    raw = headers.token_in(token)
+    forged = headers.authorization(raw[:-1] + bytes([raw[-1] ^ 1]))
+    of_another_issuer = header(challenge=paid.publisher.manifest().tokens.challenge)
+    assert refusal(paid, message(chat())) == (401, "token_required")
+    for bad in (forged, of_another_issuer, f"Bearer {paid.api_key}"):
+        assert refusal(paid, prompt_with(bad)) == (401, "token_invalid")
+
+    before = len(prompts(paid))
+    assert Standard(paid).ask(prompt_with(token)).status == 200
+    assert len(prompts(paid)) == before + 1
+    for node in paid.plan.nodes:
+        assert refusal(paid, prompt_with(token), node) == (401, "token_spent")
+
+
+def test_an_invalid_request_does_not_spend_its_token(paid):
+    token, limits = token_for(paid.plan), TokenConfig()
+    for document, path, wanted in (
+        (chat(), "/v1/files", (404, "unknown_route")),
+        (chat(model="another"), CHAT, (404, "model_not_found")),
+        (chat(temperature="hot"), CHAT, (400, "invalid_field")),
+        (chat("x" * limits.max_request_bytes), CHAT, (413, "too_much_work")),
+    ):
+        assert refusal(paid, message(document, path, fields=[("authorization", token)])) == wanted
+
+    greedy = chat(max_tokens=limits.max_output_tokens + 1)
+    assert Standard(paid).ask(message(greedy, fields=[("authorization", token)])).status == 200
+    assert json.loads(prompts(paid)[-1])["max_tokens"] == limits.max_output_tokens
+
+
+def test_a_standard_client_learns_the_challenge_from_the_refusal(paid):
+    keys = paid.publisher.manifest().tokens
+    offer = Standard(paid).ask(message(chat())).fields["www-authenticate"]
+    assert headers.challenges_in(offer) == [(keys.challenge, keys.keys[0].spki)]
+
+
+async def test_the_apps_timeout_covers_fetching_a_token():
+    async def silent(request):
+        await asyncio.Future()
+
+    with Sandbox(tokens=True) as sandbox:
+        sandbox.stop("issuer")
+        async with underseal.AsyncClient(sandbox.service, api_key=sandbox.api_key) as client:
+            await client.verify()
+            with (
+                serving(sandbox, silent, sandbox.plan.listen("issuer")),
+                pytest.raises(underseal.Timeout, match="no token"),
+            ):
+                await client.post(CHAT, json=chat(), timeout=0.3)

@@ -1,0 +1,399 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from support.tokens import CHALLENGE, EPOCH, key, live, sign, token_source
+from underseal._state import token_source as source_module
+from underseal._state.token_source import BATCH, LOW, URGENT
+from underseal_core.errors import ConfigError, QuotaExhausted, StateError, TokenError
+from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
+from underseal_core.schema import to_json
+from underseal_core.tokens import batch, headers, type2
+
+
+class Issuer(ThreadingHTTPServer):
+    """Records what an issuer sees, and answers as `self.answer` says."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.seen = []
+        self.quota = 10_000
+        # Made now: a request has a deadline, and threads would each make a key of their own.
+        self.named = {key(serial).id[-1]: key(serial) for serial in range(3)}
+        self.answer = self.honestly
+
+    def honestly(self, requests):
+        granted = min(self.quota, len(requests))
+        self.quota -= granted
+        if not granted:
+            return 429, b'{"code":"quota_exhausted"}'
+        signatures = [sign(self.named[one[2]], one) for one in requests[:granted]]
+        signatures += [None] * (len(requests) - granted)
+        return 200 if all(signatures) else 206, batch.encode_response(signatures)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        requests = batch.decode_request(self.rfile.read(int(self.headers["content-length"])))
+        self.server.seen.append((self.path, dict(self.headers), requests))
+        if answer := self.server.answer(requests):
+            self.send_response(answer[0])
+            self.send_header("location", "/elsewhere")
+            self.send_header("set-cookie", "mark=1")
+            self.end_headers()
+            self.wfile.write(answer[1])
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def issuer():
+    with Issuer() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def new_source(issuer, tmp_path):
+    with ExitStack() as stack:
+        yield lambda api_key="secret": stack.enter_context(
+            closing(token_source(issuer.url, api_key, tmp_path / "tokens"))
+        )
+
+
+@pytest.fixture
+def no_refill(monkeypatch):
+    monkeypatch.setattr(source_module, "LOW", 0)
+
+
+def signer_of(authorization, keys):
+    return type2.verify(headers.token_in(authorization), keys)[0].serial
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+def test_the_issuer_sees_one_fixed_batch_and_nothing_of_the_device(issuer, new_source):
+    source = new_source(" secret\r\n")
+    assert signer_of(source.take(live(0)), live(0)) == 0
+    source.fill(live(0), BATCH)
+    assert len(issuer.seen) == 2
+    for path, fields, requests in issuer.seen:
+        assert (path, len(requests)) == ("/token-request", BATCH)
+        assert fields["authorization"] == "Bearer secret"
+        assert {name.lower() for name in fields} == {
+            *("host", "authorization", "content-type", "content-length"),
+            *("accept", "accept-encoding"),
+        }
+
+
+def test_a_filled_wallet_needs_no_request_and_no_api_key(issuer, new_source, tmp_path):
+    new_source().fill(live(0), 1)
+    source = new_source(None)
+    assert len({source.take(live(0)) for _ in range(BATCH)}) == BATCH
+    assert len(issuer.seen) == 1
+    with pytest.raises(TokenError, match="UNDERSEAL_API_KEY"):
+        source.take(live(0))
+    for path in (tmp_path / "tokens", *(tmp_path / "tokens").iterdir()):
+        assert path.stat().st_mode & 0o077 == 0
+        assert path.is_dir() or b"secret" not in path.read_bytes()
+
+
+def test_a_refill_waits_a_while_unless_it_is_urgent(issuer, new_source, monkeypatch):
+    monkeypatch.setattr(source_module, "_DELAY", (600, 600))
+    source = new_source()
+    for _ in range(BATCH - URGENT):
+        source.take(live(0))
+    assert len(issuer.seen) == 1
+    source.take(live(0))
+    until(lambda: source.count(live(0)) == URGENT - 1 + BATCH)
+
+    monkeypatch.setattr(source_module, "_DELAY", (0, 0))
+    source = new_source()
+    for _ in range(URGENT + BATCH - LOW):
+        source.take(live(0))
+    until(lambda: source.count(live(0)) == LOW - 1 + BATCH)
+
+
+def test_short_lived_programs_never_find_the_wallet_empty(issuer, new_source):
+    for _ in range(BATCH + 1):
+        source = new_source()
+        source.take(live(0))
+        source.close()
+        assert source.count(live(0)) >= URGENT
+    assert len(issuer.seen) == 2
+
+
+def test_a_slow_refill_holds_up_no_prompt(issuer, new_source):
+    source, release = new_source(), threading.Event()
+    source.fill(live(0), 1)
+    issuer.answer = lambda requests: release.wait() and issuer.honestly(requests)
+    try:
+        for _ in range(BATCH - 2):
+            source.take(live(0))
+        until(lambda: len(issuer.seen) == 2)
+        assert source.take(live(0))
+    finally:
+        release.set()
+
+
+def test_all_of_a_quota_is_spent_and_then_the_error_is_clear(issuer, new_source):
+    issuer.quota, source = BATCH + 5, new_source()
+    assert len({source.take(live(0)) for _ in range(BATCH + 5)}) == BATCH + 5
+    with pytest.raises(QuotaExhausted, match="quota"):
+        source.take(live(0))
+    assert len(issuer.seen) <= 4
+    issuer.quota = 1
+    assert source.take(live(0))
+
+
+def test_a_lost_answer_is_asked_for_again_as_it_was(issuer, new_source):
+    issuer.answer = lambda _: None
+    with pytest.raises(TokenError, match="did not answer"):
+        new_source().take(live(0))
+    issuer.answer = issuer.honestly
+    new_source().fill(live(0), BATCH + 1)
+    lost, repeated, following = (requests for *_, requests in issuer.seen)
+    assert lost == repeated
+    assert not set(lost) & set(following)
+
+
+def test_an_unanswered_batch_is_shown_to_no_other_account(issuer, new_source):
+    issuer.answer = lambda _: (500, b"")
+    for api_key in ("one", None, "one", "two"):
+        with pytest.raises(TokenError):
+            new_source(api_key).take(live(0))
+    first, repeated, other = (requests for *_, requests in issuer.seen)
+    assert first == repeated
+    assert not set(first) & set(other)
+
+
+def test_tokens_outlive_a_change_of_the_issuers_address(new_source, tmp_path):
+    new_source().fill(live(0), 1)
+    with closing(token_source("https://moved.invalid", None, tmp_path / "tokens")) as source:
+        assert signer_of(source.take(live(0)), live(0)) == 0
+
+
+@pytest.mark.parametrize("start", [b"", b"HTTP/1.1 200 OK\r\nX: ", b"HTTP/1.1 200 OK\r\n\r\n"])
+def test_an_answer_that_never_ends_is_given_up(issuer, new_source, monkeypatch, start):
+    def drip(handler):
+        with suppress(OSError):
+            handler.wfile.write(start)
+            while True:
+                handler.wfile.write(b"x" if start else b"HTTP/1.1 102 Processing\r\n\r\n")
+                time.sleep(0.02)
+
+    monkeypatch.setattr("underseal._state.issuer._TIMEOUT", 0.2)
+    monkeypatch.setattr(Handler, "do_POST", drip)
+    with pytest.raises(TokenError, match=r"within 0\.2 seconds"):
+        new_source().take(live(0))
+
+
+def test_connecting_counts_towards_the_limit(issuer, new_source, monkeypatch):
+    def slowly(*arguments, **options):
+        clock.monotonic = lambda: 3600
+        return connect(*arguments, **options)
+
+    clock, connect = SimpleNamespace(monotonic=lambda: 0), socket.create_connection
+    monkeypatch.setattr("underseal._state.issuer._TIMEOUT", 3600)
+    monkeypatch.setattr("underseal._state.issuer.time", clock)
+    monkeypatch.setattr(socket, "create_connection", slowly)
+    monkeypatch.setattr(Handler, "handle", lambda handler: handler.rfile.read())  # Never answers.
+    with pytest.raises(TokenError, match="within 3600 seconds"):
+        new_source().take(live(0))
+
+
+def under_a_key_of_its_own(requests):
+    return 200, batch.encode_response([sign(key(1), r[:3] + b"\0" + r[4:]) for r in requests])
+
+
+@pytest.mark.parametrize(
+    ("answer", "why"),
+    [
+        (lambda _: (307, b""), "status 307"),
+        (lambda _: (401, b""), "does not accept this API key"),
+        (lambda _: (429, b"slow down"), "status 429"),
+        (lambda _: (200, b"<html>"), "unusable"),
+        (lambda _: (200, bytes(batch.MAX_SIZE + 1)), "too long"),
+        (lambda requests: (206, batch.encode_response([None] * len(requests))), "refused every"),
+        (under_a_key_of_its_own, "signature is wrong"),
+    ],
+)
+def test_bad_answers_leave_the_wallet_empty(issuer, new_source, answer, why):
+    issuer.answer, source = answer, new_source()
+    with pytest.raises(TokenError, match=why) as caught:
+        source.take(live(0))
+    assert type(caught.value) is TokenError
+    assert (len(issuer.seen), source.count(live(0))) == (1, 0)
+
+
+@pytest.mark.parametrize("api_key", ["sec ret", "secret\nx: y", "sécret"])
+def test_a_mangled_api_key_is_neither_sent_nor_shown(issuer, new_source, api_key):
+    with pytest.raises(TokenError, match="character") as caught:
+        new_source(api_key).take(live(0))
+    assert "ret" not in str(caught.value)
+    assert not issuer.seen
+
+
+def test_unlawful_keys_are_never_asked_for(issuer, new_source):
+    hasty = TokenKey(key(1).spki, key(0).not_before + 60, 1)
+    for keys in ((hasty, key(0)), (TokenKey(b"not a key", 0),)):
+        with pytest.raises(TokenError):
+            new_source().take(TokenKeys(CHALLENGE, keys))
+    assert not issuer.seen
+
+
+@pytest.mark.parametrize(
+    ("weeks", "later", "why"),
+    [
+        (1.1, lambda: live(1), "retired before"),
+        (0, lambda: TokenKeys(CHALLENGE, (replace(key(1), not_before=EPOCH),)), "within 7 days"),
+        (0.5, lambda: live(0, challenge=type2.encode_challenge(b"you.example")), "challenge"),
+        (9, lambda: live(2, 1), "dated before"),
+    ],
+)
+def test_keys_that_do_not_follow_the_wallets_are_refused(
+    issuer, new_source, monkeypatch, weeks, later, why
+):
+    """Each manifest is lawful alone. Such changes would sort users by when they fetched."""
+    monkeypatch.setattr(source_module, "_now", lambda: EPOCH + int(weeks * MIN_LIFETIME))
+    new_source().fill(live(0), 1)
+    with pytest.raises(TokenError, match=why):
+        new_source().take(later())
+    assert (len(issuer.seen), new_source().count(live(0))) == (1, BATCH)
+
+
+@pytest.mark.usefixtures("no_refill")
+def test_a_device_may_miss_rotations(new_source, monkeypatch):
+    for keys in (live(0), live(2, 1)):
+        monkeypatch.setattr(source_module, "_now", lambda keys=keys: keys.keys[0].not_before)
+        assert signer_of(new_source().take(keys), keys) == keys.keys[0].serial
+
+
+@pytest.mark.usefixtures("no_refill")
+def test_through_a_rotation_only_tokens_that_every_node_takes_are_spent(
+    issuer, new_source, monkeypatch, tmp_path
+):
+    source, keys, start = new_source(), live(1, 0), key(1).not_before
+
+    def at(now):
+        monkeypatch.setattr(source_module, "_now", lambda: now)
+
+    at(start - 1)  # Some nodes may not have heard of the new key.
+    assert signer_of(source.take(keys), keys) == 0
+    at(start)
+    source.fill(keys, BATCH)
+    assert [requests[0][2] for *_, requests in issuer.seen] == [key(0).id[-1], key(1).id[-1]]
+    assert signer_of(source.take(keys), keys) == 0
+    # A process with an older manifest leaves the newer tokens alone.
+    assert signer_of(source.take(live(0)), keys) == 0
+    at(start + MIN_LIFETIME)  # Some nodes may have retired the old key.
+    assert {signer_of(source.take(keys), keys) for _ in range(BATCH)} == {1}
+
+    issuer.quota = 0
+    assert [signer_of(source.take(keys), keys) for _ in range(2)] == [0, 0]
+    assert len(issuer.seen) == 3
+    with pytest.raises(QuotaExhausted):
+        source.take(live(2, 1))
+    assert to_json(key(0)) not in (tmp_path / "tokens" / "wallet.json").read_bytes()
+
+
+def test_threads_share_one_fetch_and_no_token(issuer, new_source, no_refill):
+    sources = [new_source(), new_source()]
+    with ThreadPoolExecutor(8) as threads:
+        taken = set(threads.map(lambda source: source.take(live(0)), sources * (BATCH // 2)))
+    assert (len(taken), len(issuer.seen)) == (BATCH, 1)
+
+
+def test_threads_that_wait_for_one_fetch_share_its_failure(issuer, new_source, monkeypatch):
+    source, waiting = new_source(), []
+
+    def monotonic():  # A thread reads the clock just before it queues for the fetch.
+        now = time.monotonic()
+        waiting.append(threading.get_ident())
+        return now
+
+    monkeypatch.setattr(source_module, "time", SimpleNamespace(time=time.time, monotonic=monotonic))
+    issuer.answer = lambda _: until(lambda: len(set(waiting)) == 4) or (500, b"")
+    with ThreadPoolExecutor(4) as threads:
+        takes = [threads.submit(source.take, live(0)) for _ in range(4)]
+    assert ["status 500" in str(take.exception()) for take in takes] == [True] * 4
+    assert len(issuer.seen) == 1
+
+
+# Forks while a thread is taking tokens; all three then take until none is left or they are killed.
+TAKE = """
+import os, pathlib, sys, threading, httpx
+from underseal.tokens import TokenSource
+from underseal_core.errors import TokenError
+from underseal_core.schema import from_json
+from underseal_core.token_keys import TokenKeys
+
+url, directory, keys = sys.argv[1:]
+keys = from_json(keys.encode(), TokenKeys, "keys")
+source = TokenSource(url, None, pathlib.Path(directory), httpx.Client)
+
+def take():
+    os.write(1, source.take(keys).encode() + b"\\n")
+
+def drain():
+    try:
+        while True:
+            take()
+    except TokenError:
+        pass
+
+take()
+threading.Thread(target=drain).start()
+take()
+child = os.fork()
+drain()
+os.waitpid(child, 0) if child else os._exit(0)
+"""
+
+
+def test_no_token_is_handed_out_twice_across_forks_and_kills(issuer, new_source, tmp_path):
+    total, taken = 4 * BATCH, []
+    new_source().fill(live(0), total)
+    command = [sys.executable, "-c", TAKE, issuer.url, tmp_path / "tokens", to_json(live(0))]
+    for killed in (True, True, False):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+            try:
+                taken += islice(process.stdout, 12 if killed else None)
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
+            taken += process.stdout.readlines()
+    assert len(set(taken)) == len(taken)
+    assert total - 2 * 3 <= len(taken) <= total  # A kill costs each taker at most one token.
+
+
+def test_a_damaged_wallet_is_named_and_kept(new_source, tmp_path):
+    source = new_source()
+    source.fill(live(0), 1)
+    [path] = (tmp_path / "tokens").glob("*.json")
+    path.write_bytes(damaged := path.read_bytes()[:-99])
+    with pytest.raises(StateError, match="Delete it"):
+        source.take(live(0))
+    assert path.read_bytes() == damaged
+
+
+def test_a_wallet_has_a_limit(new_source):
+    with pytest.raises(ConfigError, match="at most 1,024"):
+        new_source().fill(live(0), 1025)

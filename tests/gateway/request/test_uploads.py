@@ -1,0 +1,174 @@
+"""Unfinished uploads beside honest prompts, with and without tokens."""
+
+import asyncio
+import threading
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from support import wire
+from support.service import Standard, chat, message, prompts
+from support.tokens import header, prompt_with, token_for
+from underseal_core.ohttp import media
+from underseal_gateway.request import exchange, memory
+from underseal_net.server import Body
+from underseal_sandbox import Sandbox
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def paid():
+    with Sandbox(nodes=1, tokens=True) as sandbox:
+        yield sandbox
+
+
+def prompt(size, token=None, **options):
+    fields = [("authorization", token)] if token else []
+    return message(chat("x" * size), fields=fields, **options)
+
+
+class Upload:
+    """A request of which the gateway has read all but the last byte."""
+
+    def __init__(self, standard, end, last, opener):
+        self.end, self._standard, self._last, self._opener = end, standard, last, opener
+
+    async def finish(self):
+        self.end.send(self._last)
+        return await self.answer()
+
+    async def answer(self):
+        async with asyncio.timeout(20):
+            await self.end.message()
+        response = httpx.Response(self.end.status, content=self.end.content)
+        if self.end.status != 200:
+            return response.json()["code"]
+        self.opened = self._standard.open(response, self._opener)
+        return self.opened.code or "served"
+
+
+@pytest.fixture
+def budgets(monkeypatch):
+    """Holds the gateway's budget, once it has had a request."""
+    found, init = set(), memory.Share.__init__
+    monkeypatch.setattr(memory.Share, "__init__", lambda s, b, p: (found.add(b), init(s, b, p))[1])
+    monkeypatch.setattr(memory, "MAX_BUFFERED", 4 * MIB)
+    return found
+
+
+@pytest.fixture
+async def begin(monkeypatch, budgets):
+    async def upload(sandbox, inner, chunked=True):
+        standard = Standard(sandbox)
+        sealed, opener = standard.seal(inner, chunked=chunked)
+        kind = media.CHUNKED_REQUEST if chunked else media.REQUEST
+        line = f"POST {httpx.URL(standard.url).path}"
+        post = wire.request(line, f"Content-Type: {kind}", body=sealed)
+        waiting.clear()
+        end = await wire.connect(standard.url, post[:-1])
+        stack.callback(end.close)
+        await wire.until(lambda: len(sealed) - 1 in waiting)
+        return Upload(standard, end, post[-1:], opener)
+
+    waiting, read = [], Body.read
+    monkeypatch.setattr(Body, "read", lambda body: (waiting.append(body.size), read(body))[1])
+    with ExitStack() as stack:
+        yield upload
+    await wire.until(lambda: not used(budgets))
+
+
+def used(budgets):
+    return sum(each.used for each in budgets)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize(
+    ("crowd", "size"), [(4, 200_000), (4, 2 * MIB), (16, MIB // 2)], ids=["small", "large", "many"]
+)
+async def test_unfinished_uploads_do_not_shut_out_a_prompt(shared, begin, crowd, size, chunked):
+    each = 4 * MIB // crowd + memory.FREE - 8192
+    uploads = [await begin(shared, prompt(each), chunked) for _ in range(crowd)]
+    if size > each:
+        await asyncio.sleep(0.5)  # Smaller ones give way only if they have held on for longer.
+    assert Standard(shared).ask(prompt(size), chunked=True).status == 200
+    assert await uploads[0].answer() == "overloaded"
+    assert await uploads[-1].finish() == "served"
+
+
+async def test_an_upload_without_a_good_token_holds_nothing(paid, begin, budgets):
+    spent = token_for(paid.plan)
+    assert Standard(paid).ask(prompt_with(spent)).status == 200
+    before = len(prompts(paid))
+    for token, code in (
+        (None, "token_required"),
+        (header(), "token_invalid"),
+        (spent, "token_spent"),
+    ):
+        upload = await begin(paid, prompt(MIB, token, path="/v1/messages"))
+        assert used(budgets) == 0
+        # Only at the end, or the relay would learn that the fault is in the head.
+        assert not upload.end.reader._buffer
+        assert await upload.finish() == code
+        assert "www-authenticate" in upload.opened.fields
+        assert upload.opened.content.startswith(b'{"type":"error"')
+    assert len(prompts(paid)) == before
+
+
+async def test_an_upload_with_no_valid_head_holds_nothing(paid, begin, budgets):
+    upload = await begin(paid, b"not binary HTTP".ljust(MIB))
+    assert used(budgets) == 0
+    assert await upload.finish() == "bad_request"
+
+
+async def test_a_token_holds_room_for_one_upload_and_outlasts_its_failure(paid, begin, budgets):
+    inner = prompt(MIB, token_for(paid.plan))
+    first = await begin(paid, inner)
+    held = used(budgets)
+    assert held > MIB - memory.FREE
+    for _ in range(2):
+        other = await begin(paid, inner)
+        assert used(budgets) == held
+        assert await other.finish() == "token_spent"
+    first.end.close()
+    await wire.until(lambda: not used(budgets))
+    assert Standard(paid).ask(inner, chunked=True).status == 200
+
+
+async def test_a_token_is_still_held_while_its_request_waits_to_be_parsed(paid, begin, budgets):
+    inner, go = prompt(MIB, token_for(paid.plan)), threading.Event()
+    exchange._CHECKER.submit(go.wait, 60)
+    try:
+        first = await begin(paid, inner)
+        answer = asyncio.create_task(first.finish())
+        await wire.until(lambda: not exchange._CHECKER._work_queue.empty())
+        held = used(budgets)
+        second = await begin(paid, inner)
+        assert used(budgets) == held
+    finally:
+        go.set()
+    assert [await answer, await second.finish()] == ["served", "token_spent"]
+
+
+async def test_a_token_after_a_long_head_is_found(paid, begin):
+    fields = [("filler", "x" * 64_000), ("authorization", token_for(paid.plan))]
+    assert await (await begin(paid, message(chat("x" * MIB), fields=fields))).finish() == "served"
+
+
+async def test_a_whole_request_gets_only_the_room_that_no_token_needs(paid, begin):
+    """Its token cannot be read before its last byte."""
+    standard = Standard(paid)
+    older = await begin(paid, prompt(3 * MIB, token_for(paid.plan)))
+    response = standard.post(standard.seal(prompt(2 * MIB))[0])
+    assert (response.status_code, response.json()["code"]) == (503, "overloaded")
+    assert await older.finish() == "served"
+
+    whole = await begin(paid, prompt(MIB), chunked=False)
+    assert standard.ask(prompt(7 * MIB // 2, token_for(paid.plan)), chunked=True).status == 200
+    assert await whole.answer() == "overloaded"
+    assert standard.ask(prompt(2 * MIB, token_for(paid.plan))).status == 200
+
+
+def test_a_large_whole_request_with_no_token_is_not_parsed(paid):
+    assert Standard(paid).ask(message(chat("x" * MIB, model="other"))).code == "token_required"

@@ -1,0 +1,250 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import AsyncMock, Mock
+
+import msgspec
+import pytest
+
+from support.compose import (
+    COMMIT,
+    GATEWAY_IMAGE,
+    REGISTRY,
+    SERVER_IMAGE,
+    backend_compose,
+    digest,
+    node_compose,
+)
+from underseal_core.attestation.types import SnpImage, TdxImage
+from underseal_core.errors import NetworkError, VerificationError
+from underseal_publisher.__main__ import main
+from underseal_publisher.cli import main as cli
+from underseal_publisher.cli.console import say
+from underseal_publisher.log.publisher import Publisher
+from underseal_sandbox.ports import reserved
+
+INIT = f"init --origin log.test --relay https://relay.test --node a={'A' * 32} --node b"
+COMPOSE = (
+    "compose --service service.toml --log-url https://log.test --model m --server llama.cpp "
+    f"--gateway-image {GATEWAY_IMAGE} --weights-sha256 {'0' * 64} --platform"
+)
+LOCAL = f"--server-image {SERVER_IMAGE} --weights-url https://models.test/m"
+BACKEND = backend_compose().decode()
+REGISTRIES = "--registry tdx.csv --registry sev.json"
+RELEASE = f"release node.yaml --commit {COMMIT} {REGISTRIES} --name"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["underseal-publisher", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        output = "".join(capfd.readouterr())
+        assert stopped.value.code == status, output
+        return output
+
+    monkeypatch.chdir(tmp_path)
+    rows = [msgspec.structs.astuple(row) for row in REGISTRY if isinstance(row, TdxImage)]
+    Path("tdx.csv").write_text("\n".join(map(",".join, [TdxImage.__struct_fields__, *rows])))
+    sev = [msgspec.to_builtins(row) for row in REGISTRY if isinstance(row, SnpImage)]
+    Path("sev.json").write_text(json.dumps(sev))
+    return run
+
+
+@contextmanager
+def started(line, port):
+    listen = f"--listen=127.0.0.1:{port}"
+    command = [sys.executable, "-m", "underseal_publisher", *line.split(), listen]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+@pytest.fixture
+def ports():
+    """They still refuse connections once their servers have gone."""
+    with reserved() as first, reserved() as second:
+        yield first, second
+
+
+def write_compose(run, options):
+    Path("node.yaml").write_text(run(f"{COMPOSE} {options}"))
+
+
+@pytest.mark.parametrize(
+    ("more", "least"), [("", 1), ("--node c", 2), ("--node c --min-nodes 1", 1)]
+)
+def test_init_keeps_the_choice_of_node_from_the_relay_when_one_is_to_spare(run, more, least):
+    assert ("the relay can choose" in run(f"{INIT} {more}")) == (least == 1)
+    assert f"min_nodes = {least}\n" in Path("service.toml").read_text()
+
+
+def test_init_counts_each_node_once(run):
+    assert "node b is named twice" in run(f"{INIT} --node b", 2)
+    assert "node a is named twice" in run(f"{INIT} --node a", 2)
+    assert not Path("private").exists()
+    assert "warning" not in run(f"{INIT} --min-nodes 2 --dir enough")
+    assert "warning: clients need 3 machines" in run(f"{INIT} --min-nodes 3 --dir few")
+    assert "min_nodes is 1" in run(f"{INIT} --node c={'a' * 32} --dir two-machines")
+
+
+def test_a_release_is_shown_with_what_it_runs(run):
+    run(INIT)
+    write_compose(run, f"scrt-tdx {LOCAL}")
+    for output in (run(f"{RELEASE} v1"), run("show")):
+        assert f"containers {GATEWAY_IMAGE}, {SERVER_IMAGE}," in output
+        assert f"m (weights {'0' * 64})" in output
+        assert f"claimed commit {COMMIT} (not checked)" in output
+
+
+def test_tokens_in_the_file_and_keys_in_the_manifest_go_together(run):
+    run(f"{INIT} --issuer https://issuer.test")
+    write_compose(run, f"scrt-tdx {LOCAL} --tokens sqlite")
+    assert "hint: `issuer rotate`" in run(f"{RELEASE} paid", 2)
+    write_compose(run, f"scrt-tdx {LOCAL}")
+    assert "warning" not in run(f"{RELEASE} free")
+    warning = "warning: release free asks for no tokens"
+    assert warning in run("issuer rotate")
+    assert warning in run(f"{RELEASE} free")
+    write_compose(run, f"scrt-tdx {LOCAL} --tokens sqlite")
+    assert "warning" not in run(f"{RELEASE} paid")
+
+
+@pytest.mark.parametrize("option", ["--log-url", "--weights-url", "--backend-url"])
+def test_a_loopback_address_gets_a_warning(run, option):
+    run(INIT)
+    Path("backend.yaml").write_text(BACKEND)
+    backend = "--backend-compose backend.yaml" if option == "--backend-url" else ""
+    model = f"{backend} --backend-registry tdx.csv" if backend else LOCAL
+    warning = "warning: https://localhost:8090 is a loopback address"
+    assert warning in run(f"{COMPOSE} scrt-tdx {model} {option} https://localhost:8090")
+    written = run(f"{COMPOSE} scrt-tdx {model} {option} https://far.test")
+    Path("node.yaml").write_text(written.replace("far.test", "localhost:8090"))
+    assert warning in run("check-compose node.yaml")
+    assert warning in run(f"{RELEASE} v1 {backend}")
+
+
+def test_a_release_from_init_to_revocation(run, ports):
+    vkey = run("witness init witness.test --dir w").strip()
+    assert run("witness key --dir w").strip() == vkey
+    with started("witness serve --dir w", ports[0]) as witness_url:
+        assert "add the log key" in run(f"{INIT} --witness '{vkey} {witness_url}'")
+        assert "does not know the log" in run("cosign", 1)
+        run(f"witness add-log {Publisher(Path()).vkey} --dir w")
+        with started("serve", ports[1]) as url:
+            monitor = f"monitor --service service.toml --log {url}"
+            write_compose(run, f"scrt-tdx {LOCAL}")
+            shutil.copytree(".", "backup", ignore=shutil.ignore_patterns("backup"))
+            assert "+ release v1" in run(f"{RELEASE} v1")
+            assert "old backup" in run("cosign --dir backup", 1)
+            assert "on SecretVM prod v0.0.34 small," in run("show")
+            assert "~ release v1" in run(f"{RELEASE} v1 --days 5")
+            assert "entry 3 is in force" in run(f"node add b {'b' * 32}")
+            assert "FINDING" in run(f"{monitor} --registry sev.json", 1)
+            report = run(f"{monitor} {REGISTRIES}")
+            assert "ok: 4 entries" in report
+            assert "warning" not in report
+
+            assert "every client does after" in run("revoke v1")
+            assert "never comes back" in run(f"{RELEASE} v2", 2)
+            assert "entry 4: - release v1" in run(f"{monitor} {REGISTRIES}")
+    assert "cannot reach" in run(f"{monitor} {REGISTRIES}", 1)
+    output = run("node remove a", 1)
+    assert "- node a" in output
+    assert "NOT IN FORCE" in output
+
+
+def test_the_roster(run):
+    assert "not independent" in run(INIT)
+    before = Path("service.toml").read_bytes()
+    assert "nothing changed" in run(f"node add a {'a' * 32}")
+    assert "other hardware" in run(f"node add a {'b' * 32}", 2)
+    assert "hex digits" in run("node add c 123", 2)
+    assert "a node's name" in run(f"node add c/d {'c' * 32}", 2)
+    assert "it has a" in run("node remove c", 2)
+    run(f"node add c {'c' * 32}")
+    assert "new clients to start from" in run("node remove a")
+    assert run("show").splitlines()[1:] == [f"node c on hardware {'c' * 32}"]
+    output = run("node remove c")
+    assert "min_nodes" in output
+    assert "keeps it from reading the log" in output
+    assert Path("service.toml").read_bytes() == before
+
+
+def test_releases_that_could_not_work_or_be_checked_are_refused(run):
+    assert "`underseal-publisher init`" in run("revoke v1", 2)
+    run(INIT)
+    Path("node.yaml").write_bytes(node_compose())
+    assert "not this log's" in run(f"{RELEASE} v1", 2)
+
+    Path("backend.yaml").write_text(BACKEND)
+    backend = "--backend-compose backend.yaml"
+    write_compose(
+        run, f"scrt-tdx --backend-url https://b.test {backend} --backend-registry tdx.csv"
+    )
+    strict = Path("node.yaml").read_text()
+    Path("node.yaml").write_text(strict.replace('"UpToDate"', '"OutOfDate"'))
+    assert "looser than the service file's" in run(f"{RELEASE} v1 {backend}", 2)
+    Path("node.yaml").write_text(strict)
+    assert "--backend-compose" in run(f"{RELEASE} v1", 2)
+    model = f"m (claimed weights {'0' * 64}) on a backend with compose {digest(BACKEND)}"
+    assert model in run(f"{RELEASE} v1 {backend}")
+    assert len(list(Path("log/compose").iterdir())) == 2
+
+    write_compose(run, f"scrt-tdx {LOCAL}")
+    assert "choose a new name" in run(f"{RELEASE} v1", 2)
+    assert "it has v1" in run("revoke v2", 2)
+
+
+def test_a_backend_whose_operator_could_change_its_code_is_not_released(run):
+    run(INIT)
+    backend = "--backend-compose backend.yaml"
+    remote = f"scrt-tdx --backend-url https://b.test {backend} --backend-registry tdx.csv"
+    pinned, tagged = BACKEND, BACKEND.replace(SERVER_IMAGE, "vllm:latest")
+    Path("backend.yaml").write_text(pinned)
+    written = run(f"{COMPOSE} {remote}")
+
+    Path("backend.yaml").write_text(tagged)
+    Path("node.yaml").write_text(written.replace(digest(pinned), digest(tagged)))
+    reason = "backend.yaml:3: services.model.image: an image needs its digest"
+    assert reason in run(f"{RELEASE} v1 {backend}", 2)
+    assert reason in run(f"{COMPOSE} {remote}", 2)
+
+
+def test_sev_snp_needs_a_floor(run):
+    floor = "[snp_floor.Genoa]\r\nboot_loader=1\r\ntee=0\r\nsnp=2\r\nmicrocode=3\r\n"
+    Path("hardware.toml").write_text(floor, encoding="utf-8-sig")
+    run(f"{INIT} --hardware hardware.toml --min-nodes 2 --issuer https://issuer.test")
+    service = Publisher(Path()).service()
+    assert (service.min_nodes, service.issuer) == (2, "https://issuer.test")
+    write_compose(run, f"sev-snp {LOCAL}")
+    run(f"{RELEASE} v1")
+    Path("service.toml").write_text(Path("service.toml").read_text().split("\n[hardware")[0])
+    assert "snp_floor" in run(f"{RELEASE} v1", 2)
+
+
+def test_following_outlasts_a_short_outage_but_not_a_finding_or_a_long_one(run, monkeypatch):
+    def follow(*passes):
+        monkeypatch.setattr(cli.Monitor, "check", AsyncMock(side_effect=passes))
+        return run(f"monitor --service service.toml {REGISTRIES} --follow", 1).splitlines()
+
+    run(f"{INIT} --log-url https://log.test")
+    monkeypatch.setattr(cli, "FOLLOW_INTERVAL", 0)
+    down, finding = NetworkError("down"), VerificationError("log", "finding")
+    assert follow(None, down, None, finding) == ["warning: down", f"error: {finding}"]
+    clock = Mock(monotonic=Mock(side_effect=[0, 3600, 3601]))
+    monkeypatch.setattr(cli, "time", clock)
+    assert follow(None, down, down) == ["warning: down", "error: down"]
+
+
+def test_text_from_a_log_stays_text(capsys):
+    say("a\x1b[2J\nb\u202e")
+    assert capsys.readouterr().out == "a\\x1b[2J\\nb\\u202e\n"
