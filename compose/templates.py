@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from underseal_core.attestation.types import Policy, TdxImage
+from underseal_core.attestation.types import Policy
 from underseal_core.protocol.gateway_config import LogConfig, ModelConfig, TokenConfig
 from underseal_core.protocol.manifest import Backend, Server
+from underseal_core.workload.secretvm.images import TdxImage
 from underseal_publisher.compose import layout
 from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
 from underseal_publisher.compose.servers import PROFILES

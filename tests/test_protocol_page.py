@@ -15,7 +15,7 @@ from support.data import ROOT
 from support.vectors import edited, vector
 from underseal._session import selection, session, verification
 from underseal._state.history import History
-from underseal_core import bhttp, cover, schema
+from underseal_core import bhttp, cover, schema, workload
 from underseal_core.attestation import snp, snp_report, types
 from underseal_core.cover import padding
 from underseal_core.errors import Check, FormatError, VerificationError
@@ -57,7 +57,7 @@ _ALIASES = {
     "NodeName": schema.NodeName,
     "HardwareId": HardwareId,
     "Quote": types.Quote,
-    "Image": types.Image,
+    "Image": workload.Image,
 }
 NAMED = {name: inspect.type_info(alias) for name, alias in _ALIASES.items()}
 

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from hashlib import sha256
 from typing import Annotated, TypeVar, dataclass_transform
 
 import msgspec
@@ -30,6 +31,10 @@ _FIXES = (
 @dataclass_transform(frozen_default=True)
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
+
+
+def digest(data: bytes) -> str:
+    return sha256(data).hexdigest()
 
 
 def to_json(record: object) -> bytes:

@@ -16,14 +16,8 @@ from underseal_core.minimal.export import request_table
 from underseal_core.ohttp import exchange, hpke, keyconfig
 from underseal_core.protocol import challenge
 from underseal_core.protocol.constants import AUTHORITY, MAX_EVIDENCE, MAX_SEALED_REQUEST
-from underseal_core.protocol.evidence import (
-    LogEvidence,
-    NonceProof,
-    Statement,
-    digest,
-    statement_binding,
-)
-from underseal_core.schema import from_json, to_json
+from underseal_core.protocol.evidence import LogEvidence, NonceProof, Statement, statement_binding
+from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import merkle, note, proof, tiles
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox import Sandbox

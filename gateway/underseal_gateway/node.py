@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from underseal_core.protocol.evidence import Evidence, NonceProof, Statement, digest
+from underseal_core.protocol.evidence import Evidence, NonceProof, Statement
 from underseal_core.protocol.gateway_config import (
     ENV_BACKEND_API_KEY,
     ENV_SPENT_STORE,
     UNMEASURED,
     GatewayConfig,
 )
-from underseal_core.schema import to_json
+from underseal_core.schema import digest, to_json
 from underseal_gateway.backends import Backends
 from underseal_gateway.evidence.attester import Attester, Platform
 from underseal_gateway.evidence.challenges import Challenges

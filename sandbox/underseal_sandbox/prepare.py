@@ -7,10 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.protocol.manifest import Backend, Node, Release
-from underseal_core.schema import to_json
+from underseal_core.schema import digest, to_json
 from underseal_net.storage import files
 from underseal_publisher import issuer
 from underseal_publisher.log.publisher import Publisher

@@ -7,8 +7,9 @@ import pytest
 from support.evidence import COMPOSE, NOW, REPORT_DATA, factory
 from underseal_core.attestation import nvidia, quote
 from underseal_core.errors import FormatError, VerificationError
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_core.workload.secretvm import matching
+from underseal_core.workload.secretvm.images import describe
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_sandbox.hardware import Factory, Vm, image
@@ -32,7 +33,7 @@ def test_another_process_is_the_same_hardware(platform):
     assert machine.hardware_id != Vm(factory(), platform, "b", COMPOSE).hardware_id
     images = [image(platform), image(platform, gpu=True)]
     assert matching.match(machine, images, digest(COMPOSE)).image == images[1]
-    assert "simulated" in matching.describe(images[1])
+    assert "simulated" in describe(images[1])
 
 
 def test_a_damaged_key_file():

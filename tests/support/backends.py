@@ -10,7 +10,6 @@ import pytest
 from aiohttp import web
 
 from underseal_core.errors import Refusal
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.gateway_config import (
     GatewayConfig,
     HardwareConfig,
@@ -18,6 +17,7 @@ from underseal_core.protocol.gateway_config import (
     ModelConfig,
 )
 from underseal_core.protocol.manifest import Backend
+from underseal_core.schema import digest
 from underseal_gateway.backends import Backends
 from underseal_gateway.evidence.attester import Platform
 from underseal_net import server

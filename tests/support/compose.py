@@ -4,7 +4,6 @@ import hashlib
 import random
 import re
 
-from underseal_core.attestation.types import SnpImage, TdxImage
 from underseal_core.protocol.gateway_config import (
     GatewayConfig,
     HardwareConfig,
@@ -12,6 +11,7 @@ from underseal_core.protocol.gateway_config import (
     ModelConfig,
 )
 from underseal_core.protocol.manifest import Backend
+from underseal_core.workload.secretvm.images import SnpImage, TdxImage
 from underseal_publisher.compose import layout, plan_of, secretvm_yaml
 from underseal_publisher.compose.generate import generate
 from underseal_publisher.compose.yaml_source import Document

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.service import LogTrust
+from underseal_core.schema import digest
 from underseal_core.verify.witnesses import policy_of
 
 ELSEWHERE = "Set UNDERSEAL_STATE_DIR to a folder that this program can write and that is kept."

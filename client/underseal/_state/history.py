@@ -9,10 +9,9 @@ import msgspec
 
 from underseal._state import directory as state
 from underseal_core.errors import FormatError, StateError, VerificationError
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.fork import Fork
 from underseal_core.protocol.service import LogTrust
-from underseal_core.schema import Record, to_json
+from underseal_core.schema import Record, digest, to_json
 from underseal_core.tlog.tiles import WIDTH, above
 from underseal_core.tlog.tree import Tree
 from underseal_core.verify.log import Head

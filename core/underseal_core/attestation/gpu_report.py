@@ -7,7 +7,7 @@ import msgspec
 from underseal_core.attestation import pki
 from underseal_core.attestation.untrusted import read_json
 from underseal_core.errors import FormatError, VerificationError
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 
 MAX_GPUS = 64
 # SHA-256 of the certificate of "NVIDIA Device Identity CA".

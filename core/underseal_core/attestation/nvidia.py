@@ -16,8 +16,7 @@ from underseal_core.attestation.gpu_report import MAX_GPUS, evidence_nonce
 from underseal_core.attestation.types import GpuToken, SimulatedRoots
 from underseal_core.attestation.untrusted import failing_as, parsing, printable, read_json
 from underseal_core.errors import VerificationError
-from underseal_core.protocol.evidence import digest
-from underseal_core.schema import Time
+from underseal_core.schema import Time, digest
 
 __all__ = ["Gpus", "claimed_nonce", "evidence_nonce", "token_from", "verify"]
 

@@ -23,7 +23,7 @@ from underseal_core.attestation.untrusted import failing_as, limit, parsing
 from underseal_core.dates import require_current
 from underseal_core.dates import rfc3339 as rfc3339
 from underseal_core.errors import Check, VerificationError
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 
 MAX_CERTIFICATE = 16 << 10
 

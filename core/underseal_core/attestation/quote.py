@@ -1,9 +1,22 @@
 """The `hardware` check, for a quote of either platform."""
 
+from typing import TYPE_CHECKING
+
+from underseal_core.attestation import snp_report
 from underseal_core.attestation.machine import Machine
 from underseal_core.attestation.types import Policy, Quote, SimulatedRoots, TdxQuote
 
-__all__ = ["Machine", "verify"]
+if TYPE_CHECKING:
+    from underseal_core.attestation import tdx
+
+
+def parse(raw: bytes) -> "tdx.View | snp_report.View":
+    """What a quote of either platform claims, unverified."""
+    if len(raw) == snp_report.SIZE:
+        return snp_report.parse(raw)
+    from underseal_core.attestation import tdx
+
+    return tdx.parse(raw)
 
 
 def verify(quote: Quote, policy: Policy, roots: SimulatedRoots | None, now: int) -> Machine:

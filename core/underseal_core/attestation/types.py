@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from underseal_core.schema import Label, Record, Sha256, Sha384
+from underseal_core.schema import Record, Sha256
 
 Svn = Annotated[int, Meta(ge=0, le=255)]
 TdxStatus = Literal[
@@ -36,43 +36,6 @@ Quote = TdxQuote | SnpQuote
 class GpuToken(Record):
     response: bytes  # What NRAS answered.
     chains: dict[str, tuple[bytes, ...]]  # The `x5c` of each `kid` in it, as DER.
-
-
-class TdxImage(Record, tag_field="platform", tag="tdx"):
-    """A row of SecretVM's TDX registry."""
-
-    template_name: Label
-    vm_type: Label
-    artifacts_ver: Label
-    mrtd: Sha384
-    rtmr0: Sha384
-    rtmr1: Sha384
-    rtmr2: Sha384
-    rootfs_data: Sha256
-
-
-class OvmfSection(Record):
-    gpa: Annotated[int, Meta(ge=0, lt=1 << 52)]
-    size: Annotated[int, Meta(ge=0, le=1 << 24)]
-    section_type: Literal[1, 2, 3, 4, 16]
-
-
-class SnpImage(Record, tag_field="platform", tag="snp"):
-    """An entry of SecretVM's SEV registry."""
-
-    vm_type: Label
-    artifacts_ver: Label
-    kernel_hash: Sha256
-    initrd_hash: Sha256
-    rootfs_hash: Sha256
-    ovmf_hash: Sha384
-    sev_hashes_table_gpa: Annotated[int, Meta(ge=0, lt=1 << 52)]
-    sev_es_reset_eip: Annotated[int, Meta(ge=0, lt=1 << 32)]
-    ovmf_sections: Annotated[tuple[OvmfSection, ...], Meta(max_length=32)]
-    cmdline_extra: str = ""
-
-
-Image = TdxImage | SnpImage
 
 
 class SnpTcb(Record):

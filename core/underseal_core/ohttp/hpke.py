@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM, ChaCha20Poly1305
 from pyhpke import AEADId, CipherSuite, KDFId, KEMId, KEMInterface, KEMKey, KEMKeyInterface
 
 from underseal_core.errors import FormatError
-from underseal_core.ohttp import dhkem, xwing
+from underseal_core.ohttp import xwing
 
 P256 = 0x0010
 X25519 = 0x0020
@@ -47,18 +47,18 @@ class Suite(NamedTuple):
     key_size: int
 
 
-def _stock(kdf_id: int, aead_id: int) -> CipherSuite:
+def _stock(kem_id: int, kdf_id: int = HKDF_SHA256, aead_id: int = AES_128_GCM) -> CipherSuite:
     """pyhpke hands out its KEM, KDF and AEAD objects only as parts of a suite."""
-    return CipherSuite.new(KEMId(P256), KDFId(kdf_id), AEADId(aead_id))
+    return CipherSuite.new(KEMId(kem_id), KDFId(kdf_id), AEADId(aead_id))
 
 
-def _p256_public_bytes(private_key: KEMKeyInterface) -> bytes:
+def _public_bytes(private_key: KEMKeyInterface) -> bytes:
     return KEMKey.from_pyca_cryptography_key(private_key.raw.public_key()).to_public_bytes()
 
 
 KEMS = {
-    P256: Kem(_stock(HKDF_SHA256, AES_128_GCM).kem, 65, 65, _p256_public_bytes),
-    X25519: Kem(dhkem.X25519Kem(), 32, 32, dhkem.public_bytes),
+    P256: Kem(_stock(P256).kem, 65, 65, _public_bytes),
+    X25519: Kem(_stock(X25519).kem, 32, 32, _public_bytes),
     XWING: Kem(xwing.XWing(), 1216, 1120, xwing.public_bytes),
 }
 KDFS = {HKDF_SHA256: hashes.SHA256(), HKDF_SHA384: hashes.SHA384(), HKDF_SHA512: hashes.SHA512()}
@@ -72,7 +72,7 @@ AEADS: dict[int, type[AESGCM | ChaCha20Poly1305]] = {
 @functools.cache
 def suite(kem_id: int, kdf_id: int, aead_id: int) -> Suite:
     """The identifiers must come from the tables above."""
-    stock = _stock(kdf_id, aead_id)
+    stock = _stock(P256, kdf_id, aead_id)
     hpke = CipherSuite(KEMS[kem_id].algorithm, stock.kdf, stock.aead)
     return Suite(hpke, KDFS[kdf_id], AEADS[aead_id], stock.aead.key_size)
 

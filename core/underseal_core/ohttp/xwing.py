@@ -12,8 +12,6 @@ from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey, 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from pyhpke import KEMId, KEMInterface, KEMKeyInterface, KEMKeyPair
 
-from underseal_core.ohttp.dhkem import ephemeral_exchange
-
 _LABEL = b"\\.//^\\"
 _X25519_SIZE = 32
 
@@ -49,7 +47,8 @@ class XWing(KEMInterface):
         eks: KEMKeyPair | None = None,
     ) -> tuple[bytes, bytes]:
         pk_m, pk_x = pkr.raw
-        ct_x, ss_x = ephemeral_exchange(pk_x)
+        ek_x = X25519PrivateKey.generate()
+        ct_x, ss_x = ek_x.public_key().public_bytes_raw(), ek_x.exchange(pk_x)
         ss_m, ct_m = pk_m.encapsulate()
         return _combine(ss_m, ss_x, ct_x, pk_x.public_bytes_raw()), ct_m + ct_x
 

@@ -61,10 +61,6 @@ class Evidence(Record):
     backends: dict[Label, BackendEvidence]
 
 
-def digest(data: bytes) -> str:
-    return sha256(data).hexdigest()
-
-
 def statement_binding(statement: bytes) -> bytes:
     """reportData[0:32].
 

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from underseal_core.attestation.types import Image
 from underseal_core.protocol.token_keys import TokenKeys
 from underseal_core.schema import Label, NodeName, Record, Sha256, Time
+from underseal_core.workload import Image
 
 Server = Literal["llama.cpp", "vllm", "ollama"]
 # Intel's PPID (16 bytes) or AMD's chip id (64 bytes; 8 on Turin), in hex.

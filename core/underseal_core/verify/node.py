@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from underseal_core import bhttp, dates
 from underseal_core.attestation import quote
-from underseal_core.attestation.quote import Machine
+from underseal_core.attestation.machine import Machine
 from underseal_core.attestation.untrusted import checking
 from underseal_core.cover import padding
 from underseal_core.errors import Check, FormatError, VerificationError
@@ -21,22 +21,16 @@ from underseal_core.ohttp.exchange import ClientRequest, ClientResponse
 from underseal_core.ohttp.keyconfig import KeyConfig
 from underseal_core.protocol import challenge
 from underseal_core.protocol.constants import AUTHORITY
-from underseal_core.protocol.evidence import (
-    Evidence,
-    NonceProof,
-    Statement,
-    digest,
-    statement_binding,
-)
+from underseal_core.protocol.evidence import Evidence, NonceProof, Statement, statement_binding
 from underseal_core.protocol.manifest import Manifest, Model, Node, Release
 from underseal_core.protocol.service import Service
-from underseal_core.schema import from_json
+from underseal_core.schema import digest, from_json
 from underseal_core.tlog import merkle
 from underseal_core.urls import host_of, is_loopback
 from underseal_core.verify import backend
 from underseal_core.verify import log as log_head
 from underseal_core.verify.log import Head
-from underseal_core.workload.secretvm import matching as secretvm
+from underseal_core.workload import kind_of
 
 Passed = Callable[[Check, str], None]
 
@@ -183,22 +177,19 @@ def _choose_key(statement: Statement) -> KeyConfig:
 
 def _release(appraisal: Appraisal, manifest: Manifest, now: int, passed: Passed) -> Release:
     machine, app_id = appraisal.machine, appraisal.evidence.app_id
-    matching = [
-        release
-        for release in manifest.releases
-        if secretvm.match(machine, release.images, release.compose_sha256, app_id).image
-    ]
+    matching = [r for r in manifest.releases if kind_of(r).matches(machine, r, app_id)]
     if not matching:
         raise VerificationError(
             "release", "the node runs software that was never published, or has been withdrawn"
         )
     release = max(matching, key=lambda release: release.expires)
-    image = secretvm.require(machine, release.images, release.compose_sha256, app_id, "release")
+    kind = kind_of(release)
+    image = kind.accept(machine, release, app_id)
     dates.require_current(f"release {release.name}", 0, release.expires, "release", now)
     passed(
         "release",
         f"the node runs the published release {release.name} "
-        f"(compose file {release.compose_sha256[:16]}…, SecretVM {image.artifacts_ver})",
+        f"(compose file {release.compose_sha256[:16]}…, {kind.title} {image.artifacts_ver})",
     )
     return release
 
@@ -237,14 +228,16 @@ def _backends_and_gpus(
 
     if release.gpu:
         with checking("gpu"):
-            summary, expires = _own_gpus(appraisal, service, now)
+            summary, expires = _own_gpus(appraisal, release, service, now)
         expiries.append(expires)
         gpus.append(summary)
     passed("gpu", "; ".join(gpus) or "the release uses no GPU")
     return expiries
 
 
-def _own_gpus(appraisal: Appraisal, service: Service, now: int) -> tuple[str, int]:
+def _own_gpus(
+    appraisal: Appraisal, release: Release, service: Service, now: int
+) -> tuple[str, int]:
     from underseal_core.attestation import nvidia  # Slow to import, and most calls need none.
 
     stapled, fresh = appraisal.evidence.gpu, appraisal.machine
@@ -253,7 +246,8 @@ def _own_gpus(appraisal: Appraisal, service: Service, now: int) -> tuple[str, in
     boot = quote.verify(stapled.boot_quote, service.hardware, service.simulated, now)
     if (boot.hardware_id, boot.measurements) != (fresh.hardware_id, fresh.measurements):
         raise VerificationError("gpu", "the GPU is bound to another machine")
-    gpus = nvidia.verify(stapled.token, backend.gpu_nonce(boot.report_data), service.simulated, now)
+    nonce = kind_of(release).gpu_nonce(boot.report_data)
+    gpus = nvidia.verify(stapled.token, nonce, service.simulated, now)
     return gpus.summary, min(boot.expires, gpus.expires)
 
 

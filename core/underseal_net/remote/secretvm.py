@@ -13,10 +13,9 @@ import anyio
 import httpx
 import msgspec
 
-from underseal_core.attestation import pki
+from underseal_core.attestation import pki, quote
 from underseal_core.errors import FormatError, NetworkError, TooLarge, VerificationError
-from underseal_core.workload.secretvm import matching
-from underseal_net.remote.vendors import parse_quote
+from underseal_core.workload.secretvm import boot_quote, matching
 
 PORTS = (21434, 29343)  # Behind the proxy of a GPU host, then the server's own.
 TIMEOUT = 5.0  # For each document, from connecting to its last byte.
@@ -62,9 +61,9 @@ def key_of(certificate: bytes | None) -> bytes:
 
 
 def binding_of(report_data: bytes, certificate: bytes | None) -> Binding:
-    if report_data[:32] == key_of(certificate):
+    if boot_quote.tls_binding(report_data) == key_of(certificate):
         return "spki"
-    if certificate and report_data[:32] == sha256(certificate).digest():
+    if certificate and boot_quote.tls_binding(report_data) == sha256(certificate).digest():
         return "certificate"
     raise NotBound
 
@@ -79,7 +78,7 @@ def decode_quote(document: bytes) -> tuple[bytes, bytes]:
             raw = base64.b16decode(text, casefold=True)
     except ValueError:
         raise FormatError("/cpu is neither a TDX quote nor an SEV-SNP report") from None
-    return raw, parse_quote(raw).report_data
+    return raw, quote.parse(raw).report_data
 
 
 class _Info(msgspec.Struct):

@@ -20,7 +20,6 @@ from underseal_gateway.evidence.attester import (
     real_platform,
 )
 from underseal_gateway.settings import ConfigFile, load
-from underseal_net.remote.vendors import parse_quote
 
 
 def doctor(config: ConfigFile = None) -> None:
@@ -38,7 +37,7 @@ async def examine(config: GatewayConfig, platform: Platform) -> bool:
         raw = await Quoter(platform.provider).quote(b"doctor", secrets.token_bytes(32))
         milliseconds = 1000 * (time.monotonic() - began)
         _say("ok", step, f"{len(raw):,} bytes by {config.hardware.provider}, {milliseconds:.0f} ms")
-        _say("", "hardware id", parse_quote(raw).hardware_id)
+        _say("", "hardware id", quote.parse(raw).hardware_id)
 
         step = "collateral"
         stapled = await patiently(lambda: platform.vendors.staple(raw))

@@ -15,7 +15,7 @@ from underseal_core.attestation.types import Policy, Quote, SimulatedRoots, SnpT
 from underseal_core.errors import Error, FormatError, VerificationError
 from underseal_core.protocol.evidence import GpuEvidence, statement_binding
 from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig
-from underseal_core.verify.backend import gpu_nonce
+from underseal_core.workload.secretvm.boot_quote import gpu_nonce
 from underseal_gateway.evidence.providers import (
     ConfigfsTsm,
     QuoteError,
@@ -25,7 +25,7 @@ from underseal_gateway.evidence.providers import (
 )
 from underseal_net.process import events
 from underseal_net.remote.secretvm import AttestServer, HttpxTransport
-from underseal_net.remote.vendors import Throttled, Vendors, parse_quote
+from underseal_net.remote.vendors import Throttled, Vendors
 
 __all__ = ["Attester", "Platform", "QuoteProvider", "real_platform"]
 
@@ -74,7 +74,7 @@ class Quoter:
         try:
             async with asyncio.timeout(QUOTE_TIMEOUT):
                 raw = await self._take(report_data)
-            quoted = parse_quote(raw).report_data
+            quoted = quote.parse(raw).report_data
         except TimeoutError:
             raise QuoteError(f"no quote came within {QUOTE_TIMEOUT} seconds") from None
         except FormatError as error:
@@ -136,7 +136,7 @@ class Attester:
     def verify_gpu(self, gpu: GpuEvidence, fresh: Quote) -> None:
         """Raises unless NVIDIA passed the GPUs that this very VM named when it booted."""
         roots, now = self._platform.roots, int(time.time())
-        boot, own = parse_quote(gpu.boot_quote.raw), parse_quote(fresh.raw)
+        boot, own = quote.parse(gpu.boot_quote.raw), quote.parse(fresh.raw)
         if (boot.measurements, boot.hardware_id) != (own.measurements, own.hardware_id):
             raise VerificationError("gpu", "the attest server's quote is not of this VM")
         nvidia.verify(gpu.token, gpu_nonce(boot.report_data), roots, now)
@@ -164,7 +164,7 @@ class Attester:
             if self.gpu:
                 # A new verdict is stapled even if it is negative, so that clients learn of it.
                 self.gpu = gpu = await self._gpu_evidence(self.gpu.boot_quote.raw)
-                nonce = parse_quote(gpu.boot_quote.raw).report_data[32:]
+                nonce = quote.parse(gpu.boot_quote.raw).report_data[32:]
                 nvidia.verify(gpu.token, nonce, self._platform.roots, int(time.time()))
         except Error:
             return False

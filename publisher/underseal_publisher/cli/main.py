@@ -9,12 +9,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from underseal_core.attestation.types import Image, Policy, SnpImage
+from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError, NetworkError
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.manifest import Manifest, Node
 from underseal_core.protocol.service import DEFAULT_MAX_AGE, Service
+from underseal_core.schema import digest
 from underseal_core.workload.secretvm import registry as registries
+from underseal_core.workload.secretvm.images import Image, SnpImage
 from underseal_net.process.command import new_app
 from underseal_net.storage import files
 from underseal_publisher import compose

@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
-from underseal_core.attestation.types import Image
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.manifest import Release
 from underseal_core.schema import Label
-from underseal_core.workload.secretvm.matching import describe, is_production
+from underseal_core.workload.secretvm.images import Image, describe, is_production
 from underseal_publisher.compose import select_images
 from underseal_publisher.compose.check import CONFIG, checked, releasable
 from underseal_publisher.compose.layout import Plan

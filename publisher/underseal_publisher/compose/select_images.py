@@ -3,9 +3,8 @@
 import re
 from collections.abc import Collection, Sequence
 
-from underseal_core.attestation.types import Image, TdxImage
 from underseal_core.errors import ConfigError
-from underseal_core.workload.secretvm.matching import is_production
+from underseal_core.workload.secretvm.images import Image, TdxImage, is_production
 
 
 def suits(row: Image, provider: str) -> bool:

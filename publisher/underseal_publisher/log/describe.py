@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from underseal_core.attestation.types import Image, TdxImage
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.manifest import Manifest, Model, Release
+from underseal_core.schema import digest
+from underseal_core.workload import kind_of
 
 
 def when(time: int) -> str:
@@ -53,17 +53,13 @@ def _model(model: Model) -> str:
     )
 
 
-def _image(image: Image) -> str:
-    size = f" {image.template_name}" if isinstance(image, TdxImage) else ""
-    return f"{image.vm_type} {image.artifacts_ver}{size}"
-
-
 def _release(release: Release) -> str:
     models = ", ".join(map(_model, release.models))
-    images = ", ".join(dict.fromkeys(map(_image, release.images)))
+    kind = kind_of(release)
+    images = ", ".join(dict.fromkeys(map(kind.describe, release.images)))
     return (
         f"release {release.name}, compose {release.compose_sha256}, models {models or 'none'}, "
         f"containers {', '.join(release.containers) or 'none'}, "
         f"claimed commit {release.source_commit} (not checked), "
-        f"on SecretVM {images}, until {when(release.expires)}"
+        f"on {kind.title} {images}, until {when(release.expires)}"
     )

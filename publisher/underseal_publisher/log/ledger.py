@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from underseal_core.errors import FormatError, StateError
-from underseal_core.protocol.evidence import digest
-from underseal_core.schema import Record
+from underseal_core.schema import Record, digest
 from underseal_core.tlog import checkpoint, note, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import Signer

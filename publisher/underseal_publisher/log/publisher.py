@@ -13,10 +13,9 @@ from pathlib import Path
 
 from underseal_core.attestation.types import Policy, SimulatedRoots
 from underseal_core.errors import ConfigError, Error, FormatError, NetworkError, StateError
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.manifest import Manifest, Node
 from underseal_core.protocol.service import DEFAULT_MAX_AGE, LogTrust, Service
-from underseal_core.schema import from_json, from_toml, to_json
+from underseal_core.schema import digest, from_json, from_toml, to_json
 from underseal_core.tlog import checkpoint, keys
 from underseal_core.tlog.keys import Kind, Signer
 from underseal_core.tlog.note import Note

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 
 from underseal_core.errors import Error
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import Verifier
 from underseal_core.tlog.note import Note

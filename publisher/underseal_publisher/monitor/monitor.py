@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from underseal_core.attestation.types import Image
 from underseal_core.errors import (
     ConfigError,
     FormatError,
@@ -16,12 +15,11 @@ from underseal_core.errors import (
     TokenError,
     VerificationError,
 )
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.fork import Fork
 from underseal_core.protocol.manifest import Manifest, Release
 from underseal_core.protocol.service import LogTrust
 from underseal_core.protocol.token_keys import TokenKeys, check_succession
-from underseal_core.schema import Record, from_json, to_json
+from underseal_core.schema import Record, digest, from_json, to_json
 from underseal_core.tlog import note, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.note import Note
@@ -29,6 +27,7 @@ from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.tlog.tree import Tree
 from underseal_core.verify.witnesses import policy_of, quorum
+from underseal_core.workload import Image
 from underseal_net.remote.log import NotFound, Remote
 from underseal_net.storage import files
 from underseal_net.storage.record_file import Stored

@@ -6,8 +6,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from underseal_core.errors import ConfigError, FormatError, Refusal
-from underseal_core.protocol.evidence import digest
-from underseal_core.schema import Record
+from underseal_core.schema import Record, digest
 from underseal_core.tlog import checkpoint, keys, merkle, note, text
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import Kind, Signer, Verifier

@@ -3,7 +3,7 @@
 from hashlib import sha256, sha384
 from typing import Literal
 
-from underseal_core.attestation.types import Image, OvmfSection, SnpImage, TdxImage
+from underseal_core.workload.secretvm.images import Image, OvmfSection, SnpImage, TdxImage
 
 Platform = Literal["tdx", "snp"]
 

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from underseal_core.attestation import gpu_report
 from underseal_core.errors import Error
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_sandbox.hardware.authority import DAY, HOUR, Identity, derive_key, sign
 
 TOKEN_LIFETIME = HOUR

@@ -2,9 +2,9 @@
 
 from underseal_core.attestation import snp
 from underseal_core.attestation.machine import SnpMeasurements, TdxMeasurements
-from underseal_core.attestation.types import Image, SnpImage, TdxImage
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_core.workload.secretvm import measure
+from underseal_core.workload.secretvm.images import Image, SnpImage, TdxImage
 from underseal_sandbox.hardware import amd, intel
 from underseal_sandbox.hardware.factory import Factory
 from underseal_sandbox.hardware.images import Platform

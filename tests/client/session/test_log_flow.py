@@ -14,7 +14,7 @@ import underseal
 from support import wire
 from support.service import CHAT, chat, meddling, prompts, refresh_logs, wait_until
 from underseal._state import directory
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_core.verify import node as verifier
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox import Sandbox

@@ -6,12 +6,13 @@ import pytest
 from cryptography.hazmat.primitives import hpke as one_shot
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from pyhpke import AEADId, CipherSuite, KDFId, KEMId, KEMKeyPair
+from pyhpke.kem_primitives import x25519
 
 from support.data import data_json
 from support.sealing import drain, every_split, server_request
 from underseal_core import bhttp
 from underseal_core.errors import FormatError
-from underseal_core.ohttp import dhkem, exchange, hpke, keyconfig
+from underseal_core.ohttp import exchange, hpke, keyconfig
 from underseal_core.ohttp.keyconfig import GatewayKey
 
 unhex = bytes.fromhex
@@ -27,7 +28,13 @@ RFC9292 = data_json("ohttp/rfc9292-examples.json")["vectors"]
 
 def fix_ephemeral_key(monkeypatch, sk):
     key = X25519PrivateKey.from_private_bytes(sk)
-    monkeypatch.setattr(dhkem, "X25519PrivateKey", SimpleNamespace(generate=lambda: key))
+    monkeypatch.setattr(
+        x25519,
+        "X25519PrivateKey",
+        SimpleNamespace(
+            generate=lambda: key, from_private_bytes=X25519PrivateKey.from_private_bytes
+        ),
+    )
 
 
 def suite_of(vector):
@@ -72,15 +79,12 @@ def test_hpke_recipient(vector):
 
 
 @pytest.mark.parametrize("vector", RFC9180)
-def test_hpke_sender(vector, monkeypatch):
-    suite, ephemeral = suite_of(vector), None
-    if vector["kem_id"] == hpke.X25519:
-        fix_ephemeral_key(monkeypatch, unhex(vector["skEm"]))
-    else:
-        ephemeral = KEMKeyPair(
-            suite.kem.deserialize_private_key(unhex(vector["skEm"])),
-            suite.kem.deserialize_public_key(unhex(vector["pkEm"])),
-        )
+def test_hpke_sender(vector):
+    suite = suite_of(vector)
+    ephemeral = KEMKeyPair(
+        suite.kem.deserialize_private_key(unhex(vector["skEm"])),
+        suite.kem.deserialize_public_key(unhex(vector["pkEm"])),
+    )
     public_key = hpke.public_key(vector["kem_id"], unhex(vector["pkRm"]))
     enc, context = suite.create_sender_context(public_key, unhex(vector["info"]), eks=ephemeral)
     assert enc.hex() == vector["enc"]

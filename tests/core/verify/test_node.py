@@ -13,15 +13,9 @@ from underseal_core.attestation import nvidia, pki, tdx
 from underseal_core.errors import VerificationError
 from underseal_core.ohttp import hpke, keyconfig
 from underseal_core.protocol import challenge
-from underseal_core.protocol.evidence import (
-    GpuEvidence,
-    NonceProof,
-    Statement,
-    digest,
-    statement_binding,
-)
+from underseal_core.protocol.evidence import GpuEvidence, NonceProof, Statement, statement_binding
 from underseal_core.protocol.manifest import Node
-from underseal_core.schema import from_json, to_json
+from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import merkle
 from underseal_core.verify import node as verifier
 from underseal_sandbox import Sandbox, prepare

@@ -24,8 +24,9 @@ from support.evidence import (
 from underseal_core.attestation import quote, snp
 from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError, VerificationError
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_core.workload.secretvm import matching, measure, registry
+from underseal_core.workload.secretvm.images import describe, is_production
 from underseal_sandbox.hardware import Vm, image
 
 APP_ID = bytes(range(20))
@@ -57,7 +58,7 @@ def test_the_row_that_replays_names_the_image():
     assert small.measurements.rtmr3.startswith("542733230d9c7556")
     for order in (rows, rows[::-1]):
         found = matching.require(small, order, compose("tdx_small"), b"", "release")
-        assert matching.describe(found) == "small, prod, v0.0.25"
+        assert describe(found) == "small, prod, v0.0.25"
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_the_row_that_replays_names_the_image():
 )
 def test_real_tdx_machines_that_do_not_match(name, result):
     arguments = (real_machine(name), real_registry("tdx.csv"), compose("tdx_small"), b"")
-    assert matching.match(*arguments) == matching.Workload(result, None)
+    assert matching.match(*arguments) == matching.Match(result, None)
     with pytest.raises(VerificationError, match=result) as caught:
         matching.require(*arguments, "backend")
     assert caught.value.check == "backend"
@@ -122,7 +123,7 @@ def test_real_sev_launch_digests():
         )
 
     found = match(real_raw("secretvm/sev_small_report.b64"))
-    assert (found.result, matching.describe(found.image)) == ("authentic_match", "prod, v0.0.25")
+    assert (found.result, describe(found.image)) == ("authentic_match", "prod, v0.0.25")
     one, two = islice(measure.launch_digests(found.image, compose("sev_small")), 2)
     assert (one[:16], two[:16]) == ("4f2f8168a6e12c41", "b2881de89557e063")
     assert match(real_raw("secretvm/sev_other_report.b64")).result == "authentic_mismatch"
@@ -159,10 +160,10 @@ def test_a_dev_image_with_the_right_compose_file(platform):
 
 def test_which_kinds_are_production():
     images = real_registry("tdx.csv") + real_registry("sev.json")
-    kinds = {each.vm_type for each in images if matching.is_production(each)}
+    kinds = {each.vm_type for each in images if is_production(each)}
     assert kinds == {"prod", "prod-gcp", "gpu_prod"}
     for kind in ("preprod", "prod-dev", "test"):
-        assert not matching.is_production(msgspec.structs.replace(images[0], vm_type=kind))
+        assert not is_production(msgspec.structs.replace(images[0], vm_type=kind))
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -196,7 +197,7 @@ def test_a_file_with_markup_in_a_comment_is_no_page():
 def test_the_real_registries():
     rows, entries = real_registry("tdx.csv"), real_registry("sev.json")
     assert (len(rows), len(entries)) == (109, 22)
-    (padded,) = [r for r in rows if matching.describe(r) == "4xlarge_256GB_gpu, prod, v0.0.25"]
+    (padded,) = [r for r in rows if describe(r) == "4xlarge_256GB_gpu, prod, v0.0.25"]
     assert f", {padded.rootfs_data}".encode() in real("secretvm/registry_tdx.csv")
 
 

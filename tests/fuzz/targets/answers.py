@@ -7,7 +7,7 @@ from fuzz.harness import Target, however_cut, join, no_error, split
 from underseal_core import minimal
 from underseal_sandbox.parties.model_answers import STREAMED, WHOLE, Reply
 
-target = Target(minimal.answers)
+target = Target(minimal.answer_filter)
 
 REPLY = Reply({"model": "m", "stream_options": {"include_usage": True}}, ["Hi"], 3)
 

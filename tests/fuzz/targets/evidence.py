@@ -17,13 +17,12 @@ from underseal_core.protocol.evidence import (
     GpuEvidence,
     NonceProof,
     Statement,
-    digest,
     statement_binding,
 )
 from underseal_core.protocol.manifest import Backend, Manifest, Model, Node, Release
 from underseal_core.protocol.service import Service
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
-from underseal_core.schema import to_json
+from underseal_core.schema import digest, to_json
 from underseal_core.tlog import merkle
 from underseal_core.verify import node as verifier
 

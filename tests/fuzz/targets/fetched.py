@@ -14,7 +14,7 @@ from fuzz.simulated import factory, vm
 from support.compose import FILES
 from support.evidence import NOW, REPORT_DATA
 from underseal_core.attestation import snp, tdx
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_gateway.commands import weights
 from underseal_net.remote.vendors import amd, intel, nvidia
 from underseal_net.remote.vendors.cache import Cache

@@ -14,11 +14,10 @@ from support.tlog import NOW, TRUST, MemoryLog
 from underseal._cli.proxy import handler
 from underseal._state.history import History
 from underseal._state.wallet import Wallet
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.protocol.manifest import Manifest
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
-from underseal_core.schema import to_json
+from underseal_core.schema import digest, to_json
 from underseal_core.tokens import type2
 from underseal_core.verify import log as head
 from underseal_gateway.backends.failure import Failed

@@ -9,8 +9,7 @@ from fuzz.harness import Target, join, public, split
 from fuzz.simulated import factory
 from support.evidence import NOW
 from underseal_core.attestation import gpu_report, nvidia
-from underseal_core.protocol.evidence import digest
-from underseal_core.schema import from_json
+from underseal_core.schema import digest, from_json
 
 target = Target()
 

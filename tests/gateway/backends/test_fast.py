@@ -8,11 +8,11 @@ from aiohttp import web
 
 from support.backends import WatchedVm, expected, machine, refused, settle, until
 from support.backends import rig as rig
+from underseal_core.attestation import quote
 from underseal_core.errors import NetworkError, Refusal
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_gateway.backends.failure import Failure
 from underseal_gateway.backends.remote import machine as remote
-from underseal_net.remote.vendors import parse_quote
 from underseal_net.upstream import connection
 
 
@@ -111,7 +111,7 @@ async def test_a_prompt_outlasts_an_attestation_of_the_boot_that_has_just_ended(
     if held == "NRAS":
         rig.vm.reboot(same_key=True)
     else:  # The new quote shows while the listing is still on its way.
-        later = machine().quote(parse_quote(rig.vm.quote).report_data)
+        later = machine().quote(quote.parse(rig.vm.quote).report_data)
         rig.vm.quote, rig.vm.documents["/cpu"] = later, later.hex().encode()
     asking = asyncio.create_task(rig.ask())
     await settle()

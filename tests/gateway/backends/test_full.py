@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from support.backends import WEIGHTS, expected, factory, machine, refused, until
 from support.backends import rig as rig
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_core.verify import backend
 from underseal_gateway.backends.failure import Failure
 from underseal_gateway.backends.remote import machine as remote

@@ -19,8 +19,8 @@ from support.compose import (
     digest,
     node_compose,
 )
-from underseal_core.attestation.types import SnpImage, TdxImage
 from underseal_core.errors import NetworkError, VerificationError
+from underseal_core.workload.secretvm.images import SnpImage, TdxImage
 from underseal_publisher.__main__ import main
 from underseal_publisher.cli import main as cli
 from underseal_publisher.cli.console import say

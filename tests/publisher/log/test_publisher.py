@@ -23,10 +23,9 @@ from support.publishing import (
 from support.tlog import LOG, WITNESSES, MemoryLog, filler, hosting, release
 from underseal_core.attestation.types import Policy, SimulatedRoots, SnpTcb
 from underseal_core.errors import ConfigError, StateError
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.gateway_config import LogConfig
 from underseal_core.protocol.manifest import Manifest, Node
-from underseal_core.schema import from_json
+from underseal_core.schema import digest, from_json
 from underseal_core.tlog import checkpoint, tiles
 from underseal_core.tlog.keys import Kind
 from underseal_core.verify import log as head

@@ -10,11 +10,10 @@ from msgspec.structs import replace
 from support.compose import COMMIT, LOG_KEY, REGISTRY, backend_compose, node_compose, tdx_image
 from support.tlog import LOG, NOW, ORIGIN, TRUST, WITNESSES, MemoryLog, entry, filler, hosting
 from underseal_core.errors import ConfigError, NetworkError, StateError, VerificationError
-from underseal_core.protocol.evidence import digest
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.protocol.manifest import Backend, Manifest, Node
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
-from underseal_core.schema import from_json, to_json
+from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import note
 from underseal_core.tlog.keys import Kind, Signer
 from underseal_publisher.compose import release_of

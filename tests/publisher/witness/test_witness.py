@@ -11,7 +11,7 @@ from support.publishing import killed_at, remote_witness
 from support.tlog import LOG, NOW, ORIGIN, MemoryLog, entry, filler
 from support.wire import until
 from underseal_core.errors import ConfigError, StateError
-from underseal_core.protocol.evidence import digest
+from underseal_core.schema import digest
 from underseal_core.tlog import checkpoint, merkle, note, text
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import Kind, Signer

@@ -8,18 +8,12 @@ from underseal._cli.inspect.expected import Expected
 from underseal._cli.inspect.findings import Findings
 from underseal_core.attestation import gpu_report, quote
 from underseal_core.attestation.machine import Machine, Measurements, TdxMeasurements
-from underseal_core.attestation.types import (
-    GpuToken,
-    Quote,
-    SimulatedRoots,
-    SnpQuote,
-    TdxImage,
-)
+from underseal_core.attestation.types import GpuToken, Quote, SimulatedRoots, SnpQuote
 from underseal_core.dates import rfc3339
 from underseal_core.errors import ConfigError, VerificationError
-from underseal_core.protocol.evidence import digest
-from underseal_core.verify import backend
-from underseal_core.workload.secretvm import matching
+from underseal_core.schema import digest
+from underseal_core.workload.secretvm import boot_quote, matching
+from underseal_core.workload.secretvm.images import TdxImage, describe
 
 
 def state(found: Findings, hardware_id: str, report_data: bytes, measured: Measurements) -> None:
@@ -64,7 +58,7 @@ def workload(
         name = "TDX (tdx.csv)" if is_tdx else "SEV-SNP (sev.json)"
         raise ConfigError(f"--registry must be the registry for {name}")
 
-    def match(compose: bytes) -> matching.Workload:
+    def match(compose: bytes) -> matching.Match:
         return matching.match_measurements(measured, wanted.images, digest(compose), app_id)
 
     results = ((compose, match(compose)) for compose in composes)
@@ -79,7 +73,7 @@ def workload(
                         f"the VM did not measure these exact bytes ({result.result}), "
                         f"but it did measure this compose file {change}",
                     )
-        image = matching.describe(matching.accept(result, "release"))
+        image = describe(matching.accept(result, "release"))
         found.claims |= {"image": image, "compose_sha256": digest(compose)}
         if result.app_id:
             found.claims["app_id"] = result.app_id.hex()
@@ -92,7 +86,7 @@ def workload(
 
 
 def require_bound(gpu_document: bytes, report_data: bytes) -> None:
-    if gpu_report.evidence_nonce(gpu_document) != backend.gpu_nonce(report_data):
+    if gpu_report.evidence_nonce(gpu_document) != boot_quote.gpu_nonce(report_data):
         raise VerificationError("gpu", "the GPUs signed another nonce than the quote's")
 
 

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from underseal_core.attestation.types import Image, Policy
+from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError
 from underseal_core.workload.secretvm import registry
+from underseal_core.workload.secretvm.images import Image
 from underseal_net.storage import files
 
 

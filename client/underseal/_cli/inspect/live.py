@@ -8,14 +8,14 @@ from urllib.parse import urlsplit
 from underseal._cli.inspect import checks
 from underseal._cli.inspect.expected import Expected
 from underseal._cli.inspect.findings import Findings
+from underseal_core.attestation import quote
 from underseal_core.attestation.machine import Machine
 from underseal_core.attestation.types import SimulatedRoots
 from underseal_core.errors import ConfigError, FormatError, NetworkError
 from underseal_core.urls import host_of
-from underseal_core.verify import backend
-from underseal_core.workload.secretvm import matching
+from underseal_core.workload.secretvm import boot_quote, matching
 from underseal_net.remote.secretvm import PORTS, AttestServer, HttpxTransport
-from underseal_net.remote.vendors import Vendors, VendorUrls, parse_quote
+from underseal_net.remote.vendors import Vendors, VendorUrls
 
 
 async def attest(
@@ -29,7 +29,7 @@ async def attest(
     async with AsyncExitStack() as stack:
         with found.checking("tls"):
             server = await _connect(_origins(url, ports), stack)
-            view = parse_quote(server.quote)
+            view = quote.parse(server.quote)
             checks.state(found, view.hardware_id, view.report_data, view.measurements)
             vendors = await stack.enter_async_context(aclosing(Vendors(urls or VendorUrls())))
             machine = None
@@ -101,11 +101,11 @@ async def _gpu(
     vendors: Vendors,
     roots: SimulatedRoots | None,
 ) -> None:
-    if not any(machine.report_data[32:]):
+    if not boot_quote.has_gpu(machine.report_data):
         found.skipped("gpu", "the quote binds no GPU")
         return
     with found.checking("gpu"):
-        nonce = backend.gpu_nonce(machine.report_data)
+        nonce = boot_quote.gpu_nonce(machine.report_data)
         document = await server.gpu()
         checks.require_bound(document, machine.report_data)
         token = await vendors.gpu_token(document)

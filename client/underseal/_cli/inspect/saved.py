@@ -8,8 +8,7 @@ from underseal_core.attestation import gpu_report, pki, snp_report
 from underseal_core.attestation.types import Policy, SimulatedRoots, SnpQuote, TdxQuote
 from underseal_core.attestation.untrusted import parsing
 from underseal_core.errors import ConfigError
-from underseal_core.verify import backend
-from underseal_core.workload.secretvm import matching
+from underseal_core.workload.secretvm import boot_quote, matching
 
 
 def verify(
@@ -105,7 +104,7 @@ def _gpus(
         detail = "only NVIDIA can judge a GPU; give its NRAS response and JWKS with --collateral"
         if report_data is None:
             found.lacks("gpu", detail)
-        elif any(report_data[32:]):
+        elif boot_quote.has_gpu(report_data):
             found.skipped("gpu", detail)
         return
 
@@ -116,7 +115,7 @@ def _gpus(
     if jwks := inputs.take(Kind.JWKS):
         with found.checking("gpu"):
             if report_data is not None:
-                nonce = backend.gpu_nonce(report_data)
+                nonce = boot_quote.gpu_nonce(report_data)
             token = nvidia.token_from(response.data, jwks.data)
             checks.gpu(found, token, claimed if nonce is None else nonce, roots)
     else:

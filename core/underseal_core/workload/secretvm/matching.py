@@ -11,9 +11,15 @@ from underseal_core.attestation.machine import (
     SnpMeasurements,
     TdxMeasurements,
 )
-from underseal_core.attestation.types import Image, SnpImage, TdxImage
 from underseal_core.errors import Check, VerificationError
 from underseal_core.workload.secretvm import measure
+from underseal_core.workload.secretvm.images import (
+    Image,
+    SnpImage,
+    TdxImage,
+    describe,
+    is_production,
+)
 
 Result = Literal["authentic_match", "authentic_mismatch", "not_authentic"]
 
@@ -22,7 +28,7 @@ _ESCAPES = {b"&lt;": b"<", b"&gt;": b">", b"&#39;": b"'", b"&#34;": b'"', b"&amp
 
 
 @dataclass(frozen=True, slots=True)
-class Workload:
+class Match:
     result: Result
     image: Image | None = None  # Known only from a match: images can share boot measurements.
     app_id: bytes = b""  # Set only if the measurements prove it, which on SEV-SNP they never do.
@@ -30,13 +36,13 @@ class Workload:
 
 def match(
     machine: Machine, images: Iterable[Image], compose_sha256: str, app_id: bytes = b""
-) -> Workload:
+) -> Match:
     return match_measurements(machine.measurements, images, compose_sha256, app_id)
 
 
 def match_measurements(
     measured: Measurements, images: Iterable[Image], compose_sha256: str, app_id: bytes = b""
-) -> Workload:
+) -> Match:
     """As `match`, for measurements that need not be verified. The result then proves nothing."""
     # Should a registry list one image as both kinds, it counts as a dev image.
     images = sorted(images, key=is_production)
@@ -44,16 +50,16 @@ def match_measurements(
         rows = [row for row in images if isinstance(row, TdxImage) and _booted(measured, row)]
         for row in rows:
             if measure.rtmr3(row, compose_sha256, app_id) == measured.rtmr3:
-                return Workload("authentic_match", row, app_id)
-        return Workload("authentic_mismatch" if rows else "not_authentic")
+                return Match("authentic_match", row, app_id)
+        return Match("authentic_mismatch" if rows else "not_authentic")
 
     entries = [entry for entry in images if isinstance(entry, SnpImage)]
     for entry in entries:
         if measured.launch_digest in measure.launch_digests(entry, compose_sha256):
-            return Workload("authentic_match", entry)
+            return Match("authentic_match", entry)
     # One digest covers image and compose file, so only the hints tell the two failures apart.
     named = any(_named(measured, entry) for entry in entries)
-    return Workload("authentic_mismatch" if named else "not_authentic")
+    return Match("authentic_mismatch" if named else "not_authentic")
 
 
 def require(
@@ -62,30 +68,19 @@ def require(
     return accept(match(machine, images, compose_sha256, app_id), check)
 
 
-def accept(workload: Workload, check: Check) -> Image:
+def accept(found: Match, check: Check) -> Image:
     """Returns the production image of a match, or raises."""
-    if workload.result == "not_authentic":
+    if found.result == "not_authentic":
         raise VerificationError(check, "the VM booted no known SecretVM image (not_authentic)")
-    if workload.image is None:
+    if found.image is None:
         raise VerificationError(
             check, "the VM's measurements are not of this compose file (authentic_mismatch)"
         )
-    if not is_production(workload.image):
+    if not is_production(found.image):
         raise VerificationError(
-            check, f"the VM runs a dev image ({describe(workload.image)}), which admits SSH logins"
+            check, f"the VM runs a dev image ({describe(found.image)}), which admits SSH logins"
         )
-    return workload.image
-
-
-def is_production(image: Image) -> bool:
-    """Kinds are spelled `prod`, `prod-gcp` and `gpu_prod`; an unknown one is not production."""
-    words = re.split(r"[-_]", image.vm_type)
-    return "prod" in words and "dev" not in words
-
-
-def describe(image: Image) -> str:
-    template = f"{image.template_name}, " if isinstance(image, TdxImage) else ""
-    return f"{template}{image.vm_type}, {image.artifacts_ver}"
+    return found.image
 
 
 def compose_candidates(body: bytes) -> tuple[bytes, ...]:

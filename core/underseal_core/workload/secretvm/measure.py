@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from hashlib import sha256, sha384
 from uuid import UUID
 
-from underseal_core.attestation.types import SnpImage, TdxImage
+from underseal_core.workload.secretvm.images import SnpImage, TdxImage
 
 MAX_VCPUS = 64
 

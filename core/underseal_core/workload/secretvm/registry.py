@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from underseal_core.attestation.types import Image, SnpImage, TdxImage
 from underseal_core.attestation.untrusted import failing_as, printable
 from underseal_core.errors import ConfigError
+from underseal_core.workload.secretvm.images import Image, SnpImage, TdxImage
 
 _I = TypeVar("_I", TdxImage, SnpImage)
 

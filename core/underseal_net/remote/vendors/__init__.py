@@ -11,7 +11,7 @@ from typing import Self
 
 import httpx
 
-from underseal_core.attestation import snp, snp_report, tdx
+from underseal_core.attestation import quote, tdx
 from underseal_core.attestation.types import GpuToken, Quote, TdxQuote
 from underseal_core.errors import ConfigError
 from underseal_core.urls import require_https
@@ -21,7 +21,7 @@ from underseal_net.remote.vendors.http import Clock, Throttled, Vendor
 from underseal_net.remote.vendors.intel import Intel
 from underseal_net.remote.vendors.nvidia import Nvidia
 
-__all__ = ["Throttled", "VendorUrls", "Vendors", "parse_quote"]
+__all__ = ["Throttled", "VendorUrls", "Vendors"]
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,6 @@ class VendorUrls:
 _REAL = VendorUrls()
 
 
-def parse_quote(raw: bytes) -> tdx.View | snp.View:
-    """What a quote of either platform claims, unverified."""
-    return snp.parse(raw) if len(raw) == snp_report.SIZE else tdx.parse(raw)
-
-
 class Vendors:
     """Renewal starts when a call finds it due, so call now and then even while idle.
 
@@ -74,7 +69,7 @@ class Vendors:
         self._nvidia = Nvidia(Vendor("NVIDIA's NRAS", client, clock), urls.nras, cache)
 
     async def staple(self, raw_quote: bytes) -> Quote:
-        view = parse_quote(raw_quote)
+        view = quote.parse(raw_quote)
         if isinstance(view, tdx.View):
             return TdxQuote(raw_quote, await self._intel.collateral(view))
         return await self._amd.staple(raw_quote, view)

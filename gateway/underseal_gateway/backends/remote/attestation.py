@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 from underseal_core.attestation import nvidia, quote
-from underseal_core.attestation.types import GpuToken, Policy, TdxImage, TdxQuote
+from underseal_core.attestation.types import GpuToken, Policy, TdxQuote
 from underseal_core.errors import FormatError, NetworkError
-from underseal_core.protocol.evidence import BackendEvidence, digest
+from underseal_core.protocol.evidence import BackendEvidence
 from underseal_core.protocol.gateway_config import ModelConfig
+from underseal_core.schema import digest
 from underseal_core.verify import backend
-from underseal_core.workload.secretvm import matching
+from underseal_core.workload.secretvm import boot_quote, matching
+from underseal_core.workload.secretvm.images import TdxImage
 from underseal_gateway.backends.failure import Failed, Failure
 from underseal_gateway.backends.remote.transport import PoolTransport
 from underseal_gateway.evidence.attester import Platform
@@ -105,7 +107,7 @@ class Appraiser:
 
     async def _gpu_token(self, server: AttestServer, report_data: bytes) -> GpuToken:
         with step(Failure.GPU):
-            nonce = backend.gpu_nonce(report_data)
+            nonce = boot_quote.gpu_nonce(report_data)
             document = await server.gpu()
             signed = nvidia.evidence_nonce(document)
         if signed != nonce:
