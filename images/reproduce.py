@@ -17,10 +17,9 @@ from underseal_core.schema import from_json
 from underseal_core.tlog import tiles
 from underseal_core.tlog.policy import Party
 from underseal_core.verify.witnesses import policy_of, quorum
-from underseal_core.workload.secretvm import registry as registries
 from underseal_net.remote.log import Remote
 from underseal_net.storage import files
-from underseal_publisher.compose import plan_of, recompute
+from underseal_publisher.compose import plan_of, read_registries, recompute
 from underseal_publisher.log.service_file import address_of
 
 
@@ -68,11 +67,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--cache", type=Path, default=inputs.CACHE)
     options = parser.parse_args(arguments)
     try:
-        registry = [
-            row
-            for path in options.registry
-            for row in registries.parse(files.read(path), str(path))
-        ]
+        registry = read_registries(*options.registry)
         trust = files.load_toml(options.service, Service).log
         release, compose = asyncio.run(logged(trust, options.log, options.release))
         source = f"compose/{release.compose_sha256}"

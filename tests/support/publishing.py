@@ -18,7 +18,7 @@ from underseal_core.tlog.keys import Kind
 from underseal_core.verify.witnesses import quorum
 from underseal_publisher.log import edits
 from underseal_publisher.log.publisher import Publisher
-from underseal_publisher.log.server import witnessing
+from underseal_publisher.witness.server import witnessing
 from underseal_publisher.witness.witness import Witness
 
 

@@ -1,6 +1,5 @@
 """`underseal-publisher`."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,36 +8,35 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import underseal_publisher.issuer.cli
+import underseal_publisher.witness.cli
 from underseal_core.attestation.types import Policy
-from underseal_core.errors import ConfigError, NetworkError
+from underseal_core.errors import ConfigError
 from underseal_core.protocol.manifest import Manifest, Node
-from underseal_core.protocol.service import DEFAULT_MAX_AGE, Service
-from underseal_core.schema import digest
-from underseal_core.workload.secretvm import registry as registries
-from underseal_core.workload.secretvm.images import Image, SnpImage
+from underseal_core.protocol.service import DEFAULT_MAX_AGE
 from underseal_net.process.command import new_app
 from underseal_net.storage import files
-from underseal_publisher import compose
-from underseal_publisher.cli.console import HERE, Folder, Listen, say, serve_until_stopped, warn
-from underseal_publisher.compose import cli as compose_cli
-from underseal_publisher.issuer import cli as issuer_cli
-from underseal_publisher.log import describe, edits, invariants
+from underseal_publisher.cli.console import (
+    HERE,
+    Folder,
+    Listen,
+    Registry,
+    say,
+    serve_until_stopped,
+    warn,
+)
+from underseal_publisher.compose import read_registries, release_of
+from underseal_publisher.compose.cli import check_compose, compose
+from underseal_publisher.log import admission, describe, edits
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.log.server import running
-from underseal_publisher.monitor.monitor import Monitor
-from underseal_publisher.witness import cli
-
-FOLLOW_INTERVAL = 60
+from underseal_publisher.monitor.cli import monitor
 
 app = new_app("Publish releases in a witnessed transparency log; witness and monitor such logs.")
 node_app = new_app("Change the roster of nodes.")
 app.add_typer(node_app, name="node")
-app.add_typer(cli.app, name="witness")
-app.add_typer(issuer_cli.app, name="issuer")
-
-Registry = Annotated[
-    list[Path], Option(metavar="FILE", help="Your copy of a SecretVM registry. Repeatable.")
-]
+app.add_typer(underseal_publisher.witness.cli.app, name="witness")
+app.add_typer(underseal_publisher.issuer.cli.app, name="issuer")
 
 
 @app.command()
@@ -102,8 +100,8 @@ def init(
         warn(f"clients need {min_nodes} machines (min_nodes), and --node names only {machines}")
 
 
-app.command()(compose_cli.compose)
-app.command()(compose_cli.check_compose)
+app.command()(compose)
+app.command()(check_compose)
 
 
 @app.command()
@@ -129,41 +127,20 @@ def release(
     """Check a compose file and publish it, or renew its release."""
     publisher = Publisher(directory)
     text = files.read(file)
-    new = compose.release_of(
+    new = release_of(
         text,
         str(file),
-        _images(registry),
+        read_registries(*registry),
         name=name,
         source_commit=commit,
         expires=int(time.time()) + days * 86400,
         versions=image_version or (),
         templates=template or (),
     )
-    plan = compose.plan_of(text, str(file))
-    invariants.require_log(plan.config.log.key, publisher.vkey, str(file))
-    compose.require_policy(plan.config, publisher.service().hardware, str(file))
-    token_keys = publisher.manifest().tokens
-    if plan.config.tokens and not token_keys:
-        raise ConfigError(
-            f"{file} asks for tokens, and the manifest has no token key, so its nodes would "
-            "refuse every prompt\nhint: `issuer rotate` publishes the first key"
-        )
-    if isinstance(new.images[0], SnpImage) and not publisher.service().hardware.snp_floor:
-        raise ConfigError(
-            f"{publisher.service_path}: clients refuse SEV-SNP nodes without a hardware.snp_floor"
-        )
-    backends = [files.read(path) for path in backend_compose or ()]
-    if sorted(set(map(digest, backends))) != (needed := invariants.backend_composes(new)):
-        raise ConfigError(
-            "--backend-compose must give exactly the compose files of the release's remote "
-            f"backends, which have these digests: {', '.join(needed) or 'none'}"
-        )
-    for path, backend in zip(backend_compose or (), backends, strict=True):
-        compose.check_backend(backend, str(path), plan)
-    compose_cli.warn_of_loopback(plan)
-    if token_keys and not plan.config.tokens:
-        warn(describe.free_of_charge(new))
-    _publish(publisher, partial(edits.add_release, new), [text, *backends])
+    backends = [(str(path), files.read(path)) for path in backend_compose or ()]
+    for warning in admission.admit(publisher, new, text, str(file), backends):
+        warn(warning)
+    _publish(publisher, partial(edits.add_release, new), [text, *(data for _, data in backends)])
 
 
 @app.command()
@@ -227,38 +204,7 @@ def serve(directory: Folder = HERE, listen: Listen = "127.0.0.1:8090") -> None:
     serve_until_stopped("the log", running(Publisher(directory), listen))
 
 
-@app.command()
-def monitor(
-    service: Annotated[Path, Option(metavar="FILE", help="The service file.")],
-    registry: Registry,
-    log: Annotated[
-        str | None, Option(metavar="URL", help="The log, if the service file does not say.")
-    ] = None,
-    state: Annotated[
-        Path, Option(metavar="DIR", help="Where the monitor remembers what it saw.")
-    ] = Path("underseal-monitor"),
-    since: Annotated[
-        int, Option(metavar="ENTRY", min=0, help="Pass over findings in earlier entries.")
-    ] = 0,
-    follow: Annotated[
-        bool, Option("--follow", help="Check every minute until there is a finding.")
-    ] = False,
-) -> None:
-    """Check a log's entries and its witnesses' views. Exits with 1 on a fork or a mismatch."""
-    trust = files.load_toml(service, Service).log
-    watcher = Monitor(trust, log, _images(registry), state, say, since)
-    asyncio.run(watcher.check(time.time))
-    reached = time.monotonic()
-    while follow:
-        time.sleep(FOLLOW_INTERVAL)
-        try:
-            asyncio.run(watcher.check(time.time))
-            reached = time.monotonic()
-        except NetworkError as error:
-            # A log that hides from its monitors for longer could mislead a client unseen.
-            if time.monotonic() - reached > trust.max_age:
-                raise
-            warn(str(error))
+app.command()(monitor)
 
 
 def _publish(
@@ -288,10 +234,6 @@ def _cosign(publisher: Publisher) -> None:
 def _deadline(publisher: Publisher) -> str:
     """When the cosignatures of every earlier checkpoint have gone stale."""
     return describe.when(int(time.time()) + publisher.service().log.max_age)
-
-
-def _images(paths: list[Path]) -> list[Image]:
-    return [image for path in paths for image in registries.parse(files.read(path), str(path))]
 
 
 def _start_node(text: str) -> str | Node:

@@ -3,6 +3,15 @@
 from underseal_publisher.compose.backend import check_backend
 from underseal_publisher.compose.check import plan_of
 from underseal_publisher.compose.release import recompute, release_of
-from underseal_publisher.compose.settings import require_policy
+from underseal_publisher.compose.select_images import read_registries
+from underseal_publisher.compose.settings import loopback_warnings, require_policy
 
-__all__ = ["check_backend", "plan_of", "recompute", "release_of", "require_policy"]
+__all__ = [
+    "check_backend",
+    "loopback_warnings",
+    "plan_of",
+    "read_registries",
+    "recompute",
+    "release_of",
+    "require_policy",
+]

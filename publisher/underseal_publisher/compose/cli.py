@@ -1,6 +1,5 @@
 """The `compose` and `check-compose` commands."""
 
-import hashlib
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,17 +10,17 @@ from underseal_core.errors import ConfigError
 from underseal_core.protocol.gateway_config import LogConfig, ModelConfig, TokenConfig
 from underseal_core.protocol.manifest import Backend, Server
 from underseal_core.protocol.service import Service
-from underseal_core.urls import host_of, is_loopback
+from underseal_core.schema import digest
 from underseal_core.verify.witnesses import policy_of
-from underseal_core.workload.secretvm import registry as registries
 from underseal_net.storage.files import load_toml, read
 from underseal_publisher.cli.console import warn
 from underseal_publisher.compose import layout, reasons, secretvm_yaml, select_images
 from underseal_publisher.compose.backend import check_backend
 from underseal_publisher.compose.check import IMAGE, checked, plan_of, releasable
 from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
-from underseal_publisher.compose.layout import LocalServer, Plan
+from underseal_publisher.compose.layout import LocalServer
 from underseal_publisher.compose.servers import PROFILES, allows
+from underseal_publisher.compose.settings import loopback_warnings
 from underseal_publisher.compose.weights_digest import weights_digest
 from underseal_publisher.compose.yaml_source import Document
 
@@ -77,9 +76,9 @@ def compose(
     if not (log_url := log_url or log_party.url):
         raise ConfigError(f"{service} gives no address for the log; pass --log-url")
     if weights is not None and weights_sha256 is None:
-        digest, listing = weights_digest(server, weights)
+        sha256, listing = weights_digest(server, weights)
     elif weights is None and weights_sha256 is not None and (server != "vllm" or backend_url):
-        digest, listing = weights_sha256.lower().removeprefix("sha256:"), None
+        sha256, listing = weights_sha256.lower().removeprefix("sha256:"), None
     else:
         raise ConfigError("give --weights or --weights-sha256; a local vLLM needs --weights")
 
@@ -91,17 +90,17 @@ def compose(
     try:
         if server_image and weights_url and not any(remote):
             servers.append(LocalServer(server_image, weights_url, listing, _tuning(server, tune)))
-            models.append(ModelConfig(model, layout.api_url(len(servers)), digest, server))
+            models.append(ModelConfig(model, layout.api_url(len(servers)), sha256, server))
             node_gpu |= bool(gpu)
         elif backend_url and backend_compose and backend_registry and not any(local):
             provider, backend_gpu = PROVIDERS[backend_platform or platform], gpu is not False
             if provider == "sev-guest" and not trust.hardware.snp_floor:
                 raise ConfigError(f"{service}: a backend on SEV-SNP needs hardware.snp_floor")
-            known = registries.parse(read(backend_registry), str(backend_registry))
+            known = select_images.read_registries(backend_registry)
             images = select_images.select(known, provider, backend_gpu, backend_version or ())
             text = read(backend_compose)
-            backend = Backend(hashlib.sha256(text).hexdigest(), images, backend_gpu)
-            models.append(ModelConfig(model, backend_url, digest, server, ("tee",), (), backend))
+            backend = Backend(digest(text), images, backend_gpu)
+            models.append(ModelConfig(model, backend_url, sha256, server, ("tee",), (), backend))
         else:
             raise ConfigError(
                 "give --server-image and --weights-url for a model on the node, or else "
@@ -124,7 +123,8 @@ def compose(
     plan = releasable(data, "the new file")
     if backend_compose:
         check_backend(text, str(backend_compose), plan)
-    warn_of_loopback(plan)
+    for warning in loopback_warnings(plan):
+        warn(warning)
     sys.stdout.buffer.write(data)
 
 
@@ -139,16 +139,9 @@ def check_compose(
     if rewrite:
         checked(document := Document(data, str(file)))
         data = secretvm_yaml.dump(document.root)
-    warn_of_loopback(releasable(data, str(file)))
-    sys.stdout.buffer.write(data if rewrite else f"{hashlib.sha256(data).hexdigest()}\n".encode())
-
-
-def warn_of_loopback(plan: Plan) -> None:
-    """Not a refusal: such a file can still be tried with a gateway outside a container."""
-    backends = (model.api_url for model in plan.config.models if model.remote)
-    for url in (plan.config.log.url, *backends, *(each.weights_url for each in plan.servers)):
-        if is_loopback(host_of(url, url)):
-            warn(f"{url} is a loopback address, which leads nowhere inside a node's containers")
+    for warning in loopback_warnings(releasable(data, str(file))):
+        warn(warning)
+    sys.stdout.buffer.write(data if rewrite else f"{digest(data)}\n".encode())
 
 
 def _tuning(server: Server, settings: list[str] | None) -> dict[str, str | None]:

@@ -1,10 +1,17 @@
-"""Chooses the rows of a SecretVM registry that a machine may boot."""
+"""Reads SecretVM's registries, and chooses the rows that a machine may boot."""
 
 import re
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from underseal_core.errors import ConfigError
 from underseal_core.workload.secretvm.images import Image, TdxImage, is_production
+from underseal_core.workload.secretvm.registry import parse
+from underseal_net.storage import files
+
+
+def read_registries(*paths: Path) -> list[Image]:
+    return [row for path in paths for row in parse(files.read(path), str(path))]
 
 
 def suits(row: Image, provider: str) -> bool:

@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.gateway_config import GatewayConfig, ModelConfig
+from underseal_core.urls import host_of, is_loopback
 from underseal_publisher.compose import layout
 from underseal_publisher.compose.servers import PROFILES
 
@@ -37,6 +38,14 @@ def _local(model: ModelConfig, number: int) -> Iterator[str]:
             f'api_url of model {model.name} must be "{layout.api_url(number)}", the fixed address '
             f'of service model-{number}; a server elsewhere needs tags = ["tee"]'
         )
+
+
+def loopback_warnings(plan: layout.Plan) -> Iterator[str]:
+    """Warns of each loopback address. Such a file still works for a gateway outside a container."""
+    backends = (model.api_url for model in plan.config.models if model.remote)
+    for url in (plan.config.log.url, *backends, *(each.weights_url for each in plan.servers)):
+        if is_loopback(host_of(url, url)):
+            yield f"{url} is a loopback address, which leads nowhere inside a node's containers"
 
 
 def require_policy(config: GatewayConfig, policy: Policy, source: str) -> None:

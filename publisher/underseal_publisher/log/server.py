@@ -1,8 +1,7 @@
-"""The servers of the log and of a witness. TLS is for a web server in front of them."""
+"""Serves the log over HTTP and renews its cosignatures. TLS is for a web server in front."""
 
 import asyncio
 import re
-import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from enum import StrEnum
@@ -16,15 +15,10 @@ from underseal_core.tlog.tiles import Tile
 from underseal_net import server
 from underseal_net.process import events
 from underseal_publisher.log.publisher import Publisher
-from underseal_publisher.witness.witness import MAX_REQUEST, Witness
 
 RENEWAL_INTERVAL = 60.0  # Or a quarter of the maximum age, if that is shorter.
-# Anyone may write to a witness. A real request is a few kilobytes, so it needs little time.
-WITNESS_BODY_TIME = 3.0
-WITNESS_REQUESTS = 512  # At MAX_REQUEST each, their bodies hold 130 MiB.
 
-_TEXT = "text/plain; charset=utf-8"
-_FRESH = {"Content-Type": _TEXT, "Cache-Control": "no-cache"}
+_FRESH = {"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-cache"}
 _IMMUTABLE = {
     "Content-Type": "application/octet-stream",
     "Cache-Control": "public, max-age=31536000, immutable",
@@ -32,8 +26,8 @@ _IMMUTABLE = {
 }
 
 
-class Event(StrEnum):
-    """`underseal-publisher cosign` gives the details."""
+class RenewalEvent(StrEnum):
+    """How a renewal of the cosignatures ended. `underseal-publisher cosign` gives the details."""
 
     COSIGNED = "cosigned_by_all"
     WITNESS_FAILED = "witness_failed"
@@ -61,12 +55,8 @@ async def running(publisher: Publisher, listen: str) -> AsyncIterator[server.Lis
             await asyncio.wait([renewing])
 
 
-def witnessing(witness: Witness, listen: str) -> AbstractAsyncContextManager[server.Listener]:
-    return server.serve(partial(_answer_log, witness), listen, max_requests=WITNESS_REQUESTS)
-
-
-async def _keep_renewing(publisher: Publisher, interval: float, event: Event) -> None:
-    reported = Event.COSIGNED
+async def _keep_renewing(publisher: Publisher, interval: float, event: RenewalEvent) -> None:
+    reported = RenewalEvent.COSIGNED
     while True:
         if event is not reported:
             events.emit(reported := event)
@@ -74,14 +64,14 @@ async def _keep_renewing(publisher: Publisher, interval: float, event: Event) ->
         try:
             event = await asyncio.to_thread(_renew, publisher)
         except Exception:  # Such as a full disk. Were this loop to end, so would the service.
-            event = Event.CANNOT_COSIGN
+            event = RenewalEvent.CANNOT_COSIGN
 
 
-def _renew(publisher: Publisher) -> Event:
+def _renew(publisher: Publisher) -> RenewalEvent:
     result = publisher.cosign()
     if not result.in_force:
-        return Event.NO_QUORUM
-    return Event.WITNESS_FAILED if result.failures else Event.COSIGNED
+        return RenewalEvent.NO_QUORUM
+    return RenewalEvent.WITNESS_FAILED if result.failures else RenewalEvent.COSIGNED
 
 
 async def _serve_file(folder: Path, request: web.BaseRequest) -> web.StreamResponse:
@@ -95,25 +85,5 @@ async def _serve_file(folder: Path, request: web.BaseRequest) -> web.StreamRespo
             Tile.parse(path)
         (folder / path).stat()
     except (FormatError, FileNotFoundError):
-        raise _not_found() from None
+        raise Refusal(404, "not_found", "there is nothing at this path") from None
     return web.FileResponse(folder / path, headers=_IMMUTABLE)
-
-
-async def _answer_log(witness: Witness, request: web.BaseRequest) -> web.StreamResponse:
-    if (request.method, request.path) == ("POST", "/add-checkpoint"):
-        try:
-            async with asyncio.timeout(WITNESS_BODY_TIME):  # With `Body` alone, bytes buy time.
-                body = await server.Body(request, MAX_REQUEST).read_all()
-        except TimeoutError:
-            raise Refusal(408, "request_timeout", "the body came too slowly") from None
-        status, answer = await asyncio.to_thread(witness.add_checkpoint, body, int(time.time()))
-        media_type = "text/x.tlog.size" if status == 409 else _TEXT
-        return web.Response(status=status, body=answer, headers={"Content-Type": media_type})
-    asked = re.fullmatch("/([0-9a-f]{64})/checkpoint", request.path)
-    if asked and request.method == "GET" and (last := witness.last_checkpoint(asked[1])):
-        return web.Response(body=last, headers=_FRESH)
-    raise _not_found()
-
-
-def _not_found() -> Refusal:
-    return Refusal(404, "not_found", "there is nothing at this path")

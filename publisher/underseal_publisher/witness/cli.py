@@ -8,7 +8,7 @@ import typer
 from underseal_core.tlog.keys import Kind
 from underseal_net.process.command import new_app
 from underseal_publisher.cli.console import HERE, Listen, say, serve_until_stopped
-from underseal_publisher.log.server import witnessing
+from underseal_publisher.witness.server import witnessing
 from underseal_publisher.witness.witness import Witness
 
 app = new_app("Witness other people's logs, by C2SP tlog-witness.")

@@ -22,9 +22,9 @@ from support.compose import (
 from underseal_core.errors import NetworkError, VerificationError
 from underseal_core.workload.secretvm.images import SnpImage, TdxImage
 from underseal_publisher.__main__ import main
-from underseal_publisher.cli import main as cli
 from underseal_publisher.cli.console import say
 from underseal_publisher.log.publisher import Publisher
+from underseal_publisher.monitor import cli as monitor_cli
 from underseal_sandbox.ports import reserved
 
 INIT = f"init --origin log.test --relay https://relay.test --node a={'A' * 32} --node b"
@@ -233,15 +233,15 @@ def test_sev_snp_needs_a_floor(run):
 
 def test_following_outlasts_a_short_outage_but_not_a_finding_or_a_long_one(run, monkeypatch):
     def follow(*passes):
-        monkeypatch.setattr(cli.Monitor, "check", AsyncMock(side_effect=passes))
+        monkeypatch.setattr(monitor_cli.Monitor, "check", AsyncMock(side_effect=passes))
         return run(f"monitor --service service.toml {REGISTRIES} --follow", 1).splitlines()
 
     run(f"{INIT} --log-url https://log.test")
-    monkeypatch.setattr(cli, "FOLLOW_INTERVAL", 0)
+    monkeypatch.setattr(monitor_cli, "FOLLOW_INTERVAL", 0)
     down, finding = NetworkError("down"), VerificationError("log", "finding")
     assert follow(None, down, None, finding) == ["warning: down", f"error: {finding}"]
     clock = Mock(monotonic=Mock(side_effect=[0, 3600, 3601]))
-    monkeypatch.setattr(cli, "time", clock)
+    monkeypatch.setattr(monitor_cli, "time", clock)
     assert follow(None, down, down) == ["warning: down", "error: down"]
 
 

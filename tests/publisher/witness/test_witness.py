@@ -17,7 +17,7 @@ from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import Kind, Signer
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.tree import Tree
-from underseal_publisher.log import server
+from underseal_publisher.witness import server
 from underseal_publisher.witness.witness import MAX_REQUEST, Witness
 
 THREE, FIVE = MemoryLog(filler(3)), MemoryLog(filler(5))

@@ -1,0 +1,49 @@
+"""Decides whether a release fits this log, its service file and its token keys."""
+
+from collections.abc import Sequence
+
+from underseal_core.errors import ConfigError
+from underseal_core.protocol.manifest import Release
+from underseal_core.schema import digest
+from underseal_publisher import compose
+from underseal_publisher.log import describe, invariants
+from underseal_publisher.log.publisher import Publisher
+
+
+def admit(
+    publisher: Publisher,
+    release: Release,
+    text: bytes,
+    source: str,
+    backends: Sequence[tuple[str, bytes]],
+) -> list[str]:
+    """Raises `ConfigError` unless the release may be published, and returns any warnings.
+
+    `text` is its compose file, and `backends` has the name and bytes of each remote backend's.
+    """
+    plan = compose.plan_of(text, source)
+    invariants.require_log(plan.config.log.key, publisher.vkey, source)
+    hardware = publisher.service().hardware
+    compose.require_policy(plan.config, hardware, source)
+    token_keys = publisher.manifest().tokens
+    if plan.config.tokens and not token_keys:
+        raise ConfigError(
+            f"{source} asks for tokens, and the manifest has no token key, so its nodes would "
+            "refuse every prompt\nhint: `issuer rotate` publishes the first key"
+        )
+    if plan.config.hardware.provider == "sev-guest" and not hardware.snp_floor:
+        raise ConfigError(
+            f"{publisher.service_path}: clients refuse SEV-SNP nodes without a hardware.snp_floor"
+        )
+    needed = invariants.backend_composes(release)
+    if sorted({digest(data) for _, data in backends}) != needed:
+        raise ConfigError(
+            "--backend-compose must give exactly the compose files of the release's remote "
+            f"backends, which have these digests: {', '.join(needed) or 'none'}"
+        )
+    for name, data in backends:
+        compose.check_backend(data, name, plan)
+    warnings = list(compose.loopback_warnings(plan))
+    if token_keys and not plan.config.tokens:
+        warnings.append(describe.free_of_charge(release))
+    return warnings
