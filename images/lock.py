@@ -17,11 +17,11 @@ DEBIAN = """
 """.split()  # noqa: SIM905
 
 # What each image needs of the plain install, which is the client's. Its extra comes on top.
-_VERIFIER = {"cryptography", "dcap-qvl", "httpx", "msgspec", "pyhpke", "pyjwt", "typer"}
+_VERIFIER = {"cryptography", "dcap-qvl", "httpx", "msgspec", "pyhpke", "pyjwt"}
 SHARED = {
-    "gateway": _VERIFIER,
-    "relay": {"msgspec", "typer"},
-    "publisher": _VERIFIER | {"filelock"},
+    "gateway": _VERIFIER | {"anyio"},
+    "relay": {"msgspec"},
+    "publisher": _VERIFIER | {"anyio", "filelock", "typer"},
 }
 
 

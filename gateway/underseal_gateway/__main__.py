@@ -1,8 +1,63 @@
+"""The `underseal-gateway` command. Each subcommand is imported only when it is asked for."""
+
+import os
+import sys
+from pathlib import Path
+
+from underseal_core.errors import ConfigError
+from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig
+from underseal_core.schema import from_toml
 from underseal_net.process import command
+from underseal_net.storage.files import load_toml
+
+_DOCTOR = "Take a quote on this VM, verify it, print the hardware id and name any missing grant."
+_FETCH = "Fetch a model's weights. Succeeds only if the folder then holds exactly them."
 
 
 def main() -> None:
-    command.run("underseal_gateway.cli", extra="gateway")
+    options = _parser().parse_args()
+    with command.reporting_errors(extra="gateway"):
+        if options.command == "fetch-weights":
+            from underseal_gateway.commands.weights import Kind, fetch_weights
+
+            source = Kind(options.server), options.url, options.sha256
+            fetch_weights(*source, options.into, options.name, options.files, options.mark_boot)
+        elif options.command == "doctor":
+            from underseal_gateway.commands.doctor import doctor
+
+            sys.exit(0 if doctor(_load_config(options.config)) else 1)
+        else:
+            from underseal_gateway.serve import run
+
+            run(_load_config(options.config))
+
+
+def _parser() -> command.Parser:
+    about = "The attested gateway. It runs inside a confidential machine."
+    gateway = command.Parser("underseal-gateway", description=about)
+    commands = gateway.add_subparsers(dest="command", title="commands", prog=gateway.prog)
+    for parser in (gateway, commands.add_parser("doctor", help=_DOCTOR, description=_DOCTOR)):
+        parser.add_argument(
+            "--config", type=Path, metavar="FILE", help=f"Default: the text of {ENV_CONFIG}."
+        )
+    add = commands.add_parser("fetch-weights", help=_FETCH, description=_FETCH).add_argument
+    servers = ("llama.cpp", "vllm", "ollama")
+    add("--server", required=True, choices=servers, help="The server that will load them.")
+    add("--url", required=True, help="The GGUF file, the folder or the Ollama manifest.")
+    add("--sha256", required=True, help="The model's weights_sha256.")
+    add("--into", required=True, type=Path, help="A folder that holds nothing else.")
+    add("--name", default="", help="For Ollama: the model, as model:tag.")
+    add("--files", default="", help="For vLLM: the text of the listing.")
+    add("--mark-boot", action="store_true", help="Then leave a file named after this boot.")
+    return gateway
+
+
+def _load_config(path: Path | None) -> GatewayConfig:
+    if path is not None:
+        return load_toml(path, GatewayConfig)
+    if text := os.environ.get(ENV_CONFIG):
+        return from_toml(os.fsencode(text), GatewayConfig, ENV_CONFIG)
+    raise ConfigError(f"give the configuration with --config FILE, or as {ENV_CONFIG}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Starting a gateway, keeping it up, and draining it."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from enum import StrEnum
@@ -9,6 +10,7 @@ from ssl import SSLContext
 from underseal_core.errors import ConfigError
 from underseal_core.protocol import gateway_config as names
 from underseal_core.urls import is_loopback
+from underseal_gateway.evidence import attester
 from underseal_gateway.node import Node
 from underseal_gateway.request.endpoint import Endpoint
 from underseal_net import server, sockets
@@ -25,7 +27,7 @@ class Event(StrEnum):
 
 @asynccontextmanager
 async def running(node: Node, listen: str) -> AsyncIterator[server.Listener]:
-    """If a background task fails, so does the block: a gateway must not serve half alive."""
+    """Serves while the block runs. If a background task fails, so does the block."""
     tls = _tls(listen, node.environment)
     endpoint = Endpoint(node)
     try:
@@ -45,6 +47,14 @@ async def serve(node: Node, listen: str) -> None:
         events.emit(Event.SERVING)
         await server.terminated()
         events.emit(Event.DRAINING)
+
+
+def run(config: names.GatewayConfig) -> None:
+    async def main() -> None:
+        node = Node(config, attester.real_platform(config.hardware), os.environ)
+        await serve(node, config.listen)
+
+    server.run(main())
 
 
 def _tls(listen: str, environment: Mapping[str, str]) -> SSLContext | None:

@@ -130,6 +130,25 @@ def load(path: Path) -> Settings:
         raise ConfigError(f"{path}: {error}") from None
 
 
+def from_options(pairs: list[str], options: dict[str, Any]) -> Settings:
+    if not pairs:
+        raise ConfigError("give at least one --node NAME=URL, or --config FILE")
+    nodes = {}
+    for pair in pairs:
+        name, equals, url = pair.partition("=")
+        if not equals:
+            raise ConfigError(
+                "--node must be NAME=URL, like a=https://a.example/.well-known/ohttp-gateway"
+            )
+        if name in nodes:
+            raise ConfigError(f"--node names {name!a} twice")
+        nodes[name] = url
+    try:
+        return resolve(RelayConfig(version=1, nodes=nodes, **options))
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
 def resolve(config: RelayConfig, directory: Path = Path()) -> Settings:
     """Reads and checks the files that `config` names. Relative paths start at `directory`."""
 

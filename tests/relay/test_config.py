@@ -2,11 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from support import wire
 from underseal_core.errors import ConfigError
-from underseal_relay.cli import app
+from underseal_relay.__main__ import main
 from underseal_relay.config import load
 
 NODES = '[nodes]\na = "https://a.example/gateway"\n'
@@ -104,11 +103,21 @@ NODE = "--node a=https://a.example/x"
         (f"{NODE} --config relay.toml", "--config replaces"),
     ],
 )
-def test_bad_options(arguments, message):
-    with pytest.raises(ConfigError, match=message):
-        CliRunner().invoke(app, ["--check", *arguments.split()], catch_exceptions=False)
+def test_bad_options(monkeypatch, capsys, arguments, message):
+    monkeypatch.setattr("sys.argv", ["relay", "--check", *arguments.split()])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert re.match(f"error: .*{message}", capsys.readouterr().err)
 
 
-def test_check_lists_the_nodes():
-    result = CliRunner().invoke(app, ["--check", *NODE.split()])
-    assert (result.exit_code, result.output) == (0, "/a -> https://a.example/x\n")
+def test_an_option_cannot_be_abbreviated(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["relay", "--che", *NODE.split(), "--check"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert "unrecognized arguments: --che" in capsys.readouterr().err
+
+
+def test_check_lists_the_nodes(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["relay", "--check", *NODE.split()])
+    main()
+    assert capsys.readouterr() == ("/a -> https://a.example/x\n", "")

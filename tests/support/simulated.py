@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from underseal_core.ohttp.keyconfig import GatewayKey
-from underseal_gateway import __main__, cli
-from underseal_gateway.evidence.attester import Platform
+from underseal_gateway import __main__
+from underseal_gateway.evidence import attester
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_sandbox import prepare
@@ -54,7 +54,7 @@ def gateway(plan, node):
     factory = prepare.factory_of(plan)
     vm, urls = prepare.node_vm(plan, factory, node), VendorUrls.under(plan.url("vendors"))
     provider = Slow(vm, float(os.environ.get("QUOTE_SECONDS", 0)))
-    cli.real_platform = lambda _: Platform(provider, Vendors(urls), factory.roots)
+    attester.real_platform = lambda _: attester.Platform(provider, Vendors(urls), factory.roots)
     if os.environ.get("KNOWN_KEYS"):
         GatewayKey.generate = known_key
     sys.argv[1:] = ["--config", f"{node}.toml"]

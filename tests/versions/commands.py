@@ -78,9 +78,12 @@ def every_module_and_help():
         for word, each in getattr(command, "commands", {}).items():
             show(app, each, [*path, word])
 
-    for name in COMMANDS:
-        app = importlib.import_module(f"{name}.cli").app
+    for name in ("underseal._cli", "underseal_publisher.cli", "underseal_sandbox.cli"):
+        app = importlib.import_module(f"{name}.main").app
         show(app, get_command(app), [])
+    for line in ("relay", "gateway", "gateway doctor", "gateway fetch-weights"):
+        run(f"underseal-{line} -h", f"Usage: underseal-{line}")
+    for name in COMMANDS:
         run(f"{name.replace('_', '-')} --no-such-option", "--no-such-option", status=2)
 
 

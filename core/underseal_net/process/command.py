@@ -1,23 +1,37 @@
 """What every command shares: one-line errors, and naming the extra that is missing."""
 
+import argparse
 import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-
-import typer
+from typing import TYPE_CHECKING
 
 from underseal_core.errors import ConfigError, Error
 
+if TYPE_CHECKING:
+    import typer
 
-def new_app(help: str, *, serves: bool = False) -> typer.Typer:
-    """A command that `serves` does so even with no arguments; the others then show their help."""
-    # Typer's own tracebacks can print local variables, which may hold prompts or keys.
+
+class Parser(argparse.ArgumentParser):
+    """Parses the gateway's and the relay's arguments, so that their images need no Typer."""
+
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False)
+
+    def format_help(self) -> str:
+        return super().format_help().replace("usage:", "Usage:", 1)  # As in the other commands.
+
+
+def new_app(help: str, *, serves: bool = False) -> "typer.Typer":
+    """Makes a Typer command whose tracebacks show no local variable, such as a prompt or a key."""
+    import typer
+
     return typer.Typer(
         help=help,
         add_completion=False,
-        no_args_is_help=not serves,
+        no_args_is_help=not serves,  # A server serves even with no arguments.
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -35,13 +49,21 @@ def needing(extra: str) -> Iterator[None]:
         ) from None
 
 
-def run(module: str, extra: str) -> None:
-    """Runs `module.app`. Exits with 2 for bad input and 1 for any other failure."""
+@contextmanager
+def reporting_errors(extra: str) -> Iterator[None]:
+    """Prints our errors in one line, and exits with 2 for bad input and 1 for any other."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a character of an answer.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with needing(extra):
-            import_module(module).app()
+            yield
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def run(module: str, extra: str) -> None:
+    with reporting_errors(extra):
+        import_module(module).app()

@@ -1,11 +1,10 @@
-"""`underseal-gateway doctor`: whether this VM can attest, and what it lacks if not."""
+"""`underseal-gateway doctor` says whether this VM can attest, and what it lacks if not."""
 
 import asyncio
 import secrets
 import time
 
 import msgspec
-import typer
 
 from underseal_core.attestation import quote, snp, snp_report
 from underseal_core.attestation.types import Policy, Quote, SnpQuote
@@ -19,14 +18,10 @@ from underseal_gateway.evidence.attester import (
     patiently,
     real_platform,
 )
-from underseal_gateway.settings import ConfigFile, load
 
 
-def doctor(config: ConfigFile = None) -> None:
-    """Take a quote on this VM, verify it, print the hardware id and name any missing grant."""
-    settings = load(config)
-    if not asyncio.run(examine(settings, real_platform(settings.hardware))):
-        raise typer.Exit(1)
+def doctor(config: GatewayConfig) -> bool:
+    return asyncio.run(examine(config, real_platform(config.hardware)))
 
 
 async def examine(config: GatewayConfig, platform: Platform) -> bool:
@@ -65,7 +60,7 @@ async def examine(config: GatewayConfig, platform: Platform) -> bool:
 
 
 def _policy(config: GatewayConfig) -> Policy:
-    """An operator may come here to learn which floor to state, so none is demanded."""
+    """Returns the policy with no floor demanded, as an operator may be here to learn one."""
     floor = config.policy.snp_floor or ANY_PATCH_LEVEL.snp_floor
     return msgspec.structs.replace(config.policy, snp_floor=floor)
 
@@ -85,4 +80,4 @@ def _show_floor(stapled: Quote) -> None:
 
 
 def _say(verdict: str, what: str, detail: str) -> None:
-    typer.echo(f"{verdict:<7}{what:<14}{detail}")
+    print(f"{verdict:<7}{what:<14}{detail}", flush=True)

@@ -10,6 +10,7 @@ import enum
 import hashlib
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +20,6 @@ from urllib.parse import quote
 
 import httpx
 import msgspec
-import typer
 
 from underseal_core.errors import ConfigError, NetworkError, StateError, TooLarge, VerificationError
 from underseal_core.schema import from_json
@@ -57,17 +57,15 @@ class _OllamaManifest(msgspec.Struct):
 
 
 def fetch_weights(
-    server: Annotated[Kind, typer.Option(help="The server that will load them.")],
-    url: Annotated[str, typer.Option(help="The GGUF file, the folder or the Ollama manifest.")],
-    sha256: Annotated[str, typer.Option(help="The model's weights_sha256.")],
-    into: Annotated[Path, typer.Option(help="A folder that holds nothing else.")],
-    name: Annotated[str, typer.Option(help="For Ollama: the model, as model:tag.")] = "",
-    files: Annotated[str, typer.Option(help="For vLLM: the text of the listing.")] = "",
-    mark_boot: Annotated[
-        bool, typer.Option("--mark-boot", help="Then leave a file named after this boot.")
-    ] = False,
+    server: Kind,
+    url: str,
+    sha256: str,
+    into: Path,
+    name: str = "",
+    files: str = "",
+    mark_boot: bool = False,
 ) -> None:
-    """Fetch a model's weights. Succeeds only if the folder then holds exactly them."""
+    """Fetches a model's weights, and succeeds only if the folder then holds exactly them."""
     if not re.fullmatch(r"[0-9a-f]{64}", sha256):
         raise ConfigError("--sha256 must be 64 hex digits in lower case")
     try:
@@ -95,7 +93,7 @@ def fetch_weights(
             (into / f"{CHECKED}{BOOT_ID.read_text().strip()}").touch()
     except OSError as error:
         raise StateError(f"cannot keep the weights in {into}: {error.strerror}") from None
-    typer.echo(f"the weights match {sha256}", err=True)
+    print(f"the weights match {sha256}", file=sys.stderr)
 
 
 def _listed(url: str, listing: str, sha256: str) -> list[File]:
@@ -142,7 +140,7 @@ def _contents(directory: Path) -> list[Path]:
 
 
 def _refuse_others(directory: Path, paths: Iterable[str]) -> None:
-    """A server would load an adapter, a template or a second model that lay beside the weights."""
+    """Refuses any other file, since a server would load an adapter or a template that lay there."""
     allowed = {directory / part for path in paths for part in (Path(path), *Path(path).parents)}
     for path in _contents(directory):
         if path not in allowed:
@@ -169,7 +167,7 @@ def _ensure(client: httpx.Client, directory: Path, file: File) -> None:
 
 
 class _Download:
-    """Weights are large and nobody can restart this step, so it resumes where it broke off."""
+    """Downloads a file, and resumes where it broke off, since nobody can restart this step."""
 
     def __init__(self, file: File, output: BinaryIO) -> None:
         self._file = file

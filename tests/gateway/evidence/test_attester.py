@@ -7,15 +7,14 @@ from hashlib import sha256
 from types import SimpleNamespace
 
 import pytest
-import typer
 from aiohttp import web
-from typer.testing import CliRunner
 
 from support.mock_vendors import factory, mock_vendors
 from underseal_core.attestation import nvidia, quote
 from underseal_core.errors import NetworkError, VerificationError
 from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig
 from underseal_core.schema import from_toml
+from underseal_gateway.__main__ import main
 from underseal_gateway.commands import doctor
 from underseal_gateway.evidence import attester as attester_module
 from underseal_gateway.evidence.attester import Attester, Platform, real_platform
@@ -324,15 +323,15 @@ async def test_doctor_names_what_fails(mock, capsys, vm, options, step, why):
     )
 
 
-def test_the_doctor_command_names_a_missing_grant(tmp_path, monkeypatch):
+def test_the_doctor_command_names_a_missing_grant(tmp_path, monkeypatch, capsys):
     no_vendors = SimpleNamespace(aclose=lambda: asyncio.sleep(0))
     platform = Platform(TdxGuest(tmp_path / "absent"), no_vendors, None)
     monkeypatch.setattr(doctor, "real_platform", lambda _: platform)
     monkeypatch.setenv("UNDERSEAL_CONFIG", config_text().decode())
-    app = typer.Typer()
-    app.command()(doctor.doctor)
-    result = CliRunner().invoke(app)
-    assert result.exit_code == 1
-    assert result.stdout.startswith("FAILED quote")
-    assert "needs devices: [" in result.stdout
-    assert "seccomp=unconfined" in result.stdout
+    monkeypatch.setattr("sys.argv", ["underseal-gateway", "doctor"])
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    output = capsys.readouterr().out
+    assert output.startswith("FAILED quote")
+    assert "needs devices: [" in output
+    assert "seccomp=unconfined" in output
