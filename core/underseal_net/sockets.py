@@ -29,7 +29,7 @@ def address_of(sock: socket.socket) -> str:
 
 
 def bind(listen: str, *, reuse_port: bool = False) -> socket.socket:
-    """A listening socket. `[::]` takes IPv4 as well."""
+    """Returns a listening socket. `[::]` takes IPv4 as well."""
     try:
         host, port = split_address(listen)
         return socket.create_server(
@@ -72,7 +72,7 @@ def _tune(sock: socket.socket, name: str, value: int) -> None:
 
 
 def has_unsent(sock: socket.socket) -> bool:
-    """Whether Linux holds bytes that the peer has yet to acknowledge."""
+    """Says whether Linux holds bytes that the peer has yet to acknowledge."""
     try:
         return any(fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4)))
     except (OSError, ValueError):

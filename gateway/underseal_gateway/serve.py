@@ -17,7 +17,7 @@ from underseal_net import server, sockets
 from underseal_net.process import events
 from underseal_net.upstream.connection import IDLE_TIME
 
-_LINGER = IDLE_TIME + 0.5  # Longer than our relay keeps an idle connection.
+_LIMITS = server.Limits(linger_time=IDLE_TIME + 0.5)  # Longer than our relay keeps one idle.
 
 
 class Event(StrEnum):
@@ -35,7 +35,7 @@ async def running(node: Node, listen: str) -> AsyncIterator[server.Listener]:
         sock = sockets.bind(listen)
         async with asyncio.TaskGroup() as tasks:
             maintenance = tasks.create_task(node.maintain())
-            async with server.serve(endpoint.handle, sock, tls, linger_time=_LINGER) as listener:
+            async with server.serve(endpoint.handle, sock, tls, limits=_LIMITS) as listener:
                 yield listener
             maintenance.cancel()
     finally:

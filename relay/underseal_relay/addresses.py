@@ -1,4 +1,4 @@
-"""Whose allowance a request uses."""
+"""Works out which address a request counts against."""
 
 import socket
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ _IPV6_PREFIX = 56  # What a home or small office is commonly given.
 
 
 def pack(text: str) -> bytes | None:
-    """Sixteen bytes, with IPv4 in its mapped form, so that an address has one spelling."""
+    """Returns sixteen bytes, with IPv4 in its mapped form, so that an address has one spelling."""
     try:
         if ":" in text:
             return socket.inet_pton(socket.AF_INET6, text.partition("%")[0])
@@ -37,7 +37,7 @@ class Proxies:
         return any(first <= address <= last for first, last in self._ranges)
 
     def client(self, peer: bytes, forwarded_for: Sequence[str]) -> bytes:
-        """The last hop that is not a trusted proxy. All to the left of it is the client's word."""
+        """Returns the last hop that is no trusted proxy. All before it is the client's own word."""
         hops = ",".join(forwarded_for).split(",")
         while hops and peer in self:
             hop = hops.pop().strip()

@@ -58,7 +58,7 @@ class RelayConfig(Record):
             )
 
     def needs_proxy(self) -> bool:
-        """Whether plain HTTP could reach the relay from another machine."""
+        """Says whether plain HTTP could reach the relay from another machine."""
         host = sockets.split_address(self.listen, "listen")[0]
         return self.tls is None and not urls.is_loopback(host)
 
@@ -92,7 +92,7 @@ def _check_proxy(proxy: str) -> None:
 
 
 class Settings(Record):
-    """A configuration with the contents of its files, so that every worker gets the same."""
+    """Holds a configuration and its files' contents, so that every worker gets the same."""
 
     config: RelayConfig
     certificate_and_key: tuple[bytes, bytes] | None
@@ -114,7 +114,7 @@ class Settings(Record):
         return context
 
     def can_replace(self, old: "Settings") -> bool:
-        """Sockets and workers are set up once, at the start."""
+        """Says whether a reload can apply these. Sockets and workers are set up only once."""
         before, after = (
             (config.listen, config.metrics_listen, config.workers, config.tls is None)
             for config in (old.config, self.config)

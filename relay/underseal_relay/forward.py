@@ -18,7 +18,7 @@ from underseal_net import server
 from underseal_net.upstream import pool
 from underseal_relay import addresses
 from underseal_relay.config import Settings
-from underseal_relay.metrics import IN_FLIGHT, Outcome
+from underseal_relay.metrics import ENDING_OF, IN_FLIGHT, Ending
 from underseal_relay.rate import RateTable
 
 _INCREMENTAL = ("Incremental", "?1")
@@ -42,33 +42,33 @@ _PROBLEM_TO_CLIENT = {"Content-Type": media.PROBLEM, **_PRIVATE}
 
 # The error types of RFC 9209 for the relay's own refusals; the rest are `http_request_error`.
 _PROXY_ERRORS = {
-    Outcome.UNKNOWN_NODE: "destination_not_found",
-    Outcome.UNTRUSTED_PROXY: "http_request_denied",
-    Outcome.OVERLOADED: "connection_limit_reached",
-    Outcome.INTERNAL_ERROR: "proxy_internal_error",
+    Ending.UNKNOWN_NODE: "destination_not_found",
+    Ending.UNTRUSTED_PROXY: "http_request_denied",
+    Ending.OVERLOADED: "connection_limit_reached",
+    Ending.INTERNAL_ERROR: "proxy_internal_error",
 }
 _LOOPBACK = ("127.0.0.0/8", "::1")
 
 
-class Node:
+class Target:
     def __init__(self, url: str, tls: ssl.SSLContext | None) -> None:
         self.pool = pool.Pool(url, tls=tls)
-        self.target = urlsplit(url).path or "/"
+        self.path = urlsplit(url).path or "/"
 
 
 class Forwarder:
     def __init__(self, settings: Settings, rates: RateTable, counts: "memoryview[int]") -> None:
         self._rates = rates
         self._counts = counts
-        self._nodes: dict[str, Node] = {}
+        self._targets: dict[str, Target] = {}
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
-        """Requests under way keep the connections that they have."""
+        """Takes new settings. Requests under way keep the connections that they have."""
         config, tls = settings.config, settings.gateway_tls()
-        nodes = {f"/{name}": Node(url, tls) for name, url in config.nodes.items()}
+        targets = {f"/{name}": Target(url, tls) for name, url in config.nodes.items()}
         self.close()
-        self._nodes = nodes
+        self._targets = targets
         self._rate = config.rate
         proxies = config.trusted_proxies
         self._proxies = addresses.Proxies(proxies) if proxies else None
@@ -77,24 +77,24 @@ class Forwarder:
         self._credential = (("Authorization", f"Bearer {credential}"),) if credential else ()
 
     def close(self) -> None:
-        for node in self._nodes.values():
-            node.pool.close()
+        for target in self._targets.values():
+            target.pool.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if self._rate or self._peers is not None:
             self._admit(request)
-        node = self._nodes.get(request.raw_path)
-        if node is None:
-            raise Refusal(404, "unknown_node", "the relay has no node of this name")
+        target = self._targets.get(request.raw_path)
+        if target is None:
+            raise Refusal(404, Ending.UNKNOWN_NODE.code, "the relay has no node of this name")
         counts = self._counts
         counts[IN_FLIGHT] += 1
         try:
-            with await self._ask(node, request) as answer:
+            with await self._ask(target, request) as answer:
                 return await self._reply(request, answer)
         except pool.UpstreamError as error:
             return self._gateway_failed(error)
         except (asyncio.CancelledError, ConnectionError):
-            counts[Outcome.CLIENT_LEFT] += 1
+            counts[Ending.CLIENT_LEFT] += 1
             raise asyncio.CancelledError from None
         finally:
             counts[IN_FLIGHT] -= 1
@@ -102,45 +102,47 @@ class Forwarder:
     def _admit(self, request: web.BaseRequest) -> None:
         address = addresses.pack(request.remote or "") or b""
         if self._peers is not None and address not in self._peers:
-            raise Refusal(403, "untrusted_proxy", "plain HTTP is taken from trusted proxies only")
+            raise Refusal(
+                403, Ending.UNTRUSTED_PROXY.code, "plain HTTP is taken from trusted proxies only"
+            )
         if not self._rate:
             return
         if self._proxies is not None:
             address = self._proxies.client(address, request.headers.getall("X-Forwarded-For", ()))
         if not self._rates.admit(addresses.subscriber(address), self._rate, time.monotonic()):
-            raise Refusal(429, "rate_limited", "too many requests from this address")
+            raise Refusal(429, Ending.RATE_LIMITED.code, "too many requests from this address")
 
-    async def _ask(self, node: Node, request: web.BaseRequest) -> pool.Response:
+    async def _ask(self, target: Target, request: web.BaseRequest) -> pool.Response:
         if request.method == "GET":
-            return await node.pool.request("GET", node.target, _FOR_KEYS + self._credential)
+            return await target.pool.request("GET", target.path, _FOR_KEYS + self._credential)
         if request.method != "POST":
-            raise Refusal(405, "bad_method", "a node takes POST, or GET for its keys")
+            raise Refusal(405, Ending.BAD_METHOD.code, "a node takes POST, or GET for its keys")
         fields = _TO_GATEWAY.get(media.type_of(request.headers.get("Content-Type")))
         if fields is None:
             message = f"the content type must be {media.REQUEST} or {media.CHUNKED_REQUEST}"
-            raise Refusal(415, "bad_media_type", message)
+            raise Refusal(415, Ending.BAD_MEDIA_TYPE.code, message)
         body = server.Body(request, MAX_SEALED_REQUEST)
         # A head alone does not cost the gateway a connection.
         first = body.read_nowait() or await body.read()
         if not first:
-            raise Refusal(400, "bad_request", "the body is empty")
+            raise Refusal(400, Ending.BAD_REQUEST.code, "the body is empty")
         length = body.length
         content = first if len(first) == length else body.starting_with(first)
         fields += self._credential
-        return await node.pool.request("POST", node.target, fields, content, length=length)
+        return await target.pool.request("POST", target.path, fields, content, length=length)
 
     async def _reply(self, request: web.BaseRequest, answer: pool.Response) -> web.StreamResponse:
         status, kind = answer.status, media.type_of(answer.headers.get("content-type"))
         if status == 200 and (headers := _TO_CLIENT.get((request.method, kind))):
-            outcome = Outcome.RELAYED
+            ending = Ending.RELAYED
         elif status >= 400 and kind == media.PROBLEM:
-            outcome, headers = Outcome.GATEWAY_REFUSED, _PROBLEM_TO_CLIENT
+            ending, headers = Ending.GATEWAY_REFUSED, _PROBLEM_TO_CLIENT
         else:
             return self._not_oblivious(status)
 
         piece = answer.read_nowait()
         if answer.done:
-            self._counts[outcome] += 1
+            self._counts[ending] += 1
             return web.Response(status=status, headers=headers, body=piece)
         response = web.StreamResponse(status=status, headers=headers)
         if length := answer.headers.get("content-length"):
@@ -153,38 +155,38 @@ class Forwarder:
                 await writer.write(piece)
                 piece = await answer.read()
         except (pool.UpstreamError, Refusal):
-            outcome = Outcome.CUT
+            ending = Ending.CUT
             await server.break_off(request)
         else:
             await response.write_eof(piece)
-        self._counts[outcome] += 1
+        self._counts[ending] += 1
         return response
 
     def _not_oblivious(self, status: int) -> web.Response:
-        """The body is withheld: it could be a page that runs under the relay's name."""
+        """Reports an answer of another type. Its body could be a page, so it is withheld."""
         message = f"the gateway answered {status} with something other than Oblivious HTTP"
         detail = f"received-status={status}"
         if status >= 400:  # Other gateways report a stale key by status alone.
-            return self._problem(Refusal(status, "gateway_refused", message), detail)
+            return self._problem(Refusal(status, Ending.GATEWAY_REFUSED.code, message), detail)
         detail = f"error=http_protocol_error; {detail}"
-        return self._problem(Refusal(502, "bad_gateway", message), detail)
+        return self._problem(Refusal(502, Ending.BAD_GATEWAY.code, message), detail)
 
     def _gateway_failed(self, error: pool.UpstreamError) -> web.Response:
         status = 504 if error.failure == "connection_timeout" else 502
-        code = "bad_gateway" if error.maybe_sent else "gateway_unreachable"
-        refusal = Refusal(status, code, f"no answer from the gateway: {error}")
+        ending = Ending.BAD_GATEWAY if error.maybe_sent else Ending.GATEWAY_UNREACHABLE
+        refusal = Refusal(status, ending.code, f"no answer from the gateway: {error}")
         return self._problem(refusal, f"error={error.failure}")
 
     def refuse(self, refusal: Refusal) -> web.Response:
-        outcome = Outcome[refusal.code.upper()]
-        error = _PROXY_ERRORS.get(outcome, "http_request_error")
+        ending = ENDING_OF[refusal.code]
+        error = _PROXY_ERRORS.get(ending, "http_request_error")
         response = self._problem(refusal, f"error={error}")
-        if outcome is Outcome.BAD_METHOD:
+        if ending is Ending.BAD_METHOD:
             response.headers["Allow"] = "GET, POST"
-        elif outcome is Outcome.RATE_LIMITED:
+        elif ending is Ending.RATE_LIMITED:
             response.headers["Retry-After"] = str(math.ceil(1 / self._rate))
         return response
 
     def _problem(self, refusal: Refusal, proxy_status: str) -> web.Response:
-        self._counts[Outcome[refusal.code.upper()]] += 1
+        self._counts[ENDING_OF[refusal.code]] += 1
         return server.problem(refusal, {"Proxy-Status": f"underseal-relay; {proxy_status}"})

@@ -10,10 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from underseal_core.errors import Refusal
+from underseal_net.server import Code
 
 
-class Outcome(IntEnum):
-    """How a request ended. In lower case, these are also the codes of the relay's own errors."""
+class Ending(IntEnum):
+    """Says how a request ended. Its `code` labels the counter and the relay's own refusal."""
 
     RELAYED = 0
     GATEWAY_REFUSED = auto()
@@ -32,13 +33,19 @@ class Outcome(IntEnum):
     OVERLOADED = auto()
     INTERNAL_ERROR = auto()
 
+    @property
+    def code(self) -> str:
+        return self.name.lower()
+
+
+ENDING_OF = {ending.code: ending for ending in Ending} | {Code.DRAINING: Ending.OVERLOADED}
 
 # The other cells of a worker's row.
-IN_FLIGHT, SERVING, RESTARTS, RELOAD_FAILED = range(len(Outcome), len(Outcome) + 4)
+IN_FLIGHT, SERVING, RESTARTS, RELOAD_FAILED = range(len(Ending), len(Ending) + 4)
 
 
 class Metrics(Collector):
-    """One row for each worker, in anonymous memory that forked processes share.
+    """Keeps a row of counts for each worker, in anonymous memory that forked processes share.
 
     A cell has one writer at a time, and a row outlives its worker, so no count is ever lost.
     """
@@ -49,7 +56,7 @@ class Metrics(Collector):
 
     def worker_died(self, index: int) -> None:
         row = self.rows[index]
-        row[Outcome.CUT] += row[IN_FLIGHT]
+        row[Ending.CUT] += row[IN_FLIGHT]
         row[IN_FLIGHT] = row[SERVING] = 0
         row[RESTARTS] += 1
 
@@ -60,8 +67,8 @@ class Metrics(Collector):
         requests = CounterMetricFamily(
             "underseal_relay_requests", "Requests, by how they ended.", labels=["outcome"]
         )
-        for outcome in Outcome:
-            requests.add_metric([outcome.name.lower()], self.total(outcome))
+        for ending in Ending:
+            requests.add_metric([ending.code], self.total(ending))
         yield requests
         for family, name, text, cell in (
             (GaugeMetricFamily, "requests_in_flight", "Requests being relayed.", IN_FLIGHT),

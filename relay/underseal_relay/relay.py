@@ -1,4 +1,4 @@
-"""A relay in one process: a library's, the command's only one, or one worker of several."""
+"""Runs a relay in one process: a library's, the command's only one, or one worker of several."""
 
 import asyncio
 import signal
@@ -63,7 +63,7 @@ async def main(settings: Settings, load: Callable[[], Settings]) -> None:
 
 
 def reloaded(old: Settings, load: Callable[[], Settings], metrics: Metrics) -> Settings | None:
-    """The new settings, if they are good and can take the place of the old."""
+    """Returns the new settings, if they are good and can take the place of the old."""
     metrics.rows[0][RELOAD_FAILED] = 1
     try:
         fresh = load()
@@ -103,7 +103,8 @@ async def working(
 
 @asynccontextmanager
 async def reporting(metrics: Metrics, listen: str | socket.socket) -> AsyncIterator[str]:
-    async with server.serve(metrics.handle, listen, max_connections=32, drain_time=1) as listener:
+    few = server.Limits(connections=32)
+    async with server.serve(metrics.handle, listen, limits=few, drain_time=1) as listener:
         yield listener.url
 
 
@@ -119,7 +120,7 @@ async def _alone(settings: Settings, metrics: Metrics) -> AsyncIterator[tuple[Wo
 
 
 async def _keep_rotating(rates: RateTable) -> None:
-    """On a timer, so that a relay that falls quiet forgets its last clients too."""
+    """Rotates the rate table on a timer, so that a quiet relay forgets its last clients too."""
     while True:
         await asyncio.sleep(1)
         rates.rotate(time.monotonic())

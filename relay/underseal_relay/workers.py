@@ -1,4 +1,4 @@
-"""Several workers on one port.
+"""Runs several workers on one port.
 
 The parent holds one socket for each worker, so connections wait for a dead worker's successor
 instead of being reset. It runs no event loop, which makes it safe to fork. It sends each child new

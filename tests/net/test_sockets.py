@@ -19,7 +19,7 @@ OPTIONS = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 18, "TCP_N
 
 
 async def options(request):
-    sock = listener.connection_of(request).sock
+    sock = server.connection_of(request).sock
     values = [sock.getsockopt(socket.IPPROTO_TCP, number) for number in OPTIONS.values()]
     return web.Response(text=str(values))
 
@@ -29,7 +29,7 @@ async def hello(request):
 
 
 def serve(handler, **limits):
-    return server.serve(handler, "127.0.0.1:0", None, drain_time=0, **limits)
+    return server.serve(handler, "127.0.0.1:0", None, drain_time=0, limits=server.Limits(**limits))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's socket options")

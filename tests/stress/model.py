@@ -96,8 +96,8 @@ class Model:
 
 async def main(listen, folder):
     with Path(folder, "ledger").open("ab", buffering=0) as ledger:
-        roomy = {"max_requests": 6000, "max_backed_up": 6000, "stall_time": 3600}
-        async with server.serve(Model(ledger).handle, listen, **roomy):
+        roomy = server.Limits(requests=6000, backed_up=6000, stall_time=3600)
+        async with server.serve(Model(ledger).handle, listen, limits=roomy):
             print("ready", flush=True)
             await server.terminated()
 

@@ -11,7 +11,7 @@ class ServerEvent(StrEnum):
 
 
 def emit(event: StrEnum) -> None:
-    """Never call this once per request: whoever reads the output sees when a line appears."""
+    """Logs one fixed word. Never call it per request, as a reader sees when a line appears."""
     if not isinstance(event, StrEnum):
         raise TypeError("an event must be a member of a StrEnum")
     # A log that has gone away must not take the server with it.

@@ -24,10 +24,10 @@ _PR_SET_DUMPABLE = 4
 
 
 def run(main: Coroutine[Any, Any, object]) -> None:
-    """Underseal's own errors, whose text is safe, are raised. Any other ends in one fixed word."""
+    """Runs a server. Our own errors, whose text is safe, are raised; others log a fixed word."""
     prepare()
     try:
-        uvloop.run(_tended(main), debug=False)
+        uvloop.run(_with_heap_trimming(main), debug=False)
     except Error:
         raise
     except KeyboardInterrupt:
@@ -37,7 +37,7 @@ def run(main: Coroutine[Any, Any, object]) -> None:
         raise SystemExit(1) from None
 
 
-async def _tended(main: Coroutine[Any, Any, object]) -> None:
+async def _with_heap_trimming(main: Coroutine[Any, Any, object]) -> None:
     with malloc.trimmed_on_a_timer():
         await main
 

@@ -1,4 +1,4 @@
-"""How a long-running process uses glibc's heap. With any other C library this does nothing."""
+"""Tunes glibc's heap for a long-running process. With any other C library this does nothing."""
 
 import asyncio
 import ctypes
@@ -15,7 +15,7 @@ _M_ARENA_MAX = -8
 
 @contextmanager
 def trimmed_on_a_timer() -> Iterator[None]:
-    """Free pages go back to the kernel every few seconds, and not after each large buffer.
+    """Gives free pages back to the kernel every few seconds, and not after each large buffer.
 
     By default glibc unmaps each such buffer and faults the next one in, which costs more than the
     work on it. Yet it keeps the free pages amid its heap, and their old contents, for ever.

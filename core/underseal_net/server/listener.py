@@ -7,204 +7,74 @@ makes room, so holding connections open starves nobody.
 
 import asyncio
 import errno
-import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from http.client import responses
-from typing import Any, cast
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 
-from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, web
-from aiohttp.http import StreamWriter
+from aiohttp import web
 
 from underseal_core.errors import Refusal
-from underseal_core.ohttp import media
-from underseal_core.schema import to_json
 from underseal_net import sockets
 from underseal_net.process.events import ServerEvent, emit
+from underseal_net.process.lifetime import raise_file_limit
+from underseal_net.server.aiohttp_hooks import Connection, abort, connection_of, new_manager
+from underseal_net.server.refusals import BUSY, DRAINING, FAILED, problem
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+Refuser = Callable[[Refusal], web.StreamResponse]
 
-MAX_SURPLUS = 32 << 10  # Of an unfinished head, or of requests sent ahead of their turn.
-
-_SILENT = logging.Logger("silent", logging.CRITICAL + 1)
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-_BUSY = Refusal(503, "overloaded", "the server has too many requests in flight")
-_DRAINING = Refusal(503, "draining", "the server is stopping, and did not read this request")
-_MALFORMED = Refusal(400, "bad_request", "the request is not valid HTTP/1.1, or its head too large")
-_FAILED = Refusal(500, "internal_error", "the server failed")
 
 
 @dataclass(frozen=True)
 class Limits:
-    connections: int
-    requests: int
-    head_time: float
-    idle_time: float
-    stall_time: float
-    grace_time: float
-    linger_time: float
-    backed_up: int
+    """Says how many peers a server takes and how slow they may be. Times are in seconds."""
+
+    connections: int = 8192
+    requests: int = 4096
+    backed_up: int = 64  # Connections with no room to write.
+    head_time: float = 10.0
+    body_time: float = 30.0  # Of waiting for the sender. The reader's own time does not count.
+    body_rate: float = 8 << 10  # So many bytes buy one more second. With `inf`, none do.
+    idle_time: float = 75.0
+    stall_time: float = 120.0  # For a peer that takes no byte.
+    grace_time: float = 1.0  # A peer that lags by less is never cut to make room.
+    linger_time: float = 0.0
 
 
-def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.Response:
-    """An RFC 9457 answer in the clear."""
-    status = refusal.status
-    document = {
-        "title": responses.get(status, "Error"),
-        "status": status,
-        "code": refusal.code,
-        "detail": refusal.message,
-    }
-    fields = {"Content-Type": media.PROBLEM, "Cache-Control": "no-store", **(headers or {})}
-    return web.Response(status=status, body=to_json(document), headers=fields)
+@asynccontextmanager
+async def serve(
+    handler: Handler,
+    listen: str | socket.socket,
+    tls: ssl.SSLContext | None = None,
+    *,
+    limits: Limits = Limits(),
+    drain_time: float = 25.0,
+    refuse: Refuser = problem,
+) -> AsyncIterator["Listener"]:
+    """Serves `HOST:PORT`, or a listening socket, and drains on leaving.
 
+    The handler is cancelled when its peer hangs up. If it raises before its head is sent, `refuse`
+    makes the answer (a 500 unless it raised a `Refusal`); after that, the connection is aborted.
 
-def connection_of(request: web.BaseRequest) -> "Connection":
-    return cast(Connection, request.protocol)
-
-
-def abort(request: web.BaseRequest) -> None:
-    """Ends the connection so that the peer cannot take what it got for a whole answer.
-
-    The handler may then return its response as usual: nothing more is written.
+    A peer cannot tell if a request that crossed the closing of its connection was run. So while
+    draining, connections used within `linger_time` stay open, and their requests are refused.
     """
-    connection = connection_of(request)
-    if request.version >= HttpVersion11:
-        connection.force_close()
-    else:  # In HTTP/1.0 an orderly close is how a body ends.
-        connection.drop()
-
-
-class Connection(web.RequestHandler):
-    def __init__(self, listener: "Listener", sock: socket.socket) -> None:
-        super().__init__(
-            listener.manager,
-            loop=listener.loop,
-            keepalive_timeout=1e9,  # The listener's sweep does this.
-            tcp_keepalive=False,
-            logger=_SILENT,
-            access_log=None,  # type: ignore[arg-type]
-            auto_decompress=False,
-            max_headers=64,
-            max_line_size=8190,
-            max_field_size=8190,
-            read_bufsize=128 << 10,
-        )
-        self.listener = listener
-        self.sock = sock
-        self.patience = listener.limits.head_time
-        self.opening: asyncio.Task[None] | None = None
-        # aiohttp forgets its transport on closing, though the socket may stay open for long.
-        self.wire: asyncio.Transport | None = None
-        self.answering = False
-        self.body: StreamReader = EMPTY_PAYLOAD  # Of the latest request.
-        self.writer: StreamWriter | None = None
-        self.surplus = 0  # Bytes that came since, and belong to no body.
-
-    def data_received(self, data: bytes) -> None:
-        """aiohttp would queue 32 pipelined heads, or 32 errors that each quote a whole read."""
-        body = self.body
-        before = body.total_bytes
-        super().data_received(data)
-        self.surplus = 0 if body.total_bytes > before else self.surplus + len(data)
-        if self.surplus > MAX_SURPLUS + (1 << 20):
-            self.drop()
-        elif self.surplus > MAX_SURPLUS:
-            # If this was a head with the start of its body, the request is taken up before then.
-            self.listener.loop.call_later(0.1, self._limit_surplus, self.writer)
-
-    def _limit_surplus(self, latest: StreamWriter | None) -> None:
-        if self.writer is latest and self.surplus > MAX_SURPLUS:
-            self.drop()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.wire = cast(asyncio.Transport, transport)
-        super().connection_made(transport)
-
-    def connection_lost(self, exc: BaseException | None) -> None:
-        self.listener.forget(self)
-        self.listener.backed_up.pop(self, None)
-        super().connection_lost(exc)
-        # These point back here, and would keep their buffers until a collection.
-        self.wire, self.writer, self.body = None, None, EMPTY_PAYLOAD
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self.wait_since(self.listener.loop.time())
-        # Only such connections hold full buffers, so their number bounds what all of them hold.
-        backed_up = self.listener.backed_up
-        backed_up[self] = None
-        if len(backed_up) > self.listener.limits.backed_up:
-            next(iter(backed_up)).drop()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self.listener.backed_up.pop(self, None)
-        self.stop_waiting()
-
-    @property
-    def awaited(self) -> bool:
-        return self in self.listener.lagging
-
-    def wait_since(self, since: float) -> None:
-        if self in self.listener.active:
-            self.listener.lagging[self] = since
-
-    def stop_waiting(self) -> None:
-        if not self.writing_paused:
-            self.listener.lagging.pop(self, None)
-
-    def has_unsent(self) -> bool:
-        if self.wire is None:
-            return False
-        return sockets.has_unsent(self.sock) or self.wire.get_write_buffer_size() > 0
-
-    def retire(self) -> None:
-        """Under TLS, `has_unsent` cannot see the lower transport's buffer. Closing flushes it."""
-        if self.listener.tls and self.writer and self.writer.output_size > 64 << 10:
-            self.force_close()
-        else:
-            self.drop()
-
-    def drop(self) -> None:
-        self.listener.forget(self)
-        self.listener.backed_up.pop(self, None)
-        if self.wire is not None:
-            if self.answering:
-                with suppress(OSError):
-                    sockets.reset_on_close(self.sock)
-            self.wire.abort()
-        elif self.opening is not None:
-            self.opening.cancel()
-
-    def handle_error(
-        self,
-        request: web.BaseRequest,
-        status: int = 500,
-        exc: BaseException | None = None,
-        message: str | None = None,
-    ) -> web.StreamResponse:
-        """aiohttp's own page would quote the request."""
-        response = self.listener.refuse(_MALFORMED if status == 400 else _FAILED)
-        response.force_close()
-        return response
-
-
-class _Writer(StreamWriter):
-    async def write_headers(self, status_line: str, headers: Any) -> None:
-        connection = cast(Connection, self.protocol)
-        connection.answering = True
-        del headers["Server"]
-        if connection.listener.draining:
-            headers["Connection"] = "close"
-        await super().write_headers(status_line, headers)
+    # A request may need a second descriptor, for its upstream.
+    most = max(2, min(limits.connections, (raise_file_limit() - 64) // 2))
+    limits = replace(limits, connections=most, requests=min(limits.requests, most * 3 // 4))
+    sock = sockets.bind(listen) if isinstance(listen, str) else listen
+    listener = Listener(handler, sock, tls, limits, refuse)
+    try:
+        yield listener
+    finally:
+        await listener.drain(drain_time)
 
 
 class Listener:
-    """Setting `tls` changes the certificate for the connections that come after."""
+    """Accepts and tracks connections. Setting `tls` changes the certificate for later ones."""
 
     def __init__(
         self,
@@ -212,7 +82,7 @@ class Listener:
         sock: socket.socket,
         tls: ssl.SSLContext | None,
         limits: Limits,
-        refuse: Callable[[Refusal], web.StreamResponse],
+        refuse: Refuser,
     ) -> None:
         self.port: int = sock.getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://{sockets.address_of(sock)}"
@@ -220,9 +90,7 @@ class Listener:
         self.limits = limits
         self.refuse = refuse
         self.loop = asyncio.get_running_loop()
-        self.manager = web.Server(
-            self._serve, request_factory=self._request, handler_cancellation=True
-        )
+        self.manager = new_manager(self._serve)
         self.draining = False
         # Each connection is idle or active. The times say since when it has kept us waiting.
         self.idle: dict[Connection, float] = {}
@@ -320,18 +188,8 @@ class Listener:
             self._reported = True  # Once only, so that the log gives no request's time.
             emit(ServerEvent.INTERNAL_ERROR)
 
-    def _request(
-        self, message: Any, payload: Any, protocol: Any, _: Any, task: Any
-    ) -> web.BaseRequest:
-        protocol.body, protocol.surplus = payload, 0
-        # aiohttp reads the body of a CONNECT as the next request. HTTP/1.0: RFC 9112, section 6.1.
-        if message.method == "CONNECT" or (message.chunked and message.version < HttpVersion11):
-            message = message._replace(should_close=True)
-        writer = protocol.writer = _Writer(protocol, self.loop)
-        return web.BaseRequest(message, payload, protocol, writer, task, self.loop)
-
     def _make_room(self) -> bool:
-        """A peer that lags by less than the grace time is taken to be honest, and is not cut."""
+        """Drops the slowest peer, unless it lags by less than the grace time."""
         slowest = min(self.lagging, key=self.lagging.__getitem__, default=None)
         if slowest is None or self.loop.time() - self.lagging[slowest] < self.limits.grace_time:
             return False
@@ -343,9 +201,9 @@ class Listener:
         if connection not in self.idle:
             raise asyncio.CancelledError  # It was dropped while this request was on its way.
         if self.draining and self.limits.linger_time:
-            return self.refuse(_DRAINING)
+            return self.refuse(DRAINING)
         if len(self.active) >= self.limits.requests and not self._make_room():
-            return self.refuse(_BUSY)
+            return self.refuse(BUSY)
         del self.idle[connection]
         self.active.add(connection)
         connection.answering = False
@@ -360,7 +218,7 @@ class Listener:
                 raise asyncio.CancelledError from None
             if isinstance(error, web.HTTPException):
                 raise
-            return self.refuse(error if isinstance(error, Refusal) else _FAILED)
+            return self.refuse(error if isinstance(error, Refusal) else FAILED)
         finally:
             if connection in self.active:
                 self.forget(connection)

@@ -1,4 +1,4 @@
-"""A server's TLS context, from a key that need never touch a disk."""
+"""Makes a server's TLS context, from a key that need never touch a disk."""
 
 import os
 import ssl
@@ -26,7 +26,7 @@ def tls_context(certificate_pem: bytes, key_pem: bytes) -> ssl.SSLContext:
 
 @contextmanager
 def _piped(data: bytes) -> Iterator[str]:
-    """The `ssl` module reads keys from paths only."""
+    """Gives `data` a path, by a pipe, since the `ssl` module reads keys from paths only."""
     reader, writer = os.pipe()
     try:
         os.set_blocking(writer, False)

@@ -10,7 +10,7 @@ from underseal_net.storage.files import make_directory
 
 
 def connect(path: Path, version: int, tables: Iterable[str]) -> sqlite3.Connection:
-    """Makes the file if there is none. The connection belongs to the calling thread."""
+    """Opens a database for the calling thread, and makes the file if there is none."""
     with _reported(path):
         make_directory(path.parent, 0o700)
         if not path.exists():  # Closing any descriptor of an open database drops its locks.
@@ -40,7 +40,7 @@ def connect(path: Path, version: int, tables: Iterable[str]) -> sqlite3.Connecti
 
 @contextmanager
 def transaction(connection: sqlite3.Connection, path: Path) -> Iterator[None]:
-    """Holds the write lock from the start, so what is read inside stays true until the commit."""
+    """Runs a transaction that locks at once, so what it reads stays true until the commit."""
     with _reported(path), connection:
         connection.execute("BEGIN IMMEDIATE")
         yield

@@ -29,7 +29,7 @@ def load_toml(path: Path, kind: type[T]) -> T:
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """After a crash the file is wholly old or wholly new; after the return it is new."""
+    """Replaces a file durably. After a crash it is wholly old or wholly new."""
     try:
         make_directory(path.parent)
         descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")

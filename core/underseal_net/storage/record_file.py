@@ -16,7 +16,7 @@ _LOCK_TIMEOUT = 60
 
 
 class Stored(Generic[T]):
-    """A line of JSON, then its SHA-256.
+    """Keeps one record in a file, as a line of JSON and then its SHA-256.
 
     `advice` tells the owner of a damaged file what to do, and `elsewhere` how to choose another
     place if this one cannot be read or written.
@@ -29,7 +29,7 @@ class Stored(Generic[T]):
         self._elsewhere = elsewhere
 
     def read(self) -> T | None:
-        """Needs no lock, since a write replaces the whole file."""
+        """Returns the record, if any. It needs no lock, since a write replaces the whole file."""
         try:
             data = self.path.read_bytes()
         except FileNotFoundError:

@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from math import inf
 
 from aiohttp import web
 
@@ -21,16 +22,13 @@ _FRESH = {"Content-Type": _TEXT, "Cache-Control": "no-cache"}
 
 
 def witnessing(witness: Witness, listen: str) -> AbstractAsyncContextManager[server.Listener]:
-    return server.serve(partial(_answer_log, witness), listen, max_requests=WITNESS_REQUESTS)
+    limits = server.Limits(requests=WITNESS_REQUESTS, body_time=WITNESS_BODY_TIME, body_rate=inf)
+    return server.serve(partial(_answer_log, witness), listen, limits=limits)
 
 
 async def _answer_log(witness: Witness, request: web.BaseRequest) -> web.StreamResponse:
     if (request.method, request.path) == ("POST", "/add-checkpoint"):
-        try:
-            async with asyncio.timeout(WITNESS_BODY_TIME):  # With `Body` alone, bytes buy time.
-                body = await server.Body(request, MAX_REQUEST).read_all()
-        except TimeoutError:
-            raise Refusal(408, "request_timeout", "the body came too slowly") from None
+        body = await server.Body(request, MAX_REQUEST).read_all()
         status, answer = await asyncio.to_thread(witness.add_checkpoint, body, int(time.time()))
         media_type = "text/x.tlog.size" if status == 409 else _TEXT
         return web.Response(status=status, body=answer, headers={"Content-Type": media_type})

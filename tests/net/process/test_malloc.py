@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import asyncio, pathlib
-from underseal_net import heap, process
+from underseal_net.process import lifetime, malloc
 
 def resident():
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1])
@@ -20,8 +20,8 @@ async def main():
     while resident() - idle > 1.5 * each:
         await asyncio.sleep(0.01)
 
-heap.TRIM_INTERVAL = 0.01
-process.run(main())
+malloc.TRIM_INTERVAL = 0.01
+lifetime.run(main())
 """
 
 

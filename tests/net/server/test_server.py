@@ -22,10 +22,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's s
 
 
 class App:
-    def __init__(self, body_time=server.BODY_TIME):
+    def __init__(self):
         self.started = self.cancelled = self.written = 0
         self.release = asyncio.Event()
-        self._body_time = body_time
 
     async def __call__(self, request):
         self.started += 1
@@ -36,10 +35,10 @@ class App:
             raise
 
     async def echo(self, request):
-        return web.Response(body=await server.Body(request, LIMIT, self._body_time).read_all())
+        return web.Response(body=await server.Body(request, LIMIT).read_all())
 
     async def count(self, request):
-        sizes = [len(piece) async for piece in server.Body(request, 1 << 20, self._body_time)]
+        sizes = [len(piece) async for piece in server.Body(request, 1 << 20)]
         return web.Response(text=str(sum(sizes)))
 
     async def hold(self, request):
@@ -84,9 +83,11 @@ class App:
         return response
 
 
-def serve(app, secure=False, **limits):
+def serve(app, secure=False, drain_time=0, **limits):
     tls = wire.identity().server if secure else None
-    return server.serve(app, "127.0.0.1:0", tls, **{"drain_time": 0, **limits})
+    return server.serve(
+        app, "127.0.0.1:0", tls, limits=server.Limits(**limits), drain_time=drain_time
+    )
 
 
 def trust(secure):
@@ -150,7 +151,7 @@ async def test_aiohttp_itself_logs_nothing(caplog):
 
 
 async def test_a_chunk_that_breaks_later_never_completes_the_body():
-    async with serve(app := App(body_time=0.1)) as listener:
+    async with serve(app := App(), body_time=0.1) as listener:
         end = await connect(listener.url, request("POST /echo", CHUNKED) + chunk(b"a"))
         await wire.until(lambda: app.started)
         end.send(b"SECRET\r\n" + chunk(b""))
@@ -217,13 +218,13 @@ async def test_an_idle_connection_is_closed_but_not_a_quiet_request():
 
 
 async def test_a_dripped_body_times_out():
-    async with serve(App(body_time=0.1)) as listener:
+    async with serve(App(), body_time=0.1) as listener:
         end = await connect(listener.url, request("POST /count", "Content-Length: 999999"))
         assert (await drip(end)).startswith(b"HTTP/1.1 408")
 
 
 async def test_a_fast_start_does_not_buy_a_long_silence():
-    async with serve(App(body_time=0.05)) as listener:
+    async with serve(App(), body_time=0.05) as listener:
         data = request("POST /count", "Content-Length: 999999") + bytes(999000)
         assert (await asyncio.wait_for(ask(listener.url, data), 30)).status == 408
 
@@ -259,7 +260,7 @@ HOGS = {
 @pytest.mark.parametrize("name", HOGS)
 @on_both_loops
 async def test_holding_connections_starves_nobody(name):
-    async with serve(app := App(), max_connections=4, max_requests=3, grace_time=0) as listener:
+    async with serve(app := App(), connections=4, requests=3, grace_time=0) as listener:
         honest = await connect(listener.url, request("GET /hold"))
         await wire.until(lambda: app.started)
         hogs = [await connect(listener.url, HOGS[name]) for _ in range(8)]
@@ -274,14 +275,14 @@ async def test_holding_connections_starves_nobody(name):
 
 @on_both_loops
 async def test_unfinished_handshakes_count_as_connections():
-    async with serve(App(), True, max_connections=4, head_time=600) as listener:
+    async with serve(App(), True, connections=4, head_time=600) as listener:
         hogs = [await connect(listener.url) for _ in range(8)]
         assert (await ask(listener.url, ECHO, tls=trust(True))).content == b"hello"
         assert await asyncio.wait_for(hogs[0].closed(), 30) == b""
 
 
 async def test_too_many_honest_requests_get_a_clear_refusal():
-    async with serve(app := App(), max_requests=2, grace_time=600) as listener:
+    async with serve(app := App(), requests=2, grace_time=600) as listener:
         held = await connect(listener.url, request("GET /hold"))
         uploading = await connect(listener.url, ECHO[:-1])
         await wire.until(lambda: app.started == 2)
@@ -324,7 +325,7 @@ async def test_a_request_that_crosses_a_drain_is_told_that_it_did_not_run():
 
 
 async def test_only_so_many_stalled_readers_hold_buffers():
-    async with serve(App(), max_backed_up=2, drain_time=0) as listener:
+    async with serve(App(), backed_up=2, drain_time=0) as listener:
         first, *others = [
             await (await connect(listener.url, request("GET /large"))).head() for _ in range(3)
         ]
@@ -356,7 +357,7 @@ def test_names_a_bad_address(listen):
 
 
 async def test_shares_a_port_only_when_asked():
-    async with serve(App(), reuse_port=True) as first:
+    async with server.serve(App(), sockets.bind("127.0.0.1:0", reuse_port=True)) as first:
         address = f"127.0.0.1:{first.port}"
         with pytest.raises(ConfigError, match="already in use"):
             sockets.bind(address)
