@@ -17,7 +17,8 @@ from underseal_core.schema import from_json
 from underseal_core.tlog import tiles
 from underseal_core.tlog.policy import Party
 from underseal_core.verify.witnesses import policy_of, quorum
-from underseal_net.remote.log import Remote
+from underseal_net.httpx_fetcher import HttpxFetcher
+from underseal_net.remote.log import LogReader
 from underseal_net.storage import files
 from underseal_publisher.compose import plan_of, read_registries, recompute
 from underseal_publisher.log.service_file import address_of
@@ -29,7 +30,7 @@ async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, 
     log = policy.logs[0]
     if not (url or log.url):
         raise Failed("the service file gives no address for the log; add LOG=URL")
-    async with Remote(address_of(Party(log.key, url or log.url))) as remote:
+    async with LogReader(address_of(Party(log.key, url or log.url)), HttpxFetcher()) as remote:
         note = await remote.checkpoint()
         checkpoint = policy.open_checkpoint(note)
         quorum(note, trust, int(time.time()))

@@ -3,7 +3,7 @@
 import time
 from asyncio import Runner
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import closing
+from contextlib import aclosing, closing
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,10 @@ from cost.rig import Rig, service_file
 from underseal_core.attestation.types import TdxQuote
 from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig, LogConfig
 from underseal_gateway.backends import Backends
-from underseal_gateway.backends.remote.transport import fetch
 from underseal_gateway.evidence.attester import Platform
-from underseal_net.remote.secretvm import tls_context
+from underseal_net.remote.secretvm import Origin, tls_context
 from underseal_net.remote.vendors import Vendors, VendorUrls
-from underseal_net.upstream.pool import Pool
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_sandbox import prepare
 from underseal_sandbox.cli.tcp_recorder import Tap
 
@@ -57,7 +56,10 @@ def backend(rig: Rig) -> Iterator[Row]:
         Runner(loop_factory=uvloop.new_event_loop) as runner,
     ):
         plan, tls, count = service.plan, tls_context(), rig.scaled(200)
-        factory, vendors = prepare.factory_of(plan), Vendors(VendorUrls.under(plan.url("vendors")))
+        factory, vendors = (
+            prepare.factory_of(plan),
+            Vendors(PoolFetcher(), VendorUrls.under(plan.url("vendors"))),
+        )
         config = GatewayConfig(
             version=1,
             listen="127.0.0.1:0",
@@ -69,8 +71,9 @@ def backend(rig: Rig) -> Iterator[Row]:
         platform = Platform(prepare.node_vm(plan, factory, "node-1"), vendors, factory.roots)
 
         async def afresh() -> None:
-            with closing(Pool(f"https://{plan.listen('backend-attest')}", tls=tls)) as pool:
-                require((await fetch(pool, "/cpu")).status == 200, "the backend gave no quote")
+            async with aclosing(PoolFetcher(tls)) as fetcher:
+                origin = Origin(f"https://{plan.listen('backend-attest')}", fetcher)
+                require((await origin.get("/cpu")).status == 200, "the backend gave no quote")
 
         def cost(check: Callable[[], Coroutine[Any, Any, object]]) -> float:
             async def repeat() -> None:

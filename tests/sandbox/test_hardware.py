@@ -12,6 +12,7 @@ from underseal_core.workload.secretvm import matching
 from underseal_core.workload.secretvm.images import describe
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_sandbox.hardware import Factory, Vm, image
 from underseal_sandbox.hardware.vendors import handler
 
@@ -82,7 +83,9 @@ async def test_the_vendors_serve_what_verifies(platform, product):
     vm = Vm(made, platform, "a", COMPOSE)
     async with (
         server.serve(handler(made, lambda: NOW), "127.0.0.1:0") as running,
-        aclosing(Vendors(VendorUrls.under(running.url), clock=lambda: NOW)) as vendors,
+        aclosing(
+            Vendors(PoolFetcher(), VendorUrls.under(running.url), clock=lambda: NOW)
+        ) as vendors,
     ):
         stapled = await vendors.staple(vm.quote(REPORT_DATA))
         token = await vendors.gpu_token(made.gpu_document(NONCE))

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import aclosing
 
 import pytest
 from aiohttp import web
@@ -7,7 +8,8 @@ from support.backends import ANY_PORT, factory, machine
 from support.backends import rig as rig
 from underseal_core.errors import NetworkError
 from underseal_net import server
-from underseal_net.remote.secretvm import HttpxTransport, tls_context
+from underseal_net.remote.secretvm import Origin, tls_context
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_net.upstream.pool import Pool
 from underseal_sandbox.parties.secretvm import SimulatedSecretVm
 
@@ -52,6 +54,7 @@ async def test_an_absent_model_is_a_bad_gateway(rig):
 
 async def test_alone_it_is_an_attest_server():
     vm = SimulatedSecretVm(machine(), factory(), model_url=None, gpu=False)
-    async with vm.running(None, ANY_PORT), HttpxTransport(vm.attest_url) as transport:
+    async with vm.running(None, ANY_PORT), aclosing(PoolFetcher(tls_context())) as fetcher:
+        transport = Origin(vm.attest_url, fetcher)
         assert (await transport.get("/.well-known/cpu")).body == vm.quote.hex().encode() + b"\n"
         assert (await transport.get("/gpu")).status == 404

@@ -22,6 +22,7 @@ from underseal_gateway.backends import Backends
 from underseal_gateway.evidence.attester import Platform
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_sandbox.hardware import Factory, Vm, vendors
 from underseal_sandbox.parties.secretvm import SimulatedSecretVm
 from underseal_sandbox.ports import reserved
@@ -192,7 +193,7 @@ class Rig:
         return ModelConfig(name, **defaults | options)
 
     def gateway(self, *models, api_key=None, ports=(), **options):
-        source = Vendors(VendorUrls.under(self.vendor.url), clock=self.clock)
+        source = Vendors(PoolFetcher(), VendorUrls.under(self.vendor.url), clock=self.clock)
         self.stack.push_async_callback(source.aclose)
         self.backends = Backends(
             config(*models or [self.remote()]),

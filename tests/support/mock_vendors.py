@@ -7,6 +7,7 @@ from functools import cache
 
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_sandbox.hardware import Factory
 from underseal_sandbox.hardware.vendors import handler
 
@@ -38,6 +39,6 @@ class MockVendors:
 async def mock_vendors(product="Genoa"):
     mock = MockVendors(product)
     async with server.serve(mock.handle, "127.0.0.1:0", drain_time=0) as listener:
-        mock.client = Vendors(VendorUrls.under(listener.url), clock=lambda: mock.now)
+        mock.client = Vendors(PoolFetcher(), VendorUrls.under(listener.url), clock=lambda: mock.now)
         async with aclosing(mock.client):
             yield mock

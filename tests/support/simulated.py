@@ -17,6 +17,7 @@ from underseal_gateway import __main__
 from underseal_gateway.evidence import attester
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_sandbox import prepare
 from underseal_sandbox.hardware import Vm, vendors
 from underseal_sandbox.parties.secretvm import SimulatedSecretVm
@@ -54,7 +55,9 @@ def gateway(plan, node):
     factory = prepare.factory_of(plan)
     vm, urls = prepare.node_vm(plan, factory, node), VendorUrls.under(plan.url("vendors"))
     provider = Slow(vm, float(os.environ.get("QUOTE_SECONDS", 0)))
-    attester.real_platform = lambda _: attester.Platform(provider, Vendors(urls), factory.roots)
+    attester.real_platform = lambda _: attester.Platform(
+        provider, Vendors(PoolFetcher(), urls), factory.roots
+    )
     if os.environ.get("KNOWN_KEYS"):
         GatewayKey.generate = known_key
     sys.argv[1:] = ["--config", f"{node}.toml"]

@@ -30,6 +30,7 @@ from underseal_gateway.evidence.attester import Platform
 from underseal_gateway.node import Node
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_publisher.log import service_file
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image, vendors
@@ -73,7 +74,9 @@ class Machine:
             models=tuple(replace(model, api_url=f"http://{MODEL}") for model in config.models),
         )
         vm = Vm(FACTORY, "tdx", self._name, (self._folder / file).read_bytes(), image=IMAGE)
-        platform = Platform(vm, Vendors(VendorUrls.under(f"http://{VENDORS}")), FACTORY.roots)
+        platform = Platform(
+            vm, Vendors(PoolFetcher(), VendorUrls.under(f"http://{VENDORS}")), FACTORY.roots
+        )
         return service["gateway"]["command"], config, platform, environment
 
     async def hardware_id(self, file):

@@ -1,19 +1,16 @@
-"""Reading a tiled log from any web server. Whatever comes back is bounded and untrusted."""
+"""Reads a tiled log from any web server. Whatever comes back is bounded and untrusted."""
 
-import asyncio
-import ssl
 from collections.abc import Iterable, Mapping
-from functools import cache
+from typing import Self
 
-import httpx
-
-from underseal_core.errors import NetworkError, TooLarge
+from underseal_core.errors import NetworkError
 from underseal_core.tlog import note, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.merkle import HASH_SIZE
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.tlog.tree import Tree
+from underseal_net.fetch import USER_AGENT, Fetcher
 
 TIMEOUT = 10  # Seconds for a whole exchange.
 _SLOWEST = 128 << 10  # Bytes a second: a large file gets longer, as long as it keeps arriving.
@@ -23,47 +20,31 @@ class NotFound(NetworkError):
     pass
 
 
-class Remote:
-    """The files under one address. Use it with `async with`, which closes its connections."""
+class LogReader:
+    """Fetches the files under one address. `async with` closes the fetcher at its end."""
 
-    def __init__(self, url: str, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(self, url: str, fetcher: Fetcher) -> None:
         self._url = url.rstrip("/")
-        self._http = httpx.AsyncClient(
-            verify=tls or _public_roots(),
-            trust_env=False,
-            timeout=None,
-            headers={"accept-encoding": "gzip"},
-        )
+        self._fetcher = fetcher
 
-    async def __aenter__(self) -> "Remote":
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._http.aclose()
+        await self._fetcher.aclose()
 
     async def exchange(self, path: str, limit: int, body: bytes | None = None) -> tuple[int, bytes]:
-        """A GET, or a POST if there is a body. Returns the status and the content."""
-        url = f"{self._url}/{path}"
-        request = self._http.stream("GET" if body is None else "POST", url, content=body)
-        content = bytearray()
-        try:
-            async with asyncio.timeout(TIMEOUT) as deadline, request as response:
-                # Brotli, Zstandard or layers would multiply a piece beyond any limit in one step.
-                coding = response.headers.get("content-encoding", "identity").lower()
-                if coding not in ("identity", "gzip"):
-                    raise NetworkError(f"{url} has a content coding other than gzip")
-                async for piece in response.aiter_bytes():
-                    if len(content) + len(piece) > limit:
-                        if response.is_success:
-                            raise TooLarge(f"{url} is larger than {limit:,} bytes")
-                        break
-                    content += piece
-                    deadline.reschedule((deadline.when() or 0) + len(piece) / _SLOWEST)
-        except TimeoutError:
-            raise NetworkError(f"{url} did not answer in time") from None
-        except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError) as error:
-            raise NetworkError(f"cannot reach {url}: {type(error).__name__}: {error}") from None
-        return response.status_code, bytes(content)
+        """Sends a GET, or a POST if there is a body. Returns the status and the content."""
+        answer = await self._fetcher.fetch(
+            f"{self._url}/{path}",
+            limit=limit,
+            seconds=TIMEOUT,
+            headers=[USER_AGENT],
+            body=body,
+            gzip=True,
+            slowest=_SLOWEST,
+        )
+        return answer.status, answer.body
 
     async def get(self, path: str, limit: int) -> bytes:
         status, content = await self.exchange(path, limit)
@@ -77,7 +58,7 @@ class Remote:
         return note.parse(await self.get(f"{prefix}checkpoint", note.MAX_SIZE))
 
     async def tile(self, tile: Tile) -> bytes:
-        """A bundle can come back wider than asked."""
+        """Fetches a tile. A bundle of entries can come back wider than asked."""
         limit = tiles.MAX_BUNDLE if tile.level == ENTRIES else WIDTH * HASH_SIZE
         try:
             return await self.get(tile.path, limit)
@@ -96,8 +77,3 @@ class Remote:
         for tile in dict.fromkeys([*tiles.edge(checkpoint.size), *wanted]):
             found[tile.path] = known.get(tile.path) or await self.tile(tile)
         return Tree.of(checkpoint.size, checkpoint.root, found)
-
-
-@cache
-def _public_roots() -> ssl.SSLContext:
-    return httpx.create_ssl_context(trust_env=False)

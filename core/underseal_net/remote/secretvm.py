@@ -7,15 +7,14 @@ import base64
 import ssl
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Annotated, Literal, NamedTuple, Protocol, Self
+from typing import Annotated, Literal, Self
 
-import anyio
-import httpx
 import msgspec
 
 from underseal_core.attestation import pki, quote
-from underseal_core.errors import FormatError, NetworkError, TooLarge, VerificationError
+from underseal_core.errors import FormatError, NetworkError, VerificationError
 from underseal_core.workload.secretvm import boot_quote, matching
+from underseal_net.fetch import Fetched, Fetcher, Fields
 
 PORTS = (21434, 29343)  # Behind the proxy of a GPU host, then the server's own.
 TIMEOUT = 5.0  # For each document, from connecting to its last byte.
@@ -26,15 +25,21 @@ _SNP_REPORT_BASE64 = 1580
 Binding = Literal["spki", "certificate"]
 
 
-class Answer(NamedTuple):
-    status: int
-    body: bytes
-    certificate: bytes | None  # The leaf, as DER, of the very connection that delivered `body`.
+@dataclass(frozen=True)
+class Origin:
+    """One server of a SecretVM, and the fetcher that reaches it."""
 
+    url: str
+    fetcher: Fetcher
 
-class Transport(Protocol):
-    async def get(self, path: str) -> Answer:
-        """Keeps to `TIMEOUT` and `MAX_DOCUMENT`; raises `NetworkError` or `TooLarge`."""
+    async def get(self, path: str, headers: Fields = ()) -> Fetched:
+        url = self.url.rstrip("/") + path
+        try:
+            return await self.fetcher.fetch(
+                url, limit=MAX_DOCUMENT, seconds=TIMEOUT, headers=headers
+            )
+        except NetworkError:
+            raise NetworkError(f"the attest server did not deliver {path}") from None
 
 
 class NotBound(VerificationError):
@@ -45,7 +50,7 @@ class NotBound(VerificationError):
 
 
 def tls_context() -> ssl.SSLContext:
-    """The handshake still proves that the peer holds its key. The quote, not a CA, vouches."""
+    """Accepts any certificate, as the quote vouches for its key. The peer must still hold it."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
@@ -89,21 +94,21 @@ class _Info(msgspec.Struct):
 class AttestServer:
     """One boot of a SecretVM. Each document must come from the key that its quote binds."""
 
-    transport: Transport
-    cpu: Answer
+    origin: Origin
+    cpu: Fetched
     quote: bytes
     binding: Binding
     key: bytes  # `key_of` the attested certificate.
 
     @classmethod
-    async def connect(cls, transport: Transport) -> Self:
-        cpu = await transport.get("/cpu")
+    async def connect(cls, origin: Origin) -> Self:
+        cpu = await origin.get("/cpu")
         quote, report_data = decode_quote(body_of(cpu, "/cpu"))
         binding = binding_of(report_data, cpu.certificate)
-        return cls(transport, cpu, quote, binding, key_of(cpu.certificate))
+        return cls(origin, cpu, quote, binding, key_of(cpu.certificate))
 
     async def gpu(self) -> bytes:
-        """The document to send to NRAS."""
+        """Fetches the GPU evidence, in the form that NRAS takes."""
         answer = await self._get("/gpu")
         if answer.status == 404:
             raise VerificationError("gpu", "the machine serves no GPU evidence")
@@ -114,7 +119,10 @@ class AttestServer:
         return matching.compose_candidates(body_of(answer, "/docker-compose"))
 
     async def app_id(self) -> bytes:
-        """Empty under the plain RTMR3 scheme. Self-reported, until a replay with it matches."""
+        """Fetches the VM's dstack app id, which is empty under the plain RTMR3 scheme.
+
+        It is only the VM's own claim until a replay of the measurements with it matches.
+        """
         answer = await self._get("/info")
         if answer.status == 404:  # Older builds.
             return b""
@@ -124,48 +132,14 @@ class AttestServer:
             raise FormatError("the attest server's /info is malformed") from None
         return bytes.fromhex(info.dstack_app_id or "")
 
-    async def _get(self, path: str) -> Answer:
-        answer = await self.transport.get(path)
+    async def _get(self, path: str) -> Fetched:
+        answer = await self.origin.get(path)
         if key_of(answer.certificate) != self.key:
             raise NotBound
         return answer
 
 
-def body_of(answer: Answer, path: str) -> bytes:
+def body_of(answer: Fetched, path: str) -> bytes:
     if answer.status != 200:
         raise NetworkError(f"the server answered {path} with status {answer.status}")
     return answer.body
-
-
-class HttpxTransport:
-    """For a plain install. Use it with `async with`."""
-
-    def __init__(self, url: str) -> None:
-        self._client = httpx.AsyncClient(
-            base_url=url,
-            verify=tls_context(),
-            trust_env=False,
-            timeout=None,
-            headers={"accept-encoding": "identity"},
-        )
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._client.aclose()
-
-    async def get(self, path: str) -> Answer:
-        try:
-            with anyio.fail_after(TIMEOUT):
-                async with self._client.stream("GET", path) as response:
-                    tls = response.extensions["network_stream"].get_extra_info("ssl_object")
-                    certificate = tls.getpeercert(True) if tls else None
-                    body = bytearray()
-                    async for piece in response.aiter_raw():
-                        body += piece
-                        if len(body) > MAX_DOCUMENT:
-                            raise TooLarge(f"{path} is longer than {MAX_DOCUMENT} bytes")
-        except (httpx.HTTPError, OSError):
-            raise NetworkError(f"the attest server did not deliver {path}") from None
-        return Answer(response.status_code, bytes(body), certificate)

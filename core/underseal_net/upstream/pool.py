@@ -43,7 +43,7 @@ class Pool:
         *,
         tls: ssl.SSLContext | None = None,
         check_certificate: Callable[[bytes], None] | None = None,
-        connect_time: float = CONNECT_TIME,
+        connect_time: float | None = CONNECT_TIME,
     ) -> None:
         self._host = host_of(url, "an upstream address")
         parts = urlsplit(url)

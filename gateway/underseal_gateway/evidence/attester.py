@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeVar, get_args
@@ -24,8 +24,9 @@ from underseal_gateway.evidence.providers import (
     TdxGuest,
 )
 from underseal_net.process import events
-from underseal_net.remote.secretvm import AttestServer, HttpxTransport
+from underseal_net.remote.secretvm import AttestServer, Origin, tls_context
 from underseal_net.remote.vendors import Throttled, Vendors
+from underseal_net.upstream.fetcher import PoolFetcher
 
 __all__ = ["Attester", "Platform", "QuoteProvider", "real_platform"]
 
@@ -57,7 +58,7 @@ def real_platform(config: HardwareConfig) -> Platform:
         "configfs-tsm": ConfigfsTsm,
         "sev-guest": SevGuest,
     }
-    return Platform(providers[config.provider](), Vendors(), None)
+    return Platform(providers[config.provider](), Vendors(PoolFetcher()), None)
 
 
 class Quoter:
@@ -117,8 +118,8 @@ class Attester:
         fresh = await patiently(lambda: self.attest(b"start", bytes(32)))
         if self._hardware.attest_url is None:
             return
-        async with HttpxTransport(self._hardware.attest_url) as transport:
-            server = await AttestServer.connect(transport)
+        async with aclosing(PoolFetcher(tls_context())) as fetcher:
+            server = await AttestServer.connect(Origin(self._hardware.attest_url, fetcher))
             self.app_id = await server.app_id()
             if not self._hardware.gpu:
                 return

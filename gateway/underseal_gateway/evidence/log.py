@@ -18,7 +18,8 @@ from underseal_core.tlog.note import Note
 from underseal_core.tlog.proof import Proof
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_net.process import events
-from underseal_net.remote.log import TIMEOUT, NotFound, Remote
+from underseal_net.remote.log import TIMEOUT, LogReader, NotFound
+from underseal_net.upstream.fetcher import PoolFetcher
 
 REFRESH_INTERVAL = 10.0
 CACHED_TILES = 256  # 2 MiB: every tile of a log of 65,000 entries.
@@ -65,7 +66,7 @@ class Log:
 
     async def refresh(self) -> None:
         """Raises `NetworkError` or `FormatError`, and then keeps the last good evidence."""
-        async with self._refreshing, Remote(self._url, self._tls) as remote:
+        async with self._refreshing, LogReader(self._url, PoolFetcher(self._tls)) as remote:
             note = await remote.checkpoint()
             view = self._view
             if view and note == view.proof.note:
@@ -115,7 +116,7 @@ class Log:
         """Frees the cache. No connection outlives the call that opened it."""
         self._cache.clear()
 
-    async def _follow(self, remote: Remote, note: Note, checkpoint: Checkpoint) -> _View:
+    async def _follow(self, remote: LogReader, note: Note, checkpoint: Checkpoint) -> _View:
         size = checkpoint.size
         if size == 0:
             raise FormatError("the log is empty")
@@ -135,7 +136,7 @@ class Log:
     async def _fetch(self, tile: Tile) -> bytes:
         checkpoint = self._current().checkpoint
         ours = Tile.at(tile.level, tile.number, checkpoint.size)
-        async with Remote(self._url, self._tls) as remote:
+        async with LogReader(self._url, PoolFetcher(self._tls)) as remote:
             if tile.width > ours.width:
                 # The client has seen a later head. It can check this tile; we cannot.
                 return await remote.tile(tile)

@@ -12,7 +12,8 @@ from underseal_core.tlog.keys import Verifier
 from underseal_core.tlog.note import Note, Signature
 from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tree import Tree
-from underseal_net.remote.log import Remote
+from underseal_net.httpx_fetcher import HttpxFetcher
+from underseal_net.remote.log import LogReader
 from underseal_publisher.log.service_file import address_of
 from underseal_publisher.witness.witness import Witness
 
@@ -79,5 +80,5 @@ class Round:
             return self.built_in[witness.key].add_checkpoint(body, self.now)
         if witness.url is None:
             raise ConfigError("it is not built in, and its line in the log policy has no address")
-        async with Remote(address_of(witness)) as remote:
+        async with LogReader(address_of(witness), HttpxFetcher()) as remote:
             return await remote.exchange("add-checkpoint", note.MAX_SIZE, body)

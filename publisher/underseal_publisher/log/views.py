@@ -9,14 +9,15 @@ from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import Verifier
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.policy import Party
-from underseal_net.remote.log import Remote
+from underseal_net.httpx_fetcher import HttpxFetcher
+from underseal_net.remote.log import LogReader
 from underseal_publisher.log.service_file import address_of
 
 
 async def view_of(party: Party, log: Verifier) -> Note:
     """The log's checkpoint at the log itself or at a witness, not yet verified."""
     prefix = "" if party.key == log else f"{digest(log.name.encode())}/"
-    async with Remote(address_of(party)) as remote:
+    async with LogReader(address_of(party), HttpxFetcher()) as remote:
         return await remote.checkpoint(prefix)
 
 

@@ -28,7 +28,8 @@ from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.tlog.tree import Tree
 from underseal_core.verify.witnesses import policy_of, quorum
 from underseal_core.workload import Image
-from underseal_net.remote.log import NotFound, Remote
+from underseal_net.httpx_fetcher import HttpxFetcher
+from underseal_net.remote.log import LogReader, NotFound
 from underseal_net.storage import files
 from underseal_net.storage.record_file import Stored
 from underseal_publisher import compose
@@ -118,7 +119,7 @@ class Monitor:
         views = [view for view in await asyncio.gather(*asked) if view]
         if state:
             views.append(self._view("this monitor", note.parse(state.largest.encode())))
-        async with Remote(self._url) as remote:
+        async with LogReader(self._url, HttpxFetcher()) as remote:
             served = self._view("the log", await remote.checkpoint())
             now = int(clock())
             largest = max([served, *views], key=lambda view: view.checkpoint.size)
@@ -169,7 +170,7 @@ class Monitor:
     def _view(self, source: str, signed: Note) -> _View:
         return _View(source, signed, self._policy.open_checkpoint(signed))
 
-    async def _one_history(self, remote: Remote, largest: _View, views: list[_View]) -> Tree:
+    async def _one_history(self, remote: LogReader, largest: _View, views: list[_View]) -> Tree:
         size = largest.checkpoint.size
         for view in views:
             if view.checkpoint.size == size and view.checkpoint != largest.checkpoint:
@@ -206,7 +207,7 @@ class Monitor:
         )
 
     async def _audit(
-        self, remote: Remote, checkpoint: Checkpoint, state: _State, now: int
+        self, remote: LogReader, checkpoint: Checkpoint, state: _State, now: int
     ) -> tuple[_Audited, int]:
         """Returns how far the log is clean, and the number of findings beyond."""
         past, clean, findings = state.audited, state.audited, 0
@@ -237,7 +238,7 @@ class Monitor:
                 clean = past
         return clean, findings
 
-    async def _problems(self, remote: Remote, release: Release) -> list[str]:
+    async def _problems(self, remote: LogReader, release: Release) -> list[str]:
         try:
             text = await _compose(remote, release.compose_sha256)
             source = f"compose/{release.compose_sha256}"
@@ -251,7 +252,7 @@ class Monitor:
         return []
 
 
-async def _entries(remote: Remote, checkpoint: Checkpoint, start: int) -> AsyncIterator[bytes]:
+async def _entries(remote: LogReader, checkpoint: Checkpoint, start: int) -> AsyncIterator[bytes]:
     known: dict[str, bytes] = {}
     while start < checkpoint.size:
         number, skip = divmod(start, WIDTH)
@@ -264,7 +265,7 @@ async def _entries(remote: Remote, checkpoint: Checkpoint, start: int) -> AsyncI
         start = (number + 1) * WIDTH
 
 
-async def _compose(remote: Remote, sha256: str) -> bytes:
+async def _compose(remote: LogReader, sha256: str) -> bytes:
     text = await remote.get(f"compose/{sha256}", files.MAX_FILE)
     if digest(text) != sha256:
         raise FormatError(f"compose/{sha256} has another digest")

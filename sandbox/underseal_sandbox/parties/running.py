@@ -17,6 +17,7 @@ from underseal_gateway.node import Node
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_net.storage import files
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_publisher import issuer
 from underseal_publisher.log import server as serve
 from underseal_publisher.log.publisher import Publisher
@@ -91,7 +92,9 @@ async def _node(plan: Plan, name: str) -> AsyncIterator[Node]:
         outdated=fault is Fault.OUTDATED_TCB,
     )
     provider = faults.Forger(vm) if fault is Fault.FORGED_QUOTE else vm
-    platform = Platform(provider, Vendors(VendorUrls.under(plan.url("vendors"))), factory.roots)
+    platform = Platform(
+        provider, Vendors(PoolFetcher(), VendorUrls.under(plan.url("vendors"))), factory.roots
+    )
     gpu = options.own_gpu
     machine = SimulatedSecretVm(
         vm, factory, model_url=None, gpu=gpu, good_gpu=fault is not Fault.BAD_GPU

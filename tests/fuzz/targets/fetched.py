@@ -2,12 +2,10 @@
 
 import json
 import os
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from pathlib import PurePosixPath
-from urllib.parse import quote
-
-import httpx
+from urllib.parse import quote, urlsplit
 
 from fuzz.harness import Target, join, loop, split
 from fuzz.simulated import factory, vm
@@ -16,6 +14,7 @@ from support.evidence import NOW, REPORT_DATA
 from underseal_core.attestation import snp, tdx
 from underseal_core.schema import digest
 from underseal_gateway.commands import weights
+from underseal_net.fetch import Fetched, Fetcher
 from underseal_net.remote.vendors import amd, intel, nvidia
 from underseal_net.remote.vendors.cache import Cache
 from underseal_net.remote.vendors.http import Throttled, Vendor
@@ -63,22 +62,32 @@ def honest():
     }
 
 
-class Answers(httpx.AsyncBaseTransport):
+class Answers(Fetcher):
+    failures = ()
+
     def __init__(self, answers, status):
         self.answers, self.status = answers, status
 
-    async def handle_async_request(self, request):
-        body, value = self.answers[request.url.path.rpartition("/")[2].encode()]
-        signers = (b"tcb-info", b"sgx-enclave-identity", b"sgx-pck-crl")
-        names = [b"retry-after", *(signer + b"-issuer-chain" for signer in signers)]
-        headers = dict.fromkeys(names, value)
-        return httpx.Response(self.status, headers=headers, stream=httpx.ByteStream(body))
+    @asynccontextmanager
+    async def _open(self, method, url, headers, body):
+        body, value = self.answers[urlsplit(url).path.rpartition("/")[2].encode()]
+        signers = ("tcb-info", "sgx-enclave-identity", "sgx-pck-crl")
+        names = ["retry-after", *(f"{signer}-issuer-chain" for signer in signers)]
+        pieces = [b"", body]
+
+        async def read():
+            return pieces.pop()
+
+        yield Fetched(self.status, dict.fromkeys(names, value.decode("latin-1")), None), read
+
+    async def aclose(self):
+        pass
 
 
 def fetch(name, data, ask, status=200):
     """The input takes the place of one of the vendor's answers."""
     path, *answer = split(data, 3)
-    client = httpx.AsyncClient(transport=Answers(honest()[name] | {path: answer}, status))
+    client = Answers(honest()[name] | {path: answer}, status)
     loop().run_until_complete(ask(Vendor(name, client, lambda: NOW), Cache(lambda: NOW)))
 
 

@@ -22,6 +22,7 @@ from underseal_core.tokens import type2
 from underseal_core.verify import log as head
 from underseal_gateway.backends.failure import Failed
 from underseal_gateway.backends.remote import listing
+from underseal_net.fetch import Fetched
 from underseal_net.remote import secretvm
 from underseal_net.storage import record_file
 
@@ -46,7 +47,7 @@ class _Serving(secretvm.AttestServer):
 
 @target.parser(lambda: [b"{}", b'{"dstack_app_id": "%b", "other": [1]}' % (b"aB" * 20)])
 def info(data):
-    server = _Serving(None, secretvm.Answer(200, data, None), b"", "spki", b"")
+    server = _Serving(None, Fetched(200, {}, None, data), b"", "spki", b"")
     assert len(loop().run_until_complete(server.app_id())) in (0, 20)
 
 

@@ -128,7 +128,7 @@ async def test_a_stalled_quote_blocks_nothing_and_piles_nothing_up(mock, monkeyp
 
 STALLED_SERVER = """
 import asyncio, os, signal, threading
-from underseal_gateway.attester import Quoter
+from underseal_gateway.evidence.attester import Quoter
 from underseal_net import server
 
 class Stalled:
@@ -285,7 +285,7 @@ async def test_an_idle_gateway_renews_and_says_when_it_cannot(mock, monkeypatch,
     [("tdx-guest", TdxGuest), ("configfs-tsm", ConfigfsTsm), ("sev-guest", SevGuest)],
 )
 def test_the_configuration_chooses_the_provider(monkeypatch, name, kind):
-    monkeypatch.setattr(attester_module, "Vendors", lambda: None)
+    monkeypatch.setattr(attester_module, "Vendors", lambda _: None)
     platform = real_platform(HardwareConfig(name))
     assert (type(platform.provider), platform.roots) == (kind, None)
 

@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import aclosing
 
 import pytest
 
@@ -7,21 +7,19 @@ from support.backends import COMPOSE, machine
 from support.backends import rig as rig
 from support.data import data_bytes
 from underseal_core.errors import FormatError, NetworkError, TooLarge, VerificationError
-from underseal_gateway.backends.remote import transport
+from underseal_net.httpx_fetcher import HttpxFetcher
 from underseal_net.remote import secretvm
-from underseal_net.remote.secretvm import AttestServer, HttpxTransport, NotBound
+from underseal_net.remote.secretvm import AttestServer, NotBound, Origin
+from underseal_net.upstream.fetcher import PoolFetcher
 
 
-@asynccontextmanager
-async def pooled(url):
-    connection = transport.PoolTransport(url)
-    yield connection
-    connection.disconnect()
-
-
-@pytest.fixture(params=[HttpxTransport, pooled])
+@pytest.fixture(params=[HttpxFetcher, PoolFetcher])
 def reach(request, rig):
-    return lambda url: rig.stack.enter_async_context(request.param(url))
+    async def origin(url):
+        fetcher = request.param(secretvm.tls_context())
+        return Origin(url, await rig.stack.enter_async_context(aclosing(fetcher)))
+
+    return origin
 
 
 @pytest.mark.parametrize(("platform", "binding"), [("tdx", "spki"), ("snp", "certificate")])
@@ -81,7 +79,6 @@ async def test_a_closed_or_silent_server_is_a_network_error(rig, reach, monkeypa
     vm = await rig.boot()
     vm.gates["/cpu"] = asyncio.Event()
     monkeypatch.setattr(secretvm, "TIMEOUT", 0.05)
-    monkeypatch.setattr(transport, "TIMEOUT", 0.05)
     with pytest.raises(NetworkError):
         await AttestServer.connect(await reach(vm.attest_url))
 

@@ -17,7 +17,10 @@ from underseal_core.attestation import nvidia, quote, snp
 from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError, FormatError, NetworkError, VerificationError
 from underseal_net import server
+from underseal_net.fetch import public_roots
+from underseal_net.httpx_fetcher import HttpxFetcher
 from underseal_net.remote.vendors import Throttled, Vendors, VendorUrls, http
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_sandbox.hardware import Factory, Vm, amd
 from underseal_sandbox.hardware.intel import FMSPC
 from underseal_sandbox.hardware.vendors import handler
@@ -376,7 +379,8 @@ async def test_answers_are_bounded_and_redirects_are_not_followed(mock, monkeypa
     assert "/elsewhere" not in mock.seen
 
 
-async def test_the_environment_names_no_proxy_and_no_trust_store(mock, tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", [PoolFetcher, HttpxFetcher])
+async def test_the_environment_names_no_proxy_and_no_trust_store(mock, form, tmp_path, monkeypatch):
     authority, trust = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
@@ -391,9 +395,10 @@ async def test_the_environment_names_no_proxy_and_no_trust_store(mock, tmp_path,
         for name in ("https_proxy", "HTTPS_PROXY"):
             monkeypatch.setenv(name, proxy.url)
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-        async with aclosing(Vendors(VendorUrls.under(vendor.url), trust)) as vendors:
+        public_roots.cache_clear()
+        async with aclosing(Vendors(form(trust), VendorUrls.under(vendor.url))) as vendors:
             assert await vendors.staple(raw_quote("tdx"))
-        async with aclosing(Vendors(VendorUrls.under(vendor.url))) as vendors:
+        async with aclosing(Vendors(form(), VendorUrls.under(vendor.url))) as vendors:
             with pytest.raises(NetworkError, match="did not answer"):
                 await vendors.staple(raw_quote("tdx"))
     assert not mock.seen

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack, aclosing, contextmanager
+from contextlib import aclosing, contextmanager
 from urllib.parse import urlsplit
 
 from underseal._cli.inspect import checks
@@ -14,7 +14,8 @@ from underseal_core.attestation.types import SimulatedRoots
 from underseal_core.errors import ConfigError, FormatError, NetworkError
 from underseal_core.urls import host_of
 from underseal_core.workload.secretvm import boot_quote, matching
-from underseal_net.remote.secretvm import PORTS, AttestServer, HttpxTransport
+from underseal_net.httpx_fetcher import HttpxFetcher
+from underseal_net.remote.secretvm import PORTS, AttestServer, Origin, tls_context
 from underseal_net.remote.vendors import Vendors, VendorUrls
 
 
@@ -26,12 +27,14 @@ async def attest(
     ports: Sequence[int] = PORTS,
 ) -> Findings:
     found = Findings(int(time.time()))
-    async with AsyncExitStack() as stack:
+    async with (
+        aclosing(HttpxFetcher(tls_context())) as fetcher,
+        aclosing(Vendors(HttpxFetcher(), urls or VendorUrls())) as vendors,
+    ):
         with found.checking("tls"):
-            server = await _connect(_origins(url, ports), stack)
+            server = await _connect(_origins(url, ports), fetcher)
             view = quote.parse(server.quote)
             checks.state(found, view.hardware_id, view.report_data, view.measurements)
-            vendors = await stack.enter_async_context(aclosing(Vendors(urls or VendorUrls())))
             machine = None
             with _fetching(found, "hardware"), found.checking("hardware"):
                 stapled = await vendors.staple(server.quote)
@@ -49,7 +52,7 @@ async def attest(
 
 @contextmanager
 def _fetching(found: Findings, check: str) -> Iterator[None]:
-    """A document that does not come rules out a pass, but must not hide the other findings."""
+    """Records a document that does not come. That rules out a pass, but the other checks go on."""
     try:
         yield
     except (NetworkError, FormatError) as error:
@@ -68,12 +71,11 @@ def _origins(url: str, ports: Sequence[int]) -> list[str]:
     return [origin] if parts.port else [f"{origin}:{port}" for port in ports]
 
 
-async def _connect(origins: list[str], stack: AsyncExitStack) -> AttestServer:
+async def _connect(origins: list[str], fetcher: HttpxFetcher) -> AttestServer:
     problems = []
     for origin in origins:
-        transport = await stack.enter_async_context(HttpxTransport(origin))
         try:
-            return await AttestServer.connect(transport)
+            return await AttestServer.connect(Origin(origin, fetcher))
         except (NetworkError, FormatError) as error:
             problems.append(f"{origin}: {error}")
     raise NetworkError("; ".join(problems))

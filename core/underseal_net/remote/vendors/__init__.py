@@ -4,17 +4,16 @@ A document is kept only if it is current and its signatures agree, so rubbish ne
 is held. Whose root it ends at and what it says are for the verifier: bad news is passed on.
 """
 
-import ssl
 import time
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Self
-
-import httpx
 
 from underseal_core.attestation import quote, tdx
 from underseal_core.attestation.types import GpuToken, Quote, TdxQuote
 from underseal_core.errors import ConfigError
 from underseal_core.urls import require_https
+from underseal_net.fetch import Fetcher
 from underseal_net.remote.vendors.amd import Amd
 from underseal_net.remote.vendors.cache import Cache
 from underseal_net.remote.vendors.http import Clock, Throttled, Vendor
@@ -49,24 +48,21 @@ _REAL = VendorUrls()
 
 
 class Vendors:
-    """Renewal starts when a call finds it due, so call now and then even while idle.
+    """Supplies collateral and GPU tokens from a cache, which it fills from the vendors.
 
+    Renewal starts when a call finds it due, so call now and then even while idle.
     A call raises `NetworkError` when nothing valid is held and nothing can be had.
     """
 
     def __init__(
-        self, urls: VendorUrls = _REAL, tls: ssl.SSLContext | None = None, clock: Clock = time.time
+        self, fetcher: Fetcher, urls: VendorUrls = _REAL, clock: Clock = time.time
     ) -> None:
-        # Loading the trust store is slow, and plain loopback has no use for it.
-        plain = all(url.startswith("http:") for url in vars(urls).values())
-        tls = tls or (ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else None)
-        # The environment is not measured, so it names neither a proxy nor a trust store.
-        self._client = client = httpx.AsyncClient(verify=tls or True, trust_env=False, timeout=None)
+        self._fetcher = fetcher
         self._cache = cache = Cache(clock)
-        pcs = Vendor("Intel's PCS", client, clock)
+        pcs = Vendor("Intel's PCS", fetcher, clock)
         self._intel = Intel(pcs, urls.pcs, urls.intel_certificates, cache)
-        self._amd = Amd(Vendor("AMD's KDS", client, clock), urls.kds, cache)
-        self._nvidia = Nvidia(Vendor("NVIDIA's NRAS", client, clock), urls.nras, cache)
+        self._amd = Amd(Vendor("AMD's KDS", fetcher, clock), urls.kds, cache)
+        self._nvidia = Nvidia(Vendor("NVIDIA's NRAS", fetcher, clock), urls.nras, cache)
 
     async def staple(self, raw_quote: bytes) -> Quote:
         view = quote.parse(raw_quote)
@@ -78,5 +74,5 @@ class Vendors:
         return await self._nvidia.token(gpu_document)
 
     async def aclose(self) -> None:
-        await self._cache.aclose()
-        await self._client.aclose()
+        async with aclosing(self._fetcher):
+            await self._cache.aclose()

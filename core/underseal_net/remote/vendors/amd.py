@@ -30,7 +30,7 @@ class Amd:
         vcek = await self._vcek(report, product, ask)
 
         async def fetch_crl() -> Dated[bytes]:
-            answer = await self._vendor.get(f"{self._kds}/vcek/v1/{product}/crl")
+            answer = await self._vendor.fetch(f"{self._kds}/vcek/v1/{product}/crl")
             return dated_crl(answer.body, pki.load(ark, "the ARK"))
 
         crl = await self._cache.get(("crl", ark), "AMD's revocation list", fetch_crl)
@@ -38,7 +38,7 @@ class Amd:
 
     async def _chain(self, product: Product) -> tuple[bytes, bytes]:
         async def fetch() -> Dated[tuple[bytes, bytes]]:
-            answer = await self._vendor.get(f"{self._kds}/vcek/v1/{product}/cert_chain")
+            answer = await self._vendor.fetch(f"{self._kds}/vcek/v1/{product}/cert_chain")
             ask, ark = pki.from_pem(answer.body, "AMD's chain")
             if f"CN=ARK-{product}" not in pki.load(ark, "the ARK").parsed.subject.rfc4514_string():
                 raise ValueError("the chain of another product")
@@ -51,7 +51,7 @@ class Amd:
         path = report.vcek_path(product)
 
         async def fetch() -> Dated[bytes]:
-            der = (await self._vendor.get(self._kds + path)).body
+            der = (await self._vendor.fetch(self._kds + path)).body
             vcek = _issued(der, ask)
             tcb = snp_report.decode_tcb(report.reported_tcb, product)
             if snp.read_vcek(vcek, product) != (report.chip_id_on(product), tcb):
@@ -61,7 +61,7 @@ class Amd:
         return await self._cache.get(("vcek", path, ask), "the VCEK", fetch)
 
     async def _find_product(self, raw: bytes, report: snp.View) -> Dated[Product]:
-        """A version 2 report, which predates Turin, does not name its product."""
+        """Finds whose VCEK signed a version 2 report, which predates Turin and names no product."""
         failure = NetworkError("AMD has no VCEK that signed this report")
         for product in snp.PRODUCTS[:2]:
             try:

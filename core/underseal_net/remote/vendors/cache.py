@@ -41,7 +41,7 @@ class Cache:
         self._fetches: set[asyncio.Task[None]] = set()
 
     async def get(self, key: Hashable, what: str, fetch: Callable[[], Awaitable[Dated[T]]]) -> T:
-        """Waits for the vendor only when nothing valid is held."""
+        """Returns a valid document. It waits for the vendor only when none is held."""
         entry = self._entries[key] = self._entries.pop(key, _Entry())
         if len(self._entries) > _MAX_ENTRIES:
             del self._entries[next(iter(self._entries))]

@@ -1,13 +1,10 @@
 """Requests to one vendor: bounded in time and size, and withheld while it asks for quiet."""
 
-import asyncio
 from collections.abc import Callable
 from email.utils import mktime_tz, parsedate_tz
-from typing import NamedTuple
 
-import httpx
-
-from underseal_core.errors import NetworkError
+from underseal_core.errors import NetworkError, TooLarge
+from underseal_net.fetch import USER_AGENT, Fetched, Fetcher, Unanswered
 
 Clock = Callable[[], float]
 
@@ -24,53 +21,37 @@ class Throttled(NetworkError):
         self.seconds = seconds
 
 
-class Answer(NamedTuple):
-    body: bytes
-    headers: httpx.Headers
-
-
 class Vendor:
-    def __init__(self, name: str, client: httpx.AsyncClient, clock: Clock) -> None:
+    def __init__(self, name: str, fetcher: Fetcher, clock: Clock) -> None:
         self._name = name
-        self._client = client
+        self._fetcher = fetcher
         self._clock = clock
         self._quiet_until = 0.0
 
-    async def get(self, url: str) -> Answer:
-        return await self._send(httpx.Request("GET", url))
-
-    async def post_json(self, url: str, body: bytes) -> Answer:
-        headers = {"content-type": "application/json"}
-        return await self._send(httpx.Request("POST", url, headers=headers, content=body))
-
-    async def _send(self, request: httpx.Request) -> Answer:
+    async def fetch(self, url: str, json: bytes | None = None) -> Fetched:
+        """Sends a GET, or a POST of `json`. Raises `NetworkError` unless the status is 200."""
+        headers = [USER_AGENT, ("accept-encoding", "identity")]
+        if json is not None:
+            headers.append(("content-type", "application/json"))
         if self._clock() < self._quiet_until:
             raise self._throttled()
-        request.headers.update({"accept-encoding": "identity", "user-agent": "underseal"})
         try:
-            async with asyncio.timeout(_TIMEOUT):
-                response = await self._client.send(request, stream=True)
-                try:
-                    return await self._read(response)
-                finally:
-                    await response.aclose()
-        except (httpx.HTTPError, OSError) as error:
-            raise NetworkError(f"{self._name} did not answer ({type(error).__name__})") from None
-
-    async def _read(self, response: httpx.Response) -> Answer:
-        status, retry_after = response.status_code, response.headers.get("retry-after", "")
+            answer = await self._fetcher.fetch(
+                url, limit=_MAX_ANSWER, seconds=_TIMEOUT, headers=headers, body=json
+            )
+        except Unanswered as error:
+            raise NetworkError(f"{self._name} did not answer ({error.reason})") from None
+        except TooLarge:
+            message = f"{self._name} answered with more than {_MAX_ANSWER:,} bytes"
+            raise NetworkError(message) from None
+        status, retry_after = answer.status, answer.headers.get("retry-after", "")
         if status == 429 or (status == 503 and retry_after):
             now = self._clock()
             self._quiet_until = now + max(1, min(_seconds(retry_after, now), _LONGEST_QUIET))
             raise self._throttled()
         if status != 200:
             raise NetworkError(f"{self._name} answered with status {status}")
-        body = bytearray()
-        async for piece in response.aiter_raw():  # Raw, so that nothing is ever decompressed.
-            body += piece
-            if len(body) > _MAX_ANSWER:
-                raise NetworkError(f"{self._name} answered with more than {_MAX_ANSWER:,} bytes")
-        return Answer(bytes(body), response.headers)
+        return answer
 
     def _throttled(self) -> Throttled:
         message = f"{self._name} asks for fewer requests"
@@ -78,7 +59,7 @@ class Vendor:
 
 
 def _seconds(retry_after: str, now: float) -> float:
-    """RFC 9110, section 10.2.3: a number of seconds or a date."""
+    """Reads Retry-After, which is a number of seconds or a date (RFC 9110, section 10.2.3)."""
     if date := parsedate_tz(retry_after):
         return mktime_tz(date) - now
     return float(retry_after) if retry_after.isdecimal() else _DEFAULT_QUIET

@@ -11,9 +11,10 @@ from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 from cryptography.hazmat.primitives.hashes import SHA256
 
 from underseal_core.attestation import pki, tdx
+from underseal_net.fetch import Fetched
 from underseal_net.remote.vendors.cache import Cache, Dated
 from underseal_net.remote.vendors.crl import dated_crl
-from underseal_net.remote.vendors.http import Answer, Vendor
+from underseal_net.remote.vendors.http import Vendor
 
 
 class _About(msgspec.Struct, rename="camel"):
@@ -31,12 +32,12 @@ class Intel:
         self._cache = cache
 
     async def collateral(self, quote: tdx.View) -> str:
-        """In dcap-qvl's JSON form."""
+        """Returns the collateral for a quote, in dcap-qvl's JSON form."""
         fetch = partial(self._fetch, quote.fmspc, quote.ca)
         return await self._cache.get(("intel", quote.fmspc, quote.ca), "Intel's collateral", fetch)
 
     async def _fetch(self, fmspc: str, ca: str) -> Dated[str]:
-        get, pcs = self._vendor.get, self._pcs
+        get, pcs = self._vendor.fetch, self._pcs
         tcb = await get(f"{pcs}/tdx/certification/v4/tcb?fmspc={fmspc}")
         identity = await get(f"{pcs}/tdx/certification/v4/qe/identity")
         pck_crl = await get(f"{pcs}/sgx/certification/v4/pckcrl?ca={ca}&encoding=der")
@@ -79,8 +80,8 @@ def _signer(chain: str, root: pki.Certificate) -> pki.Certificate:
     return signer
 
 
-def _signed(answer: Answer, member: str, signer: pki.Certificate) -> tuple[str, str]:
-    """The signature covers the member's exact text, so that is cut out and never encoded again."""
+def _signed(answer: Fetched, member: str, signer: pki.Certificate) -> tuple[str, str]:
+    """Checks a member's signature and returns both. The signed text is never encoded again."""
     members = msgspec.json.decode(answer.body, type=dict[str, msgspec.Raw])
     text = bytes(members[member])
     signature = bytes.fromhex(msgspec.json.decode(members["signature"], type=str))

@@ -31,9 +31,9 @@ class Nvidia:
 
     async def _fetch(self, gpu_document: bytes, nonce: bytes) -> Dated[GpuToken]:
         request = json.loads(gpu_document) | {"claims_version": _CLAIMS_VERSION}
-        answer = await self._vendor.post_json(f"{self._nras}/v4/attest/gpu", to_json(request))
+        answer = await self._vendor.fetch(f"{self._nras}/v4/attest/gpu", to_json(request))
         # Signing keys last two days, so the key set is read anew after each token.
-        jwks = await self._vendor.get(f"{self._nras}/.well-known/jwks.json")
+        jwks = await self._vendor.fetch(f"{self._nras}/.well-known/jwks.json")
         token = nvidia.token_from(answer.body, jwks.body)
 
         [chain] = token.chains.values()

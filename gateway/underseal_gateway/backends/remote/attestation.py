@@ -14,9 +14,9 @@ from underseal_core.verify import backend
 from underseal_core.workload.secretvm import boot_quote, matching
 from underseal_core.workload.secretvm.images import TdxImage
 from underseal_gateway.backends.failure import Failed, Failure
-from underseal_gateway.backends.remote.transport import PoolTransport
 from underseal_gateway.evidence.attester import Platform
-from underseal_net.remote.secretvm import AttestServer, NotBound
+from underseal_net.remote.secretvm import AttestServer, NotBound, Origin, tls_context
+from underseal_net.upstream.fetcher import PoolFetcher
 
 Findings = dict[str, str]  # What an attestation has established so far, by its status field.
 
@@ -49,27 +49,27 @@ class Appraiser:
         self._clock = clock
         host = urlsplit(model.api_url).hostname or ""
         host = f"[{host}]" if ":" in host else host
-        self._transports = [
-            PoolTransport(f"https://{host}:{port}")
-            for port in ([model.attest_port] if model.attest_port else ports)
-        ]
+        ports = [model.attest_port] if model.attest_port else ports
+        # These are not pinned, since a rebooted backend brings a new key. They carry no secret.
+        self._fetchers = {f"https://{host}:{port}": PoolFetcher(tls_context()) for port in ports}
 
     def disconnect(self) -> None:
-        for transport in self._transports:
-            transport.disconnect()
+        """Drops the kept connections, which after a failure may be dead or an interceptor's."""
+        for fetcher in self._fetchers.values():
+            fetcher.disconnect()
 
     async def connect(self, found: Findings) -> AttestServer:
-        """The first port that serves a quote decides."""
-        for transport in tuple(self._transports):
+        """Connects to the first port that serves a quote."""
+        for url, fetcher in self._fetchers.items():
             with step(Failure.UNREACHABLE):
                 try:
-                    server = await AttestServer.connect(transport)
+                    server = await AttestServer.connect(Origin(url, fetcher))
                 except (NetworkError, FormatError):
-                    transport.disconnect()
+                    fetcher.disconnect()
                     continue
             # A filtered port costs a whole timeout, so the one that answered goes first next time.
-            self._transports.sort(key=lambda other: other is not transport)
-            found |= {"attestationUrl": transport.url, "tlsBindingKind": server.binding}
+            self._fetchers = {url: fetcher} | self._fetchers
+            found |= {"attestationUrl": url, "tlsBindingKind": server.binding}
             return server
         raise Failed(Failure.UNREACHABLE)
 

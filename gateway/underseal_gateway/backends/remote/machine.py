@@ -193,7 +193,7 @@ class Remote:
 
 async def _compare(server: AttestServer) -> Failure | None:
     try:
-        answer = await server.transport.get("/cpu")
+        answer = await server.origin.get("/cpu")
         if body_of(answer, "/cpu") != server.cpu.body:
             return Failure.CHANGED
         if answer.certificate == server.cpu.certificate:

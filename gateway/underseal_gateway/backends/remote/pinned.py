@@ -3,8 +3,9 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from underseal_gateway.backends.failure import Failure
-from underseal_gateway.backends.remote.transport import fetch
-from underseal_net.remote.secretvm import AttestServer, NotBound, body_of, key_of, tls_context
+from underseal_net.remote import secretvm
+from underseal_net.remote.secretvm import AttestServer, NotBound, Origin, body_of, key_of
+from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_net.upstream.pool import Pool, Response
 
 _SLICE = 1 << 20  # Written at once, a large body would be copied whole into a send buffer.
@@ -24,12 +25,13 @@ class Pinned:
         self.retired = False
         self._recheck = recheck
         self._credential = [("authorization", f"Bearer {api_key}")] if api_key else []
-        self._pool = Pool(api_url, tls=tls_context(), check_certificate=self._pin)
+        self._pool = Pool(api_url, tls=secretvm.tls_context(), check_certificate=self._pin)
+        self._origin = Origin(api_url, PoolFetcher(through=self._pool))
         self._opened = 0  # How many connections have passed the pin.
         self._cleared = 0  # How many of them were open before a check that passed began.
 
     async def get(self, path: str) -> bytes:
-        return body_of(await fetch(self._pool, path, self._credential), path)
+        return body_of(await self._origin.get(path, self._credential), path)
 
     async def post(self, path: str, headers: Sequence[tuple[str, str]], body: bytes) -> Response:
         self._require_current()
