@@ -11,12 +11,12 @@ _LAST = 253402300799  # The end of the year 9999.
 
 
 def rfc3339(time: int) -> str:
-    """A peer may name any time, so one that no calendar has is shown as the nearest."""
+    """Formats a time. A peer may name any, so one that no calendar has is shown as the nearest."""
     return datetime.fromtimestamp(min(max(time, 0), _LAST), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def by_the_clock(now: int) -> str:
-    """The end of every message about a date."""
+    """Returns the words that end every message about a date: what this device's clock says."""
     return f", and it is {rfc3339(now)} by this device's clock, which may be wrong"
 
 

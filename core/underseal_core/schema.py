@@ -37,6 +37,11 @@ def digest(data: bytes) -> str:
     return sha256(data).hexdigest()
 
 
+def printable(text: str) -> str:
+    """Escapes whatever in a peer's text could break a line or steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def to_json(record: object) -> bytes:
     return msgspec.json.encode(record)
 
@@ -50,14 +55,14 @@ def from_json(data: bytes, kind: type[T], what: str) -> T:
 
 
 def from_toml(data: bytes, kind: type[T], source: str) -> T:
-    """A `ValueError` from a record's `__post_init__` is reported with its place in the file."""
+    """Reads a record from TOML. A `ValueError` of its own is reported with its place."""
     try:
         return msgspec.convert(tomllib.loads(data.decode("utf-8-sig")), kind)
     except UnicodeDecodeError:
         raise ConfigError(f"{source}: not UTF-8 text; save it as UTF-8") from None
     except msgspec.ValidationError as error:
         # It can quote a key, and TOML has escapes.
-        message = "".join(c if c.isprintable() else "?" for c in str(error))
+        message = printable(str(error))
         problem, _, key = re.sub(r"\\+[AZ]", "", message).partition(" - at `$.")
         place = f"{source}: {key.rstrip('`')}" if key else source
         raise ConfigError(f"{place}: {problem}{_fix_for(problem)}") from None

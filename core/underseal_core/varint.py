@@ -18,7 +18,7 @@ def encode(value: int) -> bytes:
 
 
 def encode_wide(value: int) -> bytes:
-    """The eight-byte form, for a place whose size must not depend on the value."""
+    """Encodes in eight bytes, for a place whose size must not depend on the value."""
     if not 0 <= value <= MAX:
         raise ValueError("the value does not fit a variable-length integer")
     return (3 << 62 | value).to_bytes(8)

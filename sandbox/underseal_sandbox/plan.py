@@ -90,7 +90,7 @@ class Plan(Record):
 
     @property
     def stages(self) -> list[list[str]]:
-        """The parties. Each stage needs those before it."""
+        """Lists the parties in stages, each of which needs those before it."""
         options = self.options
         optional = {
             "model": not options.backend,
@@ -108,7 +108,7 @@ class Plan(Record):
         return Path(self.folder, name)
 
     def compose_path(self, node: str) -> Path:
-        """What the node is measured to run when it next starts."""
+        """Returns the file that the node is measured to run when it next starts."""
         return self.path(f"{node}.compose")
 
     def listen(self, party: str) -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def reserved() -> Iterator[int]:
-    """A port that the kernel hands to nobody else, yet a loopback server can take and leave.
+    """Reserves a port, which nobody else is handed, yet a loopback server can take and leave.
 
     A port that is only looked up and closed may go to any other socket in the meantime.
     """

@@ -11,7 +11,8 @@ from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.protocol.manifest import Backend, Node, Release
 from underseal_core.schema import digest, to_json
 from underseal_net.storage import files
-from underseal_publisher import issuer
+from underseal_publisher.issuer import keys
+from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image
 from underseal_sandbox.plan import Fault, Options, Plan
@@ -27,7 +28,7 @@ _QUOTA = 1_000_000
 
 @contextmanager
 def prepared(folder: Path, options: Options) -> Iterator[Plan]:
-    """The plan's ports are its own until the block ends."""
+    """Publishes a service and yields its plan, whose ports are reserved until the block ends."""
     with Plan.made(folder, options) as plan:
         yield _publish(plan)
 
@@ -62,8 +63,9 @@ def _publish(plan: Plan) -> Plan:
         compose = UNPUBLISHED_COMPOSE if unpublished else GATEWAY_COMPOSE
         files.write_atomically(plan.compose_path(name), compose)
     if options.tokens:
-        issuer.rotate(publisher)
-        plan = replace(plan, api_key=issuer.add_account(publisher, "sandbox", _QUOTA, days=1))
+        keys.rotate(publisher)
+        with Accounts(keys.folder(publisher)) as accounts:
+            plan = replace(plan, api_key=accounts.add("sandbox", _QUOTA, days=1))
     if options.fault is Fault.REVOKED_RELEASE:
         publisher.update(lambda manifest: replace(manifest, releases=()))
     files.write_atomically(plan.path("plan.json"), to_json(plan))

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Sandbox:
-    """Use it in a `with` block, and give `service` to a client. It takes the `Options`.
+    """Runs a service in a `with` block. Give `service` to a client. It takes `SandboxOptions`.
 
     `parties` holds what is running, by name: "model" is the `StandIn`, "node-1" a gateway's `Node`,
     "backend" the `SimulatedSecretVm`. They live on another thread's loop; `call` runs code there.

@@ -6,8 +6,8 @@ from support.evidence import COMPOSE, NOW, REPORT_DATA, factory, real, real_snp,
 from support.tlog import NOW as COSIGNED
 from support.tlog import TRUST, MemoryLog, filler
 from underseal_core.attestation import gpu_report, nvidia, quote, snp
-from underseal_core.attestation.pki import rfc3339
 from underseal_core.attestation.types import Policy
+from underseal_core.dates import rfc3339
 from underseal_core.errors import VerificationError
 from underseal_core.verify import log as head
 from underseal_sandbox.hardware import Vm

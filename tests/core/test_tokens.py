@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from support.data import data_json
-from support.tokens import CHALLENGE, EPOCH, key, live, mint, sign
+from support.tokens import CHALLENGE, EPOCH, challenges_in, key, live, mint, sign
 from underseal_core.errors import FormatError, TokenError
 from underseal_core.protocol.token_keys import (
     CLOCK_SKEW,
@@ -74,7 +74,7 @@ def test_rfc9577_challenge_vectors():
 
 def test_rfc9577_header_vectors():
     cases = data_json("privacypass/rfc9577-headers.json")
-    found = [headers.challenges_in(case["www_authenticate"]) for case in cases]
+    found = [challenges_in(case["www_authenticate"]) for case in cases]
     assert [len(each) for each in found] == [1, 1, 0]
     for case, [challenge] in zip(cases, found[:2], strict=False):
         wanted = case["challenges"][0]

@@ -8,12 +8,13 @@ import httpx
 
 from support.compose import LOG_KEY
 from support.data import ROOT
-from support.tokens import CHALLENGE, new_publisher, outcome, token_source
+from support.tokens import CHALLENGE, add_account, new_publisher, outcome, token_source
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import headers
 from underseal_gateway.tokens import Redeemer
-from underseal_publisher import issuer
+from underseal_publisher.issuer.keys import rotate
+from underseal_publisher.issuer.server import issuing
 
 PEER = ["node", ROOT / ".cache/privacypass/peer.mjs"]
 
@@ -29,9 +30,9 @@ async def redeemed_twice(tokens, keys, directory):
 
 async def test_their_client_gets_tokens_that_our_gateway_honours(tmp_path):
     publisher = new_publisher(tmp_path / "publisher")
-    keys, api_key = issuer.rotate(publisher), issuer.add_account(publisher, "peer", 4)
+    keys, api_key = rotate(publisher), add_account(publisher, "peer", 4)
     offer = headers.www_authenticate(keys.challenge, keys.keys[0].spki)
-    async with issuer.running(publisher) as listener:
+    async with issuing(publisher) as listener:
         command = [*PEER, "client", listener.url, api_key, offer]
         output = await asyncio.to_thread(subprocess.check_output, command, text=True)
     results = await redeemed_twice(output.splitlines(), keys, tmp_path)

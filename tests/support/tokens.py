@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from contextlib import closing
 from functools import cache
+from typing import NamedTuple
 
 import httpx
 
@@ -14,6 +15,8 @@ from underseal._state.token_source import TokenSource
 from underseal_core.errors import Refusal
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
+from underseal_publisher.issuer.accounts import Accounts
+from underseal_publisher.issuer.keys import folder
 from underseal_publisher.issuer.signer import Signer, generate
 from underseal_publisher.log.publisher import Publisher
 
@@ -147,3 +150,25 @@ class StoreContract:
         await ours.redeem(header(0), live(0))
         await theirs.redeem(header(2), live(2, 1))
         assert await outcome(ours, header(0), live(0)) == "honoured"
+
+
+class Challenge(NamedTuple):
+    challenge: bytes
+    token_key: bytes | None
+
+
+def challenges_in(www_authenticate: str) -> list[Challenge]:
+    """Reads the challenges of type 2. Underseal's own client takes its from the manifest."""
+    found = []
+    for parameters in headers._parse(www_authenticate):
+        challenge = headers._from_base64(parameters.get("challenge", ""))
+        if challenge.startswith(type2.TOKEN_TYPE):
+            found.append(
+                Challenge(challenge, headers._from_base64(parameters.get("token-key", "")) or None)
+            )
+    return found
+
+
+def add_account(publisher, name, quota, days=None):
+    with Accounts(folder(publisher)) as accounts:
+        return accounts.add(name, quota, days)

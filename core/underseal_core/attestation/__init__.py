@@ -1,1 +1,1 @@
-"""Offline verification of TDX, SEV-SNP, NVIDIA and SecretVM evidence."""
+"""Verifies TDX, SEV-SNP and NVIDIA evidence, offline."""

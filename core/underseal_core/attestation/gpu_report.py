@@ -55,7 +55,7 @@ def parse(gpu_document: bytes) -> Document:
 
 
 def evidence_nonce(gpu_document: bytes) -> bytes:
-    """The nonce inside the signed exchanges. NRAS checks those signatures; this does not."""
+    """Returns the nonce inside the signed exchanges. It leaves their signatures to NRAS."""
     document = parse(gpu_document)
     if any(report.nonce.hex() != document.nonce.lower() for report in document.evidence_list):
         raise VerificationError("gpu", "the GPU document's nonce is not the one its GPUs signed")

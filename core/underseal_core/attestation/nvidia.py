@@ -14,7 +14,7 @@ from underseal_core import dates
 from underseal_core.attestation import pki
 from underseal_core.attestation.gpu_report import MAX_GPUS, evidence_nonce
 from underseal_core.attestation.types import GpuToken, SimulatedRoots
-from underseal_core.attestation.untrusted import failing_as, parsing, printable, read_json
+from underseal_core.attestation.untrusted import excerpt, failing_as, parsing, read_json
 from underseal_core.errors import VerificationError
 from underseal_core.schema import Time, digest
 
@@ -102,11 +102,11 @@ def token_from(response: bytes, jwks: bytes) -> GpuToken:
     for key in read_json(jwks, _Jwks, "NVIDIA's key set").keys:
         if key.kid == kid:
             return GpuToken(response, {kid: key.x5c})
-    raise _refused(f"NVIDIA's key set has no key {printable(kid)}, which signed the token")
+    raise _refused(f"NVIDIA's key set has no key {excerpt(kid)}, which signed the token")
 
 
 def claimed_nonce(response: bytes) -> bytes:
-    """The nonce that an answer names, unverified."""
+    """Returns the nonce that an answer names, unverified."""
     with parsing("the token's nonce"):
         return bytes.fromhex(_part(_parse(response).overall[1], 1, _Overall).eat_nonce)
 
@@ -141,13 +141,13 @@ def verify(token: GpuToken, nonce: bytes, roots: SimulatedRoots | None, now: int
 
     # 4. The verdict is positive, for every GPU and overall.
     if overall.version not in REQUIRED:
-        raise _refused(f"the token has claims of the unknown version {printable(overall.version)}")
+        raise _refused(f"the token has claims of the unknown version {excerpt(overall.version)}")
     for name, claims in gpus.items():
         _require_claims(claims, REQUIRED[overall.version] | {"eat_nonce": overall.eat_nonce}, name)
     if not overall.passed:
         raise _refused("NVIDIA's overall verdict is negative")
 
-    models = Counter(printable(claims.get("hwmodel", "GPU")) for claims in gpus.values())
+    models = Counter(excerpt(claims.get("hwmodel", "GPU")) for claims in gpus.values())
     found = ", ".join(f"{count} x {model}" for model, count in models.items())
     signer = "a simulated root" if roots else "NVIDIA's root"
     summary = f"{found} attested under {signer}, known firmware, secure boot on, debug off"
@@ -158,14 +158,14 @@ def _require_claims(claims: dict[str, Any], required: dict[str, Any], gpu: str) 
     error = claims.get("x-nvidia-error-details")
     if isinstance(error, dict):
         cause = f"{gpu}: error {error.get('code')}, {error.get('message')}"
-        raise _refused(f"NVIDIA's verdict is negative on {printable(cause)}")
+        raise _refused(f"NVIDIA's verdict is negative on {excerpt(cause)}")
     for name, wanted in required.items():
         found = claims.get(name)
         if isinstance(wanted, dict) and isinstance(found, dict):
             _require_claims(found, wanted, gpu)
         elif type(found) is not type(wanted) or found != wanted:
             cause = f"{gpu}: {name} is {found}"
-            raise _refused(f"NVIDIA's verdict is negative on {printable(cause)}")
+            raise _refused(f"NVIDIA's verdict is negative on {excerpt(cause)}")
 
 
 @lru_cache(maxsize=16)

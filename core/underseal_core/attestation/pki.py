@@ -1,4 +1,4 @@
-"""Fixed, short certificate chains.
+"""Verifies fixed, short certificate chains.
 
 General path validators refuse AMD's VCEKs, which have serial number 0 and no key identifiers.
 Parsing and signatures are remembered by their bytes; dates are checked on every use.
@@ -21,7 +21,6 @@ from cryptography.utils import CryptographyDeprecationWarning
 
 from underseal_core.attestation.untrusted import failing_as, limit, parsing
 from underseal_core.dates import require_current
-from underseal_core.dates import rfc3339 as rfc3339
 from underseal_core.errors import Check, VerificationError
 from underseal_core.schema import digest
 
@@ -65,7 +64,7 @@ def load(der: bytes, role: str) -> Certificate:
 
 
 def from_pem(pem: bytes, what: str) -> list[bytes]:
-    """Each certificate in `pem`, as DER."""
+    """Returns each certificate in `pem`, as DER."""
     with parsing(what), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Parsed a serial number", CryptographyDeprecationWarning)
         return [each.public_bytes(Encoding.DER) for each in x509.load_pem_x509_certificates(pem)]

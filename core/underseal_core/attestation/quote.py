@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def parse(raw: bytes) -> "tdx.View | snp_report.View":
-    """What a quote of either platform claims, unverified."""
+    """Returns what a quote of either platform claims, unverified."""
     if len(raw) == snp_report.SIZE:
         return snp_report.parse(raw)
     from underseal_core.attestation import tdx
@@ -20,7 +20,7 @@ def parse(raw: bytes) -> "tdx.View | snp_report.View":
 
 
 def verify(quote: Quote, policy: Policy, roots: SimulatedRoots | None, now: int) -> Machine:
-    """With `roots`, they alone count and the vendors' own do not."""
+    """Verifies a quote and returns its machine. Any `roots` replace the vendors' own."""
     # Each platform's libraries are slow to import, and a service rarely uses both.
     if isinstance(quote, TdxQuote):
         from underseal_core.attestation import tdx

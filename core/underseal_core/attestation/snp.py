@@ -1,4 +1,4 @@
-"""AMD SEV-SNP reports on Milan, Genoa and Turin."""
+"""Verifies AMD SEV-SNP reports from Milan, Genoa and Turin."""
 
 from functools import lru_cache
 
@@ -61,7 +61,7 @@ def verify(quote: SnpQuote, policy: Policy, roots: SimulatedRoots | None, now: i
 def verify_saved(
     quote: SnpQuote, policy: Policy, roots: SimulatedRoots | None, now: int
 ) -> Machine:
-    """Holds a saved report to a CRL or a floor only if there is one; the summary says which."""
+    """Verifies a saved report, with a CRL or a floor only if there is one, as its summary says."""
     machine, product = _verify(quote, policy, roots, now)
     if policy.snp_floor and product not in policy.snp_floor:
         raise _refused(f"the policy has a lowest patch level (snp_floor), but not for {product}")
@@ -126,7 +126,7 @@ def _verify(
 
 
 def read_vcek(vcek: pki.Certificate, product: Product) -> tuple[bytes, SnpTcb]:
-    """The chip id and the patch level that a VCEK stands for."""
+    """Returns the chip id and the patch level that a VCEK stands for."""
     extensions = vcek.vendor_extensions
     with failing_as(lambda _: _refused("the VCEK does not name a chip and a patch level")):
         levels = {
@@ -150,7 +150,7 @@ def _product_under(ark: pki.Certificate, roots: SimulatedRoots | None) -> Produc
 
 @lru_cache(maxsize=8)
 def _verify_crl(der: bytes, ask: pki.Certificate, ark: pki.Certificate) -> tuple[int, int]:
-    """Returns the CRL's two dates. It can revoke only an ASK: every VCEK has serial number 0."""
+    """Verifies AMD's CRL and returns its dates. It can revoke only an ASK: VCEKs have serial 0."""
     limit(der, MAX_CRL, "AMD's revocation list")
     with parsing("AMD's revocation list"):
         crl = x509.load_der_x509_crl(der)

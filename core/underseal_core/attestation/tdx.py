@@ -1,4 +1,4 @@
-"""Intel TDX quotes, versions 4 and 5. dcap-qvl checks the signatures; the policy is ours."""
+"""Verifies Intel TDX quotes, versions 4 and 5. dcap-qvl checks signatures; the policy is ours."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +10,7 @@ import msgspec
 from underseal_core.attestation import pki, tdx_dates
 from underseal_core.attestation.machine import Machine, TdxMeasurements
 from underseal_core.attestation.types import Policy, SimulatedRoots, TdxQuote
-from underseal_core.attestation.untrusted import failing_as, limit, parsing, printable
+from underseal_core.attestation.untrusted import excerpt, failing_as, limit, parsing
 from underseal_core.errors import FormatError, VerificationError
 
 MAX_QUOTE = 32 << 10
@@ -98,7 +98,7 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
 
     status = claims.tcb.status
     if claims.tcb.advisory_ids:
-        status += f" ({printable(', '.join(claims.tcb.advisory_ids))})"
+        status += f" ({excerpt(', '.join(claims.tcb.advisory_ids))})"
     if claims.tcb.status not in policy.tdx_statuses:
         accepted = " or ".join(policy.tdx_statuses) or "none"
         raise VerificationError(
@@ -118,7 +118,7 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
 
 @lru_cache(maxsize=4)
 def _require_signer_under_root(chain: str) -> None:
-    """Intel's TCB signer stands directly under the root; a chip's PCK key is one CA further down.
+    """Requires Intel's TCB signer to stand directly under the root. A PCK key is one CA lower.
 
     dcap-qvl takes any leaf under the root as the signer of collateral, so one key extracted from
     any chip could declare every platform up to date.

@@ -1,4 +1,4 @@
-"""The dates that dcap-qvl's errors leave out. They only explain a refusal, and are not verified."""
+"""Finds the dates that dcap-qvl's errors leave out. They only explain, and are not verified."""
 
 from collections.abc import Iterator
 from datetime import datetime

@@ -47,7 +47,7 @@ class SnpTcb(Record):
 
 
 class Policy(Record):
-    """What is good enough. Debug mode and dev images never are, so they have no setting."""
+    """The patch levels that a verifier accepts. No setting admits debug mode or a dev image."""
 
     tdx_statuses: tuple[TdxStatus, ...] = ("UpToDate",)
     # Patch levels are numbered per product, so each product has its own floor.

@@ -1,4 +1,4 @@
-"""The border between a peer's bytes and the libraries that read them."""
+"""Bounds a peer's bytes, and tames the errors of the libraries that read them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,13 +7,14 @@ from typing import TypeVar
 import msgspec
 
 from underseal_core.errors import Check, Error, FormatError, TooLarge, VerificationError
+from underseal_core.schema import printable
 
 T = TypeVar("T")
 
 
-def printable(text: object) -> str:
-    """Text that a peer may have chosen, as one short line that is safe in a terminal."""
-    return ascii(" ".join(str(text)[:400].split()))[1:-1]
+def excerpt(text: object) -> str:
+    """Shortens text that a peer may have chosen to one printable line."""
+    return printable(" ".join(str(text)[:400].split()))
 
 
 def limit(data: bytes | str, most: int, what: str) -> None:
@@ -35,7 +36,7 @@ def failing_as(error: Callable[[str], Error]) -> Iterator[None]:
     except BaseException as cause:
         if not isinstance(cause, Exception) and type(cause).__name__ != "PanicException":
             raise
-        raise error(printable(cause) or type(cause).__name__) from None
+        raise error(excerpt(cause) or type(cause).__name__) from None
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def parsing(what: str) -> Iterator[None]:
 
 @contextmanager
 def checking(check: Check) -> Iterator[None]:
-    """Whatever fails inside, a nested verifier or a parser, fails `check`."""
+    """Reports a failure inside the block, of a verifier or a parser, as a failure of `check`."""
     try:
         yield
     except FormatError as error:

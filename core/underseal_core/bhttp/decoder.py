@@ -29,7 +29,7 @@ class _Decoder(ABC, Generic[Head]):
     _KIND: ClassVar[int]
 
     def __init__(self, limit: int | None = None) -> None:
-        """`limit` bounds the content. Padding is checked but not kept."""
+        """Starts a message with at most `limit` bytes of content. Padding is checked, not kept."""
         self.head: Head | None = None
         self.trailers: Fields = ()
         # A plain function, since a bound method would keep the message alive in a cycle.
@@ -81,7 +81,7 @@ class _Decoder(ABC, Generic[Head]):
 
     @abstractmethod
     def _make_head(self, fields: Fields) -> Head | None:
-        """Return None for an informational response."""
+        """Builds the message's head, or returns None for an informational response."""
 
     def _enter(self) -> None:
         if not self._live:
@@ -209,7 +209,7 @@ class RequestDecoder(_Decoder[RequestHead]):
 
 
 class ResponseDecoder(_Decoder[ResponseHead]):
-    """Informational responses are read and dropped."""
+    """Decodes a response. Informational responses are read and dropped."""
 
     _KIND = message.RESPONSE
 

@@ -6,19 +6,19 @@ from underseal_core.bhttp.message import Fields, RequestHead, ResponseHead
 
 
 def encode(head: RequestHead | ResponseHead, content: bytes = b"", trailers: Fields = ()) -> bytes:
-    """A whole message in the known-length form."""
+    """Encodes a whole message in the known-length form."""
     return b"".join(parts(head, content, trailers))
 
 
 def parts(head: RequestHead | ResponseHead, content: bytes, trailers: Fields = ()) -> list[bytes]:
-    """The same, for a caller that has more to join to it."""
+    """Returns the pieces that `encode` joins, for a caller that has more to join to them."""
     start = _control_data(head, 0) + _prefixed(_field_lines(head.fields))
     end = _prefixed(_field_lines(trailers))
     return [start, varint.encode(len(content)), content, end]
 
 
 def encode_head(head: RequestHead | ResponseHead) -> bytes:
-    """The start of a message in the indeterminate-length form."""
+    """Encodes the start of a message in the indeterminate-length form."""
     return _control_data(head, message.INDETERMINATE) + _field_lines(head.fields) + b"\0"
 
 

@@ -1,4 +1,4 @@
-"""Classes that hide an exact size or count among its neighbours."""
+"""Rounds a size or a count up to a class, which hides it among its neighbours."""
 
 import bisect
 

@@ -28,7 +28,7 @@ def _frames_for(size: int) -> int:
 
 
 class _Pace:
-    """The frames in each tick of a stream.
+    """Decides how many frames leave in each tick of a stream.
 
     A tick gets the lowest rate that holds its data, but no less than the steady rate. That rises
     by one step whenever it falls short, so that a stream on the edge of two rates does not show
@@ -77,11 +77,6 @@ class Shaper:
         self._frames = 0
         self._total = 0  # The class of a stream's frames, once its ticks have reached theirs.
 
-    @property
-    def backlog(self) -> int:
-        """Bytes of data that have not left. When holding, that is the whole answer so far."""
-        return len(self._data)
-
     def head(self, status: int, content_type: str) -> None:
         if self._head is not None or self._last_type is not None:
             raise RuntimeError("an answer has one head, at its start")
@@ -93,7 +88,7 @@ class Shaper:
         self._data += data  # It comes once a tick, or once in all, so this seldom copies.
 
     def end(self, trailing: int = 0) -> None:
-        """The answer is whole. Its last `trailing` bytes are closing events, with no new token.
+        """Marks the answer whole. Its last `trailing` bytes are closing events, with no token.
 
         If those overflow the rate they wait for the closing tick, or they would mark the true end.
         """
@@ -102,7 +97,7 @@ class Shaper:
         self._last_type, self._trailing = coding.END, trailing
 
     def abort(self, trailing: int = 0) -> None:
-        """The answer broke off, with `trailing` as in `end`. An answer that has ended stays so."""
+        """Marks the answer broken off, unless it has ended. `trailing` is as in `end`."""
         if self._last_type is None:
             self._last_type, self._trailing = coding.ABORT, trailing
 

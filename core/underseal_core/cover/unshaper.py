@@ -10,7 +10,7 @@ _WITH_DATA = (coding.DATA, coding.END, coding.ABORT)
 
 
 class Unshaper:
-    """Holds less than one record. Once `ended`, only filler is left to read."""
+    """Takes the answer out of its records, holding less than one. After `ended` comes filler."""
 
     def __init__(self) -> None:
         self.head: tuple[int, str] | None = None  # The real status and content type.
@@ -45,7 +45,7 @@ class Unshaper:
         return b"".join(data)
 
     def finish(self) -> None:
-        """Call when the Binary HTTP response has ended. Raises unless the answer is whole."""
+        """Raises unless the answer is whole. Call it when the Binary HTTP response has ended."""
         self._enter()
         if self.aborted:
             raise Truncated("the model server broke off before the answer was whole")

@@ -41,7 +41,7 @@ class _Exchange(NamedTuple):
 
 
 class _ResponseKey:
-    """RFC 9458, section 4.4. Chunk i uses the nonce XOR i, so a whole message is chunk 0."""
+    """Encrypts a response (RFC 9458, 4.4). Chunk i uses the nonce XOR i; a whole one is chunk 0."""
 
     def __init__(self, exchange: _Exchange, response_nonce: bytes) -> None:
         suite = exchange.suite
@@ -64,7 +64,7 @@ class _ResponseKey:
 
 
 class ClientRequest(Sealer):
-    """Seals under a fresh ephemeral key, with the first suite that `config` offers."""
+    """Seals a request under a fresh ephemeral key, with the first suite that `config` offers."""
 
     def __init__(self, config: KeyConfig, *, chunked: bool) -> None:
         algorithms = (config.kem_id, *config.suites[0])
@@ -99,7 +99,7 @@ class ClientResponse(Opener):
 
 
 class ServerRequest(Opener):
-    """`key_id` and `enc` come from the prefix, and mean something only once `authenticated`."""
+    """Opens a request. Its `key_id` and `enc` mean something only once it is `authenticated`."""
 
     key_id: int
     enc: bytes

@@ -107,7 +107,7 @@ class Opener(ABC):
         return b"".join(opened)
 
     def finish(self) -> bytes:
-        """Call at the clean end of the outer body. Returns the rest of the plaintext."""
+        """Returns the rest of the plaintext. Call it at the clean end of the outer body."""
         self._enter()
         last, self._last = self._last, None
         if self._cipher is None or last is None or len(last) < TAG_SIZE:

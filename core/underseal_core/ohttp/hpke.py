@@ -48,7 +48,7 @@ class Suite(NamedTuple):
 
 
 def _stock(kem_id: int, kdf_id: int = HKDF_SHA256, aead_id: int = AES_128_GCM) -> CipherSuite:
-    """pyhpke hands out its KEM, KDF and AEAD objects only as parts of a suite."""
+    """Returns pyhpke's own suite, as it hands out a KEM, KDF or AEAD only as part of one."""
     return CipherSuite.new(KEMId(kem_id), KDFId(kdf_id), AEADId(aead_id))
 
 
@@ -71,7 +71,7 @@ AEADS: dict[int, type[AESGCM | ChaCha20Poly1305]] = {
 
 @functools.cache
 def suite(kem_id: int, kdf_id: int, aead_id: int) -> Suite:
-    """The identifiers must come from the tables above."""
+    """Returns the cipher suite with these identifiers, which must be in the tables above."""
     stock = _stock(P256, kdf_id, aead_id)
     hpke = CipherSuite(KEMS[kem_id].algorithm, stock.kdf, stock.aead)
     return Suite(hpke, KDFS[kdf_id], AEADS[aead_id], stock.aead.key_size)

@@ -21,7 +21,7 @@ class _Id(enum.Enum):
 
 
 class XWing(KEMInterface):
-    """Base mode only: X-Wing has no authenticated mode, and ML-KEM draws its own randomness."""
+    """The X-Wing KEM, in base mode only. It has no other, and ML-KEM draws its own randomness."""
 
     @property
     def id(self) -> KEMId:

@@ -18,7 +18,7 @@ class Checkpoint(NamedTuple):
 
 
 def parse(note: Note) -> Checkpoint:
-    """Checks no signature. Extension lines are allowed and mean nothing here."""
+    """Reads the checkpoint in a note, and checks no signature. Extension lines are ignored."""
     lines = note.text.split(b"\n")[:-1]
     if len(lines) < 3 or not all(lines):
         raise FormatError("a checkpoint needs an origin, a size and a root, and no empty line")

@@ -55,14 +55,14 @@ class Verifier:
         return _join(self, self.public)
 
     def line(self, note: Note) -> Signature | None:
-        """The line that claims to be by this key, not yet verified."""
+        """Returns the signature line that claims to be by this key, not yet verified."""
         for line in note.signatures:
             if line.name == self.name and line.key_id == self.key_id:
                 return line
         return None
 
     def verify(self, note: Note) -> int:
-        """Returns the time of this key's signature, which is 0 if it states none."""
+        """Verifies this key's signature and returns its time, which is 0 if it states none."""
         line = self.line(note)
         if line is None:
             raise FormatError(f"there is no signature by {self.name}+{self.key_id.hex()}")
@@ -77,7 +77,7 @@ class Verifier:
         return time
 
     def open_checkpoint(self, note: Note) -> Checkpoint:
-        """The checkpoint of the log whose key this is, and whose origin is the key's name."""
+        """Verifies and returns a checkpoint by this key, whose origin is the key's name."""
         self.verify(note)
         opened = checkpoint.parse(note)
         if opened.origin != self.name:

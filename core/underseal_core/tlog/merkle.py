@@ -27,7 +27,7 @@ def root(leaf_hashes: Sequence[bytes]) -> bytes:
 
 
 def inclusion_proofs(leaf_hashes: Sequence[bytes]) -> tuple[bytes, list[tuple[bytes, ...]]]:
-    """The root, and the path of every leaf."""
+    """Returns the root, and the path of every leaf."""
     if len(leaf_hashes) <= 1:
         return root(leaf_hashes), [()] * len(leaf_hashes)
     top, above = inclusion_proofs(_parents(leaf_hashes))
@@ -68,7 +68,7 @@ def consistency_proof(old_size: int, size: int, subtree: Subtree) -> list[bytes]
 
 
 def root_from_inclusion(leaf_hash: bytes, index: int, size: int, path: Sequence[bytes]) -> bytes:
-    """The root that a path leads to. The caller compares it with one that it trusts."""
+    """Returns the root that a path leads to. The caller compares it with one that it trusts."""
     if not 0 <= index < size:
         raise FormatError("the proof's index is outside the tree")
     result = _sized(leaf_hash)

@@ -34,7 +34,7 @@ class Note(NamedTuple):
         return self.text + b"\n" + b"".join(line.encode() for line in self.signatures)
 
     def signed(self, signatures: Iterable[Signature]) -> "Note":
-        """A copy with more signatures, each in place of any earlier one by its key."""
+        """Returns a copy with more signatures, each in place of any earlier one by its key."""
         by_key = {(line.name, line.key_id): line for line in (*self.signatures, *signatures)}
         return Note(self.text, tuple(by_key.values()))
 

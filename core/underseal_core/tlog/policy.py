@@ -33,19 +33,19 @@ class Policy:
     quorum: str | None
 
     def open_checkpoint(self, note: Note) -> Checkpoint:
-        """Checks the log's signature, and no witness's."""
+        """Returns the checkpoint after checking the log's signature, but no witness's."""
         for log in self.logs:
             if log.key.line(note):
                 return log.key.open_checkpoint(note)
         raise FormatError("the checkpoint is not signed by a log that the policy names")
 
     def cosignatures(self, note: Note) -> dict[str, int]:
-        """When each witness cosigned. One bad line by a known key sinks the whole note."""
+        """Returns when each witness cosigned. One bad line by a known key fails the whole note."""
         witnesses = self.witnesses.items()
         return {name: key.verify(note) for name, (key, _) in witnesses if key.line(note)}
 
     def quorum_time(self, times: Mapping[str, int]) -> int | None:
-        """The latest time since which a quorum has cosigned, or None if there is no quorum."""
+        """Returns the latest time since which a quorum has cosigned, or None if none has."""
         if self.quorum is None:
             return 0
         met = dict(times)

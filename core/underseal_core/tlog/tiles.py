@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 
     @classmethod
     def at(cls, level: int, number: int, size: int) -> "Tile":
-        """The tile as wide as a tree of `size` fills it, which can be not at all."""
+        """Returns the tile, as wide as a tree of `size` fills it. That width can be 0."""
         filled = (size >> (HEIGHT * max(level, 0))) - number * WIDTH
         return cls(level, number, max(0, min(filled, WIDTH)))
 
@@ -50,14 +50,14 @@ class Tile(NamedTuple):
 
 
 def above(index: int, size: int) -> list[Tile]:
-    """The tiles of a tree of `size` that lie over a leaf, from level 0 up."""
+    """Returns the tiles of a tree of `size` that lie over a leaf, from level 0 up."""
     levels = range((size.bit_length() + HEIGHT - 1) // HEIGHT)
     tiles = (Tile.at(level, index >> (HEIGHT * (level + 1)), size) for level in levels)
     return [tile for tile in tiles if tile.width]
 
 
 def edge(size: int) -> list[Tile]:
-    """The partial tiles, which alone give the root."""
+    """Returns the partial tiles, which alone give the root."""
     return above(size, size)
 
 
@@ -82,7 +82,7 @@ def entries(bundle: bytes) -> list[bytes]:
 
 
 def append(size: int, entry: bytes, read: Callable[[Tile], bytes]) -> dict[Tile, bytes]:
-    """The files that one more entry adds to a tree of `size`. The bundle comes last."""
+    """Returns the files that one more entry adds to a tree of `size`. The bundle comes last."""
     if len(entry) > MAX_ENTRY:
         raise TooLarge(f"an entry of the log holds at most {MAX_ENTRY:,} bytes")
 

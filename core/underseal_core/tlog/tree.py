@@ -10,7 +10,7 @@ from underseal_core.tlog.tiles import WIDTH, Tile
 
 
 class Tree:
-    """Uses a tile only once it is known to lie under the root; any other is a `FormatError`."""
+    """Reads a tree from its tiles. One that does not lie under the root is a `FormatError`."""
 
     def __init__(self, size: int, root: bytes, read: Callable[[Tile], bytes]) -> None:
         self.size = size
@@ -48,7 +48,7 @@ class Tree:
         return found
 
     def root_at(self, size: int) -> bytes:
-        """The root that the log had at an earlier size. It reads `tiles.above(size, self.size)`."""
+        """Returns the root at an earlier size. It reads `tiles.above(size, self.size)`."""
         return self._subtree(0, size)
 
     def inclusion_proof(self, index: int) -> tuple[bytes, ...]:

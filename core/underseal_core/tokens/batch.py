@@ -31,7 +31,7 @@ def encode_response(signatures: Sequence[bytes | None]) -> bytes:
 
 
 def decode_response(data: bytes, count: int) -> list[bytes | None]:
-    """One blind signature for each of `count` requests, or None where it was refused."""
+    """Returns a blind signature for each of `count` requests, or None where it was refused."""
     body, at = _contents(data), 0
     signatures: list[bytes | None] = []
     for _ in range(count):

@@ -26,7 +26,7 @@ class PublicKey:
         self._pss = PSS(MGF1(SHA384()), salt_size)
 
     def blind(self, message: bytes, salt: bytes, r: int) -> bytes:
-        """`salt` and `r` must be fresh, random and secret, with 0 < r < n."""
+        """Blinds a message. `salt` and `r` must be fresh, random and secret, with 0 < r < n."""
         m = _emsa_pss_encode(message, salt, self.n.bit_length() - 1)
         if gcd(m * r, self.n) != 1:
             raise FormatError("the token key's modulus has a small factor")
@@ -48,7 +48,7 @@ class PublicKey:
 
 
 def _emsa_pss_encode(message: bytes, salt: bytes, bits: int) -> int:
-    """RFC 8017, section 9.1.1, with MGF1."""
+    """Encodes a message by EMSA-PSS with MGF1 (RFC 8017, section 9.1.1)."""
     h = sha384(bytes(8) + sha384(message).digest() + salt).digest()
     db_size = (bits + 7) // 8 - _HASH_SIZE - 1
     blocks = (sha384(h + i.to_bytes(4)).digest() for i in range(db_size // _HASH_SIZE + 1))

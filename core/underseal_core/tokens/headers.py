@@ -2,10 +2,8 @@
 
 import base64
 import re
-from typing import NamedTuple
 
 from underseal_core.errors import FormatError, TooLarge
-from underseal_core.tokens.type2 import TOKEN_TYPE
 
 _MAX_HEADER = 8192
 _WORD = r"[\w!#$%&'*+.^`|~/-]++"
@@ -13,11 +11,6 @@ _WORD = r"[\w!#$%&'*+.^`|~/-]++"
 _PART = re.compile(
     rf'[ \t,]*+({_WORD})(?:[ \t]*+=[ \t]*+(?:"((?:[^"\\]|\\.)*+)"|([^\s,"]*+)))?', re.ASCII
 )
-
-
-class Challenge(NamedTuple):
-    challenge: bytes
-    token_key: bytes | None
 
 
 def to_base64(data: bytes) -> str:
@@ -37,18 +30,6 @@ def token_in(authorization: str) -> bytes:
 
 def www_authenticate(challenge: bytes, spki: bytes) -> str:
     return f'PrivateToken challenge="{to_base64(challenge)}", token-key="{to_base64(spki)}"'
-
-
-def challenges_in(www_authenticate: str) -> list[Challenge]:
-    """Those of type 2. Underseal's own client takes its challenge from the manifest instead."""
-    found = []
-    for parameters in _parse(www_authenticate):
-        challenge = _from_base64(parameters.get("challenge", ""))
-        if challenge.startswith(TOKEN_TYPE):
-            found.append(
-                Challenge(challenge, _from_base64(parameters.get("token-key", "")) or None)
-            )
-    return found
 
 
 def _parse(header: str) -> list[dict[str, str]]:

@@ -7,5 +7,5 @@ QUOTA_EXHAUSTED = "quota_exhausted"  # The `code` of a 429, which a proxy's rate
 
 
 def bearer_is_wellformed(api_key: str) -> bool:
-    """RFC 6750, section 2.1."""
+    """Whether an API key has the syntax of a bearer token (RFC 6750, section 2.1)."""
     return re.fullmatch(r"[A-Za-z0-9._~+/-]{1,512}=*", api_key) is not None

@@ -69,7 +69,7 @@ def begin(key: TokenKey, challenge: bytes) -> Pending:
 
 
 def begin_with(key: TokenKey, challenge: bytes, nonce: bytes, salt: bytes, r: int) -> Pending:
-    """`begin` without its randomness, as test vectors need it."""
+    """Does what `begin` does with the given randomness, as test vectors need."""
     message = token_input(nonce, challenge, key.id)
     request = TOKEN_TYPE + key.id[-1:] + decode_key(key.spki).blind(message, salt, r)
     return Pending(message, r.to_bytes(SIGNATURE_SIZE), request)

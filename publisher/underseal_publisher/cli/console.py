@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from underseal_core.schema import printable
 from underseal_net import server
 
 Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The publisher's folder.")]
@@ -18,8 +19,8 @@ HERE = Path()
 
 
 def say(text: str, *, err: bool = False) -> None:
-    """Some of the text comes from a log or a witness, which must not steer the terminal."""
-    typer.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), err=err)
+    """Prints one line, escaped: text from a log or a witness must not steer the terminal."""
+    typer.echo(printable(text), err=err)
 
 
 def warn(text: str) -> None:

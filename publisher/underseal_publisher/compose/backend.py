@@ -5,11 +5,11 @@ change the code under one measurement, and its model servers must keep to their 
 must judge the rest: its images, its mounts and its helpers.
 """
 
-import hashlib
 import re
 from typing import Any
 
 from underseal_core.protocol.manifest import Server
+from underseal_core.schema import digest
 from underseal_publisher.compose import backend_server, layout, reasons, secretvm
 from underseal_publisher.compose.check import IMAGE, Problems, differences, refuse
 from underseal_publisher.compose.layout import Plan, Tree
@@ -38,11 +38,10 @@ def check_backend(compose: bytes, source: str, plan: Plan) -> None:
     document = Document(compose, source)
     refuse(document, _unmeasured(document.root, (), set() if plan.outdated else _RULED))
     if not plan.outdated:
-        digest = hashlib.sha256(compose).hexdigest()
         uses = [
             (model.server, model.backend.gpu)
             for model in plan.config.models
-            if model.backend and model.backend.compose_sha256 == digest
+            if model.backend and model.backend.compose_sha256 == digest(compose)
         ]
         servers = sorted({server for server, _ in uses})
         refuse(document, _unsafe(document, servers, all(gpu for _, gpu in uses)))
@@ -71,7 +70,7 @@ def _unsafe(document: Document, servers: list[Server], gpu: bool) -> Problems:
 
 
 def _has(found: Any, wanted: Tree, place: Place) -> Problems:
-    """As `differences`, but `found` may have more keys."""
+    """Says where `found` lacks what is `wanted`. Unlike `differences`, it allows more keys."""
     return differences({k: v for k, v in entries(found) if k in wanted}, wanted, place)
 
 
@@ -93,7 +92,7 @@ def _devices(document: Document, service: Place, gpu: bool) -> Problems:
 
 
 def _shielded(document: Document, service: Tree, place: Place) -> Problems:
-    """A service with SecretVM's `env_file` must keep it from its program, as a node's do."""
+    """Checks that a service keeps SecretVM's `env_file` from its program, as a node's do."""
     wanted = {"env_file": [secretvm.ENV_FILE], "healthcheck": secretvm.NO_HEALTHCHECK}
     yield from _has(service, wanted, place)
     nvidia = secretvm.WITH_GPU if "devices" in service else secretvm.WITHOUT_GPU

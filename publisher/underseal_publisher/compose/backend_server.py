@@ -83,7 +83,7 @@ def _patterns(profile: Profile) -> Options:
 
 
 def _flags(words: list[tuple[int, str]], command: Place, patterns: Options) -> Iterator[Setting]:
-    """A word that is neither a known flag nor its value comes out as a flag, to be refused."""
+    """Reads a command's flags. An unknown word comes out as a flag, so that it is refused."""
     rest = iter(words)
     for index, word in rest:
         name, equals, value = word.partition("=")

@@ -1,6 +1,5 @@
 """Reads the operator's choices from a compose file, and refuses all else that it holds."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from underseal_core.protocol.gateway_config import (
     GatewayConfig,
     ModelConfig,
 )
-from underseal_core.schema import from_toml
+from underseal_core.schema import digest, from_toml
 from underseal_core.urls import require_https
 from underseal_publisher.compose import (
     fetching,
@@ -47,7 +46,7 @@ def plan_of(compose: bytes, source: str) -> Plan:
 
 
 def releasable(compose: bytes, source: str) -> Plan:
-    """As `plan_of`, for a new release: the present layout, in bytes that the platform keeps."""
+    """Reads a new release's file, which needs the present layout, in bytes the platform keeps."""
     document = Document(compose, source)
     if (plan := checked(document)).outdated:
         raise ConfigError(
@@ -96,7 +95,7 @@ def _hazards(value: Any, place: Place) -> Problems:
 
 
 def _plan(document: Document) -> Plan:
-    """What is taken loosely here is still compared, as written, with the layout."""
+    """Reads the operator's choices loosely. The file is then compared with what they give."""
     image = _text(document, (*_GATEWAY, "image"))
     if isinstance(document.get(CONFIG[:-1]), list):
         raise document.refusal(CONFIG[:-1], reasons.LISTED_VARIABLES)
@@ -128,7 +127,7 @@ def _server(document: Document, model: ModelConfig, number: int) -> LocalServer:
         raise document.refusal(fetch, str(error)) from None
     if model.server == "ollama" and not re.search(r"/manifests/[^/]+\Z", urlsplit(url).path):
         raise document.refusal(fetch, "--url of an Ollama model must end in /manifests/TAG")
-    listed = hashlib.sha256((files or "").encode()).hexdigest()
+    listed = digest((files or "").encode())
     if model.server == "vllm" and (not files or listed != model.weights_sha256):
         raise document.refusal(fetch, "the SHA-256 of --files must be the model's weights_sha256")
 

@@ -53,7 +53,7 @@ def generate(
 
 
 def _without_none(value: Any) -> Any:
-    """TOML has no null."""
+    """Drops each key whose value is None, as TOML has no null."""
     if isinstance(value, dict):
         return {key: _without_none(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):

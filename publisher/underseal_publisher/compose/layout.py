@@ -53,7 +53,7 @@ def numbered(plan: Plan) -> Iterator[tuple[int, ModelConfig, LocalServer]]:
 
 
 def api_url(number: int) -> str:
-    """An address and never a name: the host answers DNS, and could lead a name out of the VM."""
+    """Returns a local server's address. A name would let the host's DNS lead out of the VM."""
     return f"http://{_address(number, 3)}:{PORT}"
 
 
@@ -62,7 +62,7 @@ def _address(number: int, host: int) -> str:
 
 
 def node(plan: Plan) -> Tree:
-    """The gateway and the model servers, as yet with no quote device, secrets or weights."""
+    """Builds the gateway and the model servers, as yet with no quote device, secrets or weights."""
     gateway = _gateway(plan)
     root: Tree = {
         "name": "underseal",

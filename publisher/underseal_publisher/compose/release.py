@@ -1,6 +1,5 @@
-"""From a compose file and a pinned SecretVM registry to a release."""
+"""Makes a release from a compose file and a pinned SecretVM registry."""
 
-import hashlib
 import re
 from collections.abc import Collection, Sequence
 
@@ -8,7 +7,7 @@ import msgspec
 
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.manifest import Release
-from underseal_core.schema import Label
+from underseal_core.schema import Label, digest
 from underseal_core.workload.secretvm.images import Image, describe, is_production
 from underseal_publisher.compose import select_images
 from underseal_publisher.compose.check import CONFIG, checked, releasable
@@ -27,7 +26,7 @@ def release_of(
     versions: Collection[str] = (),
     templates: Collection[str] = (),
 ) -> Release:
-    """Raises `ConfigError`, naming place and reason, unless the file may be released.
+    """Makes the file's release, or raises `ConfigError` with the place and the reason.
 
     The release runs on the production images of the gateway's platform that have one of
     `versions` (by default the newest) and one of `templates` (by default any).
@@ -84,7 +83,7 @@ def _release(
         raise ConfigError("the source commit must be a full Git id, as `git rev-parse` prints it")
     return Release(
         name=name,
-        compose_sha256=hashlib.sha256(compose).hexdigest(),
+        compose_sha256=digest(compose),
         images=images,
         containers=tuple(dict.fromkeys([plan.gateway_image, *(s.image for s in plan.servers)])),
         source_commit=commit,

@@ -6,7 +6,7 @@ only the names that it lists, so each service starts through a first program tha
 
 from collections.abc import Iterator
 
-from underseal_core.protocol import gateway_config as names
+from underseal_core.protocol import gateway_config
 from underseal_core.protocol.gateway_config import GatewayConfig
 from underseal_publisher.compose import fetching, layout
 from underseal_publisher.compose.layout import Plan, Tree
@@ -42,7 +42,7 @@ _GATEWAY = "/usr/local/bin/underseal-gateway"
 
 
 def node(plan: Plan) -> Tree:
-    """The whole file."""
+    """Builds a node's whole compose file."""
     root = unshielded(plan)
     models = {f"model-{number}": model for number, model, _ in layout.numbered(plan)}
     for name, service in root["services"].items():
@@ -57,14 +57,16 @@ def node(plan: Plan) -> Tree:
             service["entrypoint"] = [*PYTHON_ENV, *own, "--", _GATEWAY]
         if gpu:
             service["devices"] = gpu_devices(plan.gpu_count)
-        secrets = {variable: "" for variable in sorted(names.UNMEASURED) if variable not in own}
+        secrets = {
+            variable: "" for variable in sorted(gateway_config.UNMEASURED) if variable not in own
+        }
         service["environment"] = LOADER | (WITH_GPU if gpu else WITHOUT_GPU) | secrets | own
         service["env_file"] = [ENV_FILE]
     return root | {SETTINGS_KEY: dict(SETTINGS)}
 
 
 def unshielded(plan: Plan) -> Tree:
-    """A node with its weights, its quote device and its secrets, before the `env_file`."""
+    """Builds a node with its weights, its quote device and its secrets, but no `env_file`."""
     root = layout.node(plan)
     fetching.add(root, plan)
     gateway, provider = root["services"]["gateway"], plan.config.hardware.provider
@@ -82,7 +84,7 @@ def unshielded(plan: Plan) -> Tree:
 
 
 def problems(config: GatewayConfig) -> Iterator[str]:
-    """What a gateway's configuration must not say on this platform."""
+    """Yields each setting that a gateway's configuration must not have on this platform."""
     if config.hardware.attest_url not in (None, ATTEST_URL):
         yield (
             f'hardware.attest_url must be "{ATTEST_URL}", the attest server of this VM: '
@@ -91,7 +93,7 @@ def problems(config: GatewayConfig) -> Iterator[str]:
 
 
 def gpu_devices(count: int) -> list[str]:
-    """SecretVM runs NVIDIA's runtime with `no-cgroups`, so a reservation alone grants no device."""
+    """Lists the devices of `count` GPUs. Under SecretVM's `no-cgroups`, reserving grants none."""
     gpus = (f"nvidia{number}" for number in range(count))
     return _granted("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", *gpus)
 
@@ -106,9 +108,13 @@ def _granted(*devices: str) -> list[str]:
 
 
 def _secrets(config: GatewayConfig) -> list[str]:
-    secrets = [names.ENV_TLS_CERTIFICATE, names.ENV_TLS_KEY, names.ENV_RELAY_CREDENTIAL]
+    secrets = [
+        gateway_config.ENV_TLS_CERTIFICATE,
+        gateway_config.ENV_TLS_KEY,
+        gateway_config.ENV_RELAY_CREDENTIAL,
+    ]
     if any(model.remote for model in config.models):
-        secrets.append(names.ENV_BACKEND_API_KEY)
+        secrets.append(gateway_config.ENV_BACKEND_API_KEY)
     if config.tokens and not config.tokens.sqlite:
-        secrets.append(names.ENV_SPENT_STORE)
+        secrets.append(gateway_config.ENV_SPENT_STORE)
     return secrets

@@ -126,5 +126,5 @@ def _block(text: str, place: Place, room: int) -> list[str]:
 
 
 def _length(text: str) -> int:
-    """As JavaScript counts."""
+    """Returns a text's length in UTF-16 code units, as JavaScript counts."""
     return len(text.encode("utf-16-le")) // 2

@@ -25,7 +25,7 @@ def select(
     versions: Collection[str] = (),
     templates: Collection[str] = (),
 ) -> tuple[Image, ...]:
-    """Production rows with one of `versions` (default: the newest) and `templates` (any)."""
+    """Returns the production rows of `versions` (default: the newest) and `templates` (any)."""
     rows = [row for row in dict.fromkeys(registry) if suits(row, provider)]
     # GPU images have versions of their own, so the newest image of all may have no GPU.
     if not templates:
@@ -49,7 +49,7 @@ def _keep(rows: list[Image], labels: list[str], wanted: Collection[str], what: s
 
 
 def _order(version: str) -> tuple[bool, list[int]]:
-    """A release candidate is the default only where there is nothing else."""
+    """Orders versions. A release candidate is the newest only where there is nothing else."""
     return "-" not in version, [int(number) for number in re.findall(r"[0-9]+", version)]
 
 
@@ -64,5 +64,5 @@ def _provider(image: Image) -> str:
 
 
 def _marked(image: Image, word: str) -> bool:
-    """The registries say such things in either column: `prod-gcp`, but also `large-gcp-tdx`."""
+    """Whether the type or the template has `word`, as in `prod-gcp` and `large-gcp-tdx`."""
     return word in image.vm_type or word in _template(image)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.manifest import Server
+from underseal_core.schema import digest
 
 _WHAT = {
     "llama.cpp": "the GGUF file",
@@ -20,7 +21,7 @@ def weights_digest(server: Server, path: Path) -> tuple[str, str | None]:
     try:
         path.stat()  # Names a missing file as that, and not as one of the wrong kind.
         if server == "vllm" and path.is_dir() and (listing := _listing(path)):
-            return hashlib.sha256(os.fsencode(listing)).hexdigest(), listing
+            return digest(os.fsencode(listing)), listing
         if server != "vllm" and path.is_file():
             with path.open("rb") as file:
                 if file.read(4).startswith(b"GGUF" if server == "llama.cpp" else b"{"):
@@ -31,13 +32,13 @@ def weights_digest(server: Server, path: Path) -> tuple[str, str | None]:
 
 
 def _listing(folder: Path) -> str:
-    """Hidden files are the bookkeeping of Git and of model hubs, which servers do not read."""
+    """Lists each file with its digest, but no hidden one: those belong to Git or a model hub."""
     names = sorted(path.relative_to(folder).as_posix() for path in _files(folder))
     return "".join(f"{_sha256(folder / name)}  {name}\n" for name in names)
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    """`rglob` would pass over a linked or unreadable folder in silence."""
+    """Walks a folder. `rglob` would pass over a linked or unreadable one in silence."""
     for path in folder.iterdir():
         if not path.name.startswith("."):
             yield from _files(path) if path.is_dir() else [path]

@@ -44,7 +44,7 @@ def entries(value: Any) -> Iterable[tuple[str | int, Any]]:
 
 
 def spell(place: Place) -> str:
-    """`key.key[index]`."""
+    """Writes a place as `key.key[index]`."""
     return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place)[1:201]
 
 
@@ -75,7 +75,7 @@ class Document:
         return [str(item) for item in value] if isinstance(value, list) else []
 
     def name(self, place: Place) -> str:
-        """`file:line: key.key[index]`. A missing key has the line of its nearest parent."""
+        """Writes `file:line: key.key[index]`. A missing key has its nearest parent's line."""
         known = place
         while known not in self._lines:
             known = known[:-1]

@@ -34,7 +34,7 @@ class Account(NamedTuple):
 
 
 class Accounts:
-    """Use it with `with`, from one thread. Other processes may have it open too."""
+    """The accounts' database. Use it in `with`, from one thread. Other processes may share it."""
 
     def __init__(self, directory: Path) -> None:
         self._path = directory / "accounts.sqlite"
@@ -50,7 +50,7 @@ class Accounts:
         self._db.close()
 
     def add(self, name: str, quota: int, days: int | None = None) -> str:
-        """Returns the API key. A revoked account gets a new key and keeps what it has used."""
+        """Adds an account and returns its API key. A revoked one keeps what it has used."""
         _check(name, quota, days)
         api_key = f"underseal-{secrets.token_urlsafe(32)}"
         with database.transaction(self._db, self._path):
@@ -83,12 +83,12 @@ class Accounts:
         ]
 
     def authenticate(self, api_key: str) -> str:
-        """Returns the account's name."""
+        """Returns the name of the account that has this API key, or refuses."""
         with database.transaction(self._db, self._path):
             return str(self._row(api_key, "name")[0])
 
     def charge(self, api_key: str, request: bytes, count: int, now: int) -> int:
-        """Returns how many of `count` tokens the quota covers.
+        """Charges for as many of `count` tokens as the quota covers, and returns that number.
 
         A recent request is free the second time: the same blinded messages give the same tokens,
         and a client whose answer was lost has no other way to them.
@@ -132,7 +132,7 @@ class Accounts:
 
 
 def _usage(days: int | None, period: int, used: int, now: int) -> tuple[int, int]:
-    """The first day of the current period, and what it has used. All accounts turn over at once."""
+    """Returns the period's first day, and what it has used. All accounts turn over at once."""
     start = now // 86400 // days * days if days else period
     return (start, 0) if start > period else (period, used)
 

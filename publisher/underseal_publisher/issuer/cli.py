@@ -13,7 +13,7 @@ from underseal_net.storage import files
 from underseal_publisher.cli.console import HERE, Folder, serve_until_stopped, warn
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
-from underseal_publisher.issuer.server import running
+from underseal_publisher.issuer.server import issuing
 from underseal_publisher.log.describe import free_of_charge, when
 from underseal_publisher.log.publisher import Publisher
 
@@ -40,7 +40,7 @@ def serve(
         tls = server.tls_context(files.read(tls_certificate), files.read(tls_key))
     elif tls_certificate or tls_key:
         raise ConfigError("--tls-certificate and --tls-key go together")
-    serve_until_stopped("the token issuer", running(Publisher(directory), listen, tls))
+    serve_until_stopped("the token issuer", issuing(Publisher(directory), listen, tls))
 
 
 @app.command()
@@ -91,7 +91,7 @@ def rotate(directory: Folder = HERE) -> None:
     if (manifest := publisher.manifest()).tokens is None:
         for release in manifest.releases:  # Until now, `release` took no file with tokens.
             warn(free_of_charge(release))
-    live = keys.rotate(publisher, int(time.time()))
+    live = keys.rotate(publisher)
     typer.echo(
         f"Token key {live.keys[0].id.hex()} is in force from {when(live.keys[0].not_before)}."
     )

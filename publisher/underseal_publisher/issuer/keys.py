@@ -1,5 +1,6 @@
 """The issuer's keys. The manifest says which are live; their private halves are files."""
 
+import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -40,8 +41,9 @@ def signer_of(publisher: Publisher, key: TokenKey) -> Signer:
     return signer
 
 
-def rotate(publisher: Publisher, now: int) -> TokenKeys:
+def rotate(publisher: Publisher, now: int | None = None) -> TokenKeys:
     """Publishes the first key, or the next one in place of the oldest."""
+    now = int(time.time()) if now is None else now
     service = publisher.service()
     if service.issuer is None:
         raise ConfigError(
@@ -75,7 +77,7 @@ def rotate(publisher: Publisher, now: int) -> TokenKeys:
 
 
 def _new(publisher: Publisher, not_before: int, live: tuple[TokenKey, ...]) -> TokenKey:
-    """The private half is on disk before anyone can hear of the key."""
+    """Makes a key, and saves its private half before anyone can hear of it."""
     while True:
         pem = generate()
         spki = type2.encode_key(Signer(pem).n)

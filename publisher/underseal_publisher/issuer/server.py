@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import StrEnum
 from functools import lru_cache, partial
 from typing import TypeVar
@@ -34,10 +34,10 @@ class Event(StrEnum):
 
 
 @asynccontextmanager
-async def running(
+async def issuing(
     publisher: Publisher, listen: str = "127.0.0.1:0", tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[server.Listener]:
-    """A rotation or a change to an account takes effect with no restart."""
+    """Serves the issuer. A rotation or a change to an account takes effect with no restart."""
     with ThreadPoolExecutor(1) as books, ThreadPoolExecutor(1) as signing:
         accounts = await _on(books, Accounts, keys.folder(publisher))
         try:
@@ -50,7 +50,7 @@ async def running(
 
 
 class _Issuer:
-    """One thread keeps the books and another signs, so neither holds up the loop."""
+    """Answers requests. One thread keeps the books and another signs, to keep the loop free."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class _Issuer:
             self._in_flight[name] -= 1
 
     async def _sign(self, api_key: str, body: bytes, batched: bool) -> list[bytes | None]:
-        """Only what can be signed is charged, and the charge is on disk before it is signed."""
+        """Signs what it can of a request. Only that is charged, and the charge is on disk first."""
         try:
             requests = [
                 type2.decode_request(one)
@@ -167,7 +167,14 @@ class _Issuer:
 
 
 async def _on(thread: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
-    return await asyncio.wrap_future(thread.submit(work, *arguments))
+    """Runs `work` on the thread. Once begun it cannot be stopped, so cancelling waits for it."""
+    job = thread.submit(work, *arguments)
+    try:
+        return await asyncio.wrap_future(job)
+    except asyncio.CancelledError:  # Otherwise a client could free its turn by hanging up.
+        with suppress(Exception):
+            await asyncio.wrap_future(job)
+        raise
 
 
 def _refuse(refusal: Refusal) -> web.Response:

@@ -11,7 +11,7 @@ from underseal_core.tokens.blind_rsa import E
 
 
 def require_constant_time() -> None:
-    """Clients choose what is exponentiated, and pycryptodome falls back to Python silently."""
+    """Refuses pycryptodome's silent fallback to Python, whose timing could leak the key."""
     if Integer.__name__ != "IntegerNat":
         raise ConfigError(
             "pycryptodome is not using its constant-time arithmetic; unset PYCRYPTODOME_INTEGER "

@@ -23,7 +23,7 @@ _ATTEMPTS = 3
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:
-    """A loop in a thread of its own works whether or not the caller's thread runs one."""
+    """Runs a coroutine to its end in a new thread, as the caller's may already run a loop."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(asyncio.run, work).result()
 
@@ -39,7 +39,7 @@ class Round:
     now: int
 
     def ask(self, witnesses: Mapping[str, Party]) -> tuple[list[Signature], dict[str, str]]:
-        """The verified cosignatures, and why each of the other witnesses gave none."""
+        """Returns the verified cosignatures, and why each of the other witnesses gave none."""
         answers = wait_for(self._ask_all(witnesses))
         lines = [answer for answer in answers.values() if isinstance(answer, Signature)]
         return lines, {name: why for name, why in answers.items() if isinstance(why, str)}

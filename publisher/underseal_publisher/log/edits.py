@@ -9,7 +9,7 @@ from underseal_core.schema import NodeName
 
 
 def add_release(release: Release, manifest: Manifest) -> Manifest:
-    """Releasing a listed compose file again renews it."""
+    """Adds a release, or renews it if its compose file is already listed."""
     others = [r for r in manifest.releases if r.compose_sha256 != release.compose_sha256]
     if any(other.name == release.name for other in others):
         raise ConfigError(f"another compose file is released as {release.name}; choose a new name")
@@ -17,7 +17,7 @@ def add_release(release: Release, manifest: Manifest) -> Manifest:
 
 
 def revoke(name: str, manifest: Manifest) -> Manifest:
-    """`name` is a release's name or its compose digest."""
+    """Removes the release that has `name` as its name or its compose digest."""
     kept = tuple(r for r in manifest.releases if name not in (r.name, r.compose_sha256))
     if kept == manifest.releases:
         raise _not_listed("release", name, [release.name for release in kept])

@@ -9,7 +9,7 @@ from underseal_core.schema import to_json
 
 
 def ambiguities(entry: bytes, manifest: Manifest) -> Iterator[str]:
-    """Parsers differ on repeated keys, escapes and base64. One spelling rules all of that out."""
+    """Objects to an entry that is not canonical JSON, which parsers could read differently."""
     if entry != to_json(manifest):
         yield (
             "the entry is not the canonical JSON of its manifest, so another program could read "
@@ -36,11 +36,11 @@ def revoked_after(before: Manifest, after: Manifest, revoked: frozenset[str]) ->
 
 
 def require_log(followed: str, vkey: str, source: str) -> None:
-    """A gateway takes its token keys from the log that its compose file names."""
+    """Requires a gateway to follow this log, as it takes its token keys from the one it follows."""
     if followed != vkey:
         raise ConfigError(f"{source}: the gateway's log.key is not this log's, {vkey}")
 
 
 def backend_composes(release: Release) -> list[str]:
-    """These decide who can read a remote model's prompts, so the log serves them too."""
+    """Returns the backends' compose digests. They decide who reads prompts, so are logged too."""
     return sorted({model.backend.compose_sha256 for model in release.models if model.backend})

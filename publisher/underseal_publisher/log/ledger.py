@@ -44,7 +44,7 @@ class Tip(Record):
 
 
 class Ledger:
-    """Except for `tip` and `served`, its methods are for the holder of `locked`."""
+    """Reads and writes the log's files. Hold `locked` for all but `tip` and `served`."""
 
     def __init__(self, public: Path, private: Path) -> None:
         self.public = public

@@ -162,7 +162,7 @@ class Publisher:
     def append(
         self, change: Callable[[Manifest], Manifest], composes: Iterable[bytes] = ()
     ) -> Manifest:
-        """`change` runs under the writer's lock. If it changes nothing, nothing is appended."""
+        """Appends the changed manifest, if it differs. `change` runs under the writer's lock."""
         # It reads the service file, too: an entry that could not be cosigned is not appended.
         self.require_newest()
         by_digest = {digest(compose): compose for compose in composes}
@@ -226,7 +226,7 @@ class Publisher:
         return Cosigning(tree.size, failures, expires is not None, expires)
 
     def _built_in(self) -> tuple[dict[keys.Verifier, Witness], dict[str, str]]:
-        """One that is damaged is a witness that fails: the others may still make a quorum."""
+        """Returns the built-in witnesses that work, and why each of the others does not."""
         working, damaged = {}, {}
         for path in self._private.glob("witness-*/"):
             try:

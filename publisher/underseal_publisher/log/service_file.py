@@ -42,7 +42,7 @@ def render(service: Service) -> bytes:
 
 
 def policy_text(log: Party, witnesses: list[Party], threshold: int | None) -> str:
-    """Reports show the witnesses' names, so those are their keys' own."""
+    """Writes the log's policy. A witness goes by its key's name, which reports show."""
     names = [witness.key.name for witness in witnesses]
     if not names:
         raise ConfigError("a log needs a witness: nothing else shows that a checkpoint is recent")

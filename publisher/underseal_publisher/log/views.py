@@ -15,14 +15,14 @@ from underseal_publisher.log.service_file import address_of
 
 
 async def view_of(party: Party, log: Verifier) -> Note:
-    """The log's checkpoint at the log itself or at a witness, not yet verified."""
+    """Fetches the log's checkpoint from the log itself or from a witness, not yet verified."""
     prefix = "" if party.key == log else f"{digest(log.name.encode())}/"
     async with LogReader(address_of(party), HttpxFetcher()) as remote:
         return await remote.checkpoint(prefix)
 
 
 async def signed_views(parties: Mapping[str, Party], log: Verifier) -> dict[str, Checkpoint]:
-    """Leaves out whoever is silent or shows what the log did not sign: that proves nothing."""
+    """Fetches each party's checkpoint. Silence or one that the log did not sign is left out."""
 
     async def signed(party: Party) -> Checkpoint | None:
         try:

@@ -1,4 +1,4 @@
-"""Following a log from outside: one history for everyone, and nothing in it that should not be."""
+"""Follows a log from outside, to check that it has one history and no entry that breaks a rule."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -54,7 +54,7 @@ class _Audited(Record):
         return _Audited(self.size + 1, manifest, revoked, manifest.tokens or self.tokens)
 
     def key_problems(self, manifest: Manifest, now: int, not_before: int) -> list[str]:
-        """No key that is new in `manifest` can have been published before `not_before`."""
+        """Says what is wrong with the token keys. A new one was published after `not_before`."""
         keys = manifest.tokens
         if keys is None or keys == self.tokens:
             return []
@@ -82,7 +82,7 @@ class _View(NamedTuple):
 
 
 class Monitor:
-    """Reports through `say`. Findings about entries before `since` are not looked for."""
+    """Checks a log and reports through `say`. It looks for no finding before entry `since`."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Monitor:
         self._since = since
 
     async def check(self, clock: Callable[[], float]) -> None:
-        """One pass. A finding is a `VerificationError`; a `NetworkError` says nothing yet."""
+        """Checks once. A finding is a `VerificationError`; a `NetworkError` says nothing yet."""
         try:
             with self._file.locked():
                 await self._check(self._file.read(), clock)
@@ -151,7 +151,7 @@ class Monitor:
         self._say(f"ok: {tree.size:,} entries on one history, {witnessed.summary}")
 
     def _try_to_keep(self, state: _State) -> None:
-        """A failed write must not hide a finding. A pass with none still fails at its last one."""
+        """Saves the state or warns, as a failed write must not hide a finding."""
         try:
             self._file.write(state)
         except StateError as error:

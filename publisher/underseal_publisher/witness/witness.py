@@ -24,7 +24,7 @@ class _Log(Record):
 
 
 class _State(Record):
-    """The key is in the same file as what it has signed, so it cannot outlive that memory."""
+    """A witness's key and what it has signed. In one file, the key cannot outlive that memory."""
 
     version: Literal[1]
     private_key: str
@@ -55,7 +55,7 @@ class Witness:
         return cls(directory)
 
     def add_log(self, vkey: str, origin: str | None = None) -> None:
-        """The origin is the key's name unless it is given."""
+        """Follows a log. Its origin is the key's name unless it is given."""
         try:
             key = keys.parse_log_key(vkey)
         except FormatError as error:
@@ -68,7 +68,7 @@ class Witness:
             self._file.write(replace(state, logs={origin: _Log(vkey)} | state.logs))
 
     def add_checkpoint(self, body: bytes, now: int) -> tuple[int, bytes]:
-        """The status and body of the answer to `POST /add-checkpoint`."""
+        """Answers `POST /add-checkpoint` with a status and a body."""
         try:
             old_size, path, signed = text.parse_numbered_path(body, "old")
             return 200, self._cosign(old_size, path, note.parse(signed), now)

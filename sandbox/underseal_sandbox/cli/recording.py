@@ -1,4 +1,4 @@
-"""Reading what a tap recorded, as an observer without keys would."""
+"""Reads a recorded connection, as an observer without keys would."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Seen(NamedTuple):
 
 
 def chunk_sizes(answer: bytes) -> list[int]:
-    """The lengths of chunked OHTTP are in the clear."""
+    """Returns the lengths of an answer's chunks, which chunked OHTTP leaves in the clear."""
     sizes = []
     size, offset = varint.decode(answer, _RESPONSE_NONCE)
     while size:

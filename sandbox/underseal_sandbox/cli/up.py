@@ -59,7 +59,7 @@ def up(directory: Path, options: Options) -> None:
 
 
 def _simulated(service: Path) -> bool:
-    """A real service's file may have taken the place of an earlier sandbox's."""
+    """Whether a service file is a sandbox's. A real one may have taken an earlier one's place."""
     try:
         return files.load_toml(service, Service).simulated is not None
     except ConfigError:

@@ -24,13 +24,13 @@ def derive(seed: bytes, label: str) -> bytes:
 
 
 def derive_key(seed: bytes, label: str, curve: ec.EllipticCurve) -> ec.EllipticCurvePrivateKey:
-    """Every process with the seed has the same key, so only the seed is saved."""
+    """Derives a key from the seed, so that processes need to share only the seed."""
     scalar = int.from_bytes(derive(seed, label)[: curve.key_size // 8 - 1]) + 1
     return ec.derive_private_key(scalar, curve)
 
 
 def sign(key: Key, message: bytes) -> bytes:
-    """ECDSA as r and s, big-endian, side by side."""
+    """Signs with ECDSA, and returns r and s, big-endian, side by side."""
     assert isinstance(key, ec.EllipticCurvePrivateKey)
     halves = decode_dss_signature(key.sign(message, ec.ECDSA(_hash(key))))
     return b"".join(half.to_bytes(key.key_size // 8) for half in halves)

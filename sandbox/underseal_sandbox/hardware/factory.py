@@ -90,7 +90,7 @@ class Factory:
         return TdxQuote(raw_quote, json.dumps(self.intel.collateral(now, lifetime, ppid)))
 
     def gpu_document(self, nonce: bytes, *, count: int = 1, good: bool = True) -> bytes:
-        """What `/gpu` serves. GPUs that are not `good` are genuine but run unknown firmware."""
+        """Makes what `/gpu` serves. GPUs that are not `good` are genuine, with unknown firmware."""
         return self.nvidia.gpu_document(nonce, count, good)
 
     def nras(

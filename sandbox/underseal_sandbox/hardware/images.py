@@ -1,17 +1,18 @@
 """Registry rows for SecretVM images that do not exist."""
 
-from hashlib import sha256, sha384
+from hashlib import sha384
 from typing import Literal
 
+from underseal_core.schema import digest
 from underseal_core.workload.secretvm.images import Image, OvmfSection, SnpImage, TdxImage
 
 Platform = Literal["tdx", "snp"]
 
 
 def image(platform: Platform, *, dev: bool = False, gpu: bool = False) -> Image:
-    """As with the real ones, a dev image differs only in its root file system."""
+    """Makes a registry row. As with real ones, a dev image differs only in its root file system."""
     kind = "dev" if dev else "prod"
-    rootfs = sha256(f"simulated {kind} root file system".encode()).hexdigest()
+    rootfs = digest(f"simulated {kind} root file system".encode())
     firmware = sha384(b"simulated firmware").hexdigest()
     if platform == "tdx":
         template = "simulated_gpu" if gpu else "simulated"
@@ -28,8 +29,8 @@ def image(platform: Platform, *, dev: bool = False, gpu: bool = False) -> Image:
     return SnpImage(
         vm_type=f"gpu_{kind}" if gpu else kind,
         artifacts_ver="simulated",
-        kernel_hash=sha256(b"simulated kernel").hexdigest(),
-        initrd_hash=sha256(b"simulated initramfs").hexdigest(),
+        kernel_hash=digest(b"simulated kernel"),
+        initrd_hash=digest(b"simulated initramfs"),
         rootfs_hash=rootfs,
         ovmf_hash=firmware,
         sev_hashes_table_gpa=0x804C00,

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from underseal_core.attestation.machine import TdxMeasurements
-from underseal_core.attestation.pki import rfc3339
+from underseal_core.dates import rfc3339
 from underseal_sandbox.hardware.authority import DAY, HOUR, Identity, derive_key, sign
 
 FMSPC = "51a1a7ed0000"
@@ -89,7 +89,7 @@ class Intel:
     def collateral(
         self, now: int, lifetime: int = COLLATERAL_LIFETIME, revoked: bytes | None = None
     ) -> dict[str, str]:
-        """In dcap-qvl's form. `revoked` is the PPID of a chip to put on the CRL."""
+        """Makes collateral in dcap-qvl's form. `revoked` is a chip's PPID, to put on the CRL."""
         dates = {
             "issueDate": rfc3339(now - HOUR),
             "nextUpdate": rfc3339(now + lifetime),

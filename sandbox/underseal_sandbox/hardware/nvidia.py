@@ -41,7 +41,7 @@ class Nvidia:
         return msgspec.json.encode(gpu_report.Document(nonce.hex(), "HOPPER", reports))
 
     def attest(self, gpu_document: bytes, now: int, lifetime: int, version: str) -> bytes:
-        """Like NRAS, it signs a negative verdict too, and echoes the nonce that was submitted."""
+        """Answers as NRAS does: it signs a negative verdict too, and echoes the submitted nonce."""
         document = gpu_report.parse(gpu_document)
         gpus = [self.judge(each, document.nonce, now, version) for each in document.evidence_list]
         overall = {
@@ -113,7 +113,7 @@ class Nvidia:
         return json.dumps({"keys": keys}).encode()
 
     def signer(self, day: int) -> tuple[str, Identity]:
-        """NRAS signs with a new key each day, whose certificate lasts about two."""
+        """Returns a day's key. NRAS has a new one each day, whose certificate lasts about two."""
         validity = (day * DAY - HOUR, (day + 2) * DAY)
         signer = self._identity(f"Attestation Service {day}", self.intermediate, validity=validity)
         return f"simulated-{day}", signer

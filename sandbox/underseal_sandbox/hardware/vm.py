@@ -11,7 +11,7 @@ from underseal_sandbox.hardware.images import Platform
 
 
 class Vm:
-    """`chip` is any name: one name under one factory is one hardware id."""
+    """A simulated machine. `chip` is any name: one name under one factory is one hardware id."""
 
     def __init__(
         self,

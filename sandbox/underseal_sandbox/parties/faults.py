@@ -20,7 +20,7 @@ from underseal_sandbox.plan import Fault
 
 
 class Forger:
-    """Has one old quote and no hardware, so it pastes new reportData into that."""
+    """Forges quotes with no hardware, by pasting new reportData into an old one."""
 
     def __init__(self, vm: Vm) -> None:
         self._old_data = os.urandom(64)

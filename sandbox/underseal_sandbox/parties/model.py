@@ -35,7 +35,7 @@ class Received:
 
 
 class StandIn:
-    """`delay` is the seconds that each piece of an answer takes."""
+    """Serves the stand-in model. Each piece of an answer takes `delay` seconds."""
 
     NAME = NAME
 
@@ -126,7 +126,7 @@ def _said(asked: dict[str, Any]) -> str:
 
 
 def _pieces(text: str) -> list[str]:
-    """Word by word; a long text in larger pieces, so that it ends soon."""
+    """Splits a text into words, or a long one into larger pieces, so that it ends soon."""
     if len(text) <= 20 * _MAX_PIECES:
         words = re.findall(r"\S+\s*|\s+", text)
         if len(words) <= _MAX_PIECES:

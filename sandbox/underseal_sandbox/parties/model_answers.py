@@ -192,7 +192,7 @@ def _batch(value: Any) -> list[Any]:
 
 
 def _vector(item: Any, dimensions: int = 16) -> list[float]:
-    """Equal inputs get equal vectors of length one. They mean nothing more."""
+    """Makes a unit vector that is equal for equal inputs, and means nothing more."""
     values = [byte - 127.5 for byte in hashlib.shake_128(repr(item).encode()).digest(dimensions)]
     length = math.hypot(*values)
     return [value / length for value in values]

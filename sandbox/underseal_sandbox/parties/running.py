@@ -11,16 +11,16 @@ from underseal_core.protocol.gateway_config import (
     LogConfig,
     TokenConfig,
 )
-from underseal_gateway import serve as gateway
+from underseal_gateway import serve
 from underseal_gateway.evidence.attester import Platform
 from underseal_gateway.node import Node
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_net.storage import files
 from underseal_net.upstream.fetcher import PoolFetcher
-from underseal_publisher import issuer
-from underseal_publisher.log import server as serve
+from underseal_publisher.issuer.server import issuing
 from underseal_publisher.log.publisher import Publisher
+from underseal_publisher.log.server import running, serving
 from underseal_relay import relay
 from underseal_relay.config import RelayConfig
 from underseal_sandbox import prepare
@@ -47,12 +47,12 @@ def _log(plan: Plan) -> Party:
     publisher, fault = Publisher(plan.path("publisher")), plan.options.fault
     if fault is Fault.UNWITNESSED_LOG or fault is Fault.STALE_CHECKPOINT:
         faults.spoil_log(publisher, fault)
-        return serve.serving(publisher.log_directory, plan.listen("log"))
-    return serve.running(publisher, plan.listen("log"))
+        return serving(publisher.log_directory, plan.listen("log"))
+    return running(publisher, plan.listen("log"))
 
 
 def _issuer(plan: Plan) -> Party:
-    return issuer.running(Publisher(plan.path("publisher")), plan.listen("issuer"))
+    return issuing(Publisher(plan.path("publisher")), plan.listen("issuer"))
 
 
 def _relay(plan: Plan) -> Party:
@@ -114,7 +114,7 @@ async def _node(plan: Plan, name: str) -> AsyncIterator[Node]:
         node = (faults.NODES.get(fault, Node) if fault else Node)(config, platform, {})
         if fault is Fault.BAD_GPU:
             node.attester = faults.CarelessAttester(config, platform)
-        async with gateway.running(node, config.listen):
+        async with serve.running(node, config.listen):
             yield node
 
 

@@ -33,7 +33,7 @@ _OF_ONE_HOP = {"connection", "content-length", "expect", "host", "keep-alive", "
 
 
 class SimulatedSecretVm:
-    """With no `model_url`, it is only the attest server, as on a gateway's own VM."""
+    """Serves a VM's attest server and, given `model_url`, TLS in front of that model."""
 
     # Known while it runs.
     api_url: str
@@ -106,7 +106,7 @@ class SimulatedSecretVm:
             self.documents["/info"] = to_json({"dstack_app_id": vm.app_id.hex()})
 
     def renew_certificate(self) -> None:
-        """Keeps the key and the quote. Idle connections end, so that peers see the change."""
+        """Renews the certificate, with the same key and quote. Idle connections end, to show it."""
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "simulated SecretVM")])
         now = datetime.now(UTC)
         certificate = (
@@ -158,7 +158,7 @@ class SimulatedSecretVm:
 
 
 def _page(compose: bytes) -> bytes:
-    """The form in which older attest servers give the compose file."""
+    """Wraps a compose file in the page that older attest servers give."""
     text = html.escape(compose.decode(), quote=False).replace("'", "&#39;").replace('"', "&#34;")
     page = f"<!DOCTYPE html><html><body><pre>{text}&#8203;</pre><script></script></body></html>"
     return page.encode()

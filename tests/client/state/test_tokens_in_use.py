@@ -8,12 +8,11 @@ from typer.testing import CliRunner
 
 import underseal
 from support.service import CHAT, Standard, chat, key_problem, meddling, message, prompts, serving
-from support.tokens import header, prompt_with, token_for
+from support.tokens import add_account, challenges_in, header, prompt_with, token_for
 from underseal._cli.main import app
 from underseal_core.errors import ConfigError, QuotaExhausted
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.tokens import headers
-from underseal_publisher import issuer
 from underseal_sandbox import Sandbox
 
 
@@ -46,7 +45,7 @@ def test_a_filled_wallet_serves_prompts_without_the_issuer(paid, monkeypatch):
 
 
 def test_a_quota_that_ends_keeps_what_it_gave(paid, monkeypatch):
-    monkeypatch.setenv("UNDERSEAL_API_KEY", issuer.add_account(paid.publisher, "small", 2))
+    monkeypatch.setenv("UNDERSEAL_API_KEY", add_account(paid.publisher, "small", 2))
     result = tokens(paid, "--fill", "10")
     assert (result.stdout, type(result.exception)) == ("Tokens in the wallet: 2\n", QuotaExhausted)
     with underseal.Client(paid.service) as client:
@@ -63,7 +62,7 @@ def test_a_resend_without_a_token_does_not_pass_for_a_prompt_that_never_ran(paid
             return key_problem()
         return None
 
-    key = issuer.add_account(paid.publisher, "single", 1)
+    key = add_account(paid.publisher, "single", 1)
     with (
         meddling(paid, run_and_deny) as relay,
         underseal.Client(relay.service, api_key=key) as client,
@@ -119,7 +118,7 @@ def test_an_invalid_request_does_not_spend_its_token(paid):
 def test_a_standard_client_learns_the_challenge_from_the_refusal(paid):
     keys = paid.publisher.manifest().tokens
     offer = Standard(paid).ask(message(chat())).fields["www-authenticate"]
-    assert headers.challenges_in(offer) == [(keys.challenge, keys.keys[0].spki)]
+    assert challenges_in(offer) == [(keys.challenge, keys.keys[0].spki)]
 
 
 async def test_the_apps_timeout_covers_fetching_a_token():

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from support.evidence import NOW, factory, flip, real, real_raw
 from underseal_core.attestation import gpu_report, nvidia, pki, tdx
 from underseal_core.attestation.types import GpuToken
+from underseal_core.dates import rfc3339
 from underseal_core.errors import FormatError, TooLarge, VerificationError
 from underseal_sandbox.hardware.authority import Identity
 
@@ -71,7 +72,7 @@ def test_real_answers(count, nonce, issued):
     gpus = nvidia.verify(token, signed_nonce, None, THEN)
     assert gpus.count == count
     assert gpus.summary.startswith(f"{count} x GH100 attested under NVIDIA's root")
-    assert pki.rfc3339(gpus.expires - 3600) == f"2026-06-29T{issued}Z"
+    assert rfc3339(gpus.expires - 3600) == f"2026-06-29T{issued}Z"
 
     leaves = [gpu_report.verify(each, THEN) for each in gpu_report.parse(request).evidence_list]
     ueids = {claims_of(each)["ueid"] for each in json.loads(token.response)[1].values()}

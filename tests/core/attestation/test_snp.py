@@ -20,6 +20,7 @@ from support.evidence import (
 from underseal_core.attestation import pki, quote, snp
 from underseal_core.attestation.snp_report import SIGNED, SIZE, decode_tcb
 from underseal_core.attestation.types import Policy, SnpQuote, SnpTcb
+from underseal_core.dates import rfc3339
 from underseal_core.errors import FormatError, TooLarge, Truncated, VerificationError
 from underseal_sandbox.hardware import Vm
 from underseal_sandbox.hardware.amd import CURRENT, OUTDATED, signed_report
@@ -56,7 +57,7 @@ def test_real_reports(report, report_data):
     assert machine.report_data.hex().startswith(report_data)
     assert machine.measurements.launch_digest.startswith("7adcb574b1e22ab5")
     assert machine.hardware_id == snp.parse(real_snp(report).raw).hardware_id
-    assert pki.rfc3339(machine.expires).startswith("2033-06-28")
+    assert rfc3339(machine.expires).startswith("2033-06-28")
     assert "held to no floor" in machine.summary
     assert "revocation not checked" in machine.summary
 
@@ -121,7 +122,7 @@ def test_amds_real_revocation_list():
     policy, july_2025 = Policy(snp_floor={"Genoa": GENOA_TCB}), NOW - 365 * 86400
     machine = quote.verify(stapled, policy, None, july_2025)
     assert "under AMD's root, nothing revoked" in machine.summary
-    assert pki.rfc3339(machine.expires) == "2025-11-03T01:00:00Z"
+    assert rfc3339(machine.expires) == "2025-11-03T01:00:00Z"
     with pytest.raises(VerificationError, match=r"revocation list expired at 2025-11-03.*clock"):
         quote.verify(stapled, policy, None, machine.expires)
     with pytest.raises(VerificationError, match="list is not signed by AMD's root"):

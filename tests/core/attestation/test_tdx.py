@@ -12,6 +12,7 @@ from support.evidence import COMPOSE, NOW, REPORT_DATA, factory, flip, patch, re
 from underseal_core.attestation import pki, quote, tdx
 from underseal_core.attestation.types import Policy, TdxQuote
 from underseal_core.attestation.untrusted import parsing
+from underseal_core.dates import rfc3339
 from underseal_core.errors import FormatError, TooLarge, VerificationError
 from underseal_sandbox.hardware import Vm
 from underseal_sandbox.hardware.authority import Identity, sign
@@ -65,7 +66,7 @@ def test_real_quotes(name, collateral, now, mrtd, report_data):
 def test_hardware_id_and_expiry():
     machine = verify(real_tdx(V4))
     assert machine.hardware_id == "811dca2a26b952e85bb6448b097ba4fd"
-    assert pki.rfc3339(machine.expires) == "2026-07-29T00:55:06Z"
+    assert rfc3339(machine.expires) == "2026-07-29T00:55:06Z"
     verify(real_tdx(V4), machine.expires - 1)
     with pytest.raises(VerificationError, match="Expired"):
         verify(real_tdx(V4), machine.expires + 1)

@@ -101,9 +101,9 @@ def test_nothing_waits_past_the_next_tick(sizes):
     shaper.head(200, SSE)
     for size in sizes:
         shaper.data(piece(size))
-        assert shaper.backlog == size
+        assert len(shaper._data) == size
         assert reader.feed(shaper.tick()) == piece(size)
-        assert shaper.backlog == 0
+        assert len(shaper._data) == 0
 
 
 @pytest.mark.parametrize("size", [*range(960, 1030), 65530, 70_000])

@@ -9,7 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from support.service import Standard
-from underseal_core.attestation import nvidia, pki, tdx
+from underseal_core.attestation import nvidia, tdx
+from underseal_core.dates import rfc3339
 from underseal_core.errors import VerificationError
 from underseal_core.ohttp import hpke, keyconfig
 from underseal_core.protocol import challenge
@@ -131,7 +132,7 @@ def test_an_expired_release_is_refused(case):
 def test_a_wrong_clock_is_named_whichever_check_it_trips(case, remote, error):
     for each in (case, remote):
         each.now += error
-        with pytest.raises(VerificationError, match=f"{pki.rfc3339(each.now)} by this device's"):
+        with pytest.raises(VerificationError, match=f"{rfc3339(each.now)} by this device's"):
             each.verify()
 
 

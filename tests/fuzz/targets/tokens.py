@@ -3,7 +3,7 @@
 from functools import cache
 
 from fuzz.harness import Target, no_error
-from support.tokens import CHALLENGE, key, live, mint, sign
+from support.tokens import CHALLENGE, challenges_in, key, live, mint, sign
 from underseal_core.tokens import batch, headers, type2
 
 target = Target()
@@ -32,7 +32,7 @@ def authorization(data):
 
 @target.parser(lambda: [headers.www_authenticate(CHALLENGE, key(0).spki).encode()])
 def challenges(data):
-    for found in headers.challenges_in(data.decode(errors="surrogateescape")):
+    for found in challenges_in(data.decode(errors="surrogateescape")):
         assert found.challenge.startswith(type2.TOKEN_TYPE)
 
 

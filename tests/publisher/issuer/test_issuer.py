@@ -16,13 +16,14 @@ import pytest
 import trustme
 from typer.testing import CliRunner
 
-from support.tokens import new_publisher
+from support.tokens import add_account, new_publisher
 from underseal_core.errors import ConfigError, FormatError, Refusal, StateError
 from underseal_core.protocol.token_keys import MIN_LIFETIME, check_succession
 from underseal_core.tokens import batch, headers, type2
-from underseal_publisher import issuer
 from underseal_publisher.issuer import cli, keys
 from underseal_publisher.issuer.accounts import Accounts
+from underseal_publisher.issuer.keys import rotate
+from underseal_publisher.issuer.server import issuing
 from underseal_publisher.issuer.signer import Signer, generate
 
 QUOTA = 10
@@ -36,8 +37,8 @@ def publisher(tmp_path):
 
 @pytest.fixture
 async def service(publisher):
-    live = issuer.rotate(publisher, int(time.time()) - 3 * MIN_LIFETIME)
-    api_key = issuer.add_account(publisher, "app", QUOTA)
+    live = rotate(publisher, int(time.time()) - 3 * MIN_LIFETIME)
+    api_key = add_account(publisher, "app", QUOTA)
 
     async def post(body, kind=batch.REQUEST_TYPE, authorization=f"Bearer {api_key}"):
         fields = {"Content-Type": kind, "Authorization": authorization}
@@ -52,7 +53,7 @@ async def service(publisher):
         pending = [type2.begin(key, live.challenge) for _ in range(count)]
         return pending, batch.encode_request([one.request for one in pending])
 
-    async with issuer.running(publisher) as listener, aiohttp.ClientSession() as http:
+    async with issuing(publisher) as listener, aiohttp.ClientSession() as http:
         yield SimpleNamespace(
             url=listener.url,
             keys=live,
@@ -65,7 +66,7 @@ async def service(publisher):
 
 
 async def test_the_directory_lists_the_manifests_keys(service, publisher):
-    live = issuer.rotate(publisher)
+    live = rotate(publisher)
     async with service.http.get(service.url + type2.DIRECTORY_PATH) as answer:
         assert answer.content_type == "application/private-token-issuer-directory"
         directory = await answer.json(content_type=None)
@@ -128,7 +129,7 @@ async def test_two_issuers_at_once_keep_to_one_quota(service, publisher):
         async with service.http.post(f"{url}/token-request", data=body, headers=fields) as answer:
             return answer.status
 
-    async with issuer.running(publisher) as other:
+    async with issuing(publisher) as other:
         statuses = await asyncio.gather(*map(ask, [service.url, other.url] * 12))
     assert Counter(statuses) == {200: QUOTA, 429: 24 - QUOTA}
 
@@ -152,12 +153,34 @@ async def test_one_account_holds_only_a_few_of_the_servers_places(service, publi
         offers = [await offer() for _ in range(3)]
         assert [status for status, _, _ in offers] == [100, 100, 503]
         assert b"overloaded" in (await service.post(request))[1]
-        other = f"Bearer {issuer.add_account(publisher, 'other', 1)}"
+        other = f"Bearer {add_account(publisher, 'other', 1)}"
         assert (await service.post(request, authorization=other))[0] == 200
         _, reader, writer = offers[0]
         writer.write(bytes(len(request)))
         assert b" 422 " in await reader.readline()
         assert (await service.post(request))[0] == 200
+
+
+async def test_hanging_up_frees_nothing_until_the_signing_ends(service, monkeypatch):
+    monkeypatch.setattr("underseal_publisher.issuer.server.MAX_IN_FLIGHT", 1)
+    begun, may_end, sign = threading.Event(), threading.Event(), Signer.sign
+
+    def held(signer, blinded):
+        begun.set()
+        may_end.wait(5)
+        return sign(signer, blinded)
+
+    monkeypatch.setattr(Signer, "sign", held)
+    _, request = service.begin(1)
+    first = asyncio.create_task(service.post(request))
+    assert await asyncio.to_thread(begun.wait, 30)
+    first.cancel()
+    await asyncio.sleep(0.1)  # The issuer sees the connection close.
+    assert (await service.post(request))[0] == 503
+    may_end.set()
+    while (status := (await service.post(request))[0]) == 503:
+        await asyncio.sleep(0.01)
+    assert status == 200
 
 
 async def test_bad_requests_cost_nothing(service):
@@ -200,9 +223,9 @@ async def test_only_a_live_api_key_is_served(service, publisher):
 
 async def test_a_running_issuer_follows_rotations(service, publisher):
     first = service.keys.keys[0]
-    issuer.rotate(publisher, first.not_before + MIN_LIFETIME)
+    rotate(publisher, first.not_before + MIN_LIFETIME)
     assert (await service.post(service.begin(1, first)[1]))[0] == 200
-    for key in issuer.rotate(publisher).keys:
+    for key in rotate(publisher).keys:
         assert (await service.post(service.begin(1, key)[1]))[0] == 200
     pending, request = service.begin(1, first)
     status, body, _ = await service.post(request)
@@ -220,7 +243,7 @@ async def test_signing_leaves_the_loop_free(service, monkeypatch):
 
 
 async def test_a_wrong_or_missing_private_key_costs_no_quota(service, publisher, capsys):
-    new, old = issuer.rotate(publisher).keys
+    new, old = rotate(publisher).keys
     path, other = (keys.folder(publisher) / f"{key.id.hex()}.pem" for key in (new, old))
     for damage in (lambda: other.replace(path), lambda: path.write_text("rubbish"), path.unlink):
         damage()
@@ -230,13 +253,13 @@ async def test_a_wrong_or_missing_private_key_costs_no_quota(service, publisher,
 
 def test_rotation_keeps_two_keys_each_for_its_time(publisher):
     now = int(time.time()) - 3 * MIN_LIFETIME
-    live = issuer.rotate(publisher, now)
+    live = rotate(publisher, now)
     assert live.challenge == b"\x00\x02\x00\x0eissuer.example\x00\x00\x00"
     for _ in range(2):
         now = live.next_rotation
         with pytest.raises(ConfigError, match="cannot be replaced until"):
-            issuer.rotate(publisher, now - 1)
-        earlier, live = live, issuer.rotate(publisher, now)
+            rotate(publisher, now - 1)
+        earlier, live = live, rotate(publisher, now)
         check_succession(earlier, live, now, since=now)
         assert (publisher.manifest().tokens, live.keys[1]) == (live, earlier.keys[0])
         # No client asks for the new key while a node that it accepts may not know of it.
@@ -246,17 +269,17 @@ def test_rotation_keeps_two_keys_each_for_its_time(publisher):
 
 
 def test_rotation_passes_over_a_key_whose_id_ends_like_a_live_one(publisher, monkeypatch):
-    live = issuer.rotate(publisher)
+    live = rotate(publisher)
     [path] = keys.folder(publisher).glob("*.pem")
     clashing = [path.read_bytes()]
     monkeypatch.setattr(keys, "generate", lambda: clashing.pop() if clashing else generate())
-    new, old = issuer.rotate(publisher, live.next_rotation).keys
+    new, old = rotate(publisher, live.next_rotation).keys
     assert (clashing, new.id[-1] != old.id[-1]) == ([], True)
 
 
 def test_rotation_needs_an_issuer_in_the_service_file(tmp_path):
     with pytest.raises(ConfigError, match="names no issuer"):
-        issuer.rotate(new_publisher(tmp_path, issuer=None))
+        rotate(new_publisher(tmp_path, issuer=None))
 
 
 def test_a_quota_starts_afresh_each_period_and_never_when_the_clock_goes_back(tmp_path):
@@ -319,7 +342,7 @@ def command(publisher):
 
 def test_the_command_serves_tls_logs_nothing_and_its_charges_survive_kill_9(publisher, tmp_path):
     assert "is in force from" in run(publisher, "rotate")
-    live, api_key = publisher.manifest().tokens, issuer.add_account(publisher, "app", QUOTA)
+    live, api_key = publisher.manifest().tokens, add_account(publisher, "app", QUOTA)
     authority, trust, pem = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), tmp_path / "tls"
     authority.configure_trust(trust)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
@@ -343,7 +366,7 @@ def test_the_command_serves_tls_logs_nothing_and_its_charges_survive_kill_9(publ
 
 
 def test_it_does_not_start_without_constant_time_arithmetic(publisher):
-    issuer.rotate(publisher)
+    rotate(publisher)
     result = subprocess.run(
         [*command(publisher), "--listen", "127.0.0.1:0"],
         env=os.environ | {"PYCRYPTODOME_INTEGER": "native"},
@@ -356,5 +379,5 @@ def test_it_does_not_start_without_constant_time_arithmetic(publisher):
 
 async def test_it_does_not_start_without_a_key(publisher):
     with pytest.raises(ConfigError, match="`issuer rotate` publishes the first"):
-        async with issuer.running(publisher):
+        async with issuing(publisher):
             pass

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from underseal_core.attestation.untrusted import failing_as, printable
+from underseal_core.attestation.untrusted import excerpt, failing_as
 from underseal_core.errors import ConfigError
 from underseal_core.workload.secretvm.images import Image, SnpImage, TdxImage
 
@@ -68,7 +68,7 @@ def _image(fields: dict[str, Any], kind: type[_I], place: str) -> _I:
     except msgspec.ValidationError as error:
         problem = re.sub(r"`str` matching regex \S*f\]\{(\d+)\S*", r"\1 hex digits", str(error))
         problem = re.sub(r"`str` matching regex \S*", "one ASCII word", problem).replace("$.", "")
-        raise ConfigError(f"{place}: {printable(problem)}") from None
+        raise ConfigError(f"{place}: {excerpt(problem)}") from None
 
 
 def _tidy(value: object) -> object:

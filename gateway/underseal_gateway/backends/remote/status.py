@@ -6,7 +6,7 @@ A check that a prompt set off never reaches the status: its time would tell when
 import asyncio
 from collections.abc import Callable
 
-from underseal_core.attestation.pki import rfc3339
+from underseal_core.dates import rfc3339
 from underseal_gateway.backends.remote.machine import Remote
 
 INTERVAL = 15.0
