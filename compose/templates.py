@@ -8,14 +8,14 @@ from underseal_core.protocol.gateway_config import LogConfig, ModelConfig, Token
 from underseal_core.protocol.manifest import Backend, Server
 from underseal_core.workload.secretvm.images import TdxImage
 from underseal_publisher.compose import layout
-from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
+from underseal_publisher.compose.generate import PROVIDERS, Hosting, generate, node_config
 from underseal_publisher.compose.servers import PROFILES
 
 REGISTERS = "_MRTD_", "_RTMR0_", "_RTMR1_", "_RTMR2_"
 
 
 def template(
-    platform: Platform,
+    platform: Hosting,
     server: Server,
     gpu: bool = False,
     tokens: TokenConfig | None = None,

@@ -20,7 +20,9 @@ from underseal_core.verify.witnesses import policy_of, quorum
 from underseal_net.httpx_fetcher import HttpxFetcher
 from underseal_net.remote.log import LogReader
 from underseal_net.storage import files
-from underseal_publisher.compose import plan_of, read_registries, recompute
+from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.release import recompute
+from underseal_publisher.compose.select_images import read_registries
 from underseal_publisher.log.service_file import address_of
 
 

@@ -19,7 +19,7 @@ from cost.measure import Sample
 from support.data import ROOT
 from underseal_core.protocol.constants import GATEWAY_PATH
 from underseal_publisher.log.publisher import Publisher
-from underseal_sandbox.plan import Options
+from underseal_sandbox.plan import SandboxOptions
 from underseal_sandbox.ports import reserved
 from underseal_sandbox.prepare import prepared
 from underseal_sandbox.processes import Processes
@@ -64,7 +64,10 @@ class Rig:
     @contextmanager
     def new_service(self, **options: Any) -> Iterator[Processes]:
         options = {"backend": self.model.origin, "model": model.NAME, "relay_rate": 0, **options}
-        with prepared(self.folder(), Options(**options)) as plan, Processes(plan) as processes:
+        with (
+            prepared(self.folder(), SandboxOptions(**options)) as plan,
+            Processes(plan) as processes,
+        ):
             yield processes
 
     @cached_property

@@ -22,7 +22,7 @@ from underseal_net.remote.secretvm import Origin, tls_context
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_sandbox import prepare
-from underseal_sandbox.cli.tcp_recorder import Tap
+from underseal_sandbox.cli.tcp_recorder import TcpRecorder
 
 
 def node(rig: Rig) -> Iterator[Row]:
@@ -43,7 +43,7 @@ def node(rig: Rig) -> Iterator[Row]:
 
 def _round_trips(rig: Rig) -> int:
     relay, tapped = rig.service.plan.url("relay"), rig.folder() / "service.toml"
-    with Tap(relay) as tap:
+    with TcpRecorder(relay) as tap:
         tapped.write_text(service_file(rig.service).read_text().replace(relay, tap.url))
         with underseal.Client(tapped) as client:
             client.verify()

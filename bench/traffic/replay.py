@@ -18,7 +18,7 @@ from underseal_core.ohttp import exchange as ohttp
 from underseal_core.ohttp import media
 from underseal_net import server
 from underseal_net.upstream.pool import Pool
-from underseal_sandbox.plan import Options
+from underseal_sandbox.plan import SandboxOptions
 from underseal_sandbox.prepare import prepared
 from underseal_sandbox.processes import Processes
 
@@ -64,7 +64,7 @@ class Model:
 def service(lanes):
     with (
         tempfile.TemporaryDirectory() as folder,
-        prepared(Path(folder), Options()) as plan,
+        prepared(Path(folder), SandboxOptions()) as plan,
         Processes(plan) as processes,
         observing(plan, lanes) as (urls, take),
     ):

@@ -3,6 +3,12 @@
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+from underseal_core.errors import ConfigError
+
+
+class BadAddress(ConfigError, ValueError):
+    """An address breaks the rule. As a `ValueError`, it gets its place in a record's file."""
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -12,7 +18,7 @@ def is_loopback(host: str) -> bool:
 
 
 def host_of(url: str, what: str) -> str:
-    """Returns the host of a plain http or https address, or raises `ValueError`."""
+    """Returns the host of a plain http or https address, or raises `BadAddress`."""
     try:
         parts = urlsplit(url)
         usable = parts.port != 0 and parts.scheme in ("http", "https")
@@ -20,13 +26,13 @@ def host_of(url: str, what: str) -> str:
         usable = False
     # urlsplit forgives white space and backslashes, on which other parsers disagree with it.
     if not usable or not parts.hostname or any(not "!" <= c <= "~" or c in "\\?#" for c in url):
-        raise ValueError(f"{what} must be an address like https://host[:port][/path]")
+        raise BadAddress(f"{what} must be an address like https://host[:port][/path]")
     if "@" in parts.netloc:
-        raise ValueError(f"{what} must not hold a user name or password")
+        raise BadAddress(f"{what} must not hold a user name or password")
     return parts.hostname
 
 
 def require_https(url: str, what: str) -> None:
     host = host_of(url, what)
     if urlsplit(url).scheme != "https" and not is_loopback(host):
-        raise ValueError(f"{what} must start with https://; plain http is for loopback only")
+        raise BadAddress(f"{what} must start with https://; plain http is for loopback only")

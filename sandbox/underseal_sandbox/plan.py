@@ -1,8 +1,6 @@
 """What a sandbox consists of, and where each party listens."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Literal, Self
@@ -13,7 +11,6 @@ from underseal_core.schema import Record, from_json
 from underseal_core.urls import host_of, is_loopback
 from underseal_net.storage import files
 from underseal_relay.config import MAX_RATE, MIN_RATE
-from underseal_sandbox.ports import reserved
 
 MAX_NODES = 16
 
@@ -35,7 +32,7 @@ class Fault(StrEnum):
     BAD_GPU = "bad-gpu"
 
 
-class Options(Record):
+class SandboxOptions(Record):
     backend: str | None = None  # A model server's origin. Without one, the stand-in serves.
     model: str = "stand-in"
     nodes: int = 1
@@ -67,18 +64,10 @@ class Options(Record):
 
 
 class Plan(Record):
-    options: Options
+    options: SandboxOptions
     folder: str
     ports: dict[str, int]  # Fixed beforehand, so that a party can come back where it was.
     api_key: str | None = None
-
-    @classmethod
-    @contextmanager
-    def made(cls, folder: Path, options: Options) -> Iterator[Self]:
-        nodes = [f"node-{number + 1}" for number in range(options.nodes)]
-        names = ["vendors", "log", "issuer", "model", "backend", "backend-attest", "relay", *nodes]
-        with ExitStack() as stack:
-            yield cls(options, str(folder), {n: stack.enter_context(reserved()) for n in names})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -122,9 +111,6 @@ class Plan(Record):
 
 
 def require_local_origin(url: str) -> None:
-    try:
-        local = is_loopback(host_of(url, "--backend"))
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    local = is_loopback(host_of(url, "--backend"))
     if not local or url.rstrip("/").count("/") != 2:
         raise ConfigError("--backend must be an origin on loopback, like http://127.0.0.1:8080")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,7 +15,8 @@ from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image
-from underseal_sandbox.plan import Fault, Options, Plan
+from underseal_sandbox.plan import Fault, Plan, SandboxOptions
+from underseal_sandbox.ports import reserved
 
 # Only their digests matter here: nothing in a sandbox runs from a compose file.
 GATEWAY_COMPOSE = b"# The sandbox's gateway, on simulated hardware.\n"
@@ -27,10 +28,13 @@ _QUOTA = 1_000_000
 
 
 @contextmanager
-def prepared(folder: Path, options: Options) -> Iterator[Plan]:
+def prepared(folder: Path, options: SandboxOptions) -> Iterator[Plan]:
     """Publishes a service and yields its plan, whose ports are reserved until the block ends."""
-    with Plan.made(folder, options) as plan:
-        yield _publish(plan)
+    nodes = [f"node-{number + 1}" for number in range(options.nodes)]
+    names = ["vendors", "log", "issuer", "model", "backend", "backend-attest", "relay", *nodes]
+    with ExitStack() as stack:
+        ports = {name: stack.enter_context(reserved()) for name in names}
+        yield _publish(Plan(options, str(folder), ports))
 
 
 def _publish(plan: Plan) -> Plan:

@@ -31,7 +31,7 @@ from underseal_core.ohttp import media
 from underseal_relay import relay as real_relay
 from underseal_relay.config import RelayConfig, TlsFiles
 from underseal_sandbox import Sandbox
-from underseal_sandbox.cli.tcp_recorder import Tap
+from underseal_sandbox.cli.tcp_recorder import TcpRecorder
 from underseal_sandbox.parties.model import GREETING
 
 
@@ -181,7 +181,7 @@ assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0]
 
 
 def test_a_forked_child_gets_its_own_answers_over_its_own_connection(shared):
-    with Tap(shared.plan.url("relay")) as tap:
+    with TcpRecorder(shared.plan.url("relay")) as tap:
         service = edited_service(shared, relay=tap.url)
         subprocess.run([sys.executable, "-c", FORKS, service], check=True, timeout=60)
     assert len(tap.conversations) == 4

@@ -17,7 +17,7 @@ from underseal_core.protocol.token_keys import (
 )
 from underseal_core.tokens import batch, headers, type2
 from underseal_core.tokens.blind_rsa import PublicKey
-from underseal_publisher.issuer.signer import Signer
+from underseal_publisher.issuer.signer import BlindSigner
 
 
 def unhex(case):
@@ -41,7 +41,7 @@ def test_rfc9474_vectors(index):
     )
     public, r = PublicKey(n, len(salt)), pow(inv, -1, n)
     assert public.blind(message, salt, r) == blinded
-    signer = Signer(RSA.construct((n, e, d, p, q), consistency_check=False).export_key())
+    signer = BlindSigner(RSA.construct((n, e, d, p, q), consistency_check=False).export_key())
     assert signer.sign(blinded) == blind_signature
     assert public.finalize(message, blind_signature, r) == signature
 
@@ -50,7 +50,7 @@ def test_rfc9474_vectors(index):
 def test_rfc9578_vectors(index):
     case = unhex(data_json("privacypass/rfc9578-type2.json")[index])
     token_key, pending = begun(case)
-    signer = Signer(case["skS"])
+    signer = BlindSigner(case["skS"])
     assert type2.encode_key(signer.n) == case["pkS"]
     assert pending.request == case["token_request"]
     assert signer.sign(type2.decode_request(pending.request)[1]) == case["token_response"]
@@ -92,7 +92,7 @@ def test_batch_vectors(index):
     request, response = (bytes.fromhex(vector[n]) for n in ("token_request", "token_response"))
     assert batch.encode_request([begun(case)[1].request for case in cases]) == request
     signatures = [
-        Signer(case["skS"]).sign(one[3:])
+        BlindSigner(case["skS"]).sign(one[3:])
         for case, one in zip(cases, batch.decode_request(request), strict=True)
     ]
     assert batch.encode_response(signatures) == response

@@ -12,7 +12,8 @@ from underseal_core.protocol.gateway_config import (
 )
 from underseal_core.protocol.manifest import Backend
 from underseal_core.workload.secretvm.images import SnpImage, TdxImage
-from underseal_publisher.compose import layout, plan_of, secretvm_yaml
+from underseal_publisher.compose import layout, secretvm_yaml
+from underseal_publisher.compose.check import plan_of
 from underseal_publisher.compose.generate import generate
 from underseal_publisher.compose.yaml_source import Document
 

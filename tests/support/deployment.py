@@ -27,7 +27,7 @@ from underseal_publisher.log import service_file
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.witness.witness import Witness
 from underseal_sandbox import prepare
-from underseal_sandbox.plan import Options
+from underseal_sandbox.plan import SandboxOptions
 from underseal_sandbox.ports import reserved
 
 BIN = Path(sys.executable).parent
@@ -57,7 +57,9 @@ class Deployment:
         self.relay_host, self.node_host = relay_host, node_host
         self._prefix, self._output_at_start = prefix, {}
         self._ports = ExitStack()
-        plan = self.plan = self._ports.enter_context(prepare.prepared(folder, Options(**options)))
+        plan = self.plan = self._ports.enter_context(
+            prepare.prepared(folder, SandboxOptions(**options))
+        )
         for name in ["metrics", "witness", *(f"attest-{node}" for node in plan.nodes)]:
             plan.ports[name] = self._ports.enter_context(reserved())
         plan.path("plan.json").write_bytes(to_json(plan))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from support.tlog import ORIGIN, release
 from underseal_core.protocol.manifest import Node
 from underseal_core.tlog import checkpoint, note
-from underseal_core.tlog.keys import Kind
+from underseal_core.tlog.keys import KeyType
 from underseal_core.verify.witnesses import quorum
 from underseal_publisher.log import edits
 from underseal_publisher.log.publisher import Publisher
@@ -54,7 +54,7 @@ def size_in_force(publisher):
 
 
 @asynccontextmanager
-async def remote_witness(directory, name, kind=Kind.MLDSA44_COSIGNATURE):
+async def remote_witness(directory, name, kind=KeyType.MLDSA44_COSIGNATURE):
     witness = Witness.create(directory / name, name, kind)
     async with witnessing(witness, "127.0.0.1:0") as listener:
         yield witness, (witness.key.vkey, listener.url)

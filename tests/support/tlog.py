@@ -14,7 +14,7 @@ from underseal_core.protocol.service import LogTrust
 from underseal_core.schema import to_json
 from underseal_core.tlog import merkle, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
-from underseal_core.tlog.keys import Kind, Signer
+from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.proof import Proof
 from underseal_core.tlog.tiles import Tile
@@ -23,11 +23,11 @@ from underseal_net import server
 
 NOW = 1_800_000_000
 ORIGIN = "log.test/releases"
-LOG = Signer(ORIGIN, Kind.ED25519, bytes([1]) * 32)
+LOG = Signer(ORIGIN, KeyType.ED25519, bytes([1]) * 32)
 WITNESSES = {
-    "a": Signer("a.test", Kind.ED25519_COSIGNATURE, bytes([2]) * 32),
-    "b": Signer("b.test", Kind.MLDSA44_COSIGNATURE, bytes([3]) * 32),
-    "c": Signer("c.test", Kind.MLDSA44_COSIGNATURE, bytes([4]) * 32),
+    "a": Signer("a.test", KeyType.ED25519_COSIGNATURE, bytes([2]) * 32),
+    "b": Signer("b.test", KeyType.MLDSA44_COSIGNATURE, bytes([3]) * 32),
+    "c": Signer("c.test", KeyType.MLDSA44_COSIGNATURE, bytes([4]) * 32),
 }
 TRUST = LogTrust(
     f"log {LOG.verifier.vkey}\n"

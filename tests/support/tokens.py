@@ -17,7 +17,7 @@ from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.issuer.keys import folder
-from underseal_publisher.issuer.signer import Signer, generate
+from underseal_publisher.issuer.signer import BlindSigner, generate
 from underseal_publisher.log.publisher import Publisher
 
 CHALLENGE = type2.encode_challenge(b"issuer.example")
@@ -29,7 +29,7 @@ _SIGNERS = {}
 def key(serial):
     """Keys that follow each other as closely as they may, long ago."""
     while True:
-        signer = Signer(generate())
+        signer = BlindSigner(generate())
         made = TokenKey(type2.encode_key(signer.n), EPOCH + serial * MIN_LIFETIME, serial)
         if made.id[-1] not in {key_id[-1] for key_id in _SIGNERS}:
             _SIGNERS[made.id] = signer

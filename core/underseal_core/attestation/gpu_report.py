@@ -18,7 +18,7 @@ REQUEST_SIZE = 37
 _SIGNATURE_SIZE = 96
 
 
-class Report(msgspec.Struct):
+class GpuReport(msgspec.Struct):
     certificate: bytes  # A PEM chain, leaf first.
     evidence: bytes
 
@@ -30,13 +30,13 @@ class Report(msgspec.Struct):
         return exchange[4:36]
 
 
-class Document(msgspec.Struct):
+class GpuDocument(msgspec.Struct):
     nonce: str
     arch: str
-    evidence_list: Annotated[list[Report], msgspec.Meta(min_length=1, max_length=MAX_GPUS)]
+    evidence_list: Annotated[list[GpuReport], msgspec.Meta(min_length=1, max_length=MAX_GPUS)]
 
 
-class _Listed(Report):
+class _Listed(GpuReport):
     claimed: str = msgspec.field(name="nonce")
     arch: str
 
@@ -46,12 +46,12 @@ def document_of(evidence_list: bytes) -> bytes:
     listed = read_json(evidence_list, list[_Listed], "the list of GPU evidence")
     if len({each.claimed.lower() for each in listed}) != 1:
         raise FormatError("the list of GPU evidence is empty, or names more than one nonce")
-    reports = [Report(each.certificate, each.evidence) for each in listed]
-    return msgspec.json.encode(Document(listed[0].claimed, listed[0].arch, reports))
+    reports = [GpuReport(each.certificate, each.evidence) for each in listed]
+    return msgspec.json.encode(GpuDocument(listed[0].claimed, listed[0].arch, reports))
 
 
-def parse(gpu_document: bytes) -> Document:
-    return read_json(gpu_document, Document, "the GPU document")
+def parse(gpu_document: bytes) -> GpuDocument:
+    return read_json(gpu_document, GpuDocument, "the GPU document")
 
 
 def evidence_nonce(gpu_document: bytes) -> bytes:
@@ -62,7 +62,7 @@ def evidence_nonce(gpu_document: bytes) -> bytes:
     return document.evidence_list[0].nonce
 
 
-def verify(report: Report, now: int, root_sha256: str = DEVICE_ROOT) -> pki.Certificate:
+def verify(report: GpuReport, now: int, root_sha256: str = DEVICE_ROOT) -> pki.Certificate:
     """Returns the certificate of the genuine GPU that signed. Only NRAS can judge its firmware."""
     ders = pki.from_pem(report.certificate, "the GPU's certificate chain")
     if len(ders) > 8 or digest(ders[-1]) != root_sha256:

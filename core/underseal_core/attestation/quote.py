@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from underseal_core.attestation import tdx
 
 
-def parse(raw: bytes) -> "tdx.View | snp_report.View":
+def parse(raw: bytes) -> "tdx.UnverifiedQuote | snp_report.UnverifiedReport":
     """Returns what a quote of either platform claims, unverified."""
     if len(raw) == snp_report.SIZE:
         return snp_report.parse(raw)

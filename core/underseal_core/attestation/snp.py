@@ -14,7 +14,7 @@ from underseal_core.attestation.snp_report import (
     SIGNED,
     TCB_LAYOUT,
     Product,
-    View,
+    UnverifiedReport,
     decode_tcb,
     parse,
 )
@@ -22,7 +22,7 @@ from underseal_core.attestation.types import Policy, SimulatedRoots, SnpQuote, S
 from underseal_core.attestation.untrusted import failing_as, limit, parsing
 from underseal_core.errors import VerificationError
 
-__all__ = ["PRODUCTS", "Product", "View", "parse", "verify", "verify_saved"]
+__all__ = ["PRODUCTS", "Product", "UnverifiedReport", "parse", "verify", "verify_saved"]
 
 MAX_CRL = 64 << 10
 

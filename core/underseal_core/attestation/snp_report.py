@@ -33,7 +33,7 @@ KDS_NAMES = {
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class UnverifiedReport:
     """What a report claims. Nothing here is verified."""
 
     version: int
@@ -76,7 +76,7 @@ class View:
         return f"/vcek/v1/{product}/{self.chip_id_on(product).hex()}?{levels}"
 
 
-def parse(raw: bytes) -> View:
+def parse(raw: bytes) -> UnverifiedReport:
     if len(raw) < SIZE:
         raise Truncated(f"the SEV-SNP report has {len(raw):,} of its {SIZE:,} bytes")
     limit(raw, SIZE, "the SEV-SNP report")
@@ -89,7 +89,7 @@ def parse(raw: bytes) -> View:
         raise FormatError(f"the SEV-SNP report has the unknown version {version}")
     if number(0x34, 4) != 1:
         raise FormatError("the SEV-SNP report is not signed with ECDSA P-384")
-    return View(
+    return UnverifiedReport(
         version=version,
         guest_policy=number(0x08, 8),
         vmpl=number(0x30, 4),

@@ -18,7 +18,7 @@ MAX_COLLATERAL = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class UnverifiedQuote:
     """What a quote claims. Nothing here is verified."""
 
     version: int
@@ -48,7 +48,7 @@ class _Claims(msgspec.Struct):
     earliest_expiration_date: int
 
 
-def parse(raw: bytes) -> View:
+def parse(raw: bytes) -> UnverifiedQuote:
     limit(raw, MAX_QUOTE, "the TDX quote")
     with parsing("the TDX quote"):
         quote = dcap_qvl.parse_quote(raw)
@@ -59,7 +59,7 @@ def parse(raw: bytes) -> View:
             raise FormatError("the TDX quote holds no readable PCK certificate")
         body: Any = quote.report
         registers = (body.mr_td, body.rt_mr0, body.rt_mr1, body.rt_mr2, body.rt_mr3)
-        return View(
+        return UnverifiedQuote(
             quote.header.version,
             body.report_data,
             pck.ppid.hex(),

@@ -21,19 +21,23 @@ _TIME_SIZE = 8
 _PRIVATE = "PRIVATE+KEY+"  # The form that Go's note package reads.
 
 
-class Kind(IntEnum):
+class KeyType(IntEnum):
     ED25519 = 0x01
     ED25519_COSIGNATURE = 0x04
     MLDSA44_COSIGNATURE = 0x06
 
 
-_PUBLIC_SIZE = {Kind.ED25519: 32, Kind.ED25519_COSIGNATURE: 32, Kind.MLDSA44_COSIGNATURE: 1312}
+_PUBLIC_SIZE = {
+    KeyType.ED25519: 32,
+    KeyType.ED25519_COSIGNATURE: 32,
+    KeyType.MLDSA44_COSIGNATURE: 1312,
+}
 
 
 @dataclass(frozen=True)
 class Verifier:
     name: str
-    kind: Kind
+    kind: KeyType
     public: bytes
 
     @classmethod
@@ -66,7 +70,7 @@ class Verifier:
         line = self.line(note)
         if line is None:
             raise FormatError(f"there is no signature by {self.name}+{self.key_id.hex()}")
-        cut = 0 if self.kind is Kind.ED25519 else _TIME_SIZE
+        cut = 0 if self.kind is KeyType.ED25519 else _TIME_SIZE
         time = int.from_bytes(line.value[:cut])
         try:
             if time >> 63:
@@ -86,25 +90,25 @@ class Verifier:
 
     @cached_property
     def _key(self) -> Ed25519PublicKey | MLDSA44PublicKey:
-        if self.kind is Kind.MLDSA44_COSIGNATURE:
+        if self.kind is KeyType.MLDSA44_COSIGNATURE:
             return MLDSA44PublicKey.from_public_bytes(self.public)
         return Ed25519PublicKey.from_public_bytes(self.public)
 
 
 class Signer:
-    def __init__(self, name: str, kind: Kind, seed: bytes) -> None:
+    def __init__(self, name: str, kind: KeyType, seed: bytes) -> None:
         if len(seed) != _SEED_SIZE:
             raise FormatError(f"a private key is {_SEED_SIZE} bytes long")
         self._key = (
             MLDSA44PrivateKey.from_seed_bytes(seed)
-            if kind is Kind.MLDSA44_COSIGNATURE
+            if kind is KeyType.MLDSA44_COSIGNATURE
             else Ed25519PrivateKey.from_private_bytes(seed)
         )
         _counted(key_name(name))
         self.verifier = Verifier(name, kind, self._key.public_key().public_bytes_raw())
 
     @classmethod
-    def generate(cls, name: str, kind: Kind) -> "Signer":
+    def generate(cls, name: str, kind: KeyType) -> "Signer":
         return cls(name, kind, os.urandom(_SEED_SIZE))
 
     @classmethod
@@ -119,28 +123,28 @@ class Signer:
 
     def sign(self, note: Note, now: int = 0) -> Signature:
         key = self.verifier
-        time = b"" if key.kind is Kind.ED25519 else now.to_bytes(_TIME_SIZE)
+        time = b"" if key.kind is KeyType.ED25519 else now.to_bytes(_TIME_SIZE)
         return Signature(key.name, key.key_id, time + self._key.sign(_message(key, note, now)))
 
 
 def parse_log_key(vkey: str) -> Verifier:
     key = Verifier.parse(vkey)
-    if key.kind is Kind.ED25519_COSIGNATURE:
+    if key.kind is KeyType.ED25519_COSIGNATURE:
         raise FormatError("this is a witness's key, not a log's")
     return key
 
 
 def parse_witness_key(vkey: str) -> Verifier:
     key = Verifier.parse(vkey)
-    if key.kind is Kind.ED25519:
+    if key.kind is KeyType.ED25519:
         raise FormatError("this is a log's key; a witness's has type 0x04 or 0x06")
     return key
 
 
 def _message(key: Verifier, note: Note, time: int) -> bytes:
-    if key.kind is Kind.ED25519:
+    if key.kind is KeyType.ED25519:
         return note.text
-    if key.kind is Kind.ED25519_COSIGNATURE:
+    if key.kind is KeyType.ED25519_COSIGNATURE:
         return b"cosignature/v1\ntime %d\n%s" % (time, note.text)
     origin, size, root = checkpoint.parse(note)
     subtree = _counted(origin) + bytes(8) + size.to_bytes(8) + root  # It starts at leaf 0.
@@ -154,14 +158,14 @@ def _counted(name: str) -> bytes:
     return bytes([len(encoded)]) + encoded
 
 
-def _split(key: str) -> tuple[str, Kind, bytes]:
+def _split(key: str) -> tuple[str, KeyType, bytes]:
     fields = key.split("+", 2)  # Base64 holds plus signs too.
     if len(fields) != 3:
         raise FormatError("a key has the form NAME+ID+BASE64")
     typed = text.base64(fields[2].encode(errors="replace"), "the key")
     if not typed or typed[0] not in _PUBLIC_SIZE:
         raise FormatError("the key is neither Ed25519 nor ML-DSA-44")
-    return key_name(fields[0]), Kind(typed[0]), typed[1:]
+    return key_name(fields[0]), KeyType(typed[0]), typed[1:]
 
 
 def _join(key: Verifier, material: bytes) -> str:

@@ -26,7 +26,7 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Policy:
+class LogPolicy:
     logs: tuple[Party, ...]
     witnesses: Mapping[str, Party]
     groups: Mapping[str, Group]  # Each comes after its members.
@@ -56,7 +56,7 @@ class Policy:
         return met.get(self.quorum)
 
 
-def parse(text: str) -> Policy:
+def parse(text: str) -> LogPolicy:
     draft = _Draft()
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -67,7 +67,7 @@ def parse(text: str) -> Policy:
             raise ConfigError(f"line {number} of the log policy: {error}") from None
     if len(draft.quorums) != 1:
         raise ConfigError("the log policy needs exactly one `quorum` line")
-    return Policy(tuple(draft.logs), draft.witnesses, draft.groups, draft.quorums[0])
+    return LogPolicy(tuple(draft.logs), draft.witnesses, draft.groups, draft.quorums[0])
 
 
 @dataclass

@@ -9,7 +9,7 @@ from underseal_core.errors import ConfigError, FormatError
 from underseal_core.protocol.service import LogTrust
 from underseal_core.tlog import policy
 from underseal_core.tlog.note import Note
-from underseal_core.tlog.policy import Policy
+from underseal_core.tlog.policy import LogPolicy
 
 CLOCK_SKEW = 300  # How far a witness's clock may be ahead of ours, in seconds.
 
@@ -20,7 +20,7 @@ class Quorum(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def policy_of(trust: LogTrust) -> Policy:
+def policy_of(trust: LogTrust) -> LogPolicy:
     parsed = policy.parse(trust.policy)
     if len(parsed.logs) != 1:
         # Two logs have no common order, so a release revoked in one could live on in the other.
@@ -56,7 +56,7 @@ def quorum(note: Note, trust: LogTrust, now: int) -> Quorum:
     return Quorum(since + trust.max_age, summary)
 
 
-def _shortfall(rules: Policy, times: Mapping[str, int], trust: LogTrust, now: int) -> str:
+def _shortfall(rules: LogPolicy, times: Mapping[str, int], trust: LogTrust, now: int) -> str:
     since = rules.quorum_time(times)
     if since is None:
         return f"too few witnesses cosigned the checkpoint (it has {', '.join(times) or 'none'})"

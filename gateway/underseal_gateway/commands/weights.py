@@ -68,10 +68,7 @@ def fetch_weights(
     """Fetches a model's weights, and succeeds only if the folder then holds exactly them."""
     if not re.fullmatch(r"[0-9a-f]{64}", sha256):
         raise ConfigError("--sha256 must be 64 hex digits in lower case")
-    try:
-        require_https(url, "--url")
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    require_https(url, "--url")
     try:
         into.mkdir(parents=True, exist_ok=True)
         for leftover in (into / PARTIAL, *into.glob(f"{CHECKED}*")):

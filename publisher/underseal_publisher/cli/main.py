@@ -25,8 +25,9 @@ from underseal_publisher.cli.console import (
     serve_until_stopped,
     warn,
 )
-from underseal_publisher.compose import read_registries, release_of
 from underseal_publisher.compose.cli import check_compose, compose
+from underseal_publisher.compose.release import release_of
+from underseal_publisher.compose.select_images import read_registries
 from underseal_publisher.log import admission, describe, edits
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.log.server import running

@@ -12,7 +12,7 @@ from underseal_core.protocol.manifest import Server
 from underseal_core.schema import digest
 from underseal_publisher.compose import backend_server, layout, reasons, secretvm
 from underseal_publisher.compose.check import IMAGE, Problems, differences, refuse
-from underseal_publisher.compose.layout import Plan, Tree
+from underseal_publisher.compose.layout import NodePlan, Tree
 from underseal_publisher.compose.servers import PROFILES
 from underseal_publisher.compose.yaml_source import Document, Place, entries
 
@@ -30,7 +30,7 @@ _SERVICE = {
 _RULED = {secretvm.SETTINGS_KEY, "attach", "devices", "env_file"}
 
 
-def check_backend(compose: bytes, source: str, plan: Plan) -> None:
+def check_backend(compose: bytes, source: str, plan: NodePlan) -> None:
     """Checks the file as the backend of those models of `plan` that name its digest.
 
     Raises `ConfigError` with a line `file:line: key: reason` for each refusal.

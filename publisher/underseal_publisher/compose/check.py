@@ -25,7 +25,7 @@ from underseal_publisher.compose import (
     secretvm_yaml,
     settings,
 )
-from underseal_publisher.compose.layout import LocalServer, Plan
+from underseal_publisher.compose.layout import LocalServer, NodePlan
 from underseal_publisher.compose.servers import PROFILES, allows
 from underseal_publisher.compose.yaml_source import Document, Place, entries
 
@@ -37,7 +37,7 @@ IMAGE = re.compile(r"[a-z0-9][A-Za-z0-9._:/-]{0,254}@sha256:[0-9a-f]{64}")
 _MAX_PROBLEMS = 20
 
 
-def plan_of(compose: bytes, source: str) -> Plan:
+def plan_of(compose: bytes, source: str) -> NodePlan:
     """Reads a file of any layout that a log may hold.
 
     Raises `ConfigError` with a line `file:line: key: reason` for each refusal.
@@ -45,7 +45,7 @@ def plan_of(compose: bytes, source: str) -> Plan:
     return checked(Document(compose, source))
 
 
-def releasable(compose: bytes, source: str) -> Plan:
+def releasable(compose: bytes, source: str) -> NodePlan:
     """Reads a new release's file, which needs the present layout, in bytes the platform keeps."""
     document = Document(compose, source)
     if (plan := checked(document)).outdated:
@@ -57,7 +57,7 @@ def releasable(compose: bytes, source: str) -> Plan:
     return plan
 
 
-def checked(document: Document) -> Plan:
+def checked(document: Document) -> NodePlan:
     # The first pass needs no plan, so it also explains a file that is nothing like a node's.
     refuse(document, _hazards(document.root, ()))
     plan = _plan(document)
@@ -94,7 +94,7 @@ def _hazards(value: Any, place: Place) -> Problems:
             yield place, "not allowed: the Docker socket gives a container the whole VM"
 
 
-def _plan(document: Document) -> Plan:
+def _plan(document: Document) -> NodePlan:
     """Reads the operator's choices loosely. The file is then compared with what they give."""
     image = _text(document, (*_GATEWAY, "image"))
     if isinstance(document.get(CONFIG[:-1]), list):
@@ -109,7 +109,7 @@ def _plan(document: Document) -> Plan:
     port = re.match(r"([1-9][0-9]{0,4}):", ports[0]) if ports else None
     published = min(int(port[1]), 65535) if port else 443
     gpus = secretvm.gpu_count(document.words(("services", "model-1", "devices")))
-    return Plan(
+    return NodePlan(
         image, config, text, servers, published, gpus, secretvm_first.is_first(document.root)
     )
 

@@ -17,7 +17,7 @@ from underseal_publisher.cli.console import warn
 from underseal_publisher.compose import layout, reasons, secretvm_yaml, select_images
 from underseal_publisher.compose.backend import check_backend
 from underseal_publisher.compose.check import IMAGE, checked, plan_of, releasable
-from underseal_publisher.compose.generate import PROVIDERS, Platform, generate, node_config
+from underseal_publisher.compose.generate import PROVIDERS, Hosting, generate, node_config
 from underseal_publisher.compose.layout import LocalServer
 from underseal_publisher.compose.servers import PROFILES, allows
 from underseal_publisher.compose.settings import loopback_warnings
@@ -30,7 +30,7 @@ def _option(metavar: str, help: str) -> Any:
 
 
 def compose(
-    platform: Annotated[Platform, typer.Option(help="Where the SecretVM runs.")],
+    platform: Annotated[Hosting, typer.Option(help="Where the SecretVM runs.")],
     server: Annotated[Server, typer.Option(help="The model server.")],
     model: Annotated[str, _option("NAME", "The name that apps ask for.")],
     gateway_image: Annotated[str, _option("IMAGE", "From `make images`, as name@sha256:digest.")],
@@ -62,7 +62,7 @@ def compose(
     backend_url: Annotated[str | None, _option("URL", "The model is on this SecretVM.")] = None,
     backend_compose: Annotated[Path | None, _option("FILE", "The backend's compose file.")] = None,
     backend_registry: Annotated[Path | None, _option("FILE", "Its SecretVM registry.")] = None,
-    backend_platform: Annotated[Platform | None, typer.Option(help="Default: --platform.")] = None,
+    backend_platform: Annotated[Hosting | None, typer.Option(help="Default: --platform.")] = None,
     backend_version: Annotated[
         list[str] | None, _option("VERSION", "Of its SecretVM image. Default: the newest.")
     ] = None,

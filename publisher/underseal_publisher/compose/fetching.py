@@ -2,7 +2,7 @@
 
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_publisher.compose import layout
-from underseal_publisher.compose.layout import LocalServer, Plan, Tree
+from underseal_publisher.compose.layout import LocalServer, NodePlan, Tree
 from underseal_publisher.compose.servers import PROFILES, WEIGHTS
 
 # After a reset Docker starts containers by itself and ignores `depends_on`. So a server waits for
@@ -15,7 +15,7 @@ exec "$$@"
 WAITING = ("/bin/sh", "-c", WAIT, "sh")  # The server's own program follows.
 
 
-def add(root: Tree, plan: Plan) -> None:
+def add(root: Tree, plan: NodePlan) -> None:
     """Gives each model server its weights, by a service `weights-N`."""
     for number, model, server in layout.numbered(plan):
         # New weights get a new volume, since the fetch step refuses to find other files in it.

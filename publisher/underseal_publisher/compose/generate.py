@@ -15,11 +15,11 @@ from underseal_core.protocol.gateway_config import (
     TokenConfig,
 )
 from underseal_publisher.compose import secretvm, secretvm_yaml
-from underseal_publisher.compose.layout import LISTEN, LocalServer, Plan
+from underseal_publisher.compose.layout import LISTEN, LocalServer, NodePlan
 
 Provider = Literal["tdx-guest", "configfs-tsm", "sev-guest"]
-Platform = Literal["scrt-tdx", "gcp-tdx", "sev-snp"]
-PROVIDERS: dict[Platform, Provider] = {
+Hosting = Literal["scrt-tdx", "gcp-tdx", "sev-snp"]
+PROVIDERS: dict[Hosting, Provider] = {
     "scrt-tdx": "tdx-guest",
     "gcp-tdx": "configfs-tsm",
     "sev-snp": "sev-guest",
@@ -48,7 +48,7 @@ def generate(
     gpu_count: int = 1,
 ) -> bytes:
     text = secretvm.CONFIG_HEADER + tomli_w.dumps(_without_none(msgspec.to_builtins(config)))
-    plan = Plan(gateway_image, config, text, tuple(servers), port, gpu_count)
+    plan = NodePlan(gateway_image, config, text, tuple(servers), port, gpu_count)
     return secretvm_yaml.dump(secretvm.node(plan))
 
 

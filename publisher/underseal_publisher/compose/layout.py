@@ -32,7 +32,7 @@ class LocalServer:
 
 
 @dataclass(frozen=True)
-class Plan:
+class NodePlan:
     gateway_image: str
     config: GatewayConfig
     config_text: str
@@ -46,7 +46,7 @@ def local_models(config: GatewayConfig) -> list[ModelConfig]:
     return [model for model in config.models if not model.remote]
 
 
-def numbered(plan: Plan) -> Iterator[tuple[int, ModelConfig, LocalServer]]:
+def numbered(plan: NodePlan) -> Iterator[tuple[int, ModelConfig, LocalServer]]:
     """Each local model, with the number in the name of its service."""
     pairs = zip(local_models(plan.config), plan.servers, strict=True)
     return ((number, model, server) for number, (model, server) in enumerate(pairs, 1))
@@ -61,7 +61,7 @@ def _address(number: int, host: int) -> str:
     return f"10.213.{number}.{host}"
 
 
-def node(plan: Plan) -> Tree:
+def node(plan: NodePlan) -> Tree:
     """Builds the gateway and the model servers, as yet with no quote device, secrets or weights."""
     gateway = _gateway(plan)
     root: Tree = {
@@ -98,7 +98,7 @@ def confined(image: str, user: str, restart: str) -> Tree:
     }
 
 
-def _gateway(plan: Plan) -> Tree:
+def _gateway(plan: NodePlan) -> Tree:
     # The quote devices belong to root. It keeps no capability.
     return confined(plan.gateway_image, "0:0", "on-failure") | {
         "stop_grace_period": "30s",  # It drains for 25.
@@ -109,7 +109,7 @@ def _gateway(plan: Plan) -> Tree:
     }
 
 
-def _server(plan: Plan, model: ModelConfig, server: LocalServer, number: int) -> Tree:
+def _server(plan: NodePlan, model: ModelConfig, server: LocalServer, number: int) -> Tree:
     profile = PROFILES[model.server]
     command = [profile.operand[0]] if profile.operand else []
     environment = {"HOME": "/tmp"}

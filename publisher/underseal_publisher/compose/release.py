@@ -11,7 +11,7 @@ from underseal_core.schema import Label, digest
 from underseal_core.workload.secretvm.images import Image, describe, is_production
 from underseal_publisher.compose import select_images
 from underseal_publisher.compose.check import CONFIG, checked, releasable
-from underseal_publisher.compose.layout import Plan
+from underseal_publisher.compose.layout import NodePlan
 from underseal_publisher.compose.yaml_source import Document
 
 
@@ -59,7 +59,7 @@ def recompute(compose: bytes, source: str, registry: Sequence[Image], logged: Re
             raise ConfigError(f"release {logged.name}: `{field}` does not follow from {source}")
 
 
-def _plan(compose: bytes, source: str, registry: Sequence[Image]) -> Plan:
+def _plan(compose: bytes, source: str, registry: Sequence[Image]) -> NodePlan:
     document = Document(compose, source)
     plan = checked(document)
     for model in plan.config.models:
@@ -73,7 +73,7 @@ def _plan(compose: bytes, source: str, registry: Sequence[Image]) -> Plan:
 
 
 def _release(
-    compose: bytes, plan: Plan, images: tuple[Image, ...], name: str, commit: str, expires: int
+    compose: bytes, plan: NodePlan, images: tuple[Image, ...], name: str, commit: str, expires: int
 ) -> Release:
     try:
         msgspec.convert(name, Label)

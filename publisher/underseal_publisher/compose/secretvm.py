@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from underseal_core.protocol import gateway_config
 from underseal_core.protocol.gateway_config import GatewayConfig
 from underseal_publisher.compose import fetching, layout
-from underseal_publisher.compose.layout import Plan, Tree
+from underseal_publisher.compose.layout import NodePlan, Tree
 from underseal_publisher.compose.servers import PROFILES
 
 ATTEST_URL = "https://172.17.0.1:29343"  # The VM itself, as its containers see it.
@@ -41,7 +41,7 @@ PYTHON_ENV = ["/usr/bin/python3.11", "-ISc", _KEEP]
 _GATEWAY = "/usr/local/bin/underseal-gateway"
 
 
-def node(plan: Plan) -> Tree:
+def node(plan: NodePlan) -> Tree:
     """Builds a node's whole compose file."""
     root = unshielded(plan)
     models = {f"model-{number}": model for number, model, _ in layout.numbered(plan)}
@@ -65,7 +65,7 @@ def node(plan: Plan) -> Tree:
     return root | {SETTINGS_KEY: dict(SETTINGS)}
 
 
-def unshielded(plan: Plan) -> Tree:
+def unshielded(plan: NodePlan) -> Tree:
     """Builds a node with its weights, its quote device and its secrets, but no `env_file`."""
     root = layout.node(plan)
     fetching.add(root, plan)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from underseal_publisher.compose import layout, secretvm
-from underseal_publisher.compose.layout import Plan, Tree
+from underseal_publisher.compose.layout import NodePlan, Tree
 from underseal_publisher.compose.yaml_source import entries
 
 
@@ -14,7 +14,7 @@ def is_first(root: Tree) -> bool:
     return secretvm.SETTINGS_KEY not in root and "env_file" not in keys
 
 
-def node(plan: Plan) -> Tree:
+def node(plan: NodePlan) -> Tree:
     root = secretvm.unshielded(plan)
     for number, _, _ in layout.numbered(plan):
         server = root["services"][f"model-{number}"]

@@ -12,7 +12,7 @@ from underseal_core.protocol.manifest import Manifest
 from underseal_core.protocol.token_keys import CLOCK_SKEW, TokenKey, TokenKeys
 from underseal_core.tokens import type2
 from underseal_net.storage import files
-from underseal_publisher.issuer.signer import Signer, generate
+from underseal_publisher.issuer.signer import BlindSigner, generate
 from underseal_publisher.log.describe import when
 from underseal_publisher.log.publisher import Publisher
 
@@ -33,9 +33,9 @@ def published(publisher: Publisher) -> TokenKeys:
     return keys
 
 
-def signer_of(publisher: Publisher, key: TokenKey) -> Signer:
+def signer_of(publisher: Publisher, key: TokenKey) -> BlindSigner:
     path = _path(publisher, key)
-    signer = Signer(files.read(path))
+    signer = BlindSigner(files.read(path))
     if type2.encode_key(signer.n) != key.spki:
         raise StateError(f"{path} is not the key that the manifest names")
     return signer
@@ -80,7 +80,7 @@ def _new(publisher: Publisher, not_before: int, live: tuple[TokenKey, ...]) -> T
     """Makes a key, and saves its private half before anyone can hear of it."""
     while True:
         pem = generate()
-        spki = type2.encode_key(Signer(pem).n)
+        spki = type2.encode_key(BlindSigner(pem).n)
         key = TokenKey(spki, not_before, live[0].serial + 1 if live else 0)
         # A request names its key by this byte alone.
         if all(key.id[-1] != other.id[-1] for other in live):

@@ -21,7 +21,7 @@ from underseal_net import server
 from underseal_net.process import events
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
-from underseal_publisher.issuer.signer import Signer
+from underseal_publisher.issuer.signer import BlindSigner
 from underseal_publisher.log.publisher import Publisher
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ T = TypeVar("T")
 MAX_IN_FLIGHT = 32  # For each account. Waiting is free, and the server's places are shared.
 
 
-class Event(StrEnum):
+class IssuerEvent(StrEnum):
     FAILING = "issuer_state_unusable"
 
 
@@ -80,7 +80,7 @@ class _Issuer:
         except (StateError, ConfigError):
             if not self._failing:
                 self._failing = True
-                events.emit(Event.FAILING)
+                events.emit(IssuerEvent.FAILING)
             raise Refusal(503, "unavailable", "the issuer cannot use its keys or books") from None
         raise Refusal(404, "not_found", "the issuer serves its directory and token requests only")
 
@@ -161,7 +161,7 @@ class _Issuer:
         )
         return [signed.get(place) for place in range(len(requests))]
 
-    def _signers(self, wanted: set[int]) -> dict[int, Signer]:
+    def _signers(self, wanted: set[int]) -> dict[int, BlindSigner]:
         live = keys.published(self._publisher).keys
         return {key.id[-1]: self._signer_of(key) for key in live if key.id[-1] in wanted}
 

@@ -24,7 +24,7 @@ def generate() -> bytes:
     return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
 
 
-class Signer:
+class BlindSigner:
     def __init__(self, pem: bytes) -> None:
         require_constant_time()
         try:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.manifest import Release
 from underseal_core.schema import digest
-from underseal_publisher import compose
+from underseal_publisher.compose.backend import check_backend
+from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.settings import loopback_warnings, require_policy
 from underseal_publisher.log import describe, invariants
 from underseal_publisher.log.publisher import Publisher
 
@@ -21,10 +23,10 @@ def admit(
 
     `text` is its compose file, and `backends` has the name and bytes of each remote backend's.
     """
-    plan = compose.plan_of(text, source)
+    plan = plan_of(text, source)
     invariants.require_log(plan.config.log.key, publisher.vkey, source)
     hardware = publisher.service().hardware
-    compose.require_policy(plan.config, hardware, source)
+    require_policy(plan.config, hardware, source)
     token_keys = publisher.manifest().tokens
     if plan.config.tokens and not token_keys:
         raise ConfigError(
@@ -42,8 +44,8 @@ def admit(
             f"backends, which have these digests: {', '.join(needed) or 'none'}"
         )
     for name, data in backends:
-        compose.check_backend(data, name, plan)
-    warnings = list(compose.loopback_warnings(plan))
+        check_backend(data, name, plan)
+    warnings = list(loopback_warnings(plan))
     if token_keys and not plan.config.tokens:
         warnings.append(describe.free_of_charge(release))
     return warnings

@@ -17,7 +17,7 @@ from underseal_core.protocol.manifest import Manifest, Node
 from underseal_core.protocol.service import DEFAULT_MAX_AGE, LogTrust, Service
 from underseal_core.schema import digest, from_json, from_toml, to_json
 from underseal_core.tlog import checkpoint, keys
-from underseal_core.tlog.keys import Kind, Signer
+from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import MAX_ENTRY
@@ -107,9 +107,9 @@ class Publisher:
             if (directory / name).exists():
                 raise ConfigError(f"{directory / name} exists; a new log needs a folder of its own")
         try:
-            signer = Signer.generate(origin, Kind.ED25519)
+            signer = Signer.generate(origin, KeyType.ED25519)
             own = [
-                Signer.generate(f"{origin}/witness-{n + 1}", Kind.ED25519_COSIGNATURE)
+                Signer.generate(f"{origin}/witness-{n + 1}", KeyType.ED25519_COSIGNATURE)
                 for n in range(int(not witnesses) if built_in is None else built_in)
             ]
         except FormatError as error:
@@ -123,10 +123,7 @@ class Publisher:
         names = tuple(node if isinstance(node, str) else node.name for node in nodes)
         for repeated in (name for name in names if names.count(name) > 1):
             raise ConfigError(f"node {repeated} is named twice")
-        try:
-            service = Service(1, relay, names, trust, min_nodes, hardware, issuer, simulated)
-        except ValueError as error:
-            raise ConfigError(str(error)) from None
+        service = Service(1, relay, names, trust, min_nodes, hardware, issuer, simulated)
         text = service_file.render(service)
         policy_of(from_toml(text, Service, "the service file").log)
         roster = tuple(node for node in nodes if isinstance(node, Node))

@@ -60,10 +60,7 @@ def policy_text(log: Party, witnesses: list[Party], threshold: int | None) -> st
 
 
 def address_of(party: Party) -> str:
-    try:
-        require_https(party.url or "", f"the address of {party.key.name}")
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    require_https(party.url or "", f"the address of {party.key.name}")
     return party.url or ""
 
 

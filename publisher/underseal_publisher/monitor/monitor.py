@@ -32,7 +32,9 @@ from underseal_net.httpx_fetcher import HttpxFetcher
 from underseal_net.remote.log import LogReader, NotFound
 from underseal_net.storage import files
 from underseal_net.storage.record_file import Stored
-from underseal_publisher import compose
+from underseal_publisher.compose.backend import check_backend
+from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.release import recompute
 from underseal_publisher.log import describe, invariants
 from underseal_publisher.log.service_file import address_of
 from underseal_publisher.log.views import view_of
@@ -67,7 +69,7 @@ class _Audited(Record):
         return []
 
 
-class _State(Record):
+class _MonitorState(Record):
     version: Literal[1]
     largest: str  # The largest checkpoint that was seen anywhere.
     served_size: int
@@ -75,7 +77,7 @@ class _State(Record):
     clean_at: int  # The time of the last pass that found nothing wrong, or 0.
 
 
-class _View(NamedTuple):
+class _Sighting(NamedTuple):
     source: str
     note: Note
     checkpoint: Checkpoint
@@ -101,7 +103,7 @@ class Monitor:
         self._url = address_of(Party(log.key, url or log.url))
         self._registry = registry
         name = digest(log.key.vkey.encode())[:32]
-        self._file = Stored(directory / f"{name}.state", _State, _ADVICE)
+        self._file = Stored(directory / f"{name}.state", _MonitorState, _ADVICE)
         self._say = say
         self._since = since
 
@@ -113,7 +115,7 @@ class Monitor:
         except FormatError as error:
             raise VerificationError("log", str(error)) from None
 
-    async def _check(self, state: _State | None, clock: Callable[[], float]) -> None:
+    async def _check(self, state: _MonitorState | None, clock: Callable[[], float]) -> None:
         # A log asks its witnesses before it serves a checkpoint, so they are read in that order.
         asked = (self._view_of(name, party) for name, party in self._policy.witnesses.items())
         views = [view for view in await asyncio.gather(*asked) if view]
@@ -133,7 +135,7 @@ class Monitor:
             audited = state.audited if state else _Audited(0, Manifest(1), frozenset(), None)
             clean_at = state.clean_at if state else 0
             signed = largest.note.encode().decode()
-            state = _State(1, signed, served.checkpoint.size, audited, clean_at)
+            state = _MonitorState(1, signed, served.checkpoint.size, audited, clean_at)
             self._try_to_keep(state)
             if self._since > (in_force := max(served.checkpoint.size - 1, 0)):
                 raise ConfigError(
@@ -150,14 +152,14 @@ class Monitor:
         self._file.write(replace(state, clean_at=now))
         self._say(f"ok: {tree.size:,} entries on one history, {witnessed.summary}")
 
-    def _try_to_keep(self, state: _State) -> None:
+    def _try_to_keep(self, state: _MonitorState) -> None:
         """Saves the state or warns, as a failed write must not hide a finding."""
         try:
             self._file.write(state)
         except StateError as error:
             self._say(f"warning: {error}")
 
-    async def _view_of(self, name: str, witness: Party) -> _View | None:
+    async def _view_of(self, name: str, witness: Party) -> _Sighting | None:
         if witness.url is None:
             return None
         try:
@@ -167,10 +169,12 @@ class Monitor:
             self._say(f"warning: the view of witness {name} was not compared: {error}")
             return None
 
-    def _view(self, source: str, signed: Note) -> _View:
-        return _View(source, signed, self._policy.open_checkpoint(signed))
+    def _view(self, source: str, signed: Note) -> _Sighting:
+        return _Sighting(source, signed, self._policy.open_checkpoint(signed))
 
-    async def _one_history(self, remote: LogReader, largest: _View, views: list[_View]) -> Tree:
+    async def _one_history(
+        self, remote: LogReader, largest: _Sighting, views: list[_Sighting]
+    ) -> Tree:
         size = largest.checkpoint.size
         for view in views:
             if view.checkpoint.size == size and view.checkpoint != largest.checkpoint:
@@ -189,7 +193,9 @@ class Monitor:
                 raise self._fork(view, largest, used, "the log has forked")
         return tree
 
-    def _fork(self, old: _View, new: _View, used: dict[str, bytes], what: str) -> VerificationError:
+    def _fork(
+        self, old: _Sighting, new: _Sighting, used: dict[str, bytes], what: str
+    ) -> VerificationError:
         name = digest(old.checkpoint.root + new.checkpoint.root)[:16]
         path = self._file.path.with_suffix(f".fork-{name}.json")
         signed = old.note.encode().decode(), new.note.encode().decode()
@@ -207,7 +213,7 @@ class Monitor:
         )
 
     async def _audit(
-        self, remote: LogReader, checkpoint: Checkpoint, state: _State, now: int
+        self, remote: LogReader, checkpoint: Checkpoint, state: _MonitorState, now: int
     ) -> tuple[_Audited, int]:
         """Returns how far the log is clean, and the number of findings beyond."""
         past, clean, findings = state.audited, state.audited, 0
@@ -242,11 +248,11 @@ class Monitor:
         try:
             text = await _compose(remote, release.compose_sha256)
             source = f"compose/{release.compose_sha256}"
-            compose.recompute(text, source, self._registry, release)
-            plan = compose.plan_of(text, source)
+            recompute(text, source, self._registry, release)
+            plan = plan_of(text, source)
             invariants.require_log(plan.config.log.key, self._policy.logs[0].key.vkey, source)
             for sha256 in invariants.backend_composes(release):
-                compose.check_backend(await _compose(remote, sha256), f"compose/{sha256}", plan)
+                check_backend(await _compose(remote, sha256), f"compose/{sha256}", plan)
         except (ConfigError, FormatError, NotFound) as error:
             return [str(error)]
         return []

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from underseal_core.tlog.keys import Kind
+from underseal_core.tlog.keys import KeyType
 from underseal_net.process.command import new_app
 from underseal_publisher.cli.console import HERE, Listen, say, serve_until_stopped
 from underseal_publisher.witness.server import witnessing
@@ -25,7 +25,7 @@ def init(
     ] = False,
 ) -> None:
     """Make the witness's key, and print its public half."""
-    kind = Kind.ED25519_COSIGNATURE if ed25519 else Kind.MLDSA44_COSIGNATURE
+    kind = KeyType.ED25519_COSIGNATURE if ed25519 else KeyType.MLDSA44_COSIGNATURE
     say(Witness.create(directory, name, kind).key.vkey)
 
 

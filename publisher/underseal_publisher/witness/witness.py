@@ -9,7 +9,7 @@ from underseal_core.errors import ConfigError, FormatError, Refusal
 from underseal_core.schema import Record, digest
 from underseal_core.tlog import checkpoint, keys, merkle, note, text
 from underseal_core.tlog.checkpoint import Checkpoint
-from underseal_core.tlog.keys import Kind, Signer, Verifier
+from underseal_core.tlog.keys import KeyType, Signer, Verifier
 from underseal_core.tlog.note import Note
 from underseal_net.storage.record_file import Stored
 
@@ -23,7 +23,7 @@ class _Log(Record):
     cosigned: str | None = None  # The last checkpoint.
 
 
-class _State(Record):
+class _WitnessState(Record):
     """A witness's key and what it has signed. In one file, the key cannot outlive that memory."""
 
     version: Literal[1]
@@ -38,7 +38,9 @@ class Witness:
         self.key: Verifier = self._signer.verifier
 
     @classmethod
-    def create(cls, directory: Path, name: str, kind: Kind = Kind.MLDSA44_COSIGNATURE) -> "Witness":
+    def create(
+        cls, directory: Path, name: str, kind: KeyType = KeyType.MLDSA44_COSIGNATURE
+    ) -> "Witness":
         try:
             signer = Signer.generate(name, kind)
         except FormatError as error:
@@ -51,7 +53,7 @@ class Witness:
         with file.locked():
             if file.path.exists():
                 raise ConfigError(f"{directory} already holds a witness")
-            file.write(_State(1, signer.private_key(), {}))
+            file.write(_WitnessState(1, signer.private_key(), {}))
         return cls(directory)
 
     def add_log(self, vkey: str, origin: str | None = None) -> None:
@@ -111,7 +113,7 @@ class Witness:
             self._file.write(replace(state, logs=logs))
         return cosignature.encode()
 
-    def _read(self) -> _State:
+    def _read(self) -> _WitnessState:
         state = self._file.read()
         if state is None:
             raise ConfigError(
@@ -120,8 +122,8 @@ class Witness:
         return state
 
 
-def _file_in(directory: Path) -> Stored[_State]:
-    return Stored(directory / "witness.state", _State, _ADVICE)
+def _file_in(directory: Path) -> Stored[_WitnessState]:
+    return Stored(directory / "witness.state", _WitnessState, _ADVICE)
 
 
 def _require_extension(old: Checkpoint, new: Checkpoint, path: tuple[bytes, ...]) -> None:

@@ -13,8 +13,8 @@ from rich.text import Text
 
 import underseal
 from underseal._cli import chat, display
-from underseal_sandbox.cli.recording import Seen, chunk_sizes, last_post
-from underseal_sandbox.cli.tcp_recorder import Tap
+from underseal_sandbox.cli.recording import RecordedPost, chunk_sizes, last_post
+from underseal_sandbox.cli.tcp_recorder import TcpRecorder
 from underseal_sandbox.sandbox import Sandbox
 
 # What an ordinary app gives away with each request.
@@ -26,7 +26,10 @@ def demo(prompt: str, backend: str | None, model: str, fault: str | None) -> Non
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ["UNDERSEAL_STATE_DIR"] = str(folder)
-        at_model, at_relay = stack.enter_context(Tap(backend)), stack.enter_context(Tap())
+        at_model, at_relay = (
+            stack.enter_context(TcpRecorder(backend)),
+            stack.enter_context(TcpRecorder()),
+        )
         sandbox = stack.enter_context(
             Sandbox(backend=at_model.url, model=model, fault=fault, delay=0.02)
         )
@@ -63,7 +66,7 @@ def _heading(text: str) -> None:
     typer.secho(f"\n{text}\n", bold=True)
 
 
-def _compare(relay: Seen, model: Seen) -> None:
+def _compare(relay: RecordedPost, model: RecordedPost) -> None:
     frames = chunk_sizes(relay.answer)
     sizes = " or ".join(f"{size:,}" for size in sorted(set(frames)))
     table = Table("", "The relay: who, not what", "The model: what, not who", show_lines=True)

@@ -8,7 +8,7 @@ import typer
 
 from underseal_core.errors import ConfigError
 from underseal_net.process.command import new_app
-from underseal_sandbox.plan import Fault, Options, require_local_origin
+from underseal_sandbox.plan import Fault, SandboxOptions, require_local_origin
 
 app = new_app("A whole Underseal service on this machine, on simulated hardware.")
 
@@ -64,13 +64,13 @@ def up(
     name = _model(backend, model)
     up(
         directory,
-        Options(backend, name, nodes, platform, remote_backend, tokens, relay_rate, fault),
+        SandboxOptions(backend, name, nodes, platform, remote_backend, tokens, relay_rate, fault),
     )
 
 
 def _model(backend: str | None, model: str | None) -> str:
     if backend is None:
-        return model or Options().model
+        return model or SandboxOptions().model
     require_local_origin(backend)
     try:
         url = f"{backend.rstrip('/')}/v1/models"

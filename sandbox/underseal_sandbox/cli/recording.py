@@ -5,12 +5,12 @@ from typing import NamedTuple
 import h11
 
 from underseal_core import varint
-from underseal_sandbox.cli.tcp_recorder import Conversation, Tap
+from underseal_sandbox.cli.tcp_recorder import Conversation, TcpRecorder
 
 _RESPONSE_NONCE = 16  # Bytes, with AES-128-GCM.
 
 
-class Seen(NamedTuple):
+class RecordedPost(NamedTuple):
     peer: str
     head: h11.Request
     body: bytes
@@ -27,12 +27,12 @@ def chunk_sizes(answer: bytes) -> list[int]:
     return sizes
 
 
-def last_post(tap: Tap) -> Seen:
+def last_post(tap: TcpRecorder) -> RecordedPost:
     exchanges = [seen for conversation in tap.conversations for seen in _parse(conversation)]
     return [seen for seen in exchanges if seen.head.method == b"POST"][-1]
 
 
-def _parse(conversation: Conversation) -> list[Seen]:
+def _parse(conversation: Conversation) -> list[RecordedPost]:
     """Replays a recorded connection through h11, once as each side."""
     server, client = h11.Connection(h11.SERVER), h11.Connection(h11.CLIENT)
     server.receive_data(bytes(conversation.sent))
@@ -40,7 +40,9 @@ def _parse(conversation: Conversation) -> list[Seen]:
     exchanges = []
     while isinstance(head := server.next_event(), h11.Request):
         body = _pass_message(server, client, head)
-        exchanges.append(Seen(conversation.peer, head, body, _pass_message(client, server, None)))
+        exchanges.append(
+            RecordedPost(conversation.peer, head, body, _pass_message(client, server, None))
+        )
         if server.our_state is not h11.DONE:
             break
         server.start_next_cycle()

@@ -15,7 +15,7 @@ class Conversation:
     answered: bytearray = field(default_factory=bytearray)
 
 
-class Tap:
+class TcpRecorder:
     def __init__(self, target: str | None = None) -> None:
         self.target = target or ""  # An http:// origin. It may be set later.
         self._listener = socket.create_server(("127.0.0.1", 0))

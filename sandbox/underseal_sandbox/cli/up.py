@@ -14,12 +14,12 @@ from underseal._report import NO_PROTECTION
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.service import Service
 from underseal_net.storage import files
-from underseal_sandbox.plan import Options
+from underseal_sandbox.plan import SandboxOptions
 from underseal_sandbox.prepare import prepared
 from underseal_sandbox.processes import Processes
 
 
-def up(directory: Path, options: Options) -> None:
+def up(directory: Path, options: SandboxOptions) -> None:
     folder, lock = directory.resolve() / "parties", directory / "sandbox.lock"
     service, description = directory / "service.toml", directory / "sandbox.json"
     mark = folder / ".underseal-sandbox"  # Only an earlier sandbox's files may be replaced.

@@ -19,7 +19,7 @@ GUEST_POLICY = 0x30000
 _FAMILY_AND_MODEL = {"Milan": b"\x19\x01", "Genoa": b"\x19\x11", "Turin": b"\x1a\x02"}
 
 
-class Amd:
+class SimulatedAmd:
     def __init__(
         self, seed: bytes, product: Product, ark: rsa.RSAPrivateKey, ask: rsa.RSAPrivateKey
     ) -> None:

@@ -8,16 +8,16 @@ from typing import Literal, Self
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from underseal_core.attestation import pki, snp_report
+from underseal_core.attestation import pki, quote, snp_report
 from underseal_core.attestation.snp_report import Product
 from underseal_core.attestation.types import Policy, Quote, SimulatedRoots, SnpQuote, TdxQuote
 from underseal_core.attestation.untrusted import parsing
 from underseal_core.schema import Record, from_json, to_json
 from underseal_sandbox.hardware import images
-from underseal_sandbox.hardware.amd import CRL_LIFETIME, CURRENT, Amd
+from underseal_sandbox.hardware.amd import CRL_LIFETIME, CURRENT, SimulatedAmd
 from underseal_sandbox.hardware.authority import derive
-from underseal_sandbox.hardware.intel import COLLATERAL_LIFETIME, Intel
-from underseal_sandbox.hardware.nvidia import TOKEN_LIFETIME, Nvidia
+from underseal_sandbox.hardware.intel import COLLATERAL_LIFETIME, SimulatedIntel
+from underseal_sandbox.hardware.nvidia import TOKEN_LIFETIME, SimulatedNvidia
 
 
 class _Secrets(Record):
@@ -46,17 +46,17 @@ class Factory:
         return to_json(self._secrets)
 
     @cached_property
-    def intel(self) -> Intel:
-        return Intel(self._secrets.seed)
+    def intel(self) -> SimulatedIntel:
+        return SimulatedIntel(self._secrets.seed)
 
     @cached_property
-    def amd(self) -> Amd:
+    def amd(self) -> SimulatedAmd:
         saved = self._secrets
-        return Amd(saved.seed, saved.product, _load_rsa(saved.ark), _load_rsa(saved.ask))
+        return SimulatedAmd(saved.seed, saved.product, _load_rsa(saved.ark), _load_rsa(saved.ask))
 
     @cached_property
-    def nvidia(self) -> Nvidia:
-        return Nvidia(self._secrets.seed)
+    def nvidia(self) -> SimulatedNvidia:
+        return SimulatedNvidia(self._secrets.seed)
 
     @cached_property
     def roots(self) -> SimulatedRoots:
@@ -67,7 +67,7 @@ class Factory:
     def policy(self) -> Policy:
         return Policy(snp_floor={self._secrets.product: CURRENT})
 
-    def chip_id(self, platform: images.Platform, chip: str) -> bytes:
+    def chip_id(self, platform: images.Cpu, chip: str) -> bytes:
         size = 16 if platform == "tdx" else 8 if self._secrets.product == "Turin" else 64
         return derive(self._secrets.seed, f"chip {platform} {chip}")[:size]
 
@@ -75,17 +75,14 @@ class Factory:
         self, raw_quote: bytes, now: int, *, revoked: bool = False, lifetime: int | None = None
     ) -> Quote:
         """Adds what the vendor would serve at `now`, which expires at `now + lifetime`."""
-        if len(raw_quote) == snp_report.SIZE:
-            report = snp_report.parse(raw_quote)
+        report = quote.parse(raw_quote)
+        if isinstance(report, snp_report.UnverifiedReport):
             tcb = snp_report.decode_tcb(report.reported_tcb, self.amd.product)
             vcek = self.amd.vcek(report.chip_id_on(self.amd.product), tcb)
             lifetime = CRL_LIFETIME if lifetime is None else lifetime
             crl = self.amd.crl(now, lifetime, revoked=revoked)
             return SnpQuote(raw_quote, vcek.der, self.amd.ask.der, self.amd.ark.der, crl)
-
-        from underseal_core.attestation import tdx
-
-        ppid = bytes.fromhex(tdx.parse(raw_quote).hardware_id) if revoked else None
+        ppid = bytes.fromhex(report.hardware_id) if revoked else None
         lifetime = COLLATERAL_LIFETIME if lifetime is None else lifetime
         return TdxQuote(raw_quote, json.dumps(self.intel.collateral(now, lifetime, ppid)))
 

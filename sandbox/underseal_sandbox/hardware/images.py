@@ -6,10 +6,10 @@ from typing import Literal
 from underseal_core.schema import digest
 from underseal_core.workload.secretvm.images import Image, OvmfSection, SnpImage, TdxImage
 
-Platform = Literal["tdx", "snp"]
+Cpu = Literal["tdx", "snp"]
 
 
-def image(platform: Platform, *, dev: bool = False, gpu: bool = False) -> Image:
+def image(platform: Cpu, *, dev: bool = False, gpu: bool = False) -> Image:
     """Makes a registry row. As with real ones, a dev image differs only in its root file system."""
     kind = "dev" if dev else "prod"
     rootfs = digest(f"simulated {kind} root file system".encode())

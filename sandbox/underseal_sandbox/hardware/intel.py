@@ -29,7 +29,7 @@ _QE_SVN = 4
 _CURRENT_SVN, _OUTDATED_SVN = 5, 3
 
 
-class Intel:
+class SimulatedIntel:
     def __init__(self, seed: bytes) -> None:
         self._seed = seed
         self.root = Identity("Simulated SGX Root CA", self._key("root"), ca=True)

@@ -22,7 +22,7 @@ _FIRMWARE = sha384(b"simulated GPU firmware").digest()
 _FIRMWARE_AT = gpu_report.REQUEST_SIZE + 15
 
 
-class Nvidia:
+class SimulatedNvidia:
     def __init__(self, seed: bytes) -> None:
         self._seed = seed
         self.root = self._identity("Attestation Service CA", None, ca=True)
@@ -37,8 +37,10 @@ class Nvidia:
         response = b"\x11\x60\0\0\x01" + len(block).to_bytes(3, "little") + block + bytes(34)
         gpus = (self._identity(f"GPU {n}", self.device_root) for n in range(count))
         exchange = request + response
-        reports = [gpu_report.Report(gpu.chain, exchange + sign(gpu.key, exchange)) for gpu in gpus]
-        return msgspec.json.encode(gpu_report.Document(nonce.hex(), "HOPPER", reports))
+        reports = [
+            gpu_report.GpuReport(gpu.chain, exchange + sign(gpu.key, exchange)) for gpu in gpus
+        ]
+        return msgspec.json.encode(gpu_report.GpuDocument(nonce.hex(), "HOPPER", reports))
 
     def attest(self, gpu_document: bytes, now: int, lifetime: int, version: str) -> bytes:
         """Answers as NRAS does: it signs a negative verdict too, and echoes the submitted nonce."""
@@ -52,7 +54,7 @@ class Nvidia:
         return self.response(overall, gpus, now, lifetime)
 
     def judge(
-        self, report: gpu_report.Report, nonce: str, now: int, version: str
+        self, report: gpu_report.GpuReport, nonce: str, now: int, version: str
     ) -> dict[str, Any]:
         """The claims about one GPU."""
         try:

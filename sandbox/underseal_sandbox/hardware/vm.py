@@ -7,7 +7,7 @@ from underseal_core.workload.secretvm import measure
 from underseal_core.workload.secretvm.images import Image, SnpImage, TdxImage
 from underseal_sandbox.hardware import amd, intel
 from underseal_sandbox.hardware.factory import Factory
-from underseal_sandbox.hardware.images import Platform
+from underseal_sandbox.hardware.images import Cpu
 
 
 class Vm:
@@ -16,7 +16,7 @@ class Vm:
     def __init__(
         self,
         factory: Factory,
-        platform: Platform,
+        platform: Cpu,
         chip: str,
         compose: bytes,
         *,

@@ -79,7 +79,9 @@ class StandIn:
         self, request: web.BaseRequest, call: minimal.Call, asked: dict[str, Any]
     ) -> web.StreamResponse:
         said = _said(asked)
-        reply = model_answers.Reply(asked, _pieces(GREETING) + _pieces(said), len(_pieces(said)))
+        reply = model_answers.StandInReply(
+            asked, _pieces(GREETING) + _pieces(said), len(_pieces(said))
+        )
         if not call.stream:
             await asyncio.sleep(self.delay * len(reply.pieces))
             whole = model_answers.WHOLE[call.path](reply)

@@ -16,7 +16,7 @@ Events = Iterator[Json | str]
 
 
 @dataclass(frozen=True)
-class Reply:
+class StandInReply:
     asked: Json
     pieces: list[str]
     read: int  # The prompt's length, in the same pieces that stand for tokens.
@@ -33,7 +33,9 @@ class Reply:
         return {"total_tokens": self.read + len(self.pieces)}
 
 
-def _completion(reply: Reply, kind: str, choice: Json | None, end: str | None = None) -> Json:
+def _completion(
+    reply: StandInReply, kind: str, choice: Json | None, end: str | None = None
+) -> Json:
     return {
         "id": "chatcmpl-stand-in",
         "object": kind,
@@ -44,12 +46,12 @@ def _completion(reply: Reply, kind: str, choice: Json | None, end: str | None = 
     }
 
 
-def _completion_usage(reply: Reply) -> Json:
+def _completion_usage(reply: StandInReply) -> Json:
     counts = reply.usage("prompt_tokens", "completion_tokens") | reply.total
     return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": 0}}}
 
 
-def _completion_events(reply: Reply, kind: str, choices: list[Json], last: Json) -> Events:
+def _completion_events(reply: StandInReply, kind: str, choices: list[Json], last: Json) -> Events:
     for choice in choices:
         yield _completion(reply, kind, choice)
     yield _completion(reply, kind, last, "stop")
@@ -58,28 +60,28 @@ def _completion_events(reply: Reply, kind: str, choices: list[Json], last: Json)
     yield "[DONE]"
 
 
-def _chat(reply: Reply) -> Json:
+def _chat(reply: StandInReply) -> Json:
     choice = {"message": {"role": "assistant", "content": reply.text}}
     return _completion(reply, "chat.completion", choice, "stop") | _completion_usage(reply)
 
 
-def _chat_events(reply: Reply) -> Events:
+def _chat_events(reply: StandInReply) -> Events:
     choices = [{"delta": {"content": piece}} for piece in reply.pieces]
     choices[0]["delta"]["role"] = "assistant"
     return _completion_events(reply, "chat.completion.chunk", choices, {"delta": {}})
 
 
-def _text(reply: Reply) -> Json:
+def _text(reply: StandInReply) -> Json:
     whole = _completion(reply, "text_completion", {"text": reply.text}, "stop")
     return whole | _completion_usage(reply)
 
 
-def _text_events(reply: Reply) -> Events:
+def _text_events(reply: StandInReply) -> Events:
     choices = [{"text": piece} for piece in reply.pieces]
     return _completion_events(reply, "text_completion", choices, {"text": ""})
 
 
-def _response(reply: Reply) -> Json:
+def _response(reply: StandInReply) -> Json:
     part = {"type": "output_text", "text": reply.text, "annotations": []}
     message = {"type": "message", "id": "msg_stand_in", "role": "assistant", "content": [part]}
     return {
@@ -101,7 +103,7 @@ def _response(reply: Reply) -> Json:
     }
 
 
-def _response_events(reply: Reply) -> Events:
+def _response_events(reply: StandInReply) -> Events:
     whole = _response(reply)
     message = whole["output"][0]
     part = message["content"][0]
@@ -121,7 +123,7 @@ def _response_events(reply: Reply) -> Events:
         yield {"type": f"response.{kind}", "sequence_number": number, **event}
 
 
-def _message(reply: Reply) -> Json:
+def _message(reply: StandInReply) -> Json:
     return {
         "id": "msg_stand_in",
         "type": "message",
@@ -134,7 +136,7 @@ def _message(reply: Reply) -> Json:
     }
 
 
-def _message_events(reply: Reply) -> Events:
+def _message_events(reply: StandInReply) -> Events:
     begun: dict[str, Any] = _message(reply) | {"content": [], "stop_reason": None}
     yield {"type": "message_start", "message": begun}
     yield {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}
@@ -146,7 +148,7 @@ def _message_events(reply: Reply) -> Events:
     yield {"type": "message_stop"}
 
 
-def _transcript(reply: Reply) -> Json | str:
+def _transcript(reply: StandInReply) -> Json | str:
     wanted = reply.asked.get("response_format")
     if wanted == "verbose_json":
         return {"text": reply.text, "language": "english", "duration": 1.0, "segments": []}
@@ -158,13 +160,13 @@ def _transcript(reply: Reply) -> Json | str:
     return texts.get(str(wanted)) or {"text": reply.text}
 
 
-def _transcript_events(reply: Reply) -> Events:
+def _transcript_events(reply: StandInReply) -> Events:
     for piece in reply.pieces:
         yield {"type": "transcript.text.delta", "delta": piece}
     yield {"type": "transcript.text.done", "text": reply.text}
 
 
-def _ollama(reply: Reply, text: str, done: bool) -> Json:
+def _ollama(reply: StandInReply, text: str, done: bool) -> Json:
     line: Json = {"model": reply.asked["model"], "created_at": "1970-01-01T00:00:00Z", "done": done}
     if "messages" in reply.asked:
         line["message"] = {"role": "assistant", "content": text}
@@ -176,11 +178,11 @@ def _ollama(reply: Reply, text: str, done: bool) -> Json:
     return line
 
 
-def _ollama_whole(reply: Reply) -> Json:
+def _ollama_whole(reply: StandInReply) -> Json:
     return _ollama(reply, reply.text, done=True)
 
 
-def _ollama_events(reply: Reply) -> Events:
+def _ollama_events(reply: StandInReply) -> Events:
     for piece in reply.pieces:
         yield _ollama(reply, piece, done=False)
     yield _ollama(reply, "", done=True)
@@ -198,12 +200,12 @@ def _vector(item: Any, dimensions: int = 16) -> list[float]:
     return [value / length for value in values]
 
 
-def _vectors(reply: Reply) -> list[list[float]]:
+def _vectors(reply: StandInReply) -> list[list[float]]:
     dimensions = min(reply.asked.get("dimensions") or 16, 8192)
     return [_vector(item, dimensions) for item in _batch(reply.asked.get("input"))]
 
 
-def _listed(reply: Reply, kind: str, values: list[Any]) -> Json:
+def _listed(reply: StandInReply, kind: str, values: list[Any]) -> Json:
     return {
         "object": "list",
         "model": reply.asked["model"],
@@ -212,7 +214,7 @@ def _listed(reply: Reply, kind: str, values: list[Any]) -> Json:
     }
 
 
-def _embeddings(reply: Reply) -> Json:
+def _embeddings(reply: StandInReply) -> Json:
     vectors = _vectors(reply)
     if reply.asked.get("encoding_format") != "base64":
         return _listed(reply, "embedding", vectors)
@@ -225,7 +227,7 @@ def _overlap(query: Any, document: Any) -> float:
     return len(wanted.intersection(str(document).lower().split())) / max(len(wanted), 1)
 
 
-def _rerank(reply: Reply) -> Json:
+def _rerank(reply: StandInReply) -> Json:
     asked = reply.asked
     scores = [_overlap(asked.get("query"), item) for item in _batch(asked.get("documents"))]
     ranked = sorted(enumerate(scores), key=lambda pair: -pair[1])[: asked.get("top_n") or None]
@@ -233,14 +235,14 @@ def _rerank(reply: Reply) -> Json:
     return {"model": asked["model"], "results": results}
 
 
-def _score(reply: Reply) -> Json:
+def _score(reply: StandInReply) -> Json:
     queries = _batch(reply.asked.get("text_1") or reply.asked.get("queries") or "")
     documents = _batch(reply.asked.get("text_2") or reply.asked.get("documents"))
     scores = [_overlap(queries[n % len(queries)], item) for n, item in enumerate(documents)]
     return _listed(reply, "score", scores)
 
 
-WHOLE: dict[str, Callable[[Reply], Json | str]] = {
+WHOLE: dict[str, Callable[[StandInReply], Json | str]] = {
     "/v1/chat/completions": _chat,
     "/v1/completions": _text,
     "/v1/embeddings": _embeddings,
@@ -257,7 +259,7 @@ WHOLE: dict[str, Callable[[Reply], Json | str]] = {
     "/api/embeddings": lambda reply: {"embedding": _vector(reply.asked.get("prompt"))},
     "/api/show": lambda reply: {"details": {}, "model_info": {}, "capabilities": ["completion"]},
 }
-STREAMED: dict[str, Callable[[Reply], Events]] = {
+STREAMED: dict[str, Callable[[StandInReply], Events]] = {
     "/v1/chat/completions": _chat_events,
     "/v1/completions": _text_events,
     "/v1/responses": _response_events,

@@ -1,6 +1,6 @@
 """Each party of a sandbox, as a block that runs it. The same code serves a thread or a process."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from msgspec.structs import replace
@@ -30,20 +30,19 @@ from underseal_sandbox.parties.model import StandIn
 from underseal_sandbox.parties.secretvm import SimulatedSecretVm
 from underseal_sandbox.plan import Fault, Plan
 
-Party = AbstractAsyncContextManager[object]
 
-
-def party(plan: Plan, name: str) -> Party:
+def party(plan: Plan, name: str) -> AbstractAsyncContextManager[object]:
+    match name:
+        case "vendors":
+            return server.serve(vendors.handler(prepare.factory_of(plan)), plan.listen(name))
+        case "issuer":
+            return issuing(Publisher(plan.path("publisher")), plan.listen(name))
     if name in plan.nodes:
         return _node(plan, name)
-    return _OTHERS[name](plan)
+    return {"log": _log, "relay": _relay, "model": _model, "backend": _backend}[name](plan)
 
 
-def _vendors(plan: Plan) -> Party:
-    return server.serve(vendors.handler(prepare.factory_of(plan)), plan.listen("vendors"))
-
-
-def _log(plan: Plan) -> Party:
+def _log(plan: Plan) -> AbstractAsyncContextManager[object]:
     publisher, fault = Publisher(plan.path("publisher")), plan.options.fault
     if fault is Fault.UNWITNESSED_LOG or fault is Fault.STALE_CHECKPOINT:
         faults.spoil_log(publisher, fault)
@@ -51,11 +50,7 @@ def _log(plan: Plan) -> Party:
     return running(publisher, plan.listen("log"))
 
 
-def _issuer(plan: Plan) -> Party:
-    return issuing(Publisher(plan.path("publisher")), plan.listen("issuer"))
-
-
-def _relay(plan: Plan) -> Party:
+def _relay(plan: Plan) -> AbstractAsyncContextManager[object]:
     nodes = {name: plan.gateway_url(name) for name in plan.nodes}
     config, rate = RelayConfig(1, nodes, plan.listen("relay")), plan.options.relay_rate
     return relay.running(config if rate is None else replace(config, rate=rate))
@@ -68,7 +63,7 @@ async def _model(plan: Plan) -> AsyncIterator[StandIn]:
         yield model
 
 
-def _backend(plan: Plan) -> Party:
+def _backend(plan: Plan) -> AbstractAsyncContextManager[object]:
     factory, platform = prepare.factory_of(plan), plan.options.platform
     vm = Vm(factory, platform, "backend", _backend_compose(plan), image=image(platform, gpu=True))
     machine = SimulatedSecretVm(vm, factory, model_url=plan.model_url)
@@ -116,13 +111,3 @@ async def _node(plan: Plan, name: str) -> AsyncIterator[Node]:
             node.attester = faults.CarelessAttester(config, platform)
         async with serve.running(node, config.listen):
             yield node
-
-
-_OTHERS: dict[str, Callable[[Plan], Party]] = {
-    "vendors": _vendors,
-    "log": _log,
-    "issuer": _issuer,
-    "relay": _relay,
-    "model": _model,
-    "backend": _backend,
-}

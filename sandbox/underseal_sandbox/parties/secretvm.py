@@ -6,13 +6,10 @@ import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from typing import Self
 
 from aiohttp import web
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import (
     Encoding,
@@ -28,6 +25,7 @@ from underseal_net import server
 from underseal_net.remote.secretvm import Binding
 from underseal_net.upstream.pool import Pool
 from underseal_sandbox.hardware import Factory, Vm
+from underseal_sandbox.hardware.authority import Identity
 
 _OF_ONE_HOP = {"connection", "content-length", "expect", "host", "keep-alive", "transfer-encoding"}
 
@@ -107,21 +105,10 @@ class SimulatedSecretVm:
 
     def renew_certificate(self) -> None:
         """Renews the certificate, with the same key and quote. Idle connections end, to show it."""
-        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "simulated SecretVM")])
-        now = datetime.now(UTC)
-        certificate = (
-            x509.CertificateBuilder()
-            .subject_name(name)
-            .issuer_name(name)
-            .public_key(self._key.public_key())
-            .serial_number(x509.random_serial_number())
-            .not_valid_before(now - timedelta(days=1))
-            .not_valid_after(now + timedelta(days=90))
-            .sign(self._key, hashes.SHA256())
-        )
-        self.certificate = certificate.public_bytes(Encoding.DER)
+        identity = Identity(f"simulated SecretVM {secrets.token_hex(8)}", self._key)
+        self.certificate = identity.der
         self.tls = server.tls_context(
-            certificate.public_bytes(Encoding.PEM),
+            identity.pem,
             self._key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
         )
         for listener in self._listeners:

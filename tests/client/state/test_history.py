@@ -14,7 +14,7 @@ from underseal._state.history import History, MissingTiles
 from underseal_core.errors import StateError, VerificationError
 from underseal_core.schema import to_json
 from underseal_core.tlog import note
-from underseal_core.tlog.keys import Kind, Signer
+from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.tlog.tree import Tree
 from underseal_net.storage.record_file import Stored
 
@@ -160,7 +160,7 @@ def test_state_follows_the_logs_key_and_not_its_witnesses():
 
     observe(log_of(3))
     assert newest("most 2", "most 3").size == 3
-    assert newest(LOG.verifier.vkey, Signer.generate(ORIGIN, Kind.ED25519).verifier.vkey) is None
+    assert newest(LOG.verifier.vkey, Signer.generate(ORIGIN, KeyType.ED25519).verifier.vkey) is None
 
 
 def test_processes_never_move_each_other_backwards():

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from support.tlog import LOG, NOW, ORIGIN, TRUST, WITNESSES, MemoryLog, entry, filler, release
 from underseal_core.errors import ConfigError, FormatError, VerificationError
 from underseal_core.tlog import checkpoint, note, policy, proof
-from underseal_core.tlog.keys import Kind, Signer, Verifier
+from underseal_core.tlog.keys import KeyType, Signer, Verifier
 from underseal_core.tlog.note import Note
 from underseal_core.verify import log
 from underseal_core.verify.witnesses import CLOCK_SKEW, policy_of
@@ -54,7 +54,7 @@ def test_tiles_must_give_the_root_and_strangers_are_dropped():
 
 
 def test_another_key_under_the_logs_name_is_refused():
-    impostor = Signer.generate(ORIGIN, Kind.ED25519)
+    impostor = Signer.generate(ORIGIN, KeyType.ED25519)
     refused(MemoryLog(SMALL.entries, impostor).stapled(), "not signed by a log")
 
 
@@ -111,7 +111,7 @@ def test_a_witness_votes_once_and_a_stranger_not_at_all():
     signed = SMALL.note({"a": NOW})
     again = WITNESSES["a"].sign(signed, NOW - 1)
     refused(with_note(Note(signed.text, (*signed.signatures, again))), "two lines")
-    stranger = Signer.generate("b.test", Kind.ED25519_COSIGNATURE).sign(signed, NOW)
+    stranger = Signer.generate("b.test", KeyType.ED25519_COSIGNATURE).sign(signed, NOW)
     refused(with_note(signed.signed([stranger])), "too few")
     assert log.verify(with_note(SMALL.note().signed([stranger])), TRUST, NOW).size == 5
 
@@ -166,7 +166,7 @@ def test_malformed_notes(data):
         note.parse(data.encode(errors="surrogateescape"))
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", KeyType)
 def test_keys_survive_their_text_form(kind):
     signer = Signer.generate("key.test", kind)
     assert Signer.parse(signer.private_key()).verifier == Verifier.parse(signer.verifier.vkey)
@@ -201,13 +201,13 @@ def test_an_operator_with_two_keys_has_one_vote():
         ("a b c", "a b none", "defines 'none'"),
         ("group most", "group a", "taken"),
         ("witness c", "witness none", "taken"),
-        (B, Verifier("alias", Kind.ED25519_COSIGNATURE, Verifier.parse(A).public).vkey, "same"),
+        (B, Verifier("alias", KeyType.ED25519_COSIGNATURE, Verifier.parse(A).public).vkey, "same"),
         (B, LOG.verifier.vkey, "a log's key"),
         (LOG.verifier.vkey, A, "a witness's key"),
         ("log log", "#", "one `log`"),
         (
             "group",
-            f"log {Signer('two', Kind.ED25519, bytes(32)).verifier.vkey}\ngroup",
+            f"log {Signer('two', KeyType.ED25519, bytes(32)).verifier.vkey}\ngroup",
             "one `log`",
         ),
     ],

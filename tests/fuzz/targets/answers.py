@@ -5,11 +5,11 @@ from functools import partial
 
 from fuzz.harness import Target, however_cut, join, no_error, split
 from underseal_core import minimal
-from underseal_sandbox.parties.model_answers import STREAMED, WHOLE, Reply
+from underseal_sandbox.parties.model_answers import STREAMED, WHOLE, StandInReply
 
 target = Target(minimal.answer_filter)
 
-REPLY = Reply({"model": "m", "stream_options": {"include_usage": True}}, ["Hi"], 3)
+REPLY = StandInReply({"model": "m", "stream_options": {"include_usage": True}}, ["Hi"], 3)
 
 
 def filtered(path, content_type, pieces):

@@ -7,7 +7,7 @@ from aiohttp import web
 from support.tlog import LOG, NOW, ORIGIN, TRUST, MemoryLog, entry, filler, hosting
 from underseal_core.errors import ConfigError, FormatError, NetworkError, Refusal, TooLarge
 from underseal_core.protocol.gateway_config import LogConfig
-from underseal_core.tlog.keys import Kind, Signer
+from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.verify import log as head
 from underseal_gateway.evidence import log as gateway_log
 from underseal_gateway.evidence.log import Log
@@ -90,7 +90,7 @@ async def test_it_never_moves_backwards(host, log):
         ({"checkpoint": bytes(1 << 20)}, TooLarge),
         ({"tile/entries/000.p/4": 404}, NetworkError),
         ({"tile/0/000.p/4": bytes(128)}, FormatError),
-        (MemoryLog(filler(4), Signer.generate(ORIGIN, Kind.ED25519)).files(), FormatError),
+        (MemoryLog(filler(4), Signer.generate(ORIGIN, KeyType.ED25519)).files(), FormatError),
         (MemoryLog([*filler(2), entry("fork")]).files(), FormatError),
         (MemoryLog([*filler(2), entry("fork"), entry()]).files(), FormatError),
         (MemoryLog([*filler(3), b"not a manifest"]).files(), FormatError),

@@ -8,7 +8,7 @@ import pytest
 from support.compose import SERVER_IMAGE, backend_compose, node_compose, plan_with_backend, read
 from support.data import ROOT
 from underseal_core.errors import ConfigError
-from underseal_publisher.compose import check_backend
+from underseal_publisher.compose.backend import check_backend
 from underseal_publisher.compose.secretvm_yaml import dump
 from underseal_publisher.compose.servers import PROFILES
 

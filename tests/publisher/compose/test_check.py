@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support.compose import FILES, GATEWAY_IMAGE, SERVER_IMAGE, digest, node_compose, read
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.gateway_config import UNMEASURED, ModelConfig, TokenConfig
-from underseal_publisher.compose import layout, plan_of
+from underseal_publisher.compose import layout
+from underseal_publisher.compose.check import plan_of
 from underseal_publisher.compose.reasons import NEVER
 from underseal_publisher.compose.secretvm_yaml import dump
 

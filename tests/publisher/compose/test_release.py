@@ -23,7 +23,9 @@ from underseal_core.errors import ConfigError
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.protocol.manifest import Backend, Model, Release
 from underseal_core.workload.secretvm import registry as registries
-from underseal_publisher.compose import plan_of, recompute, release_of, require_policy
+from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.release import recompute, release_of
+from underseal_publisher.compose.settings import require_policy
 
 NODE = node_compose()
 FIRST_LAYOUT = Path(__file__).with_name("first_layout")

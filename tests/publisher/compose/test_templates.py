@@ -8,7 +8,8 @@ import pytest
 from support.compose import COMMIT, REGISTRY, filled
 from support.data import ROOT
 from underseal_core.errors import ConfigError
-from underseal_publisher.compose import plan_of, release_of
+from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.release import release_of
 
 TEMPLATES = sorted((ROOT / "compose" / "node").iterdir())
 

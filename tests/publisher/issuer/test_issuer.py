@@ -24,7 +24,7 @@ from underseal_publisher.issuer import cli, keys
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.issuer.keys import rotate
 from underseal_publisher.issuer.server import issuing
-from underseal_publisher.issuer.signer import Signer, generate
+from underseal_publisher.issuer.signer import BlindSigner, generate
 
 QUOTA = 10
 DAY = 86400
@@ -163,14 +163,14 @@ async def test_one_account_holds_only_a_few_of_the_servers_places(service, publi
 
 async def test_hanging_up_frees_nothing_until_the_signing_ends(service, monkeypatch):
     monkeypatch.setattr("underseal_publisher.issuer.server.MAX_IN_FLIGHT", 1)
-    begun, may_end, sign = threading.Event(), threading.Event(), Signer.sign
+    begun, may_end, sign = threading.Event(), threading.Event(), BlindSigner.sign
 
     def held(signer, blinded):
         begun.set()
         may_end.wait(5)
         return sign(signer, blinded)
 
-    monkeypatch.setattr(Signer, "sign", held)
+    monkeypatch.setattr(BlindSigner, "sign", held)
     _, request = service.begin(1)
     first = asyncio.create_task(service.post(request))
     assert await asyncio.to_thread(begun.wait, 30)
@@ -236,8 +236,10 @@ async def test_a_running_issuer_follows_rotations(service, publisher):
 
 
 async def test_signing_leaves_the_loop_free(service, monkeypatch):
-    threads, sign = set(), Signer.sign
-    monkeypatch.setattr(Signer, "sign", lambda *a: threads.add(threading.get_ident()) or sign(*a))
+    threads, sign = set(), BlindSigner.sign
+    monkeypatch.setattr(
+        BlindSigner, "sign", lambda *a: threads.add(threading.get_ident()) or sign(*a)
+    )
     assert (await service.post(service.begin(1)[1]))[0] == 200
     assert threading.get_ident() not in threads
 
@@ -294,7 +296,7 @@ def test_a_quota_starts_afresh_each_period_and_never_when_the_clock_goes_back(tm
 
 
 def test_a_faulty_signature_is_not_released(monkeypatch):
-    signer = Signer(generate())
+    signer = BlindSigner(generate())
     monkeypatch.setattr(signer._key, "_decrypt_to_bytes", lambda _: bytes(255) + b"\7")
     with pytest.raises(StateError, match="wrong result"):
         signer.sign(bytes(255) + b"\2")

@@ -27,7 +27,7 @@ from underseal_core.protocol.gateway_config import LogConfig
 from underseal_core.protocol.manifest import Manifest, Node
 from underseal_core.schema import digest, from_json
 from underseal_core.tlog import checkpoint, tiles
-from underseal_core.tlog.keys import Kind
+from underseal_core.tlog.keys import KeyType
 from underseal_core.verify import log as head
 from underseal_core.verify.witnesses import policy_of
 from underseal_gateway.evidence.log import Log
@@ -326,7 +326,7 @@ def test_writers_in_several_processes_take_turns(publisher):
 async def test_a_revocation_waits_for_its_quorum_and_says_so(tmp_path):
     async with (
         remote_witness(tmp_path, "a.test") as (a, first),
-        remote_witness(tmp_path, "b.test", Kind.ED25519_COSIGNATURE) as (b, second),
+        remote_witness(tmp_path, "b.test", KeyType.ED25519_COSIGNATURE) as (b, second),
     ):
         publisher = await asyncio.to_thread(create, tmp_path / "log", witnesses=[first, second])
         assert publisher.service().log.own_witnesses == ()

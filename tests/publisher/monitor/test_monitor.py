@@ -15,8 +15,8 @@ from underseal_core.protocol.manifest import Backend, Manifest, Node
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import note
-from underseal_core.tlog.keys import Kind, Signer
-from underseal_publisher.compose import release_of
+from underseal_core.tlog.keys import KeyType, Signer
+from underseal_publisher.compose.release import release_of
 from underseal_publisher.monitor.monitor import Monitor
 
 BACKEND = backend_compose("vllm")
@@ -278,7 +278,7 @@ async def test_a_rollback_is_reported(world):
 
 
 async def test_a_witness_cannot_frame_the_log(world):
-    forged = MemoryLog([entry("forged")], Signer.generate(LOG.verifier.name, Kind.ED25519))
+    forged = MemoryLog([entry("forged")], Signer.generate(LOG.verifier.name, KeyType.ED25519))
     await world.check(filler(1), {VIEW: forged.note().encode()})
     assert "was not compared" in world.said[0]
 

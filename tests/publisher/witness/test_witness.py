@@ -14,7 +14,7 @@ from underseal_core.errors import ConfigError, StateError
 from underseal_core.schema import digest
 from underseal_core.tlog import checkpoint, merkle, note, text
 from underseal_core.tlog.checkpoint import Checkpoint
-from underseal_core.tlog.keys import Kind, Signer
+from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.tree import Tree
 from underseal_publisher.witness import server
@@ -40,7 +40,7 @@ def witness(tmp_path):
     return witness
 
 
-@pytest.mark.parametrize("kind", [Kind.ED25519_COSIGNATURE, Kind.MLDSA44_COSIGNATURE])
+@pytest.mark.parametrize("kind", [KeyType.ED25519_COSIGNATURE, KeyType.MLDSA44_COSIGNATURE])
 async def test_the_published_requests(tmp_path, kind):
     vectors = data_json("tlog/witness-requests.json")
     view = f"/{digest(vectors['origin'].encode())}/checkpoint"
@@ -73,7 +73,7 @@ async def test_the_published_requests(tmp_path, kind):
         (request(3, MemoryLog(filler(2))), 400),
         (request(2, MemoryLog(filler(2))), 409),
         (request(0, FIVE), 409),
-        (request(3, MemoryLog(filler(5), Signer.generate(ORIGIN, Kind.ED25519))), 403),
+        (request(3, MemoryLog(filler(5), Signer.generate(ORIGIN, KeyType.ED25519))), 403),
         (request(3, FIVE).replace(b"\n5\n", b"\n6\n"), 403),
         (request(3, FIVE).replace(b"releases\n", b"other\n"), 404),
         (b"old 3\n" + b"A" * 43 + b"=\n\n" + THREE.note({}).encode(), 422),
@@ -142,7 +142,7 @@ def test_its_memory_cannot_be_reset_under_the_same_key(witness, tmp_path):
     witness.add_log(LOG.verifier.vkey)
     assert last_seen(witness).size == 3
     with pytest.raises(ConfigError, match="another key"):
-        witness.add_log(Signer.generate(ORIGIN, Kind.ED25519).verifier.vkey)
+        witness.add_log(Signer.generate(ORIGIN, KeyType.ED25519).verifier.vkey)
     with pytest.raises(ConfigError, match="already holds"):
         Witness.create(tmp_path / "witness", "witness.test")
     (tmp_path / "witness/witness.state").write_bytes(b"")

@@ -60,10 +60,7 @@ def _fetching(found: Findings, check: str) -> Iterator[None]:
 
 
 def _origins(url: str, ports: Sequence[int]) -> list[str]:
-    try:
-        host_of(url, "the SecretVM's address")
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    host_of(url, "the SecretVM's address")
     parts = urlsplit(url)
     if parts.scheme != "https":
         raise ConfigError("a SecretVM's address must start with https://")

@@ -34,7 +34,7 @@ def _machine(
         from underseal_core.attestation import tdx
 
         claimed = tdx.parse(quote.data)
-        view: tdx.View | snp_report.View = claimed
+        view: tdx.UnverifiedQuote | snp_report.UnverifiedReport = claimed
         collateral = inputs.take(Kind.INTEL_COLLATERAL)
         stapled = TdxQuote(quote.data, collateral.data.decode()) if collateral else None
         needed = f"Intel's collateral JSON for FMSPC {claimed.fmspc}"
@@ -48,7 +48,7 @@ def _machine(
     checks.state(found, view.hardware_id, view.report_data, view.measurements)
     if stapled is None:
         with found.checking("hardware"):
-            if isinstance(view, snp_report.View):
+            if isinstance(view, snp_report.UnverifiedReport):
                 view.require_vcek()  # Otherwise no collateral would help.
             hint = f"give {needed} with --collateral"
             found.lacks("hardware", f"no vendor signature is verified; {hint}")

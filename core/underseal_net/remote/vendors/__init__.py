@@ -11,7 +11,6 @@ from typing import Self
 
 from underseal_core.attestation import quote, tdx
 from underseal_core.attestation.types import GpuToken, Quote, TdxQuote
-from underseal_core.errors import ConfigError
 from underseal_core.urls import require_https
 from underseal_net.fetch import Fetcher
 from underseal_net.remote.vendors.amd import Amd
@@ -31,11 +30,8 @@ class VendorUrls:
     nras: str = "https://nras.attestation.nvidia.com"
 
     def __post_init__(self) -> None:
-        try:
-            for url in (self.pcs, self.intel_certificates, self.kds, self.nras):
-                require_https(url, "a vendor's address")
-        except ValueError as error:
-            raise ConfigError(str(error)) from None
+        for url in (self.pcs, self.intel_certificates, self.kds, self.nras):
+            require_https(url, "a vendor's address")
 
     @classmethod
     def under(cls, base_url: str) -> Self:
@@ -66,7 +62,7 @@ class Vendors:
 
     async def staple(self, raw_quote: bytes) -> Quote:
         view = quote.parse(raw_quote)
-        if isinstance(view, tdx.View):
+        if isinstance(view, tdx.UnverifiedQuote):
             return TdxQuote(raw_quote, await self._intel.collateral(view))
         return await self._amd.staple(raw_quote, view)
 

@@ -21,7 +21,7 @@ class Amd:
         self._kds = kds
         self._cache = cache
 
-    async def staple(self, raw: bytes, report: snp.View) -> SnpQuote:
+    async def staple(self, raw: bytes, report: snp.UnverifiedReport) -> SnpQuote:
         report.vcek_path("Milan")  # Raises for a report that no VCEK can be fetched for.
         product = report.product or await self._cache.get(
             ("product", report.chip_id), "the VCEK", partial(self._find_product, raw, report)
@@ -47,7 +47,7 @@ class Amd:
 
         return await self._cache.get(("chain", product), "AMD's certificates", fetch)
 
-    async def _vcek(self, report: snp.View, product: Product, ask: bytes) -> bytes:
+    async def _vcek(self, report: snp.UnverifiedReport, product: Product, ask: bytes) -> bytes:
         path = report.vcek_path(product)
 
         async def fetch() -> Dated[bytes]:
@@ -60,7 +60,7 @@ class Amd:
 
         return await self._cache.get(("vcek", path, ask), "the VCEK", fetch)
 
-    async def _find_product(self, raw: bytes, report: snp.View) -> Dated[Product]:
+    async def _find_product(self, raw: bytes, report: snp.UnverifiedReport) -> Dated[Product]:
         """Finds whose VCEK signed a version 2 report, which predates Turin and names no product."""
         failure = NetworkError("AMD has no VCEK that signed this report")
         for product in snp.PRODUCTS[:2]:

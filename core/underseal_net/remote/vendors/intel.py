@@ -31,7 +31,7 @@ class Intel:
         self._root_crl = f"{certificates}/IntelSGXRootCA.der"  # A CRL, despite its name.
         self._cache = cache
 
-    async def collateral(self, quote: tdx.View) -> str:
+    async def collateral(self, quote: tdx.UnverifiedQuote) -> str:
         """Returns the collateral for a quote, in dcap-qvl's JSON form."""
         fetch = partial(self._fetch, quote.fmspc, quote.ca)
         return await self._cache.get(("intel", quote.fmspc, quote.ca), "Intel's collateral", fetch)
