@@ -1,7 +1,7 @@
 """What a node's compose file holds on any platform.
 
 A platform's module completes it. The generator writes the result out, and the release check
-compares a file with it. So a `Plan` holds all that an operator may choose, and the rest is fixed.
+compares a file with it. A `NodePlan` holds all that an operator may choose; the rest is fixed.
 """
 
 from collections.abc import Iterator

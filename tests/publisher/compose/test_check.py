@@ -251,7 +251,7 @@ def test_a_variable_without_a_value_would_come_from_the_host():
         ("spent.sqlite", "../spent.sqlite", "tokens.sqlite must be"),
         ('"smol:135m"', '"--tools"', "name of model"),
         ("version = 1", "version = 1\n        debug = true", "unknown field `debug`"),
-        ("version = 1", 'version = 1\n        "\\u001b[2J" = 1', "unknown field `?[2J`"),
+        ("version = 1", 'version = 1\n        "\\u001b[2J" = 1', "unknown field `\\x1b[2J`"),
         ("version = 1", "version =", "not valid TOML"),
     ],
 )
