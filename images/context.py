@@ -74,7 +74,7 @@ def _system(root: Path, cache: Path) -> None:
 
 
 def _unpack(wheel: Path, into: Path) -> None:
-    """pip would add files that name its own version and the host's paths."""
+    """Unpacks a wheel without pip, which would add its own version and the host's paths."""
     with zipfile.ZipFile(wheel) as archive:
         for name in archive.namelist():
             top = name.partition("/")[0]

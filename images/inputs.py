@@ -43,7 +43,7 @@ class Failed(Exception):
 
 
 class Superseded(Failed):
-    """Debian's mirrors drop a package's version when they get the next."""
+    """A pinned version is gone, since Debian's mirrors drop one when they get the next."""
 
 
 def run(*command: str | Path, cwd: Path | None = None) -> str:
@@ -64,7 +64,7 @@ def sha256(path: Path) -> str:
 
 
 def read_lock(path: Path) -> dict[str, str]:
-    """From each package, as its installer names it with its version, to the hash of its file."""
+    """Maps each package, as its installer names it with its version, to its file's hash."""
     pins = {}
     for number, line in enumerate(path.read_text().splitlines(), 1):
         if found := re.fullmatch(r"([a-z0-9]\S*) --hash=sha256:([0-9a-f]{64})", line):

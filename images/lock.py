@@ -17,12 +17,14 @@ DEBIAN = """
 """.split()  # noqa: SIM905
 
 # What each image needs of the plain install, which is the client's. Its extra comes on top.
-_VERIFIER = {"cryptography", "dcap-qvl", "httpx", "msgspec", "pyhpke", "pyjwt"}
+_VERIFIER = {"certifi", "cryptography", "dcap-qvl", "msgspec", "pyhpke", "pyjwt"}
 SHARED = {
-    "gateway": _VERIFIER | {"anyio"},
+    "gateway": _VERIFIER,
     "relay": {"msgspec"},
-    "publisher": _VERIFIER | {"anyio", "filelock", "typer"},
+    "publisher": _VERIFIER | {"anyio", "filelock", "httpx", "typer"},
 }
+# cffi asks for this to parse C, but cryptography loads only cffi's compiled part.
+_UNUSED = {("gateway", "pycparser")}
 
 
 def requirements(component: str) -> list[str]:
@@ -53,9 +55,9 @@ def lock_wheels(component: str) -> None:
         run(*pip, *inputs.PIP_DOWNLOAD, "--dest", scratch, *requirements(component))
         for wheel in Path(scratch).iterdir():
             name, version = wheel.name.lower().split("-")[:2]
-            lines.append(
-                inputs.lock_line(f"{name.replace('_', '-')}=={version}", inputs.sha256(wheel))
-            )
+            if (component, name) not in _UNUSED:
+                pin = f"{name.replace('_', '-')}=={version}"
+                lines.append(inputs.lock_line(pin, inputs.sha256(wheel)))
     header = f"# The wheels in the {component}'s image. Written by `make images-lock`.\n"
     (ROOT / component / "requirements.txt").write_text(header + "".join(sorted(lines)))
 

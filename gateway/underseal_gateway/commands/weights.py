@@ -12,13 +12,15 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated, Any, BinaryIO
+from urllib import request
+from urllib.error import HTTPError
 from urllib.parse import quote
 
-import httpx
 import msgspec
 
 from underseal_core.errors import ConfigError, NetworkError, StateError, TooLarge, VerificationError
@@ -74,18 +76,17 @@ def fetch_weights(
         for leftover in (into / PARTIAL, *into.glob(f"{CHECKED}*")):
             leftover.unlink(missing_ok=True)
         _contents(into)  # Nothing below may follow a link that an earlier boot left.
-        with httpx.Client(follow_redirects=True, timeout=60) as client:
-            if server is Kind.OLLAMA:
-                manifest = File(_manifest_path(name), url, sha256, MAX_MANIFEST)
-                _ensure(client, into, manifest)
-                wanted = [manifest, *_blobs(url, (into / manifest.path).read_bytes())]
-            elif server is Kind.VLLM:
-                wanted = _listed(url, files, sha256)
-            else:
-                wanted = [File("model.gguf", url, sha256)]
-            _refuse_others(into, [file.path for file in wanted])
-            for file in wanted:
-                _ensure(client, into, file)
+        if server is Kind.OLLAMA:
+            manifest = File(_manifest_path(name), url, sha256, MAX_MANIFEST)
+            _ensure(into, manifest)
+            wanted = [manifest, *_blobs(url, (into / manifest.path).read_bytes())]
+        elif server is Kind.VLLM:
+            wanted = _listed(url, files, sha256)
+        else:
+            wanted = [File("model.gguf", url, sha256)]
+        _refuse_others(into, [file.path for file in wanted])
+        for file in wanted:
+            _ensure(into, file)
         if mark_boot:
             (into / f"{CHECKED}{BOOT_ID.read_text().strip()}").touch()
     except OSError as error:
@@ -144,7 +145,7 @@ def _refuse_others(directory: Path, paths: Iterable[str]) -> None:
             raise StateError(f"{str(path)!a} is no part of the weights; start with an empty folder")
 
 
-def _ensure(client: httpx.Client, directory: Path, file: File) -> None:
+def _ensure(directory: Path, file: File) -> None:
     path, partial = directory / file.path, directory / PARTIAL
     if path.exists():
         with path.open("rb") as kept:
@@ -154,7 +155,7 @@ def _ensure(client: httpx.Client, directory: Path, file: File) -> None:
     # No fsync: what a power cut damages fails the check above at the next boot.
     try:
         with partial.open("xb") as output:
-            found = _Download(file, output).run(client)
+            found = _Download(file, output).run()
         if found != file.sha256:
             raise VerificationError("model", f"{file.url} has SHA-256 {found}, not {file.sha256}")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -171,40 +172,62 @@ class _Download:
         self._output = output
         self._hash = hashlib.sha256()
 
-    def run(self, client: httpx.Client) -> str:
+    def run(self) -> str:
         pauses, furthest = iter(PAUSES), 0
-        while (problem := self._attempt(client)) is not None:
-            if self._output.tell() > furthest:
-                pauses, furthest = iter(PAUSES), self._output.tell()
-            if (pause := next(pauses, None)) is None:
-                raise NetworkError(f"cannot fetch {self._file.url}: {problem}")
-            time.sleep(pause)
-        return self._hash.hexdigest()
+        while True:
+            try:
+                self._attempt()
+                return self._hash.hexdigest()
+            except _Interrupted as problem:
+                if self._output.tell() > furthest:
+                    pauses, furthest = iter(PAUSES), self._output.tell()
+                if (pause := next(pauses, None)) is None:
+                    raise NetworkError(f"cannot fetch {self._file.url}: {problem}") from None
+                time.sleep(pause)
 
-    def _attempt(self, client: httpx.Client) -> str | None:
-        """Returns a problem that may pass, or None at the file's end."""
-        headers = {"accept-encoding": "identity"}
-        if self._output.tell():
-            headers["range"] = f"bytes={self._output.tell()}-"
-        try:
-            with client.stream("GET", self._file.url, headers=headers) as response:
-                status = response.status_code
-                if status == 429 or status >= 500:
-                    return f"status {status}"
-                if status not in (200, 206):
-                    raise NetworkError(f"cannot fetch {self._file.url}: status {status}")
-                if status == 200:  # The server ignored the range.
-                    self._output.seek(0)
-                    self._output.truncate()
-                    self._hash = hashlib.sha256()
-                self._write(response.iter_raw())
-        except httpx.RequestError as error:
-            return f"{type(error).__name__} {str(error)[:200]!a}"
-        return None
+    def _attempt(self) -> None:
+        file, output = self._file, self._output
+        headers = {"user-agent": "underseal"}
+        if output.tell():
+            headers["range"] = f"bytes={output.tell()}-"
+        with _over_network(_open, file.url, headers) as response:
+            if response.status not in (200, 206):
+                if response.status == 429 or response.status >= 500:
+                    raise _Interrupted(f"status {response.status}")
+                raise NetworkError(f"cannot fetch {file.url}: status {response.status}")
+            if response.status == 200:  # The server ignored the range.
+                output.seek(0)
+                output.truncate()
+                self._hash = hashlib.sha256()
+            while piece := _over_network(response.read1, 1 << 20):
+                self._hash.update(piece)
+                output.write(piece)
+                if file.limit is not None and output.tell() > file.limit:
+                    raise TooLarge(f"{file.url} is larger than {file.limit:,} bytes")
+            if response.length:
+                raise _Interrupted("the connection ended before the file did")
 
-    def _write(self, pieces: Iterable[bytes]) -> None:
-        for piece in pieces:
-            self._hash.update(piece)
-            self._output.write(piece)
-            if self._file.limit is not None and self._output.tell() > self._file.limit:
-                raise TooLarge(f"{self._file.url} is larger than {self._file.limit:,} bytes")
+
+class _Interrupted(Exception):
+    """A download met a problem that may pass."""
+
+
+def _over_network(step: Callable[..., Any], *arguments: object) -> Any:
+    """Runs a step whose `OSError` is the network's, and not the disk's."""
+    try:
+        return step(*arguments)
+    except (OSError, HTTPException, ValueError) as error:
+        raise _Interrupted(f"{type(error).__name__} {str(error)[:200]!a}") from None
+
+
+def _open(url: str, headers: dict[str, str]) -> Any:
+    """Returns the answer to a GET. Unlike `urlopen`, it follows no redirect out of HTTP."""
+    opener = request.OpenerDirector()
+    transports = request.HTTPHandler, request.HTTPSHandler, request.UnknownHandler
+    statuses = request.HTTPErrorProcessor, request.HTTPDefaultErrorHandler
+    for handler in (request.ProxyHandler, *transports, request.HTTPRedirectHandler, *statuses):
+        opener.add_handler(handler())
+    try:
+        return opener.open(request.Request(url, headers=headers), timeout=60)
+    except HTTPError as answer:
+        return answer

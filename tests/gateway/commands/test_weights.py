@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from support import wire
 from underseal_core.errors import (
     ConfigError,
     FormatError,
@@ -18,6 +19,7 @@ from underseal_gateway.commands import weights
 from underseal_gateway.commands.weights import Kind, fetch_weights
 
 GGUF = b"GGUF" + bytes(range(256)) * 1024
+HUB_FIELDS = ("files", "requests", "mishaps", "ranges", "on_request")
 
 
 def sha256(data):
@@ -35,7 +37,7 @@ class Handler(BaseHTTPRequestHandler):
         body = hub.files.get(self.path, b"")[start:]
         if self.path.startswith("/moved/"):
             self.send_response(302)
-            self.send_header("location", self.path.removeprefix("/moved"))
+            self.send_header("location", hub.elsewhere or self.path.removeprefix("/moved"))
         elif mishap == "busy":
             self.send_response(503)
         else:
@@ -55,7 +57,7 @@ def hub(monkeypatch):
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.files = {"/m.gguf": GGUF}
         server.requests, server.mishaps, server.ranges = [], [], True
-        server.on_request = lambda: None
+        server.on_request, server.elsewhere = lambda: None, None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -140,6 +142,36 @@ def test_a_cut_download_resumes_and_is_never_seen_half_done(hub, into):
     fetch_gguf(hub, into)
     assert [start for _, start in hub.requests] == [0, 1000, 1000, 2000, 3000]
     assert not any(seen)
+    assert contents(into) == {"model.gguf": GGUF}
+
+
+def test_a_resumed_download_keeps_its_place_through_a_redirect(hub, into):
+    hub.mishaps = [None, "cut"]
+    fetch_gguf(hub, into, "/moved/m.gguf")
+    assert hub.requests[-1] == ("/m.gguf", 1000)
+    assert contents(into) == {"model.gguf": GGUF}
+
+
+def test_a_redirect_out_of_http_is_not_followed(hub, into, tmp_path):
+    (tmp_path / "local").write_bytes(GGUF)
+    ftp = f"ftp://127.0.0.1:{hub.server_port}/m.gguf"
+    for hub.elsewhere in ((tmp_path / "local").as_uri(), ftp):
+        with pytest.raises(NetworkError, match=r"status 302|unknown url type"):
+            fetch_gguf(hub, into, "/moved/m.gguf")
+
+
+def test_a_server_with_an_untrusted_certificate_is_refused(hub, into, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as secure:
+        vars(secure).update({name: getattr(hub, name) for name in HUB_FIELDS})
+        secure.socket = wire.identity().server.wrap_socket(secure.socket, server_side=True)
+        secure.url = f"https://127.0.0.1:{secure.server_port}"
+        threading.Thread(target=secure.serve_forever, args=(0.01,), daemon=True).start()
+        with pytest.raises(NetworkError, match="CERTIFICATE_VERIFY_FAILED"):
+            fetch_gguf(secure, into)
+        (tmp_path / "ca.crt").write_bytes(wire.identity().authority)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.crt"))
+        fetch_gguf(secure, into)
+        secure.shutdown()
     assert contents(into) == {"model.gguf": GGUF}
 
 
