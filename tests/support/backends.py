@@ -1,6 +1,7 @@
 """A remote backend, its vendors and a gateway's view of them, all on loopback sockets."""
 
 import asyncio
+import html
 import time
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -69,15 +70,28 @@ async def refused(awaitable, failure):
     assert refusal.message == failure.value
 
 
+def _page(compose: bytes) -> bytes:
+    """Wraps a compose file in the page that older attest servers give."""
+    text = html.escape(compose.decode(), quote=False).replace("'", "&#39;").replace('"', "&#34;")
+    page = f"<!DOCTYPE html><html><body><pre>{text}&#8203;</pre><script></script></body></html>"
+    return page.encode()
+
+
 class WatchedVm(SimulatedSecretVm):
     """Counts what it is asked, and can hold an answer back or fail."""
 
-    def __init__(self, *arguments, **options):
+    def __init__(self, *arguments, html_compose=False, **options):
+        self._html_compose = html_compose
         super().__init__(*arguments, **options)
         self.asked = Counter()
         self.peers = set()
         self.gates = {}  # By path, an event that answers wait for.
         self.statuses = {}
+
+    def reboot(self, *arguments, **options):
+        super().reboot(*arguments, **options)
+        if self._html_compose:
+            self.documents["/docker-compose"] = _page(self.vm.compose)
 
     async def attest(self, request):
         self.asked[request.path] += 1

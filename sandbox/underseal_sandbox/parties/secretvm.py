@@ -1,7 +1,6 @@
 """A simulated SecretVM as the network sees it: its attest server, and TLS before its model."""
 
 import base64
-import html
 import secrets
 import socket
 from collections.abc import AsyncIterator
@@ -47,14 +46,12 @@ class SimulatedSecretVm:
         gpu: bool = True,
         good_gpu: bool = True,
         binding: Binding = "spki",
-        html_compose: bool = False,
     ) -> None:
         self.vm = vm
         self.gpu = gpu
         self.good_gpu = good_gpu
         self._factory = factory
         self._binding = binding
-        self._html_compose = html_compose
         self._model = Pool(model_url) if model_url else None
         self._listeners: list[server.Listener] = []
         self.reboot()
@@ -96,7 +93,7 @@ class SimulatedSecretVm:
         cpu = self.quote.hex().encode() if vm.platform == "tdx" else base64.b64encode(self.quote)
         self.documents = {
             "/cpu": cpu + b"\n",
-            "/docker-compose": _page(vm.compose) if self._html_compose else vm.compose,
+            "/docker-compose": vm.compose,
         }
         if self.gpu:
             self.documents["/gpu"] = self._factory.gpu_document(nonce, good=self.good_gpu)
@@ -142,10 +139,3 @@ class SimulatedSecretVm:
             except NetworkError:
                 server.abort(request)
         return response
-
-
-def _page(compose: bytes) -> bytes:
-    """Wraps a compose file in the page that older attest servers give."""
-    text = html.escape(compose.decode(), quote=False).replace("'", "&#39;").replace('"', "&#34;")
-    page = f"<!DOCTYPE html><html><body><pre>{text}&#8203;</pre><script></script></body></html>"
-    return page.encode()

@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack
 import pytest
 from typer.testing import CliRunner
 
+from support.backends import WatchedVm
 from support.evidence import COMPOSE, factory
 from underseal._cli.inspect import live
 from underseal._cli.inspect.command import inspect
@@ -12,7 +13,6 @@ from underseal_net.process.command import new_app
 from underseal_net.remote.vendors import VendorUrls
 from underseal_sandbox.hardware import Vm, image
 from underseal_sandbox.hardware.vendors import handler
-from underseal_sandbox.parties.secretvm import SimulatedSecretVm
 
 IMAGES = tuple(image(platform, dev=dev) for platform in ("tdx", "snp") for dev in (False, True))
 WANTED = Expected(COMPOSE, IMAGES)
@@ -24,7 +24,7 @@ class Rig:
 
     async def boot(self, platform="tdx", machine=None, **options):
         vm = Vm(factory(), platform, "a", COMPOSE, **machine or {})
-        host = SimulatedSecretVm(vm, factory(), model_url=None, **options)
+        host = WatchedVm(vm, factory(), model_url=None, **options)
         return await self.stack.enter_async_context(host.running(None, "127.0.0.1:0"))
 
     async def attest(self, host, wanted=WANTED):
