@@ -33,7 +33,7 @@ def build(component: str, dist: Path, cache: Path) -> None:
 
 
 def digest(layout: Path) -> str:
-    """The digest that a registry gives the image, and that a compose file pins."""
+    """Returns the digest that a registry gives the image, and that a compose file pins."""
     return f"sha256:{inputs.sha256(layout / 'manifest.json')}"
 
 

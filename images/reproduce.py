@@ -27,7 +27,7 @@ from underseal_publisher.log.service_file import address_of
 
 
 async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, bytes]:
-    """A release of the newest witnessed manifest, with its compose file."""
+    """Returns a release of the newest witnessed manifest, with its compose file."""
     policy = policy_of(trust)
     log = policy.logs[0]
     if not (url or log.url):
@@ -49,7 +49,7 @@ async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, 
 
 
 def rebuilt(commit: str, cache: Path) -> str:
-    """The digest of the gateway's image, as that commit's own scripts and pins build it."""
+    """Builds the gateway's image with that commit's own scripts and pins. Returns its digest."""
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch)
         try:

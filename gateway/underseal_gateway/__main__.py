@@ -3,9 +3,11 @@
 import os
 import sys
 from pathlib import Path
+from typing import get_args
 
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig
+from underseal_core.protocol.manifest import Server
 from underseal_core.schema import from_toml
 from underseal_net.process import command
 from underseal_net.storage.files import load_toml
@@ -18,18 +20,19 @@ def main() -> None:
     options = _parser().parse_args()
     with command.reporting_errors(extra="gateway"):
         if options.command == "fetch-weights":
-            from underseal_gateway.commands.weights import Kind, fetch_weights
+            from underseal_gateway.commands.weights import fetch_weights
 
-            source = Kind(options.server), options.url, options.sha256
+            source = options.server, options.url, options.sha256
             fetch_weights(*source, options.into, options.name, options.files, options.mark_boot)
         elif options.command == "doctor":
             from underseal_gateway.commands.doctor import doctor
 
             sys.exit(0 if doctor(_load_config(options.config)) else 1)
         else:
-            from underseal_gateway.serve import run
+            from underseal_gateway.serve import serve
+            from underseal_net import server
 
-            run(_load_config(options.config))
+            server.run(serve(_load_config(options.config)))
 
 
 def _parser() -> command.Parser:
@@ -41,8 +44,7 @@ def _parser() -> command.Parser:
             "--config", type=Path, metavar="FILE", help=f"Default: the text of {ENV_CONFIG}."
         )
     add = commands.add_parser("fetch-weights", help=_FETCH, description=_FETCH).add_argument
-    servers = ("llama.cpp", "vllm", "ollama")
-    add("--server", required=True, choices=servers, help="The server that will load them.")
+    add("--server", required=True, choices=get_args(Server), help="The server that will load them.")
     add("--url", required=True, help="The GGUF file, the folder or the Ollama manifest.")
     add("--sha256", required=True, help="The model's weights_sha256.")
     add("--into", required=True, type=Path, help="A folder that holds nothing else.")

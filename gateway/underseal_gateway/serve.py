@@ -42,19 +42,12 @@ async def running(node: Node, listen: str) -> AsyncIterator[server.Listener]:
         await node.close()
 
 
-async def serve(node: Node, listen: str) -> None:
-    async with running(node, listen):
+async def serve(config: names.GatewayConfig) -> None:
+    node = Node(config, attester.real_platform(config.hardware), os.environ)
+    async with running(node, config.listen):
         events.emit(Event.SERVING)
         await server.terminated()
         events.emit(Event.DRAINING)
-
-
-def run(config: names.GatewayConfig) -> None:
-    async def main() -> None:
-        node = Node(config, attester.real_platform(config.hardware), os.environ)
-        await serve(node, config.listen)
-
-    server.run(main())
 
 
 def _tls(listen: str, environment: Mapping[str, str]) -> SSLContext | None:

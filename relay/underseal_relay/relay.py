@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from enum import StrEnum
+from typing import NamedTuple
 
 from underseal_core.errors import ConfigError
 from underseal_net import server
@@ -26,14 +27,13 @@ class Event(StrEnum):
     STOPPED = "stopped"
 
 
-class Worker:
-    def __init__(self, listener: server.Listener, forwarder: Forwarder) -> None:
-        self.listener = listener
-        self._forwarder = forwarder
+class Worker(NamedTuple):
+    listener: server.Listener
+    forwarder: Forwarder
 
     def configure(self, settings: Settings) -> None:
         self.listener.tls = settings.server_tls()
-        self._forwarder.configure(settings)
+        self.forwarder.configure(settings)
 
 
 @asynccontextmanager

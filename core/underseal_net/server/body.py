@@ -11,7 +11,7 @@ from underseal_net.server.refusals import Code
 
 
 class Body:
-    """Reads a request's body: `async for piece in body`, or `await body.read_all()`.
+    """Reads a request's body: a piece at a time, or all at once.
 
     It raises `Refusal`: 413 past `limit` bytes (at once, if the length says so), and 408 once the
     sender is slower than the server's `Limits` allow. Broken framing is a 400 if aiohttp reports
@@ -30,8 +30,7 @@ class Body:
             self.length = request.content_length
         except ValueError:  # Thousands of leading zeros.
             raise Refusal(400, Code.BAD_REQUEST, "the body's length is malformed") from None
-        if (self.length or 0) > limit:
-            raise self._too_large()
+        self._check_size(self.length or 0)
 
     @property
     def done(self) -> bool:
@@ -57,9 +56,6 @@ class Body:
         while piece := await self.read():
             body += piece
         return bytes(body)
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self.starting_with(b"")
 
     async def starting_with(self, piece: bytes) -> AsyncIterator[bytes]:
         """Yields a piece that was already read, and then the rest."""
@@ -92,12 +88,12 @@ class Body:
 
     def _count(self, piece: bytes) -> bytes:
         self.size += len(piece)
-        if self.size > self._limit:
-            raise self._too_large()
+        self._check_size(self.size)
         return piece
 
-    def _too_large(self) -> Refusal:
-        return Refusal(413, Code.TOO_LARGE, f"the body is larger than {self._limit:,} bytes")
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            raise Refusal(413, Code.TOO_LARGE, f"the body is larger than {self._limit:,} bytes")
 
 
 def _expects_continue(request: web.BaseRequest) -> bool:

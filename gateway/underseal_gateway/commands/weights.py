@@ -6,14 +6,12 @@ The measured compose file holds one digest per model. It is the SHA-256 of
 - Ollama: the model's manifest, which lists its blobs. `/api/tags` shows the same digest.
 """
 
-import enum
 import hashlib
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
@@ -24,6 +22,7 @@ from urllib.parse import quote
 import msgspec
 
 from underseal_core.errors import ConfigError, NetworkError, StateError, TooLarge, VerificationError
+from underseal_core.protocol.manifest import Server
 from underseal_core.schema import from_json
 from underseal_core.urls import require_https
 
@@ -34,14 +33,7 @@ MAX_MANIFEST = 1 << 20
 PAUSES = (1, 2, 4, 8, 16, 32)  # Seconds between attempts that bring nothing new.
 
 
-class Kind(enum.StrEnum):
-    LLAMA_CPP = "llama.cpp"
-    VLLM = "vllm"
-    OLLAMA = "ollama"
-
-
-@dataclass(frozen=True)
-class File:
+class File(msgspec.Struct, frozen=True):
     path: str
     url: str
     sha256: str
@@ -59,7 +51,7 @@ class _OllamaManifest(msgspec.Struct):
 
 
 def fetch_weights(
-    server: Kind,
+    server: Server,
     url: str,
     sha256: str,
     into: Path,
@@ -76,11 +68,11 @@ def fetch_weights(
         for leftover in (into / PARTIAL, *into.glob(f"{CHECKED}*")):
             leftover.unlink(missing_ok=True)
         _contents(into)  # Nothing below may follow a link that an earlier boot left.
-        if server is Kind.OLLAMA:
+        if server == "ollama":
             manifest = File(_manifest_path(name), url, sha256, MAX_MANIFEST)
             _ensure(into, manifest)
             wanted = [manifest, *_blobs(url, (into / manifest.path).read_bytes())]
-        elif server is Kind.VLLM:
+        elif server == "vllm":
             wanted = _listed(url, files, sha256)
         else:
             wanted = [File("model.gguf", url, sha256)]
@@ -155,7 +147,7 @@ def _ensure(directory: Path, file: File) -> None:
     # No fsync: what a power cut damages fails the check above at the next boot.
     try:
         with partial.open("xb") as output:
-            found = _Download(file, output).run()
+            found = _download(file, output)
         if found != file.sha256:
             raise VerificationError("model", f"{file.url} has SHA-256 {found}, not {file.sha256}")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -164,48 +156,30 @@ def _ensure(directory: Path, file: File) -> None:
         partial.unlink(missing_ok=True)
 
 
-class _Download:
-    """Downloads a file, and resumes where it broke off, since nobody can restart this step."""
-
-    def __init__(self, file: File, output: BinaryIO) -> None:
-        self._file = file
-        self._output = output
-        self._hash = hashlib.sha256()
-
-    def run(self) -> str:
-        pauses, furthest = iter(PAUSES), 0
-        while True:
-            try:
-                self._attempt()
-                return self._hash.hexdigest()
-            except _Interrupted as problem:
-                if self._output.tell() > furthest:
-                    pauses, furthest = iter(PAUSES), self._output.tell()
-                if (pause := next(pauses, None)) is None:
-                    raise NetworkError(f"cannot fetch {self._file.url}: {problem}") from None
-                time.sleep(pause)
-
-    def _attempt(self) -> None:
-        file, output = self._file, self._output
-        headers = {"user-agent": "underseal"}
-        if output.tell():
-            headers["range"] = f"bytes={output.tell()}-"
-        with _over_network(_open, file.url, headers) as response:
-            if response.status not in (200, 206):
-                if response.status == 429 or response.status >= 500:
-                    raise _Interrupted(f"status {response.status}")
-                raise NetworkError(f"cannot fetch {file.url}: status {response.status}")
-            if response.status == 200:  # The server ignored the range.
-                output.seek(0)
-                output.truncate()
-                self._hash = hashlib.sha256()
-            while piece := _over_network(response.read1, 1 << 20):
-                self._hash.update(piece)
-                output.write(piece)
-                if file.limit is not None and output.tell() > file.limit:
-                    raise TooLarge(f"{file.url} is larger than {file.limit:,} bytes")
-            if response.length:
-                raise _Interrupted("the connection ended before the file did")
+def _download(file: File, output: BinaryIO) -> str:
+    """Returns the SHA-256 of what it wrote. It resumes, since nobody can restart this step."""
+    digest, pauses, furthest = hashlib.sha256(), iter(PAUSES), 0
+    while True:
+        try:
+            with _over_network(_get, file.url, output.tell()) as response:
+                if response.status == 200:  # The server ignored the range.
+                    output.seek(0)
+                    output.truncate()
+                    digest = hashlib.sha256()
+                while piece := _over_network(response.read1, 1 << 20):
+                    digest.update(piece)
+                    output.write(piece)
+                    if file.limit is not None and output.tell() > file.limit:
+                        raise TooLarge(f"{file.url} is larger than {file.limit:,} bytes")
+                if response.length:
+                    raise _Interrupted("the connection ended before the file did")
+            return digest.hexdigest()
+        except _Interrupted as problem:
+            if output.tell() > furthest:
+                pauses, furthest = iter(PAUSES), output.tell()
+            if (pause := next(pauses, None)) is None:
+                raise NetworkError(f"cannot fetch {file.url}: {problem}") from None
+            time.sleep(pause)
 
 
 class _Interrupted(Exception):
@@ -220,14 +194,21 @@ def _over_network(step: Callable[..., Any], *arguments: object) -> Any:
         raise _Interrupted(f"{type(error).__name__} {str(error)[:200]!a}") from None
 
 
-def _open(url: str, headers: dict[str, str]) -> Any:
-    """Returns the answer to a GET. Unlike `urlopen`, it follows no redirect out of HTTP."""
+def _get(url: str, start: int) -> Any:
+    """Asks for a file from `start` on. Unlike `urlopen`, it follows no redirect out of HTTP."""
     opener = request.OpenerDirector()
     transports = request.HTTPHandler, request.HTTPSHandler, request.UnknownHandler
     statuses = request.HTTPErrorProcessor, request.HTTPDefaultErrorHandler
     for handler in (request.ProxyHandler, *transports, request.HTTPRedirectHandler, *statuses):
         opener.add_handler(handler())
+    headers = {"user-agent": "underseal"} | ({"range": f"bytes={start}-"} if start else {})
     try:
-        return opener.open(request.Request(url, headers=headers), timeout=60)
-    except HTTPError as answer:
-        return answer
+        response = opener.open(request.Request(url, headers=headers), timeout=60)
+    except HTTPError as refusal:
+        response = refusal
+    if (status := response.status) in (200, 206):
+        return response
+    response.close()
+    if status == 429 or status >= 500:
+        raise _Interrupted(f"status {status}")
+    raise NetworkError(f"cannot fetch {url}: status {status}")

@@ -16,7 +16,7 @@ from underseal_core.errors import (
     VerificationError,
 )
 from underseal_gateway.commands import weights
-from underseal_gateway.commands.weights import Kind, fetch_weights
+from underseal_gateway.commands.weights import fetch_weights
 
 GGUF = b"GGUF" + bytes(range(256)) * 1024
 HUB_FIELDS = ("files", "requests", "mishaps", "ranges", "on_request")
@@ -75,7 +75,7 @@ def contents(directory):
 
 
 def fetch_gguf(hub, into, path="/m.gguf"):
-    fetch_weights(Kind.LLAMA_CPP, hub.url + path, sha256(GGUF), into)
+    fetch_weights("llama.cpp", hub.url + path, sha256(GGUF), into)
 
 
 def test_a_gguf_is_fetched_through_a_redirect(hub, into):
@@ -192,9 +192,9 @@ def test_it_gives_up_when_attempts_bring_nothing_new(hub, into, mishap):
 
 def test_bad_options_are_named(hub, into):
     with pytest.raises(ConfigError, match="--sha256"):
-        fetch_weights(Kind.LLAMA_CPP, hub.url, "abc", into)
+        fetch_weights("llama.cpp", hub.url, "abc", into)
     with pytest.raises(ConfigError, match="--url"):
-        fetch_weights(Kind.LLAMA_CPP, "m.gguf", sha256(GGUF), into)
+        fetch_weights("llama.cpp", "m.gguf", sha256(GGUF), into)
     (into / "file").touch()
     with pytest.raises(StateError, match="cannot keep the weights"):
         fetch_gguf(hub, into / "file")
@@ -206,7 +206,7 @@ LISTING = "".join(f"{sha256(data)}  {path}\n" for path, data in sorted(FOLDER.it
 
 def fetch_folder(hub, into, listing=LISTING, digest=None):
     digest = digest or sha256(listing.encode())
-    fetch_weights(Kind.VLLM, f"{hub.url}/repo/", digest, into, files=listing)
+    fetch_weights("vllm", f"{hub.url}/repo/", digest, into, files=listing)
 
 
 def test_every_file_of_a_folder_is_checked(hub, into):
@@ -241,7 +241,7 @@ def ollama_model(hub):
 
 
 def fetch_ollama(hub, into, manifest, name="smol:1b"):
-    fetch_weights(Kind.OLLAMA, f"{hub.url}/v2/smol/manifests/1b", sha256(manifest), into, name)
+    fetch_weights("ollama", f"{hub.url}/v2/smol/manifests/1b", sha256(manifest), into, name)
 
 
 def test_an_ollama_model_is_laid_out_as_ollama_reads_it(hub, into):
@@ -259,7 +259,7 @@ def test_an_ollama_model_is_laid_out_as_ollama_reads_it(hub, into):
 def test_the_blobs_are_found_from_the_manifests_address(hub, into):
     hub.files["/smol.json"] = manifest = ollama_model(hub)
     with pytest.raises(ConfigError, match="must end in /manifests/"):
-        fetch_weights(Kind.OLLAMA, f"{hub.url}/smol.json", sha256(manifest), into, "smol:1b")
+        fetch_weights("ollama", f"{hub.url}/smol.json", sha256(manifest), into, "smol:1b")
 
 
 def test_a_moved_tag_is_refused(hub, into):
@@ -297,7 +297,7 @@ def test_an_ollama_name_cannot_be_a_path(hub, into, name):
 def test_only_a_check_that_passes_leaves_the_mark_of_this_boot(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "BOOT_ID", tmp_path / "boot_id")
     weights.BOOT_ID.write_text("one\n")
-    arguments = Kind.LLAMA_CPP, f"{hub.url}/m.gguf", sha256(GGUF), tmp_path / "weights"
+    arguments = "llama.cpp", f"{hub.url}/m.gguf", sha256(GGUF), tmp_path / "weights"
     fetch_weights(*arguments, mark_boot=True)
     assert {path.name for path in arguments[-1].iterdir()} == {".checked-one", "model.gguf"}
 

@@ -38,7 +38,7 @@ class App:
         return web.Response(body=await server.Body(request, LIMIT).read_all())
 
     async def count(self, request):
-        sizes = [len(piece) async for piece in server.Body(request, 1 << 20)]
+        sizes = [len(piece) async for piece in server.Body(request, 1 << 20).starting_with(b"")]
         return web.Response(text=str(sum(sizes)))
 
     async def hold(self, request):

@@ -10,7 +10,7 @@ import pytest
 
 from support.compose import digest, node_compose, read
 from underseal_core.protocol.gateway_config import ENV_CONFIG, UNMEASURED
-from underseal_gateway.commands.weights import CHECKED, Kind, fetch_weights
+from underseal_gateway.commands.weights import CHECKED, fetch_weights
 from underseal_publisher.compose.servers import PROFILES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -44,7 +44,7 @@ def server_on(folder, server="llama.cpp"):
 def check_weights(folder):
     (folder / "model.gguf").write_text("weights")
     url = "https://unused.invalid"
-    fetch_weights(Kind.LLAMA_CPP, url, digest("weights"), folder, mark_boot=True)
+    fetch_weights("llama.cpp", url, digest("weights"), folder, mark_boot=True)
 
 
 @pytest.mark.parametrize("server", PROFILES)
