@@ -43,6 +43,8 @@ _JSON = "application/json"
 _EVENTS = "text/event-stream"
 _LINES = "application/x-ndjson"
 _TEXT = ("text/plain", "text/vtt", "application/x-subrip")
+# A request on these can ask for a transcript as text, or for vectors as bytes.
+_NOT_ONLY_JSON = ("/v1/audio/", "/v1/embeddings", "/v1/score")
 
 _encode = msgspec.json.Encoder().encode
 _UNREADABLE = (ValueError, RecursionError)  # Bad JSON or UTF-8, or a number too long to write.
@@ -67,8 +69,11 @@ class AnswerFilter:
 
     def __init__(self, call: Call, status: int, content_type: str | None) -> None:
         kind, succeeded = media.type_of(content_type), 200 <= status < 300
-        if call.stream and succeeded:  # An SDK reads it as a stream, whatever its label.
+        # An SDK reads an answer as what it asked for, whatever the label.
+        if call.stream and succeeded:
             kind = _LINES if call.path.startswith("/api/") else _EVENTS
+        elif succeeded and kind not in (_EVENTS, _LINES):
+            kind = kind if call.path.startswith(_NOT_ONLY_JSON) else _JSON
         if kind in (_JSON, _EVENTS, _LINES):
             self.content_type = kind
         elif kind in _TEXT:

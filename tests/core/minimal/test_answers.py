@@ -181,9 +181,27 @@ def test_a_whole_answer():
             run(CHAT, JSON, answer[:end])
 
 
-@pytest.mark.parametrize(("status", "kind"), [(400, JSON), (503, SSE), (200, "text/plain")])
-def test_errors_and_plain_text_pass(status, kind):
-    assert run(CHAT, kind, b'{"timings', status=status) == ([b'{"timings'], b"")
+@pytest.mark.parametrize(
+    ("path", "status", "kind"),
+    [
+        (CHAT, 400, JSON),
+        (CHAT, 502, "text/plain"),
+        (CHAT, 503, SSE),
+        ("/v1/audio/transcriptions", 200, "text/plain"),
+        ("/v1/embeddings", 200, "application/octet-stream"),
+    ],
+)
+def test_errors_transcripts_and_binary_vectors_pass(path, status, kind):
+    assert run(path, kind, b'{"timings', status=status) == ([b'{"timings'], b"")
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses", "/api/embed"])
+@pytest.mark.parametrize("kind", [None, "text/plain", "application/octet-stream"])
+def test_any_other_answer_is_read_as_json_whatever_its_content_type(path, kind):
+    answer = b'{"timings":{"cache_n":7},"text":"hello"}'
+    assert run(path, kind, answer) == ([b""], b'{"text":"hello"}')
+    with pytest.raises(Truncated):
+        run(path, kind, answer[:-4])
 
 
 @pytest.mark.parametrize(
@@ -197,7 +215,7 @@ def test_errors_and_plain_text_pass(status, kind):
     ],
 )
 def test_the_content_type_is_one_of_a_few(given, safe):
-    assert AnswerFilter(Call(CHAT), 200, given).content_type == safe
+    assert AnswerFilter(Call("/v1/audio/transcriptions"), 200, given).content_type == safe
 
 
 def test_buffers_are_bounded_but_streams_are_not(monkeypatch):
