@@ -699,7 +699,7 @@ def test_the_anthropic_sdk_is_told_that_there_are_no_threads(body, told):
 
 def documented(heading):
     """The rows of the table under a heading, each cell as the set of names in it."""
-    section = (ROOT / "docs/requests.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs/requests.md").read_text().split(f"## {heading}\n")[1].split("\n#")[0]
     rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")][2:]
     return [[set(re.findall("`([^`]+)`", cell)) for cell in row] for row in rows]
 
