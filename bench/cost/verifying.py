@@ -16,7 +16,7 @@ from cost.measure import Row, own_cpu, require
 from cost.rig import Rig, service_file
 from underseal_core.attestation.types import TdxQuote
 from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig, LogConfig
-from underseal_gateway.backends import Backends
+from underseal_gateway.backends.routing import Backends
 from underseal_gateway.evidence.attester import Platform
 from underseal_net.remote.secretvm import Origin, tls_context
 from underseal_net.remote.vendors import Vendors, VendorUrls
@@ -83,7 +83,7 @@ def backend(rig: Rig) -> Iterator[Row]:
             return own_cpu(lambda: runner.run(repeat())) / count
 
         with closing(Backends(config, platform, None, lambda: None)) as backends:
-            runner.run(backends.start())
+            runner.run(backends.refresh())
             fast = partial(backends.verified, model.NAME)
             ours, peer = rig.medians(partial(cost, fast), partial(cost, afresh))
         runner.run(vendors.aclose())

@@ -12,15 +12,15 @@ from underseal_core.protocol.gateway_config import (
     GatewayConfig,
 )
 from underseal_core.schema import digest, to_json
-from underseal_gateway.backends import Backends
+from underseal_gateway.backends.routing import Backends
 from underseal_gateway.evidence.attester import Attester, Platform
 from underseal_gateway.evidence.challenges import Challenges
 from underseal_gateway.evidence.keys import Keys
 from underseal_gateway.evidence.log import Log
-from underseal_gateway.tokens import Redeemer
+from underseal_gateway.tokens.redeemer import Redeemer
 
 
-class Node:
+class GatewayNode:
     def __init__(
         self, config: GatewayConfig, platform: Platform, environment: Mapping[str, str]
     ) -> None:
@@ -44,7 +44,7 @@ class Node:
     async def start(self) -> None:
         await self.attester.start()
         await self.log.refresh()
-        await self.backends.start()
+        await self.backends.refresh()
         if self.redeemer:
             await self.redeemer.start()
 
@@ -57,11 +57,13 @@ class Node:
                 self.keys.age()
 
     async def close(self) -> None:
+        """Closes every part, even if it is cancelled on the way or one of them fails."""
         self.backends.close()
-        self.log.close()
-        await self._vendors.aclose()
-        if self.redeemer:
-            await self.redeemer.close()
+        try:
+            await self._vendors.aclose()
+        finally:
+            if self.redeemer:
+                await self.redeemer.close()
 
     async def attest(self, nonce_root: bytes) -> Callable[[NonceProof], Evidence]:
         # Nothing is awaited until the statement is made, so keys and backends are of one moment.

@@ -11,7 +11,7 @@ from underseal_core.errors import ConfigError
 from underseal_core.protocol import gateway_config as names
 from underseal_core.urls import is_loopback
 from underseal_gateway.evidence import attester
-from underseal_gateway.node import Node
+from underseal_gateway.node import GatewayNode
 from underseal_gateway.request.endpoint import Endpoint
 from underseal_net import server, sockets
 from underseal_net.process import events
@@ -26,7 +26,7 @@ class Event(StrEnum):
 
 
 @asynccontextmanager
-async def running(node: Node, listen: str) -> AsyncIterator[server.Listener]:
+async def running(node: GatewayNode, listen: str) -> AsyncIterator[server.Listener]:
     """Serves while the block runs. If a background task fails, so does the block."""
     tls = _tls(listen, node.environment)
     endpoint = Endpoint(node)
@@ -43,7 +43,7 @@ async def running(node: Node, listen: str) -> AsyncIterator[server.Listener]:
 
 
 async def serve(config: names.GatewayConfig) -> None:
-    node = Node(config, attester.real_platform(config.hardware), os.environ)
+    node = GatewayNode(config, attester.real_platform(config.hardware), os.environ)
     async with running(node, config.listen):
         events.emit(Event.SERVING)
         await server.terminated()

@@ -40,6 +40,6 @@ def test_yaml_that_nests_in_its_keys(opening):
 @pytest.mark.parametrize("content_type", ["application/json", "application/x-ndjson"])
 def test_an_answer_whose_token_counts_add_up_to_a_number_too_long_to_write(content_type):
     usage = b'{"input_tokens":%b,"cache_read_input_tokens":%b}' % (LONGEST, LONGEST)
-    answer = minimal.AnswerFilter(minimal.Call("/v1/messages", "m"), 200, content_type)
+    answer = minimal.AnswerFilter("/v1/messages", 200, content_type)
     with pytest.raises(FormatError, match="JSON"):
         answer.feed(b'{"usage":%b}\n' % usage) + answer.finish()

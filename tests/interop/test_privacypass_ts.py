@@ -12,7 +12,7 @@ from support.tokens import CHALLENGE, add_account, new_publisher, outcome, token
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import headers
-from underseal_gateway.tokens import Redeemer
+from underseal_gateway.tokens.redeemer import Redeemer
 from underseal_publisher.issuer.keys import rotate
 from underseal_publisher.issuer.server import issuing
 

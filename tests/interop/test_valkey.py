@@ -18,7 +18,7 @@ from support.service import Standard, prompts
 from support.tokens import StoreContract, header, live, outcome, prompt_with, token_for
 from underseal_core.errors import ConfigError, StateError
 from underseal_core.protocol.gateway_config import TokenConfig
-from underseal_gateway.tokens import Redeemer
+from underseal_gateway.tokens.redeemer import Redeemer
 from underseal_sandbox import Sandbox
 
 PASSWORD = "hunter2"

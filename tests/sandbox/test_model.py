@@ -42,9 +42,12 @@ async def http(session):
     async def forward(request):
         target = request.url.raw_path.decode()
         call = minimal.parse(request.method, target, request.headers.items(), request.content)
-        fields, body = call.for_backend(MODEL)
+        asks = isinstance(call, minimal.Call)
+        fields, body = call.for_backend(MODEL) if asks else ([], b"")
         async with session.request(request.method, call.path, headers=fields, data=body) as reply:
-            kept = minimal.AnswerFilter(call, reply.status, reply.content_type)
+            kept = minimal.AnswerFilter(
+                call.path, reply.status, reply.content_type, stream=asks and call.stream
+            )
             content = kept.feed(await reply.read()) + kept.finish()
         headers = {"content-type": kept.content_type}
         return httpx2.Response(reply.status, headers=headers, content=content)

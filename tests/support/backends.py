@@ -19,7 +19,7 @@ from underseal_core.protocol.gateway_config import (
 )
 from underseal_core.protocol.manifest import Backend
 from underseal_core.schema import digest
-from underseal_gateway.backends import Backends
+from underseal_gateway.backends.routing import Backends
 from underseal_gateway.evidence.attester import Platform
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
@@ -224,7 +224,7 @@ class Rig:
     async def start(self, *models, **options):
         if not hasattr(self, "vm"):
             await self.boot()
-        await self.gateway(*models, **options).start()
+        await self.gateway(*models, **options).refresh()
         return self.backends
 
     def maintain(self):

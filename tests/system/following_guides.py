@@ -27,7 +27,7 @@ from underseal_core.schema import from_toml
 from underseal_gateway import serve
 from underseal_gateway.commands import doctor
 from underseal_gateway.evidence.attester import Platform
-from underseal_gateway.node import Node
+from underseal_gateway.node import GatewayNode
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_net.upstream.fetcher import PoolFetcher
@@ -89,7 +89,7 @@ class Machine:
     async def deploy(self, file):
         await self.running.aclose()
         _, config, platform, environment = self._boot(file)
-        self.node = Node(config, platform, environment)
+        self.node = GatewayNode(config, platform, environment)
         listen = f"{PLACEHOLDERS[f'{self._name}.example']}:443"
         await self.running.enter_async_context(serve.running(self.node, listen))
 

@@ -16,7 +16,7 @@ class Holdback:
     """
 
     def __init__(self, path: str, status: int, content_type: str) -> None:
-        self._events = minimal.AnswerFilter(minimal.Call(path), status, content_type)
+        self._events = minimal.AnswerFilter(path, status, content_type)
         self._separator = _SEPARATORS.get(content_type)
         self._held = bytearray()
 

@@ -71,7 +71,7 @@ class Session:
         deadline = time.monotonic() + timeout
         try:
             call = minimal.parse(method, target, fields, body)
-            if call.model is None:
+            if isinstance(call, minimal.Listing):
                 releases = (await self.manifest(deadline)).releases
                 models = {m.name: m for r in releases if r.expires > time.time() for m in r.models}
                 return LocalAnswer(200, minimal.listing(call.path, models.values()))
@@ -113,7 +113,7 @@ class Session:
         except (KeyRejected, NodeDown, _KeyDropped) as error:
             refusal = error
         try:
-            again = await self._with_new_keys(node, call.model or "", refusal, deadline)
+            again = await self._with_new_keys(node, call.model, refusal, deadline)
             return await self._send(again, call, timeout, deadline)
         except BaseException as error:  # However it ends, the first copy is lost.
             self._draw.dropped(node)
@@ -124,7 +124,6 @@ class Session:
     async def _send(
         self, node: VerifiedNode, call: minimal.Call, timeout: float, deadline: float
     ) -> Answer:
-        assert call.model is not None
         fields, body = call.minimal(node.models[call.model])
         hold = self._options.get("hold", False) or not call.stream
         fields = [*fields, cover.request_field(cover.Mode.HOLD if hold else cover.Mode.STREAM)]

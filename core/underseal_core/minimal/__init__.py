@@ -1,10 +1,10 @@
 """Cuts a request down to what a model server needs to answer, with nothing that tells who asked.
 
-The client applies the rules in `table` before it seals, and the gateway applies it again.
+The client applies the rules in `table` before it seals, and the gateway applies them again.
 """
 
 from underseal_core.minimal.answer_filter import AnswerFilter
 from underseal_core.minimal.local_answers import error_body, listing
-from underseal_core.minimal.request import MAX_REQUEST_BYTES, Call, parse
+from underseal_core.minimal.request import MAX_REQUEST_BYTES, Call, Listing, parse
 
-__all__ = ["MAX_REQUEST_BYTES", "AnswerFilter", "Call", "error_body", "listing", "parse"]
+__all__ = ["MAX_REQUEST_BYTES", "AnswerFilter", "Call", "Listing", "error_body", "listing", "parse"]

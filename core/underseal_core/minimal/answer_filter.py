@@ -15,7 +15,6 @@ from msgspec import Raw
 from underseal_core.errors import FormatError, Refusal, TooLarge, Truncated
 from underseal_core.minimal.local_answers import error_body
 from underseal_core.minimal.members import Members, of_answer, of_object
-from underseal_core.minimal.request import Call
 from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.ohttp import media
 
@@ -67,13 +66,15 @@ class AnswerFilter:
     After any failure, `salvage` gives those that were still waiting.
     """
 
-    def __init__(self, call: Call, status: int, content_type: str | None) -> None:
+    def __init__(
+        self, path: str, status: int, content_type: str | None, *, stream: bool = False
+    ) -> None:
         kind, succeeded = media.type_of(content_type), 200 <= status < 300
         # An SDK reads an answer as what it asked for, whatever the label.
-        if call.stream and succeeded:
-            kind = _LINES if call.path.startswith("/api/") else _EVENTS
+        if stream and succeeded:
+            kind = _LINES if path.startswith("/api/") else _EVENTS
         elif succeeded and kind not in (_EVENTS, _LINES):
-            kind = kind if call.path.startswith(_NOT_ONLY_JSON) else _JSON
+            kind = kind if path.startswith(_NOT_ONLY_JSON) else _JSON
         if kind in (_JSON, _EVENTS, _LINES):
             self.content_type = kind
         elif kind in _TEXT:
@@ -84,9 +85,9 @@ class AnswerFilter:
         self._separator = {_EVENTS: b"\n\n", _LINES: b"\n"}.get(kind)
         self.streams = self._separator is not None
         self.fault: FormatError | None = None  # What the next call will raise.
-        self._path = call.path
-        self._ends = ROUTES[call.path].ends if call.path in ROUTES else ()
-        self._wrapper = _WRAPPERS.get(call.path)
+        self._path = path
+        self._ends = ROUTES[path].ends if path in ROUTES else ()
+        self._wrapper = _WRAPPERS.get(path)
         self._pending = bytearray()
         self._held = bytearray()  # Repeats, or an error event and what follows it.
         self._last = bytearray()  # The event that says the answer is whole, and what follows it.
@@ -199,7 +200,7 @@ class AnswerFilter:
                 return
 
     def _line_feeds(self, data: bytes) -> bytes:
-        """A line may also end in CR or CRLF, and the two can arrive apart."""
+        """Turns each CR or CRLF into a line feed. The two bytes can arrive apart."""
         if self._after_cr:
             data = data.removeprefix(b"\n")
         self._after_cr = data.endswith(b"\r")
@@ -281,7 +282,7 @@ def _loads(value: bytes | Raw) -> Any:
 
 
 def _clean(members: Members, wrapper: str | None) -> bool:
-    """Returns whether anything may have changed."""
+    """Removes the telling members in place. Returns whether anything may have changed."""
     changed = not REMOVED.isdisjoint(members)
     if changed:
         for name in REMOVED.intersection(members):

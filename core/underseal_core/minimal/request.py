@@ -26,24 +26,29 @@ class FieldRefusal(Refusal):
 
 
 @dataclass(frozen=True)
-class Call:
+class Listing:
+    """A request for the list of models, or for one of them. No model server sees it."""
+
     path: str
-    model: str | None = None  # None for a model listing.
-    stream: bool = False
-    _document: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request to a model."""
+
+    path: str
+    model: str
+    stream: bool
+    _document: dict[str, Any] = field(repr=False)
 
     def minimal(self, model: Model) -> tuple[Fields, bytes]:
         """Returns the header fields and body that the client seals. No header is the app's."""
-        if self.model is None:
-            return [], b""
         return self._write(self._checked(model))
 
     def for_backend(
         self, model: Model, max_output_tokens: int | None = None, max_bytes: int | None = None
     ) -> tuple[Fields, bytes]:
         """Returns what the gateway sends on: `minimal`, out of shared caches and within caps."""
-        if self.model is None:
-            return [], b""
         route = ROUTES[self.path]
         checked = self._checked(model)
         if max_output_tokens is not None and route.limits:
@@ -83,11 +88,13 @@ class Call:
         return [("content-type", content_type)], body
 
 
-def parse(method: str, target: str, fields: Sequence[tuple[str, str]], body: bytes) -> Call:
+def parse(
+    method: str, target: str, fields: Sequence[tuple[str, str]], body: bytes
+) -> Listing | Call:
     """Finds a request's route and model. The table is applied later, once the model is known."""
     path, _, query = target.partition("?")
     if method == "GET" and (path in LISTINGS or path.startswith(ONE_MODEL)):
-        return Call(path)
+        return Listing(path)
     route = ROUTES.get(path) if method == "POST" else None
     if route is None:
         raise Refusal(

@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection of `upstream.Pool`, and the answer that is being read from it."""
+"""One HTTP/1.1 connection of a `Pool`, and the answer that is being read from it."""
 
 import asyncio
 import os
@@ -36,7 +36,7 @@ Failure = Literal[
 
 
 class UpstreamError(NetworkError):
-    """The message is fixed text: it quotes nothing that either side sent."""
+    """An exchange failed. The message is fixed text, and quotes nothing that either side sent."""
 
     def __init__(self, failure: Failure, message: str) -> None:
         super().__init__(failure, message)
@@ -48,12 +48,12 @@ class UpstreamError(NetworkError):
 
     @property
     def maybe_sent(self) -> bool:
-        """False only if the server cannot have seen the request."""
+        """Whether the server may have seen the request."""
         return self.failure == "connection_terminated" or self.failure.startswith("http_")
 
 
 class Response:
-    """Has one reader at a time. What arrived before a cut is read before the cut is raised."""
+    """An answer, for one reader at a time. What came before a cut is read before it is raised."""
 
     __slots__ = (
         "_connection",
@@ -66,12 +66,12 @@ class Response:
         "status",
     )
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: "UpstreamConnection") -> None:
         self.status = 0
         self.headers: dict[str, str] = {}
         self.certificate = connection.certificate
         # None once the answer has ended: by then the connection may serve another request.
-        self._connection: Connection | None = connection
+        self._connection: UpstreamConnection | None = connection
         self._pieces: list[bytes] = []
         self._unread = 0
         self._error: Exception | None = None
@@ -94,7 +94,7 @@ class Response:
         return data
 
     def poll(self) -> bytes:
-        """For a reader on a timer: until its next `read`, what arrives does not wake the loop."""
+        """Returns what has come. Until the next `read`, what arrives does not wake the loop."""
         if self._connection is not None:
             self._connection.poll()
         return self.read_nowait()
@@ -133,12 +133,12 @@ class Response:
                 waiter.set_result(None)
 
 
-class Connection(asyncio.Protocol):
-    """The `on_` methods are the callbacks of httptools."""
+class UpstreamConnection(asyncio.Protocol):
+    """Carries one exchange at a time. The `on_` methods are the callbacks of httptools."""
 
     transport: asyncio.Transport
 
-    def __init__(self, release: Callable[["Connection", float], None]) -> None:
+    def __init__(self, release: Callable[["UpstreamConnection", float], None]) -> None:
         self.loop = asyncio.get_running_loop()
         self.certificate: bytes | None = None
         self.usable = True

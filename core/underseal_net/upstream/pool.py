@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from underseal_core.errors import FormatError
 from underseal_core.urls import host_of
 from underseal_net import sockets
-from underseal_net.upstream.connection import IDLE_TIME, Connection, Response, UpstreamError
+from underseal_net.upstream.connection import IDLE_TIME, Response, UpstreamConnection, UpstreamError
 
 __all__ = ["Pool", "Response", "UpstreamError"]
 
@@ -31,7 +31,7 @@ _is_value = re.compile(r"[\t -~\x80-\xff]*").fullmatch
 
 
 class Pool:
-    """Only the origin of `url` counts: a request's target is the whole path.
+    """Sends requests to the origin of `url`. A request's target is the whole path.
 
     `check_certificate` gets the leaf's DER on each new connection, before a byte is written, and
     raises to refuse it.
@@ -55,7 +55,9 @@ class Pool:
         self._tls = (tls or _system_trust()) if secure else None
         self._check_certificate = check_certificate
         self._connect_time = connect_time
-        self._idle: dict[Connection, float] = {}  # Until when each may be used, newest last.
+        self._idle: dict[
+            UpstreamConnection, float
+        ] = {}  # Until when each may be used, newest last.
         self._reaper: asyncio.TimerHandle | None = None
         self._closed = False
         self._last_head: tuple[object, str] = None, ""
@@ -69,7 +71,7 @@ class Pool:
         *,
         length: int | None = None,
     ) -> Response:
-        """Adds only `Host` and the framing field.
+        """Sends a request, adding only `Host` and the framing field, and awaits the answer's head.
 
         A streamed body goes in chunks unless its `length` is given. What it raises drops the
         connection and is raised here or, once the head has come, by reading the answer.
@@ -117,7 +119,7 @@ class Pool:
         self._last_head = arguments, head
         return head
 
-    def _take(self) -> Connection | None:
+    def _take(self) -> UpstreamConnection | None:
         while self._idle:
             connection, until = self._idle.popitem()
             if connection.usable and connection.loop.time() < until:
@@ -125,7 +127,7 @@ class Pool:
             connection.drop()
         return None
 
-    def _release(self, connection: Connection, seconds: float) -> None:
+    def _release(self, connection: UpstreamConnection, seconds: float) -> None:
         if self._closed:
             connection.drop()
             return
@@ -141,11 +143,11 @@ class Pool:
             connection.drop()
         self._reaper = loop.call_later(IDLE_TIME / 4, self._reap) if self._idle else None
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> UpstreamConnection:
         try:
             async with asyncio.timeout(self._connect_time):
                 transport, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(self._release), self._host, self._port, ssl=self._tls
+                    lambda: UpstreamConnection(self._release), self._host, self._port, ssl=self._tls
                 )
         except (OSError, UnicodeError) as error:
             raise _explain(error) from None
@@ -185,7 +187,7 @@ def _explain(error: Exception) -> UpstreamError:
 
 
 async def _slices(body: bytes) -> AsyncIterator[memoryview]:
-    """Written at once, a large body would be copied whole into the transport's buffer."""
+    """Cuts a body up. Written at once, it would be copied whole into the transport's buffer."""
     view = memoryview(body)
     for start in range(0, len(view), _SLICE):
         yield view[start : start + _SLICE]

@@ -33,7 +33,7 @@ class Failure(Enum):
 
 
 class Failed(Exception):
-    """Never leaves this package."""
+    """Ends an attestation with its `failure`. It never leaves this package."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure

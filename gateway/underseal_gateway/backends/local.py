@@ -1,6 +1,6 @@
 """A model server in the gateway's own compose file, and the rule for what counts as one.
 
-A name does not: the host controls DNS, and Docker forwards the name of a stopped container to it.
+A name never counts: the host controls DNS, and Docker forwards a stopped container's name to it.
 """
 
 import sys
@@ -19,7 +19,7 @@ _PRIVATE = tuple(map(IPv4Network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/1
 _RTF_GATEWAY = 2
 
 
-class Local:
+class LocalBackend:
     def __init__(self, model: ModelConfig, routes: Path) -> None:
         host = host_of(model.api_url, "api_url")
         if not is_loopback(host) and not _on_internal_network(host, routes):
@@ -61,5 +61,5 @@ def _on_internal_network(host: str, routes: Path) -> bool:
 
 
 def _address(field: str) -> bytes:
-    """The kernel prints an address's four bytes as one integer of the machine's own order."""
+    """Reads an address, which the kernel prints as one integer in the machine's byte order."""
     return int(field, 16).to_bytes(4, sys.byteorder)

@@ -15,8 +15,8 @@ from underseal_gateway.evidence.attester import (
     Attester,
     Platform,
     Quoter,
-    patiently,
     real_platform,
+    retry_if_throttled,
 )
 
 
@@ -35,7 +35,7 @@ async def examine(config: GatewayConfig, platform: Platform) -> bool:
         _say("", "hardware id", quote.parse(raw).hardware_id)
 
         step = "collateral"
-        stapled = await patiently(lambda: platform.vendors.staple(raw))
+        stapled = await retry_if_throttled(lambda: platform.vendors.staple(raw))
         _say("ok", step, "fetched from the vendor")
 
         step = "hardware"

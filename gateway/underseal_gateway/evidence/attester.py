@@ -28,8 +28,6 @@ from underseal_net.remote.secretvm import AttestServer, Origin, tls_context
 from underseal_net.remote.vendors import Throttled, Vendors
 from underseal_net.upstream.fetcher import PoolFetcher
 
-__all__ = ["Attester", "Platform", "QuoteProvider", "real_platform"]
-
 T = TypeVar("T")
 
 QUOTE_TIMEOUT = 20
@@ -40,7 +38,7 @@ ANY_PATCH_LEVEL = Policy(get_args(TdxStatus), dict.fromkeys(snp.PRODUCTS, SnpTcb
 _START_ATTEMPTS, _LONGEST_START_WAIT = 5, 60
 
 
-class Event(StrEnum):
+class EvidenceEvent(StrEnum):
     EVIDENCE_LAPSED = "hardware_evidence_lapsed"
     EVIDENCE_RESTORED = "hardware_evidence_restored"
 
@@ -62,7 +60,7 @@ def real_platform(config: HardwareConfig) -> Platform:
 
 
 class Quoter:
-    """The only caller of a provider. It has no way to quote a chosen reportData[0:32]."""
+    """Gets quotes, as the only caller of a provider. It cannot quote a chosen reportData[0:32]."""
 
     def __init__(self, provider: QuoteProvider) -> None:
         self._provider = provider
@@ -85,7 +83,7 @@ class Quoter:
         return raw
 
     async def _take(self, report_data: bytes) -> bytes:
-        """One call at a time, so a host that stalls quotes holds one thread and no more."""
+        """Calls the provider, once at a time, so that a host that stalls holds only one thread."""
         while self._call and not self._call.done():
             with suppress(Exception):  # Its failure is for its own caller.
                 await asyncio.wrap_future(self._call)
@@ -114,8 +112,8 @@ class Attester:
         self.gpu: GpuEvidence | None = None
 
     async def start(self) -> None:
-        """Raises unless a quote can be had and the GPUs, if any are configured, pass."""
-        fresh = await patiently(lambda: self.attest(b"start", bytes(32)))
+        """Gets a first quote and the verdict on any configured GPUs, and raises if either fails."""
+        fresh = await retry_if_throttled(lambda: self.attest(b"start", bytes(32)))
         if self._hardware.attest_url is None:
             return
         async with aclosing(PoolFetcher(tls_context())) as fetcher:
@@ -124,7 +122,7 @@ class Attester:
             if not self._hardware.gpu:
                 return
             self._gpu_document = await server.gpu()
-        gpu = await patiently(lambda: self._gpu_evidence(server.quote))
+        gpu = await retry_if_throttled(lambda: self._gpu_evidence(server.quote))
         self.verify_gpu(gpu, fresh)
         self.gpu = gpu
 
@@ -135,7 +133,7 @@ class Attester:
         return stapled
 
     def verify_gpu(self, gpu: GpuEvidence, fresh: Quote) -> None:
-        """Raises unless NVIDIA passed the GPUs that this very VM named when it booted."""
+        """Checks that NVIDIA passed the GPUs that this very VM named when it booted, or raises."""
         roots, now = self._platform.roots, int(time.time())
         boot, own = quote.parse(gpu.boot_quote.raw), quote.parse(fresh.raw)
         if (boot.measurements, boot.hardware_id) != (own.measurements, own.hardware_id):
@@ -156,7 +154,9 @@ class Attester:
             await asyncio.sleep(RENEWAL_CHECK)
             was_lapsed, lapsed = lapsed, not await self.renew()
             if lapsed != was_lapsed:
-                events.emit(Event.EVIDENCE_LAPSED if lapsed else Event.EVIDENCE_RESTORED)
+                events.emit(
+                    EvidenceEvent.EVIDENCE_LAPSED if lapsed else EvidenceEvent.EVIDENCE_RESTORED
+                )
 
     async def renew(self) -> bool:
         """Lets `Vendors` renew what is due. Returns whether all that is stapled still holds."""
@@ -178,8 +178,8 @@ class Attester:
         )
 
 
-async def patiently(fetch: Callable[[], Awaitable[T]]) -> T:
-    """Waits out short throttling: a restart would forget what was fetched and ask for it again."""
+async def retry_if_throttled(fetch: Callable[[], Awaitable[T]]) -> T:
+    """Calls `fetch` again after short throttling, as a restart would only ask for it all again."""
     for _ in range(_START_ATTEMPTS - 1):
         try:
             return await fetch()

@@ -10,7 +10,7 @@ from underseal_core.ohttp import hpke, keyconfig
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol import challenge
 from underseal_core.protocol.constants import STALE_KEY
-from underseal_gateway.evidence.seen import Seen
+from underseal_gateway.evidence.seen import SeenRequests
 
 ROTATE_AFTER = 30 * 60
 LIFETIME = 45 * 60  # The rest is the overlap, and the room for a client's fast clock.
@@ -30,7 +30,7 @@ class Generation:
     configs: bytes
     born: float
     expires: int
-    seen: Seen = field(default_factory=Seen)
+    seen: SeenRequests = field(default_factory=SeenRequests)
 
 
 class Keys:
@@ -43,7 +43,7 @@ class Keys:
         self.replace()
 
     def replace(self) -> None:
-        """New keys with no overlap: nothing sealed so far will be served."""
+        """Replaces the keys with no overlap, so that nothing sealed so far will be served."""
         self._keep([self._generate()])
 
     def age(self) -> None:

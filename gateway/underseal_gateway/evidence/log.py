@@ -26,13 +26,13 @@ CACHED_TILES = 256  # 2 MiB: every tile of a log of 65,000 entries.
 _TILE_FETCHES = 4  # At once. Anyone can ask for a tile, and the log must not be flooded.
 
 
-class Event(StrEnum):
+class LogEvent(StrEnum):
     UNREACHABLE = "log_unreachable"
     INVALID = "log_invalid"
     RECOVERED = "log_recovered"
 
 
-class _View(NamedTuple):
+class _Followed(NamedTuple):
     checkpoint: Checkpoint
     proof: Proof
     evidence: LogEvidence
@@ -49,7 +49,7 @@ class Log:
             raise ConfigError(f"log.key: {error}") from None
         self._url = config.url
         self._tls = tls
-        self._view: _View | None = None
+        self._view: _Followed | None = None
         self._cache: dict[str, bytes] = {}  # Full tiles that are known to be in the tree.
         self._refreshing = asyncio.Lock()
         self._fetching = asyncio.Semaphore(_TILE_FETCHES)
@@ -57,7 +57,7 @@ class Log:
 
     @property
     def evidence(self) -> LogEvidence:
-        """The same object until the log or its cosignatures change."""
+        """What is stapled. It is the same object until the log or its cosignatures change."""
         return self._current().evidence
 
     @property
@@ -65,7 +65,7 @@ class Log:
         return self._current().manifest
 
     async def refresh(self) -> None:
-        """Raises `NetworkError` or `FormatError`, and then keeps the last good evidence."""
+        """Reads the newest checkpoint. On `NetworkError` or `FormatError` the last one is kept."""
         async with self._refreshing, LogReader(self._url, PoolFetcher(self._tls)) as remote:
             note = await remote.checkpoint()
             view = self._view
@@ -80,16 +80,16 @@ class Log:
                 self._view = await self._follow(remote, note, checkpoint)
 
     async def maintain(self, interval: float = REFRESH_INTERVAL) -> NoReturn:
-        reported = Event.RECOVERED
+        reported = LogEvent.RECOVERED
         while True:
             await asyncio.sleep(interval)
             try:
                 await self.refresh()
-                event = Event.RECOVERED
+                event = LogEvent.RECOVERED
             except NetworkError:
-                event = Event.UNREACHABLE
+                event = LogEvent.UNREACHABLE
             except FormatError:
-                event = Event.INVALID
+                event = LogEvent.INVALID
             if event is not reported:
                 events.emit(reported := event)
 
@@ -112,11 +112,7 @@ class Log:
         except (NetworkError, FormatError, TimeoutError):
             raise Refusal(503, "log_unavailable", "this node cannot read the log now") from None
 
-    def close(self) -> None:
-        """Frees the cache. No connection outlives the call that opened it."""
-        self._cache.clear()
-
-    async def _follow(self, remote: LogReader, note: Note, checkpoint: Checkpoint) -> _View:
+    async def _follow(self, remote: LogReader, note: Note, checkpoint: Checkpoint) -> _Followed:
         size = checkpoint.size
         if size == 0:
             raise FormatError("the log is empty")
@@ -131,7 +127,9 @@ class Log:
         proof = Proof(size - 1, tree.inclusion_proof(size - 1), note)
         # Clients that saw the previous head ask for just these.
         self._remember({tile: tree.tile(tile) for tile in wanted})
-        return _View(checkpoint, proof, LogEvidence(entry, proof.encode(), tree.edge()), manifest)
+        return _Followed(
+            checkpoint, proof, LogEvidence(entry, proof.encode(), tree.edge()), manifest
+        )
 
     async def _fetch(self, tile: Tile) -> bytes:
         checkpoint = self._current().checkpoint
@@ -154,7 +152,7 @@ class Log:
     def _known(self) -> ChainMap[str, bytes]:
         return ChainMap(self._view.evidence.tiles if self._view else {}, self._cache)
 
-    def _current(self) -> _View:
+    def _current(self) -> _Followed:
         if self._view is None:
             raise StateError("the release log has not been read yet")
         return self._view

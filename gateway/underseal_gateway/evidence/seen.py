@@ -7,7 +7,7 @@ _INDEX_SIZE = 2
 MARK_SIZE = 4
 
 
-class Seen:
+class SeenRequests:
     """A set that never forgets, and takes about four bytes for each member.
 
     Two bytes of a keyed hash pick a bucket, and the next four are appended to it. The search

@@ -1,6 +1,7 @@
 """The gateway outside the seal: three routes, and opening what is posted to one of them."""
 
 import hmac
+from contextlib import aclosing
 
 from aiohttp import web
 
@@ -9,12 +10,12 @@ from underseal_core.ohttp import media
 from underseal_core.protocol.constants import GATEWAY_PATH, MAX_SEALED_REQUEST
 from underseal_core.protocol.gateway_config import ENV_RELAY_CREDENTIAL
 from underseal_core.schema import to_json
-from underseal_gateway.node import Node
-from underseal_gateway.request.exchange import Exchange
+from underseal_gateway.node import GatewayNode
+from underseal_gateway.request.exchange import InnerExchange
 from underseal_gateway.request.intake import Intake
 from underseal_gateway.request.memory import Budget, Share
-from underseal_gateway.request.reply import Reply
-from underseal_gateway.request.ticker import Clock
+from underseal_gateway.request.reply import SealedReply
+from underseal_gateway.request.ticker import Ticker
 from underseal_net import server
 
 _CHUNKED = {media.REQUEST: False, media.CHUNKED_REQUEST: True}
@@ -22,12 +23,12 @@ _KEY_PROBLEM = to_json({"type": media.KEY_PROBLEM, "title": "key identifier unkn
 
 
 class Endpoint:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: GatewayNode) -> None:
         self._node = node
         credential = node.environment.get(ENV_RELAY_CREDENTIAL)
         self._authorization = credential and f"Bearer {credential}".encode()
         self._budget = Budget()
-        self._clock = Clock()
+        self._ticker = Ticker()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         route = request.method, request.raw_path
@@ -62,31 +63,22 @@ class Endpoint:
         chunked = _CHUNKED.get(media.type_of(request.headers.get("Content-Type")))
         if chunked is None:
             raise Refusal(415, "not_ohttp", f"the content type must be {' or '.join(_CHUNKED)}")
-        intake = Intake(self._node, share, chunked=chunked)
-        try:
-            return await self._serve(request, intake, share, chunked)
-        finally:
-            await intake.close()
-
-    async def _serve(
-        self, request: web.BaseRequest, intake: Intake, share: Share, chunked: bool
-    ) -> web.StreamResponse:
-        opened = intake.opened
-        try:
-            inner = await intake.receive(server.Body(request, MAX_SEALED_REQUEST))
-        except WrongKey:
-            return _clear(400, media.PROBLEM, _KEY_PROBLEM)
-        except (TooLarge, Refusal) as error:
-            if not opened.authenticated:
-                return server.problem(_as_refusal(error))
-            reply = Reply(request, opened.response(), chunked, self._clock)
-            return reply.refuse("", _as_refusal(error))
-        except FormatError as error:
-            # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.
-            return server.problem(Refusal(400, "bad_encapsulation", str(error)))
-        reply = Reply(request, opened.response(), chunked, self._clock)
-        exchange = Exchange(self._node, reply, share)
-        return await exchange.serve(intake.key, inner)
+        async with aclosing(Intake(self._node, share, chunked=chunked)) as intake:
+            opened = intake.opened
+            try:
+                inner = await intake.receive(server.Body(request, MAX_SEALED_REQUEST))
+            except WrongKey:
+                return _clear(400, media.PROBLEM, _KEY_PROBLEM)
+            except (TooLarge, Refusal) as error:
+                if not opened.authenticated:
+                    return server.problem(_as_refusal(error))
+                reply = SealedReply(request, opened.response(), chunked, self._ticker)
+                return reply.refuse("", _as_refusal(error))
+            except FormatError as error:
+                # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.
+                return server.problem(Refusal(400, "bad_encapsulation", str(error)))
+            reply = SealedReply(request, opened.response(), chunked, self._ticker)
+            return await InnerExchange(self._node, reply, share).serve(intake.key, inner)
 
 
 def _as_refusal(error: TooLarge | Refusal) -> Refusal:

@@ -16,11 +16,11 @@ from underseal_core.protocol import challenge
 from underseal_core.protocol.constants import LOG_PREFIX
 from underseal_core.schema import to_json
 from underseal_core.tokens.headers import www_authenticate
-from underseal_gateway.node import Node
+from underseal_gateway.node import GatewayNode
 from underseal_gateway.request.inner import InnerRequest
 from underseal_gateway.request.memory import Share
-from underseal_gateway.request.model_answer import Answer
-from underseal_gateway.request.reply import Reply
+from underseal_gateway.request.model_answer import ModelAnswer
+from underseal_gateway.request.reply import SealedReply
 
 # Checking a larger request on the loop would cost every covered stream more ticks. There is one
 # thread for them, and one job for each, so that only one at a time swells into Python objects.
@@ -33,14 +33,14 @@ class _Prompt(NamedTuple):
     """All that is kept of a checked request. Parsed, it can be forty times as large."""
 
     path: str
-    model: str | None  # None for a model listing.
+    model: str
     stream: bool
     fields: bhttp.Fields
     body: bytes
 
 
-class Exchange:
-    def __init__(self, node: Node, reply: Reply, share: Share) -> None:
+class InnerExchange:
+    def __init__(self, node: GatewayNode, reply: SealedReply, share: Share) -> None:
         self._node = node
         self._reply = reply
         self._share = share
@@ -61,7 +61,7 @@ class Exchange:
             if mode is not None and not reply.chunked:
                 raise Refusal(400, "unknown_cover", "cover needs a chunked request")
             prompt = await self._check(head)
-            if prompt.model is None:
+            if isinstance(prompt, minimal.Listing):
                 return reply.whole(200, _JSON, minimal.listing(prompt.path, node.models.values()))
             answer, stream = await self._admit(prompt, head, key), prompt.stream
             del prompt  # A stream may last an hour, and has no more need of it.
@@ -79,7 +79,7 @@ class Exchange:
                 return reply.refuse(path, refusal, ("www-authenticate", offer))
             return reply.refuse(path, refusal)
 
-    async def _check(self, head: bhttp.RequestHead) -> _Prompt:
+    async def _check(self, head: bhttp.RequestHead) -> _Prompt | minimal.Listing:
         try:
             if len(self._content) <= LARGE:
                 return self._checked(head)
@@ -87,7 +87,7 @@ class Exchange:
         finally:
             self._content = b""  # Or the thread's queue would keep it after a hang-up.
 
-    def _checked_apart(self, head: bhttp.RequestHead) -> _Prompt:
+    def _checked_apart(self, head: bhttp.RequestHead) -> _Prompt | minimal.Listing:
         try:
             return self._checked(head)
         except Refusal as refusal:
@@ -95,12 +95,12 @@ class Exchange:
             bare = copy.copy(refusal)
         raise bare
 
-    def _checked(self, head: bhttp.RequestHead) -> _Prompt:
+    def _checked(self, head: bhttp.RequestHead) -> _Prompt | minimal.Listing:
         models, tokens = self._node.models, self._node.config.tokens
         call = minimal.parse(head.method, head.path, head.fields, self._content)
         self._content = b""
-        if call.model is None:
-            return _Prompt(call.path, None, False, (), b"")
+        if isinstance(call, minimal.Listing):
+            return call
         if call.model not in models:
             message = f"this node serves no such model; it has {', '.join(models)}"
             raise Refusal(404, "model_not_found", message)
@@ -108,16 +108,18 @@ class Exchange:
         fields, body = call.for_backend(models[call.model], *caps)
         return _Prompt(call.path, call.model, call.stream, fields, body)
 
-    async def _admit(self, prompt: _Prompt, head: bhttp.RequestHead, key: GatewayKey) -> Answer:
-        """Key, token, backend: in that order, and all before any work."""
+    async def _admit(
+        self, prompt: _Prompt, head: bhttp.RequestHead, key: GatewayKey
+    ) -> ModelAnswer:
+        """Checks the key, the token and the backend, in that order and before any work."""
         node = self._node
         node.keys.require(key)
         if node.redeemer:
             authorization = dict(head.fields).get("authorization")
             await node.redeemer.redeem(authorization, node.log.manifest.tokens)
 
-        upstream = await node.backends.verified(prompt.model or "")
+        upstream = await node.backends.verified(prompt.model)
         # If that check found another backend, the keys that stood for the old one have gone.
         node.keys.require(key)
         post = partial(upstream.post, prompt.path, prompt.fields, prompt.body)
-        return Answer(post, minimal.Call(prompt.path, stream=prompt.stream), self._share)
+        return ModelAnswer(post, prompt.path, prompt.stream, self._share)

@@ -8,7 +8,7 @@ from underseal_core.protocol.constants import MAX_SEALED_REQUEST
 
 
 class InnerRequest:
-    """A fault waits for `finish`: when it was found must not tell the relay what is inside."""
+    """Decodes a request. A fault waits for `finish`, or its time would tell the relay too much."""
 
     def __init__(self) -> None:
         self._decoder = bhttp.RequestDecoder(MAX_SEALED_REQUEST)

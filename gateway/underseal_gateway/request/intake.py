@@ -7,7 +7,7 @@ from underseal_core.ohttp.exchange import ServerRequest
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol import challenge
 from underseal_core.protocol.constants import MAX_SEALED_REQUEST
-from underseal_gateway.node import Node
+from underseal_gateway.node import GatewayNode
 from underseal_gateway.request.inner import InnerRequest
 from underseal_gateway.request.memory import FREE, Share
 from underseal_net.server import Body
@@ -16,13 +16,13 @@ MAX_CHALLENGE = 32 << 10  # Standard clients may pad theirs.
 
 
 class Intake:
-    """A request that is refused is still opened to its end, but not decoded or kept.
+    """Reads and opens one sealed request.
 
-    So its sender gets the refusal in place of a broken connection, and the relay learns nothing
-    from when it comes.
+    One that is refused is still opened to its end, but not decoded or kept. So its sender gets the
+    refusal in place of a broken connection, and the relay learns nothing from when it comes.
     """
 
-    def __init__(self, node: Node, share: Share, *, chunked: bool) -> None:
+    def __init__(self, node: GatewayNode, share: Share, *, chunked: bool) -> None:
         self._node = node
         self._share = share
         self._keys = node.keys.by_id
@@ -44,7 +44,7 @@ class Intake:
             self._share.take(size)
         return self._inner
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         """Lets its token vouch for another upload. A request holds room until it is answered."""
         await self._token.aclose()
 

@@ -46,10 +46,10 @@ class Budget:
         return True
 
     def give_back(self, size: int) -> None:
-        """A failed request's buffers can hang in a cycle, and the collector counts only objects."""
+        """Frees room, and collects now and then: a failed request's buffers can hang in a cycle."""
         self.used -= size
         self._uncollected += size
-        if self._uncollected > MAX_BUFFERED:
+        if self._uncollected > MAX_BUFFERED:  # The collector counts objects, not their bytes.
             self._uncollected = 0
             gc.collect()
 

@@ -14,24 +14,24 @@ from underseal_net.upstream.pool import Response
 MAX_SILENCE = 1800.0
 
 
-class Answer:
-    """Leaving its `with` block hangs up on the model, which stops it.
+class ModelAnswer:
+    """Reads a model's answer. Leaving its `with` block hangs up on the model, which stops it.
 
     `poll` and `read` do not raise, so that what came before a fault is never lost to it. They
     return that, and leave the answer `done` with a `failure`.
     """
 
     def __init__(
-        self, post: Callable[[], Awaitable[Response]], call: minimal.Call, share: Share
+        self, post: Callable[[], Awaitable[Response]], path: str, stream: bool, share: Share
     ) -> None:
-        self.path = call.path
+        self.path = path
         self.status = 0
         self.content_type = ""
         self.done = False
         self.failure: Refusal | None = None
         self.trailing = 0  # Once done, the bytes that the filter kept for the end.
         self._post: Callable[[], Awaitable[Response]] | None = post
-        self._call = call
+        self._stream = stream
         self._share = share
         self._response: Response | None = None
         self._size = 0
@@ -62,14 +62,14 @@ class Answer:
         if response.status < 400 and response.status != 200:  # No redirect reaches a client.
             raise Refusal(502, "backend_failed", f"the model server answered {response.status}")
         self._filter = minimal.AnswerFilter(
-            self._call, response.status, response.headers.get("content-type")
+            self.path, response.status, response.headers.get("content-type"), stream=self._stream
         )
         self.status, self.content_type = response.status, self._filter.content_type
         if not response.done:
             self._watch(response, -1)
 
     def poll(self) -> bytes:
-        """What has come since the last tick."""
+        """Returns what has come since the last tick."""
         assert self._response is not None
         try:
             return self._filtered(self._response, self._response.poll())
@@ -77,7 +77,7 @@ class Answer:
             return self._fail(_broken(error))
 
     async def read(self) -> bytes:
-        """May be empty before it is `done`."""
+        """Waits for more of the answer. What it returns may be empty before it is `done`."""
         assert self._response is not None
         try:
             return self._filtered(self._response, await self._response.read())

@@ -11,8 +11,8 @@ from underseal_core.errors import Refusal
 from underseal_core.ohttp import media
 from underseal_core.ohttp.exchange import ServerResponse
 from underseal_core.protocol.constants import ERROR_FIELD
-from underseal_gateway.request.model_answer import Answer
-from underseal_gateway.request.ticker import Clock
+from underseal_gateway.request.model_answer import ModelAnswer
+from underseal_gateway.request.ticker import Ticker
 from underseal_net import server
 
 # The outer head is always the same, whatever is inside.
@@ -25,14 +25,14 @@ _BULK = 32 << 10  # Pieces this large are cheap already.
 _SLICE = 256 << 10  # Sealed whole, a large burst would be held several times over.
 
 
-class Reply:
+class SealedReply:
     def __init__(
-        self, request: web.BaseRequest, sealer: ServerResponse, chunked: bool, clock: Clock
+        self, request: web.BaseRequest, sealer: ServerResponse, chunked: bool, ticker: Ticker
     ) -> None:
         self.chunked = chunked
         self._request = request
         self._sealer = sealer
-        self._clock = clock
+        self._ticker = ticker
 
     def whole(
         self, status: int, content_type: str, content: bytes, *fields: tuple[str, str]
@@ -45,8 +45,8 @@ class Reply:
         content = minimal.error_body(path, refusal)
         return self.whole(refusal.status, _JSON, content, (ERROR_FIELD, refusal.code), *fields)
 
-    async def streamed(self, answer: Answer) -> web.StreamResponse:
-        """For standard clients: events leave as they come, so the relay sees their sizes.
+    async def streamed(self, answer: ModelAnswer) -> web.StreamResponse:
+        """Sends events as they come, for standard clients. The relay sees their sizes.
 
         Those of a fast model are gathered for a tick, which costs half the CPU.
         """
@@ -64,7 +64,7 @@ class Reply:
                 data = await answer.read()
                 quick = quick + 1 if time.monotonic() - asked < cover.TICK / 2 else 0
             else:
-                await self._clock.next_tick()
+                await self._ticker.next_tick()
                 data = answer.poll()
             if not 0 < len(data) < _BULK:
                 quick = 0
@@ -77,8 +77,8 @@ class Reply:
         await server.break_off(self._request)  # With no final chunk, no client takes it for whole.
         return response
 
-    async def covered(self, answer: Answer, mode: cover.Mode) -> web.StreamResponse:
-        """Equal frames on the shared clock, from now until the end of a class."""
+    async def covered(self, answer: ModelAnswer, mode: cover.Mode) -> web.StreamResponse:
+        """Sends equal frames on the shared ticks, from now until the end of a class."""
         shaper, sealer = cover.Shaper(mode), self._sealer
         filling = asyncio.create_task(_fill(shaper, answer, mode))
         try:
@@ -95,10 +95,10 @@ class Reply:
                     await response.write(sealer.seal_frames(piece, shaper.frame_size))
                 if shaper.finished:
                     break
-                await self._clock.next_tick()
+                await self._ticker.next_tick()
                 # A stream is read once a tick, so a slow reader slows the model.
                 if filling.done() and filling.result() and streaming:
-                    streaming = _pour(shaper, answer)
+                    streaming = _feed_new_events(shaper, answer)
                 frames = shaper.tick()
             await response.write_eof(sealer.seal(b"", final=True))
             return response
@@ -111,7 +111,7 @@ class Reply:
         return response
 
 
-async def _fill(shaper: cover.Shaper, answer: Answer, mode: cover.Mode) -> bool:
+async def _fill(shaper: cover.Shaper, answer: ModelAnswer, mode: cover.Mode) -> bool:
     """Gives the shaper all of a held answer, or a stream's head. Returns whether more will come."""
     try:
         if mode is cover.Mode.STREAM:
@@ -128,7 +128,7 @@ async def _fill(shaper: cover.Shaper, answer: Answer, mode: cover.Mode) -> bool:
     return False
 
 
-def _pour(shaper: cover.Shaper, answer: Answer) -> bool:
+def _feed_new_events(shaper: cover.Shaper, answer: ModelAnswer) -> bool:
     """Gives the shaper what has come since the last tick. Returns whether more will."""
     shaper.data(answer.poll())
     if answer.failure is not None:

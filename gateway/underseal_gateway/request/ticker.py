@@ -5,7 +5,7 @@ import asyncio
 from underseal_core.cover import TICK
 
 
-class Clock:
+class Ticker:
     def __init__(self) -> None:
         self._waiting: list[asyncio.Future[None]] = []
 

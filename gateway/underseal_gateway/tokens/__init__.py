@@ -1,5 +1,1 @@
-"""Redeeming Privacy Pass tokens."""
-
-from underseal_gateway.tokens.redeemer import Redeemer
-
-__all__ = ["Redeemer"]
+"""Redeems Privacy Pass tokens, and remembers those that are spent."""

@@ -12,11 +12,11 @@ from underseal_core.protocol.gateway_config import ENV_SPENT_STORE, TokenConfig
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
 from underseal_gateway.tokens.sqlite_store import SqliteStore
-from underseal_gateway.tokens.store import Outcome, Store
+from underseal_gateway.tokens.store import Store, TokenState
 from underseal_net.process import events
 
 
-class Event(StrEnum):
+class StoreEvent(StrEnum):
     STORE_FAILING = "spent_store_failing"
     STORE_RECOVERED = "spent_store_recovered"
 
@@ -78,15 +78,15 @@ class Redeemer:
             raise Refusal(503, "tokens_unavailable", "the spent store does not answer") from None
         if spend:  # A full store can still be read.
             self._note(failing=False)
-        if outcome is Outcome.RETIRED:
+        if outcome is TokenState.RETIRED:
             raise Refusal(401, "token_invalid", "the token's key has been retired")
-        if outcome is not Outcome.FRESH:
+        if outcome is not TokenState.FRESH:
             raise Refusal(401, "token_spent", "this token has been spent")
 
     def _note(self, *, failing: bool) -> None:
         if failing != self._failing:
             self._failing = failing
-            events.emit(Event.STORE_FAILING if failing else Event.STORE_RECOVERED)
+            events.emit(StoreEvent.STORE_FAILING if failing else StoreEvent.STORE_RECOVERED)
 
 
 def _verified(authorization: str | None, keys: TokenKeys | None) -> _Token:

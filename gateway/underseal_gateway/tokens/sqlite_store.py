@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from underseal_core.errors import StateError
 from underseal_core.protocol.token_keys import TokenKey
-from underseal_gateway.tokens.store import Outcome
+from underseal_gateway.tokens.store import TokenState
 from underseal_net.storage import database
 
 T = TypeVar("T")
@@ -28,14 +28,14 @@ _Spend = tuple[bytes, TokenKey, bytes]
 
 
 class SqliteStore:
-    """One thread does all the waiting on the disk. Tokens that arrive meanwhile share a commit."""
+    """Records tokens on one thread. Those that arrive while it waits for disk share a commit."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="spent-store")
         self._connection: sqlite3.Connection | None = None
         self._waiting: list[_Spend] = []
-        self._commit: asyncio.Task[list[Outcome]] | None = None
+        self._commit: asyncio.Task[list[TokenState]] | None = None
         self._turn = asyncio.Lock()
 
     async def start(self) -> None:
@@ -43,21 +43,23 @@ class SqliteStore:
             self._thread, database.connect, self._path, _VERSION, _TABLES
         )
 
-    async def spend(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
+    async def spend(self, scope: bytes, key: TokenKey, digest: bytes) -> TokenState:
         if self._commit is None:
             self._commit = asyncio.create_task(self._commit_waiting())
         commit, place = self._commit, len(self._waiting)
         self._waiting.append((scope, key, digest))
         return (await asyncio.shield(commit))[place]
 
-    async def peek(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
-        def look(connection: sqlite3.Connection) -> Outcome:
+    async def peek(self, scope: bytes, key: TokenKey, digest: bytes) -> TokenState:
+        def look(connection: sqlite3.Connection) -> TokenState:
             [(retired, spent)] = connection.execute(
                 """SELECT max(retired), count(digest) FROM keys
                 LEFT JOIN spent ON key = number AND digest = ? WHERE scope = ? AND id = ?""",
                 (digest, scope, key.id),
             )
-            return Outcome.RETIRED if retired else Outcome.SPENT if spent else Outcome.FRESH
+            return (
+                TokenState.RETIRED if retired else TokenState.SPENT if spent else TokenState.FRESH
+            )
 
         return await self._transact(look)
 
@@ -72,12 +74,13 @@ class SqliteStore:
         await self._transact(drop)
 
     async def close(self) -> None:
-        if self._connection is not None:
-            connection, self._connection = self._connection, None
-            await asyncio.get_running_loop().run_in_executor(self._thread, connection.close)
+        connection, self._connection = self._connection, None
+        closing = connection and self._thread.submit(connection.close)
         self._thread.shutdown(wait=False)
+        if closing:
+            await asyncio.shield(asyncio.wrap_future(closing))
 
-    async def _commit_waiting(self) -> list[Outcome]:
+    async def _commit_waiting(self) -> list[TokenState]:
         async with self._turn:
             spends, self._waiting, self._commit = self._waiting, [], None
             return await self._transact(lambda db: [_spend(db, *spend) for spend in spends])
@@ -94,7 +97,9 @@ class SqliteStore:
         return await asyncio.get_running_loop().run_in_executor(self._thread, run)
 
 
-def _spend(connection: sqlite3.Connection, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
+def _spend(
+    connection: sqlite3.Connection, scope: bytes, key: TokenKey, digest: bytes
+) -> TokenState:
     known = connection.execute(
         "SELECT number, retired FROM keys WHERE scope = ? AND id = ?", (scope, key.id)
     ).fetchall()
@@ -103,6 +108,6 @@ def _spend(connection: sqlite3.Connection, scope: bytes, key: TokenKey, digest: 
         (scope, key.id, key.serial),
     )
     if retired:
-        return Outcome.RETIRED
+        return TokenState.RETIRED
     added = connection.execute("INSERT OR IGNORE INTO spent VALUES (?, ?)", (number, digest))
-    return Outcome.FRESH if added.rowcount == 1 else Outcome.SPENT
+    return TokenState.FRESH if added.rowcount == 1 else TokenState.SPENT

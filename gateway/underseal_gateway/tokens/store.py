@@ -11,20 +11,20 @@ from typing import Protocol
 from underseal_core.protocol.token_keys import TokenKey
 
 
-class Outcome(IntEnum):
+class TokenState(IntEnum):
     FRESH = 1
     SPENT = 0
     RETIRED = -1
 
 
 class Store(Protocol):
-    """Each method raises `StateError` unless it is sure of its result."""
+    """Remembers spent tokens. Each method raises `StateError` unless it is sure of its result."""
 
     async def start(self) -> None: ...
 
-    async def spend(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome: ...
+    async def spend(self, scope: bytes, key: TokenKey, digest: bytes) -> TokenState: ...
 
-    async def peek(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
+    async def peek(self, scope: bytes, key: TokenKey, digest: bytes) -> TokenState:
         """Returns what `spend` would, and writes nothing."""
 
     async def retire(self, scope: bytes, below: int) -> None:

@@ -12,7 +12,7 @@ from valkey.exceptions import ValkeyError
 from underseal_core.errors import ConfigError, StateError
 from underseal_core.protocol.gateway_config import ENV_SPENT_STORE
 from underseal_core.protocol.token_keys import TokenKey
-from underseal_gateway.tokens.store import Outcome
+from underseal_gateway.tokens.store import TokenState
 
 _TIMEOUT = 5
 _CONNECTIONS = 32
@@ -66,10 +66,10 @@ class ValkeyStore:
                 "noeviction"
             )
 
-    async def spend(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
+    async def spend(self, scope: bytes, key: TokenKey, digest: bytes) -> TokenState:
         return _outcome(await self._run(_SPEND, scope, key.id.hex(), key.serial, digest))
 
-    async def peek(self, scope: bytes, key: TokenKey, digest: bytes) -> Outcome:
+    async def peek(self, scope: bytes, key: TokenKey, digest: bytes) -> TokenState:
         return _outcome(await self._run(_PEEK, scope, key.id.hex(), digest))
 
     async def retire(self, scope: bytes, below: int) -> None:
@@ -93,10 +93,10 @@ class ValkeyStore:
             raise StateError(f"the spent store failed ({type(error).__name__})") from None
 
 
-def _outcome(answer: Any) -> Outcome:
-    if answer not in tuple(Outcome):
+def _outcome(answer: Any) -> TokenState:
+    if answer not in tuple(TokenState):
         raise StateError("the spent store gave an answer that makes no sense")
-    return Outcome(answer)
+    return TokenState(answer)
 
 
 def _name(scope: bytes, what: str) -> str:

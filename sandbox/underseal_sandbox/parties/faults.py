@@ -12,7 +12,7 @@ from underseal_core.schema import from_json, to_json
 from underseal_core.tlog import note
 from underseal_gateway.evidence.attester import Attester
 from underseal_gateway.evidence.keys import Keys
-from underseal_gateway.node import Node
+from underseal_gateway.node import GatewayNode
 from underseal_net.storage import files
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Vm
@@ -30,7 +30,7 @@ class Forger:
         return self._old.replace(self._old_data, report_data)
 
 
-class ReplayingNode(Node):
+class ReplayingNode(GatewayNode):
     """Gives everyone the genuine evidence that it made for its first client."""
 
     _recorded: Evidence | None = None
@@ -41,7 +41,7 @@ class ReplayingNode(Node):
         return lambda proof: replace(evidence, log=self.log.evidence)
 
 
-class KeySwappingNode(Node):
+class KeySwappingNode(GatewayNode):
     """Stands before a genuine node: passes on its fresh quote, with keys of its own."""
 
     async def attest(self, nonce_root: bytes) -> Callable[[NonceProof], Evidence]:

@@ -52,7 +52,7 @@ class StandIn:
         self.active += 1
         try:
             call = minimal.parse(request.method, request.raw_path, list(headers.items()), body)
-            if call.model is None:
+            if isinstance(call, minimal.Listing):
                 return _json(minimal.listing(call.path, [Model(NAME, "0" * 64, "llama.cpp")]))
             route = ROUTES[call.path]
             if route.form:

@@ -13,7 +13,7 @@ from underseal_core.protocol.gateway_config import (
 )
 from underseal_gateway import serve
 from underseal_gateway.evidence.attester import Platform
-from underseal_gateway.node import Node
+from underseal_gateway.node import GatewayNode
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_net.storage import files
@@ -76,7 +76,7 @@ def _backend_compose(plan: Plan) -> bytes:
 
 
 @asynccontextmanager
-async def _node(plan: Plan, name: str) -> AsyncIterator[Node]:
+async def _node(plan: Plan, name: str) -> AsyncIterator[GatewayNode]:
     options, factory, fault = plan.options, prepare.factory_of(plan), plan.options.fault
     vm = prepare.node_vm(
         plan,
@@ -106,7 +106,9 @@ async def _node(plan: Plan, name: str) -> AsyncIterator[Node]:
             # One file for all nodes, or a token could be spent once at each.
             tokens=TokenConfig(str(plan.path("spent.sqlite"))) if options.tokens else None,
         )
-        node = (faults.NODES.get(fault, Node) if fault else Node)(config, platform, {})
+        node = (faults.NODES.get(fault, GatewayNode) if fault else GatewayNode)(
+            config, platform, {}
+        )
         if fault is Fault.BAD_GPU:
             node.attester = faults.CarelessAttester(config, platform)
         async with serve.running(node, config.listen):

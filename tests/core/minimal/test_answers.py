@@ -3,7 +3,7 @@ import json
 import pytest
 
 from underseal_core.errors import FormatError, TooLarge, Truncated
-from underseal_core.minimal import AnswerFilter, Call, answer_filter
+from underseal_core.minimal import AnswerFilter, answer_filter
 
 CHAT = "/v1/chat/completions"
 JSON, SSE, NDJSON = "application/json", "text/event-stream", "application/x-ndjson"
@@ -84,7 +84,7 @@ STREAMS = {
 
 
 def run(path, content_type, *pieces, status=200):
-    kept = AnswerFilter(Call(path), status, content_type)
+    kept = AnswerFilter(path, status, content_type)
     return [kept.feed(piece) for piece in pieces], kept.finish()
 
 
@@ -157,13 +157,13 @@ def test_every_form_of_an_event_is_cleaned():
 @pytest.mark.parametrize("bad", [b"data: secret\n\n", b"data: [1]\n\n", b'data: {"\xff":1}\n\n'])
 def test_an_event_that_cannot_be_cleaned_raises(bad):
     with pytest.raises(FormatError, match=r"not a JSON object$"):
-        AnswerFilter(Call(CHAT), 200, SSE).feed(bad)
+        AnswerFilter(CHAT, 200, SSE).feed(bad)
 
 
 def test_only_the_outer_wrapper_is_read():
     """Following each one would cost the answer's size again at every level."""
     answer = compact({"message": {"message": {"timings": 1}}})
-    reader = AnswerFilter(Call("/v1/messages"), 200, JSON)
+    reader = AnswerFilter("/v1/messages", 200, JSON)
     assert reader.feed(answer) + reader.finish() == answer
 
 
@@ -215,7 +215,7 @@ def test_any_other_answer_is_read_as_json_whatever_its_content_type(path, kind):
     ],
 )
 def test_the_content_type_is_one_of_a_few(given, safe):
-    assert AnswerFilter(Call("/v1/audio/transcriptions"), 200, given).content_type == safe
+    assert AnswerFilter("/v1/audio/transcriptions", 200, given).content_type == safe
 
 
 def test_buffers_are_bounded_but_streams_are_not(monkeypatch):

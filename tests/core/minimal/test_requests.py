@@ -665,7 +665,7 @@ def test_listings():
 
     def get(target):
         call = minimal.parse("GET", target, [], b"")
-        assert call.model is None
+        assert isinstance(call, minimal.Listing)
         return json.loads(minimal.listing(call.path, models))
 
     assert [entry["id"] for entry in get("/v1/models?limit=20")["data"]] == ["org/a:1b", "m"]

@@ -9,7 +9,7 @@ import openai._streaming
 import pytest
 
 from underseal_core.errors import FormatError, TooLarge
-from underseal_core.minimal import AnswerFilter, Call, answer_filter
+from underseal_core.minimal import AnswerFilter, answer_filter
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 JSON, SSE, NDJSON = "application/json", "text/event-stream", "application/x-ndjson"
@@ -31,9 +31,9 @@ VALUES = [
 ]
 
 
-def run(path, kind, pieces, call=None):
+def run(path, kind, pieces, stream=False):
     """Returns what left the filter, and the error that followed it."""
-    kept, out = AnswerFilter(call or Call(path), 200, kind), b""
+    kept, out = AnswerFilter(path, 200, kind, stream=stream), b""
     try:
         for piece in pieces:
             out += kept.feed(piece)
@@ -213,9 +213,8 @@ def test_a_cut_gives_up_what_was_held_but_never_the_event_that_says_whole(held):
 
 @pytest.mark.parametrize("kind", [None, "text/plain", JSON, NDJSON])
 def test_a_streamed_call_is_read_as_a_stream_whatever_its_content_type(kind):
-    call = Call(CHAT, stream=True)
-    assert run(CHAT, kind, [TEXT + DONE], call) == (TEXT + DONE, None)
-    assert run(CHAT, kind, [b'{"error":"no room"}\n'], call)[1] is not None
+    assert run(CHAT, kind, [TEXT + DONE], stream=True) == (TEXT + DONE, None)
+    assert run(CHAT, kind, [b'{"error":"no room"}\n'], stream=True)[1] is not None
 
 
 def test_the_limit_is_on_an_event_however_the_stream_is_split(monkeypatch):

@@ -13,7 +13,7 @@ REPLY = StandInReply({"model": "m", "stream_options": {"include_usage": True}}, 
 
 
 def filtered(path, content_type, pieces):
-    answer = minimal.AnswerFilter(minimal.Call(path, "m"), 200, content_type)
+    answer = minimal.AnswerFilter(path, 200, content_type)
     return b"".join(map(answer.feed, pieces)) + answer.finish()
 
 

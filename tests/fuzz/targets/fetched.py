@@ -96,7 +96,7 @@ def seeds(name):
 
 
 def collateral(vendor, held):
-    return intel.Intel(vendor, BASE, BASE, held).collateral(evidence()[0])
+    return intel.IntelPcs(vendor, BASE, BASE, held).collateral(evidence()[0])
 
 
 @target.parser(seeds("intel"))
@@ -107,12 +107,12 @@ def pcs(data):
 @target.parser(seeds("amd"))
 def kds(data):
     report = evidence()[1]
-    fetch("amd", data, lambda v, held: amd.Amd(v, BASE, held).staple(report, snp.parse(report)))
+    fetch("amd", data, lambda v, held: amd.AmdKds(v, BASE, held).staple(report, snp.parse(report)))
 
 
 @target.parser(seeds("nvidia"))
 def nras(data):
-    fetch("nvidia", data, lambda v, held: nvidia.Nvidia(v, BASE, held).token(evidence()[2]))
+    fetch("nvidia", data, lambda v, held: nvidia.NvidiaNras(v, BASE, held).token(evidence()[2]))
 
 
 @target.parser(lambda: [b"120", b"Fri, 31 Dec 2027 23:59:59 GMT"])

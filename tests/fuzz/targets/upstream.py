@@ -3,7 +3,7 @@
 import asyncio
 
 from fuzz.harness import Target, however_cut, loop
-from underseal_net.upstream.connection import Connection
+from underseal_net.upstream.connection import UpstreamConnection
 from underseal_relay import addresses
 
 target = Target()
@@ -37,7 +37,7 @@ class Wire(asyncio.Transport):
 
 
 async def exchange(pieces):
-    connection, wire = Connection(lambda connection, seconds: None), Wire()
+    connection, wire = UpstreamConnection(lambda connection, seconds: None), Wire()
     connection.connection_made(wire)
     waiting = asyncio.create_task(connection.exchange(b"request", None))
     await asyncio.sleep(0)

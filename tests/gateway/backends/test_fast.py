@@ -224,10 +224,10 @@ async def test_an_interceptor_that_relays_the_genuine_quote_gets_nothing(rig, at
     on_attest, on_api = await rig.interceptor(), await rig.interceptor()
     genuine = attest.target, api.target
     if not at_start:
-        await backends.start()
+        await backends.refresh()
     attest.turn(on_attest.port)
     api.turn(on_api.port)
-    await (backends.start() if at_start else settle())
+    await (backends.refresh() if at_start else settle())
 
     await refused(rig.ask(), Failure.INTERCEPTED)
     assert on_attest.seen.count(b"GET ") == 1  # Refused at once, with no further attestation.
@@ -244,7 +244,7 @@ async def test_an_interceptor_that_relays_the_genuine_quote_gets_nothing(rig, at
 
 async def test_an_interceptor_of_the_api_port_alone_gets_no_byte(rig):
     _, api, backends = await behind_wires(rig)
-    await backends.start()
+    await backends.refresh()
     interceptor = await rig.interceptor()
     api.turn(interceptor.port)
     await settle()

@@ -246,7 +246,7 @@ async def test_it_does_not_start_without_collateral_but_waits_out_short_throttli
         raise Throttled("busy", waits.pop(0))
 
     with pytest.raises(Throttled):
-        await attester_module.patiently(throttled)
+        await attester_module.retry_if_throttled(throttled)
     assert not waits
 
 

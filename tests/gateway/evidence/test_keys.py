@@ -49,7 +49,7 @@ def test_a_flood_neither_forces_a_key_out_nor_makes_it_forget():
 
 
 def test_nobody_can_work_out_the_mark_of_a_request():
-    first, second = seen.Seen(), seen.Seen()
+    first, second = seen.SeenRequests(), seen.SeenRequests()
     first.add(b"enc")
     second.add(b"enc")
     assert first._buckets != second._buckets

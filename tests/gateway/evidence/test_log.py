@@ -29,8 +29,7 @@ async def host():
 async def log(host):
     log = Log(LogConfig(host.url + "/", LOG.verifier.vkey))
     await log.refresh()
-    yield log
-    log.close()
+    return log
 
 
 async def publish(host, log, files):

@@ -2,12 +2,12 @@ import asyncio
 
 from support.loops import on_both_loops
 from underseal_core.cover import TICK
-from underseal_gateway.request.ticker import Clock
+from underseal_gateway.request.ticker import Ticker
 
 
 @on_both_loops
 async def test_all_streams_share_each_tick_and_none_comes_early():
-    clock, loop = Clock(), asyncio.get_running_loop()
+    clock, loop = Ticker(), asyncio.get_running_loop()
     began = loop.time()
     clock.next_tick().cancel()
     for _ in range(6):

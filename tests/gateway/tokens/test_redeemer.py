@@ -13,7 +13,7 @@ from support.tokens import StoreContract, header, live, mint, outcome, prompt_wi
 from underseal_core.errors import ConfigError, Refusal, StateError
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.tokens import headers
-from underseal_gateway.tokens import Redeemer
+from underseal_gateway.tokens.redeemer import Redeemer
 from underseal_sandbox import Sandbox
 from underseal_sandbox.processes import Processes
 

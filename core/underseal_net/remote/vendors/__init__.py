@@ -13,11 +13,11 @@ from underseal_core.attestation import quote, tdx
 from underseal_core.attestation.types import GpuToken, Quote, TdxQuote
 from underseal_core.urls import require_https
 from underseal_net.fetch import Fetcher
-from underseal_net.remote.vendors.amd import Amd
+from underseal_net.remote.vendors.amd import AmdKds
 from underseal_net.remote.vendors.cache import Cache
 from underseal_net.remote.vendors.http import Clock, Throttled, Vendor
-from underseal_net.remote.vendors.intel import Intel
-from underseal_net.remote.vendors.nvidia import Nvidia
+from underseal_net.remote.vendors.intel import IntelPcs
+from underseal_net.remote.vendors.nvidia import NvidiaNras
 
 __all__ = ["Throttled", "VendorUrls", "Vendors"]
 
@@ -56,9 +56,9 @@ class Vendors:
         self._fetcher = fetcher
         self._cache = cache = Cache(clock)
         pcs = Vendor("Intel's PCS", fetcher, clock)
-        self._intel = Intel(pcs, urls.pcs, urls.intel_certificates, cache)
-        self._amd = Amd(Vendor("AMD's KDS", fetcher, clock), urls.kds, cache)
-        self._nvidia = Nvidia(Vendor("NVIDIA's NRAS", fetcher, clock), urls.nras, cache)
+        self._intel = IntelPcs(pcs, urls.pcs, urls.intel_certificates, cache)
+        self._amd = AmdKds(Vendor("AMD's KDS", fetcher, clock), urls.kds, cache)
+        self._nvidia = NvidiaNras(Vendor("NVIDIA's NRAS", fetcher, clock), urls.nras, cache)
 
     async def staple(self, raw_quote: bytes) -> Quote:
         view = quote.parse(raw_quote)

@@ -15,7 +15,7 @@ from underseal_net.remote.vendors.crl import dated_crl
 from underseal_net.remote.vendors.http import Throttled, Vendor
 
 
-class Amd:
+class AmdKds:
     def __init__(self, vendor: Vendor, kds: str, cache: Cache) -> None:
         self._vendor = vendor
         self._kds = kds

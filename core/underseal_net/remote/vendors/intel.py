@@ -24,7 +24,7 @@ class _About(msgspec.Struct, rename="camel"):
     fmspc: str = ""
 
 
-class Intel:
+class IntelPcs:
     def __init__(self, vendor: Vendor, pcs: str, certificates: str, cache: Cache) -> None:
         self._vendor = vendor
         self._pcs = pcs

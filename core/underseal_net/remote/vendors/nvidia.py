@@ -18,7 +18,7 @@ _CLAIMS_VERSION = "3.0"
 _NEGATIVE_USE = 60
 
 
-class Nvidia:
+class NvidiaNras:
     def __init__(self, vendor: Vendor, nras: str, cache: Cache) -> None:
         self._vendor = vendor
         self._nras = nras

@@ -74,7 +74,7 @@ class Appraiser:
         raise Failed(Failure.UNREACHABLE)
 
     async def appraise(self, server: AttestServer, found: Findings) -> tuple[BackendEvidence, int]:
-        """Returns the evidence to staple, and its expiry."""
+        """Checks hardware, workload and GPU. Returns the evidence to staple, and its expiry."""
         expected, policy, roots = self._expected, self._policy, self._platform.roots
 
         with step(Failure.HARDWARE, Failure.NO_COLLATERAL):

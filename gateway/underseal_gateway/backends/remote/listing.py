@@ -11,12 +11,12 @@ from underseal_gateway.backends.remote.attestation import step
 from underseal_gateway.backends.remote.pinned import Pinned
 
 
-class _Entry(Struct):
+class _Model(Struct):
     id: str
 
 
 class _Models(Struct):
-    data: list[_Entry]
+    data: list[_Model]
 
 
 class _Tag(Struct):
@@ -29,7 +29,7 @@ class _Tags(Struct):
 
 
 async def missing(upstream: Pinned, models: Sequence[ModelConfig]) -> dict[str, Failure]:
-    """The models that may not be served, each with the reason."""
+    """Returns the models that may not be served, each with the reason."""
     names: set[str] = set()
     digests: dict[str, str] = {}
     with step(Failure.NO_LISTING, Failure.NO_LISTING):

@@ -12,7 +12,7 @@ from underseal_gateway.backends.failure import Failed, Failure
 from underseal_gateway.backends.remote import listing
 from underseal_gateway.backends.remote.attestation import Appraiser, Findings
 from underseal_gateway.backends.remote.pinned import Pinned
-from underseal_gateway.backends.remote.single_flight import Shared
+from underseal_gateway.backends.remote.single_flight import SingleFlight
 from underseal_net.remote.secretvm import AttestServer, NotBound, body_of, key_of
 from underseal_net.upstream.connection import IDLE_TIME
 
@@ -22,15 +22,15 @@ HEARTBEAT = 0.75 * IDLE_TIME  # Often enough to keep the connection to the attes
 
 
 @dataclass
-class Outcome:
-    """Of one full attestation."""
+class AttestationResult:
+    """What one full attestation found."""
 
     found: Findings = field(default_factory=dict)
     failure: Failure | None = None
     missing: dict[str, Failure] = field(default_factory=dict)  # By model.
 
 
-class Remote:
+class RemoteBackend:
     def __init__(
         self,
         models: Sequence[ModelConfig],
@@ -56,8 +56,8 @@ class Remote:
         self._failure: Failure | None = Failure.PENDING  # Prompts pass only while this is None.
         self._pause = FIRST_PAUSE
         self._paused_until = 0.0
-        self._checks = Shared(self._check)
-        self._attestations = Shared(self._attest)
+        self._checks = SingleFlight(self._check)
+        self._attestations = SingleFlight(self._attest)
 
     async def verified(self, model: str) -> Pinned:
         upstream = await self._confirmed()
@@ -65,8 +65,8 @@ class Remote:
             raise self._missing[model].refusal()
         return upstream
 
-    async def attest(self) -> Outcome:
-        """A full attestation, whatever the back-off."""
+    async def attest(self) -> AttestationResult:
+        """Runs a full attestation, whatever the back-off."""
         return await self._attestations.fresh()
 
     async def watch(self) -> None:
@@ -86,7 +86,7 @@ class Remote:
             self._expiry.cancel()
 
     async def _confirmed(self) -> Pinned:
-        """Returns only on a fast verification that began after the call."""
+        """Returns the connections once a fast verification that began after the call has passed."""
         if self._failure is Failure.PENDING:
             raise Failure.PENDING.refusal()
         failed_before = self._failure
@@ -112,7 +112,7 @@ class Remote:
             raise failure.refusal()
 
     async def _check(self) -> Pinned | Failure:
-        """Fast verification."""
+        """Runs a fast verification: the quote and the certificate must be the attested ones."""
         upstream = self._upstream
         if self._failure or upstream is None:
             return self._failure or Failure.PENDING
@@ -126,8 +126,8 @@ class Remote:
             self._fail(failure)
         return failure or (Failure.CHANGED if upstream.retired else self._failure or upstream)
 
-    async def _attest(self) -> Outcome:
-        outcome, rebooted = Outcome(), False
+    async def _attest(self) -> AttestationResult:
+        outcome, rebooted = AttestationResult(), False
         try:
             server = await self._appraiser.connect(outcome.found)
             rebooted = self.evidence is not None and server.quote != self.evidence.boot_quote.raw
@@ -153,7 +153,7 @@ class Remote:
         return outcome
 
     def _upstream_for(self, server: AttestServer) -> Pinned:
-        """Connections are kept for as long as the quote is the same."""
+        """Returns the connections to this boot, which are kept while the quote stays the same."""
         current = self._upstream
         if current and not current.retired and current.server.quote == server.quote:
             current.server = server

@@ -3,8 +3,14 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from underseal_gateway.backends.failure import Failure
-from underseal_net.remote import secretvm
-from underseal_net.remote.secretvm import AttestServer, NotBound, Origin, body_of, key_of
+from underseal_net.remote.secretvm import (
+    AttestServer,
+    NotBound,
+    Origin,
+    body_of,
+    key_of,
+    tls_context,
+)
 from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_net.upstream.pool import Pool, Response
 
@@ -12,7 +18,10 @@ _SLICE = 1 << 20  # Written at once, a large body would be copied whole into a s
 
 
 class Pinned:
-    """`recheck` runs a fast verification that begins after the call, and raises if it fails."""
+    """Sends requests only to the attested TLS key.
+
+    `recheck` runs a fast verification that begins after the call, and raises if it fails.
+    """
 
     def __init__(
         self,
@@ -25,7 +34,7 @@ class Pinned:
         self.retired = False
         self._recheck = recheck
         self._credential = [("authorization", f"Bearer {api_key}")] if api_key else []
-        self._pool = Pool(api_url, tls=secretvm.tls_context(), check_certificate=self._pin)
+        self._pool = Pool(api_url, tls=tls_context(), check_certificate=self._pin)
         self._origin = Origin(api_url, PoolFetcher(through=self._pool))
         self._opened = 0  # How many connections have passed the pin.
         self._cleared = 0  # How many of them were open before a check that passed began.

@@ -9,7 +9,7 @@ from underseal_gateway.backends.failure import Failure
 T = TypeVar("T")
 
 
-class Shared(Generic[T]):
+class SingleFlight(Generic[T]):
     def __init__(self, job: Callable[[], Awaitable[T]]) -> None:
         self._job = job
         self._running: asyncio.Task[T] | None = None
@@ -21,7 +21,7 @@ class Shared(Generic[T]):
         return bool(self._running or self._queued)
 
     async def fresh(self) -> T:
-        """The result of a run that begins after this call."""
+        """Returns the result of a run that begins after this call."""
         if self._closed:
             raise Failure.CLOSED.refusal()
         if self._queued is None:
@@ -29,7 +29,7 @@ class Shared(Generic[T]):
         return await self._result(self._queued)
 
     async def join(self) -> T:
-        """The result of the run under way, or else of a new one."""
+        """Returns the result of the run under way, or else of a new one."""
         return await (self._result(self._running) if self._running else self.fresh())
 
     def close(self) -> None:

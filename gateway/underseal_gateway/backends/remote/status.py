@@ -7,13 +7,13 @@ import asyncio
 from collections.abc import Callable
 
 from underseal_core.dates import rfc3339
-from underseal_gateway.backends.remote.machine import Remote
+from underseal_gateway.backends.remote.machine import RemoteBackend
 
 INTERVAL = 15.0
 
 
-class Monitor:
-    def __init__(self, remote: Remote, clock: Callable[[], float]) -> None:
+class BackendStatus:
+    def __init__(self, remote: RemoteBackend, clock: Callable[[], float]) -> None:
         self._remote = remote
         self._clock = clock
         self._verified_at: dict[str, str] = {}
