@@ -13,7 +13,7 @@ from msgspec import inspect
 from support import sealing
 from support.data import ROOT
 from support.vectors import edited, vector
-from underseal._session import selection, session, verification
+from underseal._session import session, standing, verification
 from underseal._state.history import History
 from underseal_core import bhttp, cover, schema, workload
 from underseal_core.attestation import snp, snp_report, types
@@ -150,7 +150,7 @@ PHRASES = [
     f"`POST https://{constants.AUTHORITY}/challenge`",
     f"`GET {constants.LOG_PREFIX}`",
     f"inner field `{constants.ERROR_FIELD}`",
-    f"the refusal `{constants.STALE_KEY}`",
+    f"the refusal `{constants.Code.STALE_KEY}`",
     f"| `{cover.CODING}` | `{cover.Mode.STREAM}` for",
     f"otherwise `{cover.Mode.HOLD}`",
     f"`Content-Type: {media.REQUEST}` | `Content-Type: {media.RESPONSE}`",
@@ -165,8 +165,8 @@ PHRASES = [
     f"- {verifier.MAX_EVIDENCE_AGE:,} seconds after the check",
     f"Stop using it {verification.MARGIN} seconds before",
     f"every {keys.ROTATE_AFTER // 60} minutes and drops each set after {keys.LIFETIME // 60}.",
-    f"failed in the last {selection.BACK_OFF:g} seconds",
-    f"does not count for {selection.BACK_OFF:g} seconds",
+    f"failed in the last {standing.BACK_OFF:g} seconds",
+    f"does not count for {standing.BACK_OFF:g} seconds",
     f"it gets {session.RESTART_WAIT:g} seconds",
     f"any of the first {measure.MAX_VCPUS}.",
     f"report, of {snp_report.SIZE:,} bytes",
@@ -183,7 +183,9 @@ def refusals_in_the_source():
     """Each status and code that the gateway, or the code under it, can refuse with."""
     found = set()
     for path in [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("core/**/*.py")]:
-        source = path.read_text().replace("STALE_KEY", repr(constants.STALE_KEY))
+        source = re.sub(
+            r"\bCode\.([A-Z_]+)", lambda m: f'"{constants.Code[m[1]]}"', path.read_text()
+        )
         found |= set(re.findall(r"""\bRefusal\(\s*(\d+),\s*["'](\w+)""", source))
         if "minimal" not in path.relative_to(ROOT).parts:
             continue

@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from cost.measure import Row, cpu, own_cpu
 from cost.rig import Rig, gateway_of
 from cost.servers import CONNECTIONS, SMALL, sealed
+from underseal._io.settings import ConnectionSettings
+from underseal._state.issuer import Issuer
 from underseal._state.token_source import BATCH, TokenSource
 from underseal_core.tokens.type2 import KEY_BITS
 from underseal_publisher.log.publisher import Publisher
@@ -22,11 +24,12 @@ def tokens(rig: Rig) -> Iterator[Row]:
         plan, issuer = service.plan, service.running["issuer"].pid
         keys = Publisher(plan.path("publisher")).manifest().tokens
         assert keys is not None
-        client = partial(httpx.Client, trust_env=False, verify=httpx.create_ssl_context())
+        settings = ConnectionSettings(httpx.create_ssl_context(), None)
+        account = Issuer(plan.url("issuer"), plan.api_key, lambda: settings)
         count = BATCH * rig.scaled(16)
 
         def life() -> tuple[float, ...]:
-            with closing(TokenSource(plan.url("issuer"), plan.api_key, rig.folder(), client)) as s:
+            with closing(TokenSource(account, rig.folder())) as s:
                 before, fetched, taken = cpu(issuer), count + BATCH, []  # So no refill starts.
                 fetching = own_cpu(lambda: s.fill(keys, fetched)) / fetched
                 issuing = (cpu(issuer) - before) / fetched

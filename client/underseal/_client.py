@@ -1,12 +1,10 @@
 """httpx clients whose every request is sealed to a verified node."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 import httpx
 
 from underseal._io.blocking import complete
-from underseal._library_errors import twin
 from underseal._options import DEFAULT_TIMEOUT, Options, ServicePath
 from underseal._report import Report
 from underseal._transport import Sessions, client_settings
@@ -14,60 +12,48 @@ from underseal._transport import Sessions, client_settings
 if TYPE_CHECKING:
     from underseal_core.protocol.manifest import Manifest
 
-TimeoutTypes = float | httpx.Timeout | None
-
-_AS_HTTPX = partial(twin, timeout=httpx.ReadTimeout, broken=httpx.NetworkError, other=Exception)
+_ERRORS = {"timeout": httpx.ReadTimeout, "broken": httpx.NetworkError, "other": Exception}
 
 
-class Client(httpx.Client):
+class _SealedClient:
     def __init__(
         self,
         service: ServicePath,
         *,
-        timeout: TimeoutTypes = DEFAULT_TIMEOUT,
+        timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT,
         **options: Unpack[Options],
     ) -> None:
-        self._sessions = Sessions(service, options, blocking=True)
+        self._sessions = Sessions(service, options, blocking=isinstance(self, httpx.Client))
         self.simulated = self._sessions.service.simulated is not None
-        super().__init__(timeout=timeout, **client_settings(httpx, self._sessions, _AS_HTTPX))
+        super().__init__(**client_settings(httpx, self._sessions, _ERRORS) | {"timeout": timeout})
 
+    async def _verify(self) -> Report:
+        report, failure = await self._sessions.current().report()
+        if failure:
+            raise failure
+        return report
+
+
+class Client(_SealedClient, httpx.Client):
     def verify(self) -> Report:
         """Challenges every node, and raises what a prompt would if too few of them pass."""
-        return complete(_verify(self._sessions))
+        return complete(self._verify())
 
     def report(self) -> Report:
-        """Like `verify`, for display: a failure is in the report and is not raised."""
+        """Challenges every node, and puts a failure in the report instead of raising it."""
         return complete(self._sessions.current().report())[0]
 
     def manifest(self) -> "Manifest":
-        """The newest verified manifest."""
+        """Returns the newest verified manifest."""
         return complete(self._sessions.current().manifest())
 
 
-class AsyncClient(httpx.AsyncClient):
-    def __init__(
-        self,
-        service: ServicePath,
-        *,
-        timeout: TimeoutTypes = DEFAULT_TIMEOUT,
-        **options: Unpack[Options],
-    ) -> None:
-        self._sessions = Sessions(service, options, blocking=False)
-        self.simulated = self._sessions.service.simulated is not None
-        super().__init__(timeout=timeout, **client_settings(httpx, self._sessions, _AS_HTTPX))
-
+class AsyncClient(_SealedClient, httpx.AsyncClient):
     async def verify(self) -> Report:
-        return await _verify(self._sessions)
+        return await self._verify()
 
     async def report(self) -> Report:
         return (await self._sessions.current().report())[0]
 
     async def manifest(self) -> "Manifest":
         return await self._sessions.current().manifest()
-
-
-async def _verify(sessions: Sessions) -> Report:
-    report, failure = await sessions.current().report()
-    if failure:
-        raise failure
-    return report

@@ -1,4 +1,4 @@
-"""Our errors as members of another library's tree too, so that an app's old handlers still fit."""
+"""Makes our errors members of another library's tree too, so that an app's handlers still fit."""
 
 from functools import cache
 from typing import Any, cast
@@ -6,7 +6,9 @@ from typing import Any, cast
 from underseal_core.errors import Error, FormatError, NetworkError, Timeout
 
 
-def twin(error: Error, request: object, *, timeout: type, broken: type, other: type) -> Exception:
+def as_library_error(
+    error: Error, request: object, *, timeout: type, broken: type, other: type
+) -> Exception:
     if isinstance(error, Timeout):
         other = timeout
     elif isinstance(error, NetworkError | FormatError):
@@ -18,14 +20,14 @@ def twin(error: Error, request: object, *, timeout: type, broken: type, other: t
 
 
 def _blank(ours: type, theirs: type, args: tuple[object, ...]) -> Error:
-    kind = _both(ours, theirs)
+    kind = _joint_class(ours, theirs)
     return kind.__new__(kind, *args)
 
 
 @cache
-def _both(ours: type, theirs: type) -> type[Error]:
+def _joint_class(ours: type, theirs: type) -> type[Error]:
     def reduce(error: Any) -> object:
-        """Worker pools pickle errors. This class has no name, and the request holds the prompt."""
+        """Pickles the error for a worker pool, by its bases and without the request's prompt."""
         request = error.request
         bare = type(request)(request.method, request.url.copy_with(userinfo=b"", query=None))
         state = {name: bare if value is request else value for name, value in vars(error).items()}

@@ -1,10 +1,8 @@
 """The official OpenAI and Anthropic clients, over the sealed transport."""
 
-from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from underseal._library_errors import twin
 from underseal._options import Options, ServicePath
 from underseal._transport import BASE_URL, Sessions, client_settings
 from underseal_core.errors import ConfigError
@@ -44,11 +42,9 @@ def _client(package: str, name: str, service: ServicePath, options: Options) -> 
     blocking = not name.startswith("Async")
     sessions = Sessions(service, options, blocking=blocking)
     base = getattr(sdk, f"{name.removeprefix('Async')}Error")
-    # An error that is not the SDK's own would come out as a bare "Connection error".
-    translate = partial(
-        twin, timeout=sdk.APITimeoutError, broken=sdk.APIConnectionError, other=base
-    )
-    settings = client_settings(http, sessions, translate)
+    # An error that is not the SDK's own would come out as a bare "OwnedConnection error".
+    errors = {"timeout": sdk.APITimeoutError, "broken": sdk.APIConnectionError, "other": base}
+    settings = client_settings(http, sessions, errors)
     return getattr(sdk, name)(
         # Without a key of its own, the SDK takes the user's real one from the environment.
         api_key="underseal",

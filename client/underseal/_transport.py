@@ -4,19 +4,20 @@ The two libraries have the same shape but share no classes, so `transports` is g
 """
 
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
-from functools import cache
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from underseal._io.blocking import complete
+from underseal._library_errors import as_library_error
 from underseal._options import Options, ServicePath
 from underseal_core.errors import ConfigError, Error
 from underseal_core.protocol.constants import AUTHORITY
 
 if TYPE_CHECKING:
-    from underseal._session.response import Answer
+    from underseal._session.response import NodeAnswer
     from underseal._session.session import Session
 
 # A request that somehow missed the sealed transport has nowhere to go, and TLS around it.
@@ -26,7 +27,7 @@ Translate = Callable[[Error, Any], Exception]
 
 
 class Sessions:
-    """One session for each process: a forked child must not share sockets or locks."""
+    """Keeps one session for each process, as a forked child must not share sockets or locks."""
 
     def __init__(self, path: ServicePath, options: Options, *, blocking: bool) -> None:
         # Cryptography takes longer to import than all the rest, so it waits for the first client.
@@ -49,7 +50,7 @@ class Sessions:
 
 
 def _require_base_url(url: Any) -> None:
-    """A framework may hold a second HTTP client, which would send prompts to the URL unsealed."""
+    """Refuses any other URL, as a framework's second HTTP client would send to it unsealed."""
     if (url.scheme, url.host) != ("https", AUTHORITY):
         # The URL is not shown, since it can hold a password.
         raise ConfigError(
@@ -61,32 +62,29 @@ def _require_base_url(url: Any) -> None:
 
 @cache
 def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The blocking and the async transport, each made from `(sessions, translate)`."""
+    """Returns the blocking and the async transport class. Each takes `(sessions, translate)`."""
     from underseal._session.session import LocalAnswer
 
     class Body(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[name-defined, misc]
-        def __init__(self, answer: "Answer", translate: Callable[[Error], Exception]) -> None:
+        def __init__(self, answer: "NodeAnswer", translate: Callable[[Error], Exception]) -> None:
             self._answer = answer
             self._translate = translate
 
-        async def _read(self) -> bytes:
+        async def _translated(self, step: Awaitable[Any]) -> Any:
             try:
-                return await self._answer.read()
+                return await step
             except Error as error:
                 raise self._translate(error) from None
 
         async def aclose(self) -> None:
-            try:
-                await self._answer.close()
-            except Error as error:
-                raise self._translate(error) from None
+            await self._translated(self._answer.close())
 
         async def __aiter__(self) -> AsyncIterator[bytes]:
-            while data := await self._read():
+            while data := await self._translated(self._answer.read()):
                 yield data
 
         def __iter__(self) -> Iterator[bytes]:
-            while data := complete(self._read()):
+            while data := complete(self._translated(self._answer.read())):
                 yield data
 
         def close(self) -> None:
@@ -139,7 +137,10 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
     return Transport, AsyncTransport
 
 
-def client_settings(http: ModuleType, sessions: Sessions, translate: Translate) -> dict[str, Any]:
-    """For `http.Client` or `http.AsyncClient`: no proxy or mount can come before the transport."""
+def client_settings(
+    http: ModuleType, sessions: Sessions, errors: dict[str, type]
+) -> dict[str, Any]:
+    """Returns the arguments for a client of `http`, with no proxy or mount before the transport."""
+    translate = partial(as_library_error, **errors)
     transport = transports(http)[0 if sessions.blocking else 1](sessions, translate)
     return {"transport": transport, "base_url": BASE_URL, "trust_env": False}

@@ -10,6 +10,10 @@ from underseal_core.errors import Check, VerificationError
 _LAST = 253402300799  # The end of the year 9999.
 
 
+class Expired(VerificationError):
+    """A check failed on something whose time of validity is over."""
+
+
 def rfc3339(time: int) -> str:
     """Formats a time. A peer may name any, so one that no calendar has is shown as the nearest."""
     return datetime.fromtimestamp(min(max(time, 0), _LAST), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -20,15 +24,16 @@ def by_the_clock(now: int) -> str:
     return f", and it is {rfc3339(now)} by this device's clock, which may be wrong"
 
 
-def untimely(what: str, start: int, end: int, now: int) -> str | None:
+def untimely(what: str, start: int, end: int, check: Check, now: int) -> VerificationError | None:
     """Says why `what`, valid from `start` until before `end`, is not valid now."""
     if now < start:
-        return f"{what} is not valid until {rfc3339(start)}{by_the_clock(now)}"
+        reason = f"{what} is not valid until {rfc3339(start)}{by_the_clock(now)}"
+        return VerificationError(check, reason)
     if now >= end:
-        return f"{what} expired at {rfc3339(end)}{by_the_clock(now)}"
+        return Expired(check, f"{what} expired at {rfc3339(end)}{by_the_clock(now)}")
     return None
 
 
 def require_current(what: str, start: int, end: int, check: Check, now: int) -> None:
-    if reason := untimely(what, start, end, now):
-        raise VerificationError(check, reason)
+    if error := untimely(what, start, end, check, now):
+        raise error

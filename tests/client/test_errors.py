@@ -12,7 +12,7 @@ import pytest
 
 import underseal
 from support.service import CHAT, chat
-from underseal._library_errors import twin
+from underseal._library_errors import as_library_error
 from underseal._session.relay import KeyRejected, NodeDown
 from underseal._state.history import MissingTiles
 from underseal_core import errors
@@ -47,7 +47,7 @@ def pickled(error):
 @pytest.mark.parametrize("error", ERRORS, ids=lambda error: type(error).__name__)
 def test_an_error_survives_pickling_and_copying(error, again):
     request = httpx.Request("POST", f"https://a:secret@underseal.invalid{CHAT}", content=b"secret")
-    twins = [twin(error, request, **library) for library in LIBRARIES]
+    twins = [as_library_error(error, request, **library) for library in LIBRARIES]
     for one in [error, *twins]:
         other = again(one)
         assert (type(other), other.args, str(other)) == (type(one), error.args, str(error))

@@ -8,9 +8,9 @@ from contextlib import closing
 from functools import cache
 from typing import NamedTuple
 
-import httpx
-
 from support.service import chat, message
+from underseal._io.settings import ConnectionSettings
+from underseal._state.issuer import Issuer
 from underseal._state.token_source import TokenSource
 from underseal_core.errors import Refusal
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
@@ -61,9 +61,7 @@ def new_publisher(directory, issuer="https://issuer.example"):
 
 def token_source(url, api_key, directory):
     no_roots = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading them is slow.
-    return TokenSource(
-        url, api_key, directory, lambda: httpx.Client(verify=no_roots, trust_env=False)
-    )
+    return TokenSource(Issuer(url, api_key, lambda: ConnectionSettings(no_roots, None)), directory)
 
 
 def token_for(plan):

@@ -1,4 +1,4 @@
-"""A streamed chat completion as plain text."""
+"""Streams a chat completion as plain text."""
 
 import codecs
 import json

@@ -1,7 +1,9 @@
-"""Reports and answers on a terminal."""
+"""Prints reports and answers on a terminal."""
 
 import re
 import textwrap
+from collections.abc import Iterable
+from dataclasses import astuple
 from shutil import get_terminal_size
 
 import typer
@@ -9,21 +11,27 @@ import typer
 from underseal._report import NO_PROTECTION, Report
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MARKS = {True: ("ok", "green"), False: ("FAILED", "red"), None: ("not checked", "yellow")}
 
 
 def as_text(text: str) -> str:
-    """Without the control characters by which others' text could command a terminal."""
+    """Removes the control characters by which others' text could command a terminal."""
     return _CONTROL.sub("", text)
 
 
 def show(report: Report) -> None:
     if report.simulated:
         typer.secho(NO_PROTECTION, fg="yellow", bold=True)
-    indent = " " * 21
-    width = max(get_terminal_size().columns, 60) - len(indent)
     for node in report.nodes:
-        typer.secho(f"node {node.name}", bold=True)
-        for check in node.checks:
-            mark = typer.style(*(("ok    ", "green") if check.ok else ("FAILED", "red")))
-            lines = textwrap.wrap(as_text(check.detail), width)
-            typer.echo(f"  {mark} {check.name:<12}" + f"\n{indent}".join(lines))
+        print_checks(f"node {node.name}", map(astuple, node.checks), mark_width=7)
+
+
+def print_checks(title: str, rows: Iterable[tuple[str, bool | None, str]], mark_width: int) -> None:
+    indent = " " * (2 + mark_width + 12)
+    width = max(get_terminal_size().columns, 60) - len(indent)
+    typer.secho(title, bold=True)
+    for name, ok, detail in rows:
+        word, colour = _MARKS[ok]
+        mark = typer.style(word.ljust(mark_width), colour)
+        lines = textwrap.wrap(as_text(detail), width, break_on_hyphens=False)
+        typer.echo(f"  {mark}{name:<12}" + f"\n{indent}".join(lines))

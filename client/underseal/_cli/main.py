@@ -1,22 +1,34 @@
-"""The `underseal` command."""
+"""The `underseal` command. A subcommand imports what only it needs, so `--help` stays quick."""
 
 import dataclasses
 import json
 import sys
+from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from underseal import Client
+from underseal import AsyncClient, Client
 from underseal._cli import display
-from underseal._cli.chat import require_text, stream
-from underseal._cli.flags import AllowSharedCache, AllowSimulated, Hold, ServiceFile
+from underseal._cli.chat import Message, require_text, stream
 from underseal._cli.inspect.command import inspect
-from underseal._cli.proxy.command import proxy
-from underseal._cli.tokens import tokens
 from underseal._report import NO_PROTECTION
-from underseal_core.errors import ConfigError, Error
+from underseal_core.errors import ConfigError, Error, TokenError
+from underseal_core.protocol.service import Service
 from underseal_net.process.command import new_app
+from underseal_net.storage.files import load_toml
+
+ServiceFile = Annotated[
+    Path, typer.Option("--service", metavar="FILE", help="The publisher's service file.")
+]
+Hold = Annotated[bool, typer.Option("--hold", help="Have streams held back until they are whole.")]
+AllowSimulated = Annotated[
+    bool, typer.Option("--allow-simulated", help="Accept simulated hardware off loopback.")
+]
+AllowSharedCache = Annotated[
+    bool, typer.Option("--allow-shared-cache", help="Accept a prompt cache that users share.")
+]
 
 app = new_app("Private inference that this device verifies before a prompt leaves it.")
 
@@ -66,11 +78,56 @@ def verify(
 
 
 app.command()(inspect)
-app.command()(proxy)
-app.command()(tokens)
 
 
-def _answer(client: Client, model: str, messages: list[dict[str, str]]) -> str:
+@app.command()
+def proxy(
+    service: ServiceFile,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="A loopback address; port 0 takes a free one.")
+    ] = "127.0.0.1:8787",
+    hold: Hold = False,
+    allow_simulated: AllowSimulated = False,
+    allow_shared_cache: AllowSharedCache = False,
+) -> None:
+    """Serve a local endpoint for any OpenAI, Anthropic or Ollama client, with a status page."""
+    import asyncio
+
+    from underseal._cli.proxy.run import until_stopped
+
+    client = AsyncClient(
+        service, hold=hold, allow_simulated=allow_simulated, allow_shared_cache=allow_shared_cache
+    )
+    asyncio.run(until_stopped(client, listen))
+
+
+@app.command()
+def tokens(
+    service: ServiceFile,
+    fill: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=0, help="Fetch until it holds N tokens, with UNDERSEAL_API_KEY."
+        ),
+    ] = 0,
+    allow_simulated: AllowSimulated = False,
+) -> None:
+    """Show the wallet of Privacy Pass tokens, or fill it well before they are needed."""
+    from underseal._state.token_source import TokenSource
+
+    with closing(TokenSource.of(load_toml(service, Service), {})) as source:
+        with Client(service, allow_simulated=allow_simulated) as client:
+            keys = client.manifest().tokens
+        if keys is None:
+            raise TokenError("this service's manifest has no token keys")
+        try:
+            if fill:
+                source.fill(keys, fill)
+        finally:
+            typer.echo(f"Tokens in the wallet: {source.count(keys):,}")
+
+
+def _answer(client: Client, model: str, messages: list[Message]) -> str:
     pieces = []
     try:
         for piece in stream(client, model, messages):
@@ -84,7 +141,7 @@ def _answer(client: Client, model: str, messages: list[dict[str, str]]) -> str:
 
 def _converse(client: Client, model: str) -> None:
     typer.echo(f"Talking to {model}. Each turn sends the whole talk so far. Ctrl-D ends.", err=True)
-    messages: list[dict[str, str]] = []
+    messages: list[Message] = []
     while True:
         typer.echo("> ", nl=False, err=True)
         if not (line := sys.stdin.readline()):

@@ -1,4 +1,4 @@
-"""Running the client's coroutines under the blocking runtime."""
+"""Runs a coroutine to its end with no event loop, as the blocking runtime never suspends."""
 
 from collections.abc import Coroutine
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""Connections to the relay, which close whenever their exchange ends in any way but whole.
+"""Connections to the relay or the issuer, which close unless their exchange ends whole.
 
 httpcore's own cleanup waits for a lock before it closes a socket. A cancellation that lands there
 leaves the socket open for good, and the model running. So one exchange at a time owns a connection,
@@ -20,12 +20,23 @@ from underseal._io import sockets
 _MAX_IDLE = 32
 _IDLE_TIME = 5.0
 
+TIMEOUTS = (TimeoutError, httpcore.TimeoutException)
+# OSError is for the TLS errors that httpcore's async streams let through.
+FAILURES = (*TIMEOUTS, OSError, httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError)
 
-class Reply(NamedTuple):
+
+class HttpReply(NamedTuple):
     status: int
     headers: dict[bytes, bytes]
     read: Callable[[float], Awaitable[bytes]]  # Takes a deadline. Empty at the end.
     close: Callable[[], Awaitable[None]]
+
+    async def read_past(self, limit: int, deadline: float) -> bytes:
+        """Reads the body until it ends or is longer than `limit`."""
+        body = bytearray()
+        while len(body) <= limit and (piece := await self.read(deadline)):
+            body += piece
+        return bytes(body)
 
 
 class _Started(NamedTuple):
@@ -34,7 +45,7 @@ class _Started(NamedTuple):
     close: Callable[[], Awaitable[None]]
 
 
-class Connection(Protocol):
+class OwnedConnection(Protocol):
     """A bare httpcore pool of one. It adds no header, keeps no cookie and follows no redirect."""
 
     async def send(self, request: httpcore.Request) -> _Started: ...
@@ -43,7 +54,7 @@ class Connection(Protocol):
 
 class BlockingConnection:
     def __init__(self, **settings: Any) -> None:
-        self._backend = sockets.Backend()
+        self._backend = sockets.BlockingBackend()
         self._pool = httpcore.ConnectionPool(network_backend=self._backend, **settings)
 
     async def send(self, request: httpcore.Request) -> _Started:
@@ -81,13 +92,15 @@ class AsyncConnection:
 class Connections:
     """Lends a connection to each exchange, and keeps some for the next. Threads may share it."""
 
-    def __init__(self, new: Callable[[], Connection]) -> None:
-        self._new = new
-        self._lock = threading.Lock()  # Never held across a wait.
-        self._all: WeakSet[Connection] = WeakSet()
-        self._idle: deque[tuple[float, Connection]] = deque()  # With its expiry, oldest first.
+    _connection: Callable[..., OwnedConnection]
 
-    async def send(self, request: httpcore.Request, deadline: float) -> Reply:
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()  # Never held across a wait.
+        self._all: WeakSet[OwnedConnection] = WeakSet()
+        self._idle: deque[tuple[float, OwnedConnection]] = deque()  # With its expiry, oldest first.
+
+    async def send(self, request: httpcore.Request, deadline: float) -> HttpReply:
         while expired := self._expired():
             await expired.cut()
         connection = self._take()
@@ -119,7 +132,7 @@ class Connections:
                     await connection.cut()
 
         headers = {name.lower(): value for name, value in started.response.headers}
-        return Reply(started.response.status, headers, read, close)
+        return HttpReply(started.response.status, headers, read, close)
 
     async def close(self) -> None:
         async with AsyncExitStack() as cuts:  # It makes every cut, even if one is cancelled.
@@ -128,19 +141,19 @@ class Connections:
                     cuts.push_async_callback(connection.cut)
                 self._idle.clear()
 
-    def _expired(self) -> Connection | None:
+    def _expired(self) -> OwnedConnection | None:
         with self._lock:
             if self._idle and self._idle[0][0] < time.monotonic():
                 return self._idle.popleft()[1]
         return None
 
-    def _take(self) -> Connection:
+    def _take(self) -> OwnedConnection:
         with self._lock:
-            connection = self._idle.pop()[1] if self._idle else self._new()
+            connection = self._idle.pop()[1] if self._idle else self._connection(**self._settings)
             self._all.add(connection)
         return connection
 
-    def _keep(self, connection: Connection) -> bool:
+    def _keep(self, connection: OwnedConnection) -> bool:
         with self._lock:
             if room := len(self._idle) < _MAX_IDLE:
                 self._idle.append((time.monotonic() + _IDLE_TIME, connection))

@@ -11,13 +11,12 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import anyio
 import httpcore
 
-from underseal._io.pool import AsyncConnection, BlockingConnection, Connections, Reply
+from underseal._io.pool import AsyncConnection, BlockingConnection, Connections, HttpReply
 
 T = TypeVar("T")
 
@@ -28,7 +27,7 @@ class Lock(Protocol):
 
 
 class Runtime(Protocol):
-    async def send(self, request: httpcore.Request, deadline: float) -> Reply: ...
+    async def send(self, request: httpcore.Request, deadline: float) -> HttpReply: ...
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T: ...
     async def sleep(self, seconds: float) -> None: ...
     def lock(self) -> Lock: ...
@@ -36,8 +35,7 @@ class Runtime(Protocol):
 
 
 class Blocking(Connections):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(partial(BlockingConnection, **settings))
+    _connection = BlockingConnection
 
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
         return blocking()  # A thread cannot be interrupted; each such call has its own limit.
@@ -50,8 +48,7 @@ class Blocking(Connections):
 
 
 class Suspending(Connections):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(partial(AsyncConnection, **settings))
+    _connection = AsyncConnection
 
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
         with anyio.fail_after(deadline - time.monotonic()):

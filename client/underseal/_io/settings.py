@@ -14,9 +14,11 @@ from underseal_core.errors import ConfigError
 from underseal_core.urls import host_of, is_loopback
 
 
-class Hop(NamedTuple):
-    tls: ssl.SSLContext
-    proxy: httpx.Proxy | None
+class ConnectionSettings(NamedTuple):
+    """The arguments of a runtime, by httpcore's names."""
+
+    ssl_context: ssl.SSLContext
+    proxy: httpcore.Proxy | None
 
     @classmethod
     def to(cls, url: str, options: Options) -> Self:
@@ -37,16 +39,10 @@ class Hop(NamedTuple):
             raise ConfigError("the proxy must be an http, https or socks5 address") from None
         if through.url.scheme.startswith("socks") and find_spec("socksio") is None:
             raise ConfigError("a SOCKS proxy needs one more package: pip install socksio")
-        return cls(tls, through)
-
-    def core_proxy(self) -> httpcore.Proxy | None:
-        return httpcore.Proxy(str(self.proxy.url), self.proxy.raw_auth) if self.proxy else None
-
-    def client(self) -> httpx.Client:
-        return httpx.Client(verify=self.tls, proxy=self.proxy, trust_env=False)
+        return cls(tls, httpcore.Proxy(str(through.url), through.raw_auth))
 
 
 def socks_errors() -> tuple[type[Exception], ...]:
-    """httpcore lets through the errors of this optional package."""
+    """Returns the errors of the optional SOCKS package, which httpcore lets through."""
     socksio = sys.modules.get("socksio")
     return (socksio.SOCKSError,) if socksio else ()

@@ -19,7 +19,7 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 def until(deadline: float) -> None:
-    """Holds for the calling thread or task."""
+    """Sets the deadline for the calling thread or task."""
     _deadline.set(deadline)
 
 
@@ -30,7 +30,7 @@ def _left(timeout: float | None) -> float:
     return min(seconds, timeout or threading.TIMEOUT_MAX)
 
 
-class Backend(httpcore.SyncBackend):
+class BlockingBackend(httpcore.SyncBackend):
     stream: httpcore.NetworkStream | None = None  # The latest.
 
     def connect_tcp(

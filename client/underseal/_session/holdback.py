@@ -1,4 +1,4 @@
-"""Which bytes of an answer the app may have before the answer is known to be whole."""
+"""Decides which bytes of an answer the app may have before the answer is known to be whole."""
 
 from contextlib import suppress
 
@@ -43,11 +43,11 @@ class Holdback:
         return self._release(end)
 
     def salvage(self) -> bytes:
-        """Call once the answer has failed. Returns the waiting events that do not call it whole."""
+        """Returns the waiting events that do not call the answer whole, once it has failed."""
         return self._events.salvage()
 
     def rest(self) -> bytes:
-        """Call once the answer is whole."""
+        """Returns all that was held, once the answer is whole."""
         return self._release(len(self._held))
 
     def _release(self, end: int) -> bytes:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from underseal._session.holdback import Holdback
-from underseal._session.lag import Lag
-from underseal._session.relay import Inner
+from underseal._session.relay import SealedResponse
+from underseal._session.standing import Incident, Lag
 from underseal_core import cover
 from underseal_core.errors import Error, FormatError, Timeout, Truncated
 from underseal_core.protocol.constants import ERROR_FIELD
@@ -14,26 +14,26 @@ from underseal_core.verify.node import VerifiedNode
 _SLOWEST_LINK = 4096  # Bytes a second.
 
 
-class Answer:
+class NodeAnswer:
     """Gives what was authenticated before a fault, and then raises the fault.
 
-    `on_lost` hears of a failure that the relay may have caused.
+    `record` is told of each failure that the relay may have caused.
     """
 
     def __init__(
         self,
         node: VerifiedNode,
         path: str,
-        inner: Inner,
+        sealed: SealedResponse,
         lag: Lag,
         timeout: float,
-        on_lost: Callable[[BaseException | None], None],
+        record: Callable[[Incident], None],
     ) -> None:
         self.node = node
         self._path = path
-        self._inner = inner
+        self._sealed = sealed
         self._timeout = timeout
-        self._on_lost = on_lost
+        self._record = record
         self._lag = lag
         self._deadline = 0.0
         self._unshaper: cover.Unshaper | None = None
@@ -55,7 +55,7 @@ class Answer:
             raise self._fault
 
     async def read(self) -> bytes:
-        """The next bytes, or none once the final chunk has opened."""
+        """Returns the next bytes, or none once the final chunk has opened."""
         # Filler keeps the connection busy, so the app's timeout counts from its last real data.
         self._renew()
         while not (self._unread or self._whole):
@@ -68,12 +68,12 @@ class Answer:
         return data
 
     async def close(self) -> None:
-        """Hanging up stops the model. But after its end, that would show the relay when."""
+        """Hangs up, to stop the model. If it has ended, reads on first, to hide when it did."""
         if self._closed or (self._ended and self._lag.waiting):  # That reader goes on to the end.
             return
         self._closed = True
         if self._lag.stalled and not self._ended:
-            self._on_lost(None)
+            self._record(Incident.STALLED)
         self._renew()
         while self._ended and not self._whole:
             await self._step()
@@ -92,12 +92,12 @@ class Answer:
         """Reads one piece from the relay into `_unread`, or a fault into `_fault`."""
         try:
             self._lag.wait()
-            content = await self._inner.read(self._deadline)
+            content = await self._sealed.read(self._deadline)
             self._lag.got(len(content))
             self._uncover(content)
         except BaseException as error:
             if (self._ended or not self._closed) and self._may_be_the_relays(error):
-                self._on_lost(error)
+                self._record(Incident.of(error))
             if not isinstance(error, Error):
                 await self._hang_up()
                 raise
@@ -105,7 +105,7 @@ class Answer:
             if self._unshaper:
                 self._offer(self._unshaper.salvage(), last=True)
         else:
-            self._whole = self._inner.done
+            self._whole = self._sealed.done
             if self._ended:  # A long answer's filler can outlast the app's timeout.
                 self._deadline += len(content) / _SLOWEST_LINK
         if self._whole or self._fault:
@@ -114,17 +114,17 @@ class Answer:
             await self._hang_up()
 
     def _may_be_the_relays(self, error: BaseException) -> bool:
-        """A slow model, one that broke off and an app that changes its mind are not its doing."""
+        """Whether the relay may be to blame, and not the model or an app that changed its mind."""
         if isinstance(error, Timeout):
-            return self._inner.head is None or self._lag.stalled
-        return not self._inner.done if isinstance(error, Error) else self._lag.stalled
+            return self._sealed.head is None or self._lag.stalled
+        return not self._sealed.done if isinstance(error, Error) else self._lag.stalled
 
     async def _hang_up(self) -> None:
         self._closed = True
-        await self._inner.close()
+        await self._sealed.close()
 
     def _uncover(self, content: bytes) -> None:
-        if not (self.status or self._unshaper) and (head := self._inner.head):
+        if not (self.status or self._unshaper) and (head := self._sealed.head):
             fields = dict(head.fields)
             if "content-encoding" not in fields:
                 self.status, self.content_type = head.status, fields.get("content-type", "")
@@ -138,7 +138,7 @@ class Answer:
             return
         data = self._unshaper.feed(content)
         self._offer(data, last=self._unshaper.ended)
-        if self._inner.done:
+        if self._sealed.done:
             self._unshaper.finish()
 
     def _offer(self, data: bytes, *, last: bool) -> None:

@@ -7,7 +7,7 @@ from typing import get_args
 
 from underseal._io.runtime import Lock, Runtime
 from underseal._report import NO_PROTECTION, CheckResult, NodeReport
-from underseal._session.relay import Inner, Relay
+from underseal._session.relay import Relay, SealedResponse
 from underseal._state.history import History, MissingTiles
 from underseal_core.errors import (
     Check,
@@ -20,20 +20,26 @@ from underseal_core.errors import (
 from underseal_core.protocol import challenge
 from underseal_core.protocol.constants import LOG_PREFIX, MAX_EVIDENCE
 from underseal_core.protocol.service import Service
-from underseal_core.verify import node as verifier
 from underseal_core.verify.log import Head
-from underseal_core.verify.node import Appraisal, Passed, VerifiedNode
+from underseal_core.verify.node import (
+    MAX_EVIDENCE_AGE,
+    Appraisal,
+    Passed,
+    VerifiedNode,
+    admit,
+    appraise,
+)
 
 CHALLENGE_TIMEOUT = 15.0
 # Evidence is renewed this long before it expires, so that it outlasts the request's journey.
 MARGIN = 10
-EVER, NEVER = float("-inf"), float("inf")
+LONG_AGO, NO_DEADLINE = float("-inf"), float("inf")
 _MAX_TILE_ROUNDS = 8
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What one challenge came to."""
+class ChallengeResult:
+    """The verified node, or the error, that one challenge gave."""
 
     result: VerifiedNode | Error
     report: NodeReport
@@ -42,7 +48,7 @@ class Outcome:
     hurried: bool = False  # Its caller's time ran out. Others may have more patience.
 
 
-class Nodes:
+class NodeCache:
     def __init__(
         self, service: Service, relay: Relay, runtime: Runtime, allow_simulated: bool
     ) -> None:
@@ -51,43 +57,46 @@ class Nodes:
         self._relay = relay
         self._runtime = runtime
         self._allow_simulated = allow_simulated
-        self._outcomes: dict[str, Outcome] = {}
+        self._latest: dict[str, ChallengeResult] = {}
         self._locks: dict[str, Lock] = {}
 
-    def last(self, name: str) -> Outcome | None:
-        return self._outcomes.get(name)
+    def failed_at(self, name: str) -> float:
+        attempt = self._latest.get(name)
+        return attempt.ended if attempt and isinstance(attempt.result, Error) else LONG_AGO
 
     def forget(self, node: VerifiedNode) -> None:
-        outcome = self._outcomes.get(node.name)
-        if outcome and outcome.result is node:
-            self._outcomes.pop(node.name, None)
+        attempt = self._latest.get(node.name)
+        if attempt and attempt.result is node:
+            self._latest.pop(node.name, None)
 
-    async def check(self, name: str, newest: Head | None, since: float, deadline: float) -> Outcome:
-        """A valid outcome of a challenge that began after `since`; waiting callers share one."""
-        outcome = self._outcomes.get(name)
-        if outcome and outcome.began >= since and _still_valid(outcome, newest):
-            return outcome
+    async def check(
+        self, name: str, newest: Head | None, since: float, deadline: float
+    ) -> ChallengeResult:
+        """Challenges a node, unless a result begun after `since` is valid. Waiters share one."""
+        attempt = self._latest.get(name)
+        if attempt and attempt.began >= since and _still_valid(attempt, newest):
+            return attempt
         asked, lock = time.monotonic(), self._locks.setdefault(name, self._runtime.lock())
         try:
             await lock.acquire(deadline)
         except TimeoutError:
             raise Timeout(f"node {name} was not verified in time") from None
         try:
-            outcome = self._outcomes.get(name)
-            if outcome and outcome.began >= since:
-                failed_meanwhile = isinstance(outcome.result, Error) and outcome.ended >= asked
-                shared = failed_meanwhile and not outcome.hurried
-                if shared or _still_valid(outcome, self.history.newest()):
-                    return outcome
-            outcome = self._outcomes[name] = await self._challenge(name, deadline)
-            if isinstance(outcome.result, Timeout) and outcome.ended >= deadline:
-                self._outcomes[name] = replace(outcome, hurried=True)
-                raise outcome.result
-            return outcome
+            attempt = self._latest.get(name)
+            if attempt and attempt.began >= since:
+                failed_meanwhile = isinstance(attempt.result, Error) and attempt.ended >= asked
+                shared = failed_meanwhile and not attempt.hurried
+                if shared or _still_valid(attempt, self.history.newest()):
+                    return attempt
+            attempt = self._latest[name] = await self._challenge(name, deadline)
+            if isinstance(attempt.result, Timeout) and attempt.ended >= deadline:
+                self._latest[name] = replace(attempt, hurried=True)
+                raise attempt.result
+            return attempt
         finally:
             lock.release()
 
-    async def _challenge(self, name: str, deadline: float) -> Outcome:
+    async def _challenge(self, name: str, deadline: float) -> ChallengeResult:
         began = time.monotonic()
         checks: list[CheckResult] = []
 
@@ -107,25 +116,26 @@ class Nodes:
             result = error
             failed = [CheckResult("hardware", False, f"no evidence arrived: {error}")]
         checks.sort(key=lambda check: get_args(Check).index(check.name))
-        return Outcome(result, NodeReport(name, (*checks, *failed)), began, time.monotonic())
+        return ChallengeResult(
+            result, NodeReport(name, (*checks, *failed)), began, time.monotonic()
+        )
 
     async def _verify(self, name: str, passed: Passed, deadline: float) -> VerifiedNode:
         service = self.service
         nonce = os.urandom(challenge.NONCE_SIZE)
         sealed, opener = challenge.seal(nonce, MAX_EVIDENCE)
         reply = await self._relay.post(name, sealed, deadline, chunked=False)
-        evidence = await _content(
-            Inner(reply, opener, MAX_EVIDENCE), f"node {name}'s evidence", deadline
-        )
+        response = SealedResponse(reply, opener, MAX_EVIDENCE)
+        evidence = await response.read_all(f"node {name}'s evidence", deadline)
 
         now = int(time.time())
         appraisal = await self._runtime.call(
-            lambda: verifier.appraise(evidence, nonce, service, now, passed, self._allow_simulated)
+            lambda: appraise(evidence, nonce, service, now, passed, self._allow_simulated)
         )
         newest = await self._observe(name, appraisal, now, deadline)
         passed("consistency", "the log extends, or is part of, the one that this client saw before")
         return await self._runtime.call(
-            lambda: verifier.admit(name, appraisal, newest, service, now, passed)
+            lambda: admit(name, appraisal, newest, service, now, passed)
         )
 
     async def _observe(self, name: str, appraisal: Appraisal, now: int, deadline: float) -> Head:
@@ -139,9 +149,9 @@ class Nodes:
             newer = max(heads, key=lambda head: head.size)
             if newer is appraisal.head:
                 # It may revoke what is remembered here, even if its tiles never arrive.
-                self._outcomes.clear()
+                self._latest.clear()
             # Which tile is missing hints at who asks, so only a published release may read it.
-            node = verifier.admit(name, appraisal, newer, self.service, now, lambda *_: None)
+            node = admit(name, appraisal, newer, self.service, now, lambda *_: None)
             for path in paths:
                 tiles[path] = await self._tile(node, path, deadline)
         raise VerificationError("consistency", "the node's tiles do not complete the proof")
@@ -150,20 +160,14 @@ class Nodes:
         sealed, opener = node.seal("GET", LOG_PREFIX + path, (), b"")
         try:
             reply = await self._relay.post(node.name, sealed, deadline, chunked=True)
-            return await _content(Inner(reply, opener, MAX_EVIDENCE), "a tile of the log", deadline)
+            response = SealedResponse(reply, opener, MAX_EVIDENCE)
+            return await response.read_all("a tile of the log", deadline)
         except (NetworkError, FormatError) as error:
             raise VerificationError("consistency", f"the proof is incomplete: {error}") from None
 
 
-async def _content(inner: Inner, what: str, deadline: float) -> bytes:
-    head, content = await inner.read_all(deadline)
-    if head.status != 200:
-        raise NetworkError(f"the request for {what} was refused with status {head.status}")
-    return content
-
-
-def _still_valid(outcome: Outcome, newest: Head | None) -> bool:
-    node = outcome.result
+def _still_valid(attempt: ChallengeResult, newest: Head | None) -> bool:
+    node = attempt.result
     return (
         isinstance(node, VerifiedNode)
         # A newer manifest may have revoked it, whichever process on this device saw that one.
@@ -171,5 +175,5 @@ def _still_valid(outcome: Outcome, newest: Head | None) -> bool:
         and node.head.root == newest.root
         # The wall clock can be set back, and the monotonic one stands still during sleep.
         and time.time() < node.expires - MARGIN
-        and time.monotonic() < outcome.began + verifier.MAX_EVIDENCE_AGE
+        and time.monotonic() < attempt.began + MAX_EVIDENCE_AGE
     )

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from underseal._state import directory as state
+from underseal._state.directory import ELSEWHERE, name_of, state_directory
 from underseal_core.errors import FormatError, StateError, VerificationError
 from underseal_core.protocol.fork import Fork
 from underseal_core.protocol.service import LogTrust
@@ -25,14 +25,14 @@ _ADVICE = (
 
 
 class MissingTiles(VerificationError):
-    """Fetch each of `paths` and observe again. Left unhandled, it is a failed check."""
+    """Asks the caller to fetch `paths` and observe again. Left unhandled, it is a failed check."""
 
     def __init__(self, paths: tuple[str, ...]) -> None:
         super().__init__("consistency", "tiles of the log are missing")
         self.paths = paths
 
 
-class _State(Record):
+class _Remembered(Record):
     version: Literal[1]
     head: Head
     revoked: frozenset[str]  # Compose digests that this device saw leave the manifest.
@@ -41,21 +41,20 @@ class _State(Record):
 
 
 class History:
-    """Safe across threads, processes and `fork`: it holds no lock or file between calls."""
+    """Keeps a log's newest head on disk. It holds no lock between calls, so `fork` is safe."""
 
     def __init__(self, trust: LogTrust, directory: Path | None = None) -> None:
-        name = state.name_of(trust)
-        path = (directory or state.directory()) / "logs" / f"{name}.state"
-        self._file = Stored(path, _State, _ADVICE, state.ELSEWHERE)
-        self._cached: tuple[object, _State | None] = (None, None)
+        path = (directory or state_directory()) / "logs" / f"{name_of(trust)}.state"
+        self._file = Stored(path, _Remembered, _ADVICE, ELSEWHERE)
+        self._cached: tuple[object, _Remembered | None] = (None, None)
 
     def newest(self) -> Head | None:
-        """Its manifest lacks any release that was once revoked, even if the log lists it again."""
+        """Returns the newest head, less any release once revoked, even if it is listed again."""
         known = self._load()
         return known.head if known else None
 
     def observe(self, head: Head, tiles: Mapping[str, bytes]) -> Head:
-        """Returns the newest head, which decides, with the expiry of the one observed."""
+        """Joins `head` to the history. Returns the newest head, with the expiry of `head`."""
         known = self._load()
         if known and head.size <= known.head.size:
             self._join(head, known.head, {**tiles, **known.tiles})
@@ -66,7 +65,9 @@ class History:
             return replace(head, manifest=known.head.manifest)
         return replace(known.head, expires=head.expires)
 
-    def _advance(self, known: _State | None, head: Head, tiles: Mapping[str, bytes]) -> _State:
+    def _advance(
+        self, known: _Remembered | None, head: Head, tiles: Mapping[str, bytes]
+    ) -> _Remembered:
         revoked: frozenset[str] = frozenset()
         used: dict[str, bytes] = {}
         if known:
@@ -77,7 +78,7 @@ class History:
             revoked = known.revoked | gone
         releases = tuple(r for r in head.manifest.releases if r.compose_sha256 not in revoked)
         manifest = msgspec.structs.replace(head.manifest, releases=releases)
-        known = _State(1, replace(head, manifest=manifest), revoked, used)
+        known = _Remembered(1, replace(head, manifest=manifest), revoked, used)
         self._file.write(known)
         return known
 
@@ -110,10 +111,10 @@ class History:
         try:
             files.write_atomically(path, to_json(Fork(1, (old.checkpoint, new.checkpoint), tiles)))
         except StateError as error:
-            return f"the proof is lost: {error}. {state.ELSEWHERE}"
+            return f"the proof is lost: {error}. {ELSEWHERE}"
         return f"both are kept as proof in {path}"
 
-    def _load(self) -> _State | None:
+    def _load(self) -> _Remembered | None:
         try:
             status = self._file.path.stat()
         except OSError:

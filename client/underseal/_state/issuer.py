@@ -1,17 +1,16 @@
-"""The one request that carries the account's API key."""
+"""Asks the issuer for tokens. This is the one request that carries the account's API key."""
 
-import socket
-import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from functools import partial
 from hashlib import sha256
-from typing import Any
 
-import httpx
+import httpcore
 
-from underseal._io.settings import socks_errors
+from underseal._io.blocking import complete
+from underseal._io.pool import FAILURES, TIMEOUTS
+from underseal._io.problem import problem_in
+from underseal._io.runtime import Blocking
+from underseal._io.settings import ConnectionSettings, socks_errors
 from underseal_core.errors import FormatError, QuotaExhausted, TokenError
 from underseal_core.protocol.token_keys import TokenKey
 from underseal_core.tokens import batch, issuance
@@ -21,17 +20,17 @@ _TIMEOUT = 15
 
 
 class Issuer:
-    """Its directory is never read: keys come from the manifest, the address from the service."""
+    """Fetches batches of tokens. Keys come from the manifest, never the issuer's directory."""
 
     def __init__(
-        self, url: str, api_key: str | None, client_factory: Callable[[], httpx.Client]
+        self, url: str, api_key: str | None, settings: Callable[[], ConnectionSettings]
     ) -> None:
-        self._url = url + issuance.REQUEST_PATH
+        self._url = url.rstrip("/") + issuance.REQUEST_PATH
         self._api_key = (api_key or "").strip()
-        self._client_factory = client_factory
+        self._settings = settings  # Made late, as the trust store is slow to load.
 
     def account(self) -> bytes:
-        """A name for the API key that may be stored. Raises if there is no key to send."""
+        """Returns a name for the API key that may be stored. Raises if there is no key to send."""
         if not self._api_key:
             raise TokenError("fetching tokens needs an API key: pass one or set UNDERSEAL_API_KEY")
         if not issuance.bearer_is_wellformed(self._api_key):
@@ -39,11 +38,11 @@ class Issuer:
         return sha256(f"{self._url} {self._api_key}".encode()).digest()
 
     def issue(self, key: TokenKey, pending: Sequence[Pending]) -> list[bytes]:
-        """At least one verified token; fewer than asked for when the quota ends."""
-        status, body = self._post(batch.encode_request([one.request for one in pending]))
+        """Returns at least one verified token; fewer than asked for when the quota ends."""
+        status, body = complete(self._post(batch.encode_request([one.request for one in pending])))
         if status == 401:
             raise TokenError("the token issuer does not accept this API key")
-        if status == 429 and issuance.QUOTA_EXHAUSTED.encode() in body:
+        if status == 429 and problem_in(body).code == issuance.QUOTA_EXHAUSTED:
             raise QuotaExhausted("this account has used up its quota of tokens")
         if status not in (200, 206):
             raise TokenError(f"the token issuer answered with status {status}")
@@ -56,57 +55,28 @@ class Issuer:
             raise TokenError("the token issuer refused every request in the batch")
         return tokens
 
-    def _post(self, content: bytes) -> tuple[int, bytes]:
-        cleanup, deadline = ExitStack(), time.monotonic() + _TIMEOUT
-        # Built apart from the client, so none of its default headers describe this device.
-        request = httpx.Request(
-            "POST",
-            self._url,
-            headers={
-                "authorization": f"Bearer {self._api_key}",
-                "content-type": batch.REQUEST_TYPE,
-                "accept": batch.RESPONSE_TYPE,
-                "accept-encoding": "identity",
-            },
-            content=content,
-            extensions={
-                "timeout": httpx.Timeout(_TIMEOUT).as_dict(),
-                "trace": partial(_limit_time, cleanup, deadline),
-            },
-        )
-        body = bytearray()
+    async def _post(self, content: bytes) -> tuple[int, bytes]:
+        headers = [
+            ("host", self._url.split("/")[2]),
+            ("authorization", f"Bearer {self._api_key}"),
+            ("content-type", batch.REQUEST_TYPE),
+            ("accept", batch.RESPONSE_TYPE),
+            ("accept-encoding", "identity"),
+            ("content-length", str(len(content))),
+        ]
+        request = httpcore.Request("POST", self._url, headers=headers, content=content)
+        deadline, runtime = time.monotonic() + _TIMEOUT, Blocking(**self._settings()._asdict())
         try:
-            with cleanup, self._client_factory() as client:
-                response = client.send(request, stream=True, follow_redirects=False)
-                for piece in response.iter_raw():
-                    body += piece
-                    if len(body) > batch.MAX_SIZE:
-                        raise TokenError("the token issuer's answer is too long")
+            reply = await runtime.send(request, deadline)
+            body = await reply.read_past(batch.MAX_SIZE, deadline)
         except socks_errors():
             raise TokenError("cannot reach the token issuer: the SOCKS proxy failed") from None
-        except httpx.HTTPError as error:
-            if time.monotonic() < deadline:
-                reason = type(error).__name__
-                raise TokenError(f"the token issuer did not answer ({reason})") from None
-        else:
-            if time.monotonic() < deadline:
-                return response.status_code, bytes(body)
-        raise TokenError(f"the token issuer did not answer within {_TIMEOUT} seconds")
-
-
-def _limit_time(cleanup: ExitStack, deadline: float, event: str, info: dict[str, Any]) -> None:
-    """httpx limits each read but not their number, so a timer ends the connection."""
-    if not event.endswith(".connect_tcp.complete"):
-        return
-    # A copy, since starting TLS detaches the socket.
-    connection = cleanup.enter_context(info["return_value"].get_extra_info("socket").dup())
-
-    def cut() -> None:
-        with suppress(OSError):
-            connection.shutdown(socket.SHUT_RDWR)
-
-    timer = threading.Timer(deadline - time.monotonic(), cut)
-    timer.daemon = True
-    timer.start()
-    cleanup.callback(timer.join)
-    cleanup.callback(timer.cancel)
+        except TIMEOUTS:
+            raise TokenError(f"the token issuer did not answer within {_TIMEOUT} seconds") from None
+        except FAILURES as error:
+            raise TokenError(f"the token issuer did not answer ({type(error).__name__})") from None
+        finally:
+            await runtime.close()
+        if len(body) > batch.MAX_SIZE:
+            raise TokenError("the token issuer's answer is too long")
+        return reply.status, body

@@ -4,17 +4,20 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
-import httpx
-
+from underseal._io.settings import ConnectionSettings
+from underseal._options import Options
+from underseal._state.directory import name_of, state_directory
 from underseal._state.issuer import Issuer
 from underseal._state.wallet import Wallet
 from underseal_core.errors import ConfigError, Error, FormatError, TokenError
 from underseal_core.protocol import token_keys
+from underseal_core.protocol.service import Service
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
 
@@ -29,7 +32,7 @@ _PAUSE_AFTER_FAILURE = 60
 
 @dataclass
 class _Process:
-    """What a child must not inherit across a fork: locks that may be held, and a thread."""
+    """One process's locks and refill thread, which a child must not inherit across a fork."""
 
     # Threads queue here, since the wallet's file locks can only be polled.
     taking: threading.Lock = field(default_factory=threading.Lock)
@@ -45,20 +48,22 @@ class _Process:
 
 
 class TokenSource:
-    def __init__(
-        self,
-        issuer_url: str,
-        api_key: str | None,
-        directory: Path,
-        client_factory: Callable[[], httpx.Client],
-    ) -> None:
-        self._issuer = Issuer(issuer_url.rstrip("/"), api_key, client_factory)
+    def __init__(self, issuer: Issuer, directory: Path) -> None:
+        self._issuer = issuer
         self._directory = directory
         self._processes: dict[int, _Process] = {}
         self._closed = False
 
+    @classmethod
+    def of(cls, service: Service, options: Options) -> Self:
+        if (url := service.issuer) is None:
+            raise ConfigError("the service file names no token issuer")
+        api_key = options.get("api_key") or os.environ.get("UNDERSEAL_API_KEY")
+        issuer = Issuer(url, api_key, lambda: ConnectionSettings.to(url, options))
+        return cls(issuer, state_directory() / "tokens" / name_of(service.log))
+
     def take(self, keys: TokenKeys) -> str:
-        """An Authorization value that no thread or process has had before."""
+        """Returns an Authorization value that no thread or process has had before."""
         wallet = self._wallet(keys)
         while (token := self._take(wallet, keys.assured(_now()))) is None:
             # The older key may have been retired by now, so its tokens are the last resort.

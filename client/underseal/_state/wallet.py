@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from underseal._state import directory as state
+from underseal._state.directory import ELSEWHERE
 from underseal_core.errors import TokenError
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys, check_succession
 from underseal_core.tokens import type2
@@ -46,8 +46,8 @@ class Wallet:
     """The tokens of one service, seen through one manifest's keys."""
 
     def __init__(self, directory: Path, keys: TokenKeys, clock: Callable[[], int]) -> None:
-        self._file = Stored(directory / "wallet.json", _Contents, _ADVICE, state.ELSEWHERE)
-        self._fetching = Stored(directory / "fetching", _Contents, _ADVICE, state.ELSEWHERE)
+        self._file = Stored(directory / "wallet.json", _Contents, _ADVICE, ELSEWHERE)
+        self._fetching = Stored(directory / "fetching", _Contents, _ADVICE, ELSEWHERE)
         self._clock = clock
         self.keys = keys
 
@@ -55,7 +55,7 @@ class Wallet:
         return self._read().count(keys)
 
     def take(self, keys: Sequence[TokenKey]) -> tuple[bytes, int] | None:
-        """A token of the first of `keys` that has one, and how many remain under them all."""
+        """Takes a token of the first of `keys` that has one, and counts those that remain."""
         with self._changing() as contents:
             for purse in map(contents.purse, keys):
                 if token := purse.tokens[: type2.TOKEN_SIZE]:
@@ -64,11 +64,11 @@ class Wallet:
         return None
 
     def fetching(self) -> AbstractContextManager[None]:
-        """Held from `begin` to `finish`. It never stands in the way of `take`."""
+        """Returns the lock to hold from `begin` to `finish`. It never holds up `take`."""
         return self._fetching.locked()
 
     def begin(self, key: TokenKey, count: int, account: bytes) -> tuple[type2.Pending, ...]:
-        """The batch to ask for: this account's interrupted one, or else a new one."""
+        """Returns the batch to ask for: this account's interrupted one, or else a new one."""
         purse = self._read().purse(key)
         if purse.pending and purse.account == account:
             return purse.pending
@@ -86,7 +86,7 @@ class Wallet:
             purse.pending, purse.account = (), b""
 
     def _read(self) -> _Contents:
-        """Raises unless this manifest's keys follow from those that the wallet knows."""
+        """Reads the wallet, and raises unless this manifest's keys follow from those in it."""
         keys, now = self.keys, self._clock()
         contents = self._file.read() or _Contents(1, keys, now - _LAG, [])
         known = contents.keys

@@ -76,8 +76,9 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
         collateral = dcap_qvl.QuoteCollateralV3.from_json(quote.collateral)
 
     def refused(reason: str) -> VerificationError:
-        untimely = tdx_dates.untimely(quote.raw, collateral, now)
-        return _refused(f"{reason}; {untimely}" if untimely else reason)
+        if untimely := tdx_dates.untimely(quote.raw, collateral, now):
+            return type(untimely)("hardware", f"{_refused(reason).detail}; {untimely.detail}")
+        return _refused(reason)
 
     with failing_as(refused):
         # This refuses debug mode and anything revoked, and leaves the status for us to judge.

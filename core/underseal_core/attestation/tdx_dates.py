@@ -11,7 +11,7 @@ from cryptography import x509
 from underseal_core import dates
 from underseal_core.attestation import pki
 from underseal_core.attestation.untrusted import parsing
-from underseal_core.errors import FormatError
+from underseal_core.errors import FormatError, VerificationError
 
 
 class _Span(NamedTuple):
@@ -25,7 +25,9 @@ class _Dated(msgspec.Struct, rename="camel"):
     next_update: datetime
 
 
-def untimely(raw: bytes, collateral: dcap_qvl.QuoteCollateralV3, now: int) -> str | None:
+def untimely(
+    raw: bytes, collateral: dcap_qvl.QuoteCollateralV3, now: int
+) -> VerificationError | None:
     """Names the part that is the last to become valid, or else the first to expire."""
     try:
         with parsing("Intel's collateral"):
@@ -33,7 +35,7 @@ def untimely(raw: bytes, collateral: dcap_qvl.QuoteCollateralV3, now: int) -> st
     except FormatError:
         return None
     last, first = max(spans, key=lambda span: span.start), min(spans, key=lambda span: span.end)
-    return dates.untimely(*last, now) if now < last.start else dates.untimely(*first, now)
+    return dates.untimely(*(last if now < last.start else first), "hardware", now)
 
 
 def _spans(raw: bytes, collateral: dcap_qvl.QuoteCollateralV3) -> Iterator[_Span]:

@@ -12,6 +12,7 @@ from underseal_core.errors import Refusal
 from underseal_core.minimal import json_body, multipart
 from underseal_core.minimal.table import rules
 from underseal_core.minimal.table.routes import GUARDED, LISTINGS, ONE_MODEL, ROUTES, Route
+from underseal_core.protocol.constants import Code
 from underseal_core.protocol.manifest import Model
 
 MAX_REQUEST_BYTES = 36 << 20
@@ -62,7 +63,7 @@ class Call:
         if max_bytes is not None and _bytes_read(checked, route, len(body)) > max_bytes:
             raise Refusal(
                 413,
-                "too_much_work",
+                Code.TOO_MUCH_WORK,
                 f"one token buys a request of {max_bytes:,} bytes; a prompt counts once for each "
                 "answer, and a query once for each document",
             )
@@ -170,7 +171,7 @@ def _cap_output(checked: dict[str, Any], route: Route, max_output_tokens: int) -
     if not share:
         raise Refusal(
             400,
-            "too_much_work",
+            Code.TOO_MUCH_WORK,
             f"`n`, `best_of` and `prompt` ask for more than {max_output_tokens} answers",
         )
     parent = route.limits[0].rpartition(".")[0]

@@ -1,14 +1,27 @@
 """The names and limits that client and gateway share."""
 
+from enum import StrEnum
+
 GATEWAY_PATH = "/.well-known/ohttp-gateway"  # RFC 9540.
 
 AUTHORITY = "underseal.invalid"  # The model's name picks the backend, so this says nothing.
 LOG_PREFIX = "/log/"  # Followed by a tlog-tiles path.
 
 ERROR_FIELD = "underseal-error"  # On the gateway's own refusals: the refusal's code.
-STALE_KEY = "stale_key"  # The key was dropped after the request opened, and this copy did not run.
 
 MAX_SEALED_REQUEST = 40 << 20  # Room for a 32 MiB body after padding and sealing.
 MAX_EVIDENCE = 4 << 20
 MAX_WHOLE_ANSWER = 64 << 20
 MAX_STREAMED_ANSWER = 1 << 30  # Four hours at 200 tokens a second.
+
+
+class Code(StrEnum):
+    """The refusal codes that some component acts on. docs/protocol.md lists the others too."""
+
+    BACKEND_FAILED = "backend_failed"
+    DRAINING = "draining"
+    GATEWAY_UNREACHABLE = "gateway_unreachable"
+    REPLAYED = "replayed"
+    STALE_KEY = "stale_key"  # The key was dropped after the request opened; this copy did not run.
+    TOKEN_SPENT = "token_spent"
+    TOO_MUCH_WORK = "too_much_work"

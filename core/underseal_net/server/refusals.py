@@ -7,6 +7,7 @@ from http.client import responses
 from aiohttp import web
 
 from underseal_core.errors import Refusal
+from underseal_core.protocol.constants import Code
 from underseal_core.ohttp import media
 from underseal_core.schema import to_json
 

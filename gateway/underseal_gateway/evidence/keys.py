@@ -9,7 +9,7 @@ from underseal_core.errors import Refusal
 from underseal_core.ohttp import hpke, keyconfig
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol import challenge
-from underseal_core.protocol.constants import STALE_KEY
+from underseal_core.protocol.constants import Code
 from underseal_gateway.evidence.seen import SeenRequests
 
 ROTATE_AFTER = 30 * 60
@@ -61,7 +61,7 @@ class Keys:
         for generation in self.live:
             if generation.keys.get(key.config.key_id) is key:
                 return generation
-        raise Refusal(503, STALE_KEY, "the node replaced its keys; verify it again and resend")
+        raise Refusal(503, Code.STALE_KEY, "the node replaced its keys; verify it again and resend")
 
     def admit_once(self, key: GatewayKey, enc: bytes) -> None:
         """Refuses a request that was opened before. A key never outlives its memory of them.
@@ -70,7 +70,7 @@ class Keys:
         has the same `enc`. That is not true of its framing.
         """
         if not self.require(key).seen.add(enc):
-            raise Refusal(400, "replayed", "this sealed request was already received")
+            raise Refusal(400, Code.REPLAYED, "this sealed request was already received")
 
     def _generate(self) -> Generation:
         keys = {}

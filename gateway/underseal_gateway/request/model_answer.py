@@ -6,7 +6,7 @@ from typing import Self
 
 from underseal_core import minimal
 from underseal_core.errors import FormatError, NetworkError, Refusal, TooLarge
-from underseal_core.protocol.constants import MAX_STREAMED_ANSWER, MAX_WHOLE_ANSWER
+from underseal_core.protocol.constants import MAX_STREAMED_ANSWER, MAX_WHOLE_ANSWER, Code
 from underseal_gateway.request.memory import Share
 from underseal_net.upstream.pool import Response
 
@@ -60,7 +60,7 @@ class ModelAnswer:
             raise _broken(error) from None
         self._share.release()
         if response.status < 400 and response.status != 200:  # No redirect reaches a client.
-            raise Refusal(502, "backend_failed", f"the model server answered {response.status}")
+            raise Refusal(502, Code.BACKEND_FAILED, f"the model server answered {response.status}")
         self._filter = minimal.AnswerFilter(
             self.path, response.status, response.headers.get("content-type"), stream=self._stream
         )
@@ -122,7 +122,9 @@ class ModelAnswer:
         assert self._response is not None
         self._response.close()
         last = self._filter.salvage()
-        if refusal.code != "backend_failed":  # A bare cut would put the blame on the model server.
+        if (
+            refusal.code != Code.BACKEND_FAILED
+        ):  # A bare cut would put the blame on the model server.
             last += self._filter.error_event(refusal)
         self.done, self.failure, self.trailing = True, refusal, len(last)
         return last
@@ -145,7 +147,7 @@ def _broken(error: Exception) -> Refusal:
     # These errors have fixed texts, which quote nothing that the model server said.
     if isinstance(error, TooLarge):
         return Refusal(502, "answer_too_large", str(error))
-    return Refusal(502, "backend_failed", f"the model server failed: {error}")
+    return Refusal(502, Code.BACKEND_FAILED, f"the model server failed: {error}")
 
 
 def _too_long(limit: int) -> Refusal:

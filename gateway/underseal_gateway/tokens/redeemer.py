@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from underseal_core.errors import ConfigError, FormatError, Refusal, StateError
+from underseal_core.protocol.constants import Code
 from underseal_core.protocol.gateway_config import ENV_SPENT_STORE, TokenConfig
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
@@ -56,7 +57,7 @@ class Redeemer:
         """
         token = _verified(authorization, keys)
         if token.digest in self._held:
-            raise Refusal(401, "token_spent", "another request is using this token")
+            raise Refusal(401, Code.TOKEN_SPENT, "another request is using this token")
         self._held.add(token.digest)
         try:
             await self._require_fresh(token, spend=False)
@@ -81,7 +82,7 @@ class Redeemer:
         if outcome is TokenState.RETIRED:
             raise Refusal(401, "token_invalid", "the token's key has been retired")
         if outcome is not TokenState.FRESH:
-            raise Refusal(401, "token_spent", "this token has been spent")
+            raise Refusal(401, Code.TOKEN_SPENT, "this token has been spent")
 
     def _note(self, *, failing: bool) -> None:
         if failing != self._failing:

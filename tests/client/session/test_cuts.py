@@ -104,7 +104,7 @@ def test_so_it_does_before_a_timeout(shared, spoiling, monkeypatch):
         answer._deadline = time.monotonic() + (0 if b"".join(got) == EVENTS else 20)
 
     got = []
-    monkeypatch.setattr("underseal._session.response.Answer._renew", renew)
+    monkeypatch.setattr("underseal._session.response.NodeAnswer._renew", renew)
     monkeypatch.setattr("underseal._session.response._SLOWEST_LINK", 1 << 30)
     spoiling.spoil = lambda body: (body[:-FINAL_CHUNK], "silence")
     with scripted_model(shared, model_that_sends(EVENTS + DONE)), pytest.raises(underseal.Timeout):

@@ -107,7 +107,7 @@ def test_a_split_view_is_refused_and_kept_as_proof(sandbox, tmp_path):
         with pytest.raises(underseal.VerificationError, match="forked") as caught:
             client.post(CHAT, json=chat())
     assert caught.value.check == "consistency"
-    assert list(directory.directory().glob("logs/*.fork-*"))
+    assert list(directory.state_directory().glob("logs/*.fork-*"))
     assert not prompts(sandbox)
 
 
@@ -131,7 +131,7 @@ def test_a_client_far_behind_asks_for_missing_tiles_under_the_attested_key(sandb
 def test_a_damaged_state_file_stops_the_client(shared):
     with underseal.Client(shared.service) as client:
         client.verify()
-    (path,) = directory.directory().glob("logs/*.state")
+    (path,) = directory.state_directory().glob("logs/*.state")
     path.write_bytes(path.read_bytes()[:-9])
     with underseal.Client(shared.service) as client, pytest.raises(underseal.StateError):
         client.post(CHAT, json=chat())

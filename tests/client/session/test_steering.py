@@ -16,7 +16,7 @@ from msgspec.structs import replace
 import underseal
 from support import wire
 from support.service import CHAT, chat, key_problem, meddling, prompts, sealed_reply
-from underseal._session import lag, selection, session, verification
+from underseal._session import selection, session, standing, verification
 from underseal_core import cover
 from underseal_core.errors import Refusal
 from underseal_core.ohttp import media
@@ -86,7 +86,7 @@ def test_a_relay_that_leaves_one_node_is_refused(fleet, meddle):
 
 
 def test_a_failed_challenge_is_redrawn_and_not_repeated_for_each_prompt(fleet, monkeypatch):
-    monkeypatch.setattr(selection, "BACK_OFF", 600)
+    monkeypatch.setattr(standing, "BACK_OFF", 600)
     with meddling(fleet, fail_all_but_one) as relay, underseal.Client(relay.service) as client:
         for _ in range(20):
             assert client.post(CHAT, json=chat()).status_code == 200
@@ -136,7 +136,7 @@ def test_dropping_prompts_gets_an_app_that_retries_refused_not_steered(fleet, mo
             key_problem() if how == "forge" else web.Response(status={"limit": 429}.get(how, 502))
         )
 
-    monkeypatch.setattr(selection, "BACK_OFF", 600)
+    monkeypatch.setattr(standing, "BACK_OFF", 600)
     with meddling(fleet, drop, min_nodes=2) as relay, underseal.Client(relay.service) as client:
         while not {"node-2", "node-3"} <= {post.node for post in relay.sealed}:
             sent = len(relay.sealed)
@@ -147,7 +147,7 @@ def test_dropping_prompts_gets_an_app_that_retries_refused_not_steered(fleet, mo
         assert len(relay.sealed) == sent + 1
 
         relay.meddle = None
-        monkeypatch.setattr(selection, "BACK_OFF", 0)
+        monkeypatch.setattr(standing, "BACK_OFF", 0)
         assert client.post(CHAT, json=chat()).status_code == 200
 
 
@@ -157,7 +157,7 @@ def test_a_forged_stale_key_and_then_a_failed_challenge_count_as_a_drop(fleet, m
             return key_problem()
         return web.Response(status=502) if relay.posts[-2:-1] == relay.sealed != [] else None
 
-    monkeypatch.setattr(selection, "BACK_OFF", 600)
+    monkeypatch.setattr(standing, "BACK_OFF", 600)
     with meddling(fleet, forge, min_nodes=3) as relay, underseal.Client(relay.service) as client:
         with pytest.raises(underseal.RelayError, match="502"):
             client.post(CHAT, json=chat())
@@ -188,8 +188,8 @@ async def test_stalling_a_prompt_until_the_app_gives_up_counts_as_dropping_it(
             responses.append(response)
             await response.aread()
 
-    monkeypatch.setattr(lag, "STALLED", -1)
-    monkeypatch.setattr(selection, "BACK_OFF", 600)
+    monkeypatch.setattr(standing, "STALLED", -1)
+    monkeypatch.setattr(standing, "BACK_OFF", 600)
     monkeypatch.setattr(fleet.parties["model"], "delay", 0.05)
     with meddling(fleet, stall, min_nodes=3) as relay:
         async with underseal.AsyncClient(relay.service) as client:
@@ -209,9 +209,9 @@ async def test_stalling_a_prompt_until_the_app_gives_up_counts_as_dropping_it(
 async def test_forwarding_a_prompt_late_counts_if_the_app_then_gives_up(fleet, monkeypatch):
     async def delay(post, request):
         if not post.is_challenge:
-            await asyncio.sleep(lag.STALLED + 1)
+            await asyncio.sleep(standing.STALLED + 1)
 
-    monkeypatch.setattr(selection, "BACK_OFF", 600)
+    monkeypatch.setattr(standing, "BACK_OFF", 600)
     monkeypatch.setattr(fleet.parties["model"], "delay", 600)
     with meddling(fleet, delay, min_nodes=3) as relay:
         async with underseal.AsyncClient(relay.service) as client:
@@ -225,7 +225,7 @@ def test_a_cut_that_only_closing_finds_counts_as_a_drop(fleet, monkeypatch):
     async def cut(post, request):
         return None if post.is_challenge else sealed_reply((await relay.fetch(post))[:-17])
 
-    monkeypatch.setattr(selection, "BACK_OFF", 600)
+    monkeypatch.setattr(standing, "BACK_OFF", 600)
     with meddling(fleet, cut, min_nodes=3) as relay, underseal.Client(relay.service) as client:
         with pytest.raises(underseal.Truncated), client.stream("POST", CHAT, json=chat()):
             pass
@@ -242,21 +242,22 @@ def test_a_prompt_that_never_left_is_no_drop(fleet):
 
 def test_a_hung_node_is_tried_last_however_long_the_app_waited(fleet, monkeypatch):
     async def hung(self, name, deadline):
-        clock.now = deadline + selection.BACK_OFF
-        return verification.Outcome(underseal.Timeout("hung"), None, 0, clock.now)
+        clock.now = deadline + standing.BACK_OFF
+        return verification.ChallengeResult(underseal.Timeout("hung"), None, 0, clock.now)
 
     clock = SimpleNamespace(now=time.monotonic(), monotonic=lambda: clock.now, time=time.time)
     monkeypatch.setattr(verification, "time", clock)
     monkeypatch.setattr(selection, "time", clock)
-    monkeypatch.setattr(verification.Nodes, "_challenge", hung)
+    monkeypatch.setattr(standing, "time", clock)
+    monkeypatch.setattr(verification.NodeCache, "_challenge", hung)
     with underseal.Client(fleet.service) as client:
         with pytest.raises(underseal.Timeout):
-            client.post(CHAT, json=chat(), timeout=selection.BACK_OFF)
-        assert len(client._sessions.current()._draw._untried(None, [])) == 2
+            client.post(CHAT, json=chat(), timeout=standing.BACK_OFF)
+        assert len(client._sessions.current()._selector._untried(None, [])) == 2
 
 
 async def test_a_silent_model_is_not_held_against_its_node(fleet, monkeypatch):
-    monkeypatch.setattr(lag, "STALLED", 30)
+    monkeypatch.setattr(standing, "STALLED", 30)
     with meddling(fleet, min_nodes=3) as relay:
         async with underseal.AsyncClient(relay.service) as client:
             with monkeypatch.context() as patch:
@@ -269,7 +270,7 @@ async def test_a_silent_model_is_not_held_against_its_node(fleet, monkeypatch):
 
 def test_lag_is_waiting_that_no_frames_account_for(monkeypatch):
     def after(*steps, sent=0):
-        behind = lag.Lag(sent)
+        behind = standing.Lag(sent)
         for seconds, frames in steps:
             behind.wait()
             clock.now += seconds
@@ -278,7 +279,7 @@ def test_lag_is_waiting_that_no_frames_account_for(monkeypatch):
         return behind.stalled
 
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(lag, "time", clock)
+    monkeypatch.setattr(standing, "time", clock)
     assert not after(*[(cover.TICK, 1)] * 1000)
     assert not after((5, 125))
     assert after(*[(0.5, 1)] * 3)
@@ -293,7 +294,7 @@ async def test_a_bad_tls_record_is_a_typed_error_and_a_drop(fleet, monkeypatch):
             os.write(request.transport.get_extra_info("socket").fileno(), b"\x17\3\3\0\x20" * 9)
             await asyncio.Future()
 
-    monkeypatch.setattr(selection, "BACK_OFF", 600)
+    monkeypatch.setattr(standing, "BACK_OFF", 600)
     with meddling(fleet, garble, wire.identity().server, min_nodes=3) as relay:
         async with underseal.AsyncClient(relay.service, tls=wire.identity().client) as client:
             with pytest.raises(underseal.RelayError, match="cut"):

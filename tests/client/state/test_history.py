@@ -38,11 +38,11 @@ def names(head):
 
 
 def proofs():
-    return list(directory.directory().glob("logs/*.json"))
+    return list(directory.state_directory().glob("logs/*.json"))
 
 
 def state_file():
-    (path,) = directory.directory().glob("logs/*.state")
+    (path,) = directory.state_directory().glob("logs/*.state")
     return path
 
 

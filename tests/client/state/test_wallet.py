@@ -214,6 +214,7 @@ def test_connecting_counts_towards_the_limit(issuer, new_source, monkeypatch):
     clock, connect = SimpleNamespace(monotonic=lambda: 0), socket.create_connection
     monkeypatch.setattr("underseal._state.issuer._TIMEOUT", 3600)
     monkeypatch.setattr("underseal._state.issuer.time", clock)
+    monkeypatch.setattr("underseal._io.sockets.time", clock)
     monkeypatch.setattr(socket, "create_connection", slowly)
     monkeypatch.setattr(Handler, "handle", lambda handler: handler.rfile.read())  # Never answers.
     with pytest.raises(TokenError, match="within 3600 seconds"):

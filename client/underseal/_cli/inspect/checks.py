@@ -52,7 +52,7 @@ def workload(
     app_id: bytes,
     wanted: Expected,
 ) -> None:
-    """`composes` are the readings of one file, as `compose_candidates` gives them."""
+    """Checks that the VM measured one of `composes`, which are the readings of one file."""
     is_tdx = isinstance(measured, TdxMeasurements)
     if not any(isinstance(image, TdxImage) == is_tdx for image in wanted.images):
         name = "TDX (tdx.csv)" if is_tdx else "SEV-SNP (sev.json)"
@@ -99,7 +99,7 @@ def gpu(found: Findings, token: GpuToken, nonce: bytes, roots: SimulatedRoots | 
 
 
 def _as_before_an_editor(compose: bytes) -> Iterator[tuple[str, bytes]]:
-    """These only explain a mismatch. None is ever accepted in the file's place."""
+    """Yields the file as it may have been before an editor saved it, only to explain a mismatch."""
     bare = compose.removeprefix(codecs.BOM_UTF8)
     yield "without its byte order mark", bare
     unix = bare.replace(b"\r\n", b"\n")

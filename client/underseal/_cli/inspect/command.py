@@ -1,18 +1,15 @@
-"""The command itself. Every `underseal` command imports this, so the work is imported late."""
+"""The `inspect` command. It imports its work late, as every other command imports this."""
 
 import json
 import re
 import time
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from underseal_core.errors import ConfigError, FormatError, NetworkError
-
-if TYPE_CHECKING:
-    from underseal._cli.inspect.findings import Findings
 
 
 def _file(name: str, help: str) -> object:
@@ -77,17 +74,13 @@ def inspect(
             typer.echo(json.dumps({"ok": False, "error": str(error)}, indent=2))
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2) from None
-    _print(findings, as_json)
-    raise typer.Exit(findings.exit_status)
-
-
-def _print(findings: "Findings", as_json: bool) -> None:
     if as_json:
         typer.echo(json.dumps(findings.as_dict(), indent=2))
     else:
         findings.show()
     for missing in findings.missing:
         typer.echo(f"error: {missing}", err=True)
+    raise typer.Exit(findings.exit_status)
 
 
 def _parse_time(text: str) -> int:

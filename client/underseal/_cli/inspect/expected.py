@@ -1,4 +1,4 @@
-"""What the user holds evidence against."""
+"""Loads what the user expects of the evidence: its compose file, images, app id and policy."""
 
 import re
 from dataclasses import dataclass, field

@@ -1,18 +1,16 @@
 """What an inspection found, for people and as JSON."""
 
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
-from shutil import get_terminal_size
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any
 
 import typer
 
-from underseal_core.dates import by_the_clock, rfc3339
+from underseal._cli.display import print_checks
+from underseal_core.dates import Expired, by_the_clock, rfc3339
 from underseal_core.errors import VerificationError
 
-_MARKS = {True: ("ok", "green"), False: ("FAILED", "red"), None: ("not checked", "yellow")}
 _VERDICTS = (
     "Verified, as far as the checks marked ok go.",
     "NOT VERIFIED: a check failed.",
@@ -35,6 +33,7 @@ class Findings:
     workload: str | None = None
     missing: list[str] = field(default_factory=list)  # Input without which there is no verdict.
     signed: bool = False  # Whether a vendor's signature was verified.
+    expired: bool = False  # Whether a check failed on something that was valid once.
 
     def passed(self, name: str, detail: str) -> None:
         self.checks.append(Finding(name, True, detail))
@@ -48,14 +47,15 @@ class Findings:
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:
-        """A failure is recorded, and the checks after it still run."""
+        """Records a failure of the check, so that the checks after it still run."""
         try:
             yield
         except VerificationError as error:
             self.checks.append(Finding(name, False, error.detail))
+            self.expired |= isinstance(error, Expired)
 
     def leave_out_the_clock(self) -> None:
-        """For when `now` was given, and not read from the clock."""
+        """Removes the doubt about this device's clock, for when the user gave the time."""
         words = by_the_clock(self.now)
         self.checks = [replace(c, detail=c.detail.removesuffix(words)) for c in self.checks]
 
@@ -75,18 +75,11 @@ class Findings:
         }
 
     def show(self) -> None:
-        indent = " " * 26
-        width = max(get_terminal_size().columns, 80) - len(indent)
-        typer.secho(f"Checks as of {rfc3339(self.now)}", bold=True)
-        for check in self.checks:
-            word, colour = _MARKS[check.ok]
-            lines = textwrap.wrap(check.detail, width, break_on_hyphens=False)
-            mark = typer.style(f"{word:<12}", colour)
-            typer.echo(f"  {mark}{check.name:<12}" + f"\n{indent}".join(lines))
+        print_checks(f"Checks as of {rfc3339(self.now)}", map(astuple, self.checks), mark_width=12)
         if self.claims:
             typer.secho("Claims (unverified)" if self.exit_status else "Claims", bold=True)
             for name, value in self.claims.items():
                 typer.echo(f"  {name:<16}{value}")
-        if any(check.ok is False and "expired" in check.detail.lower() for check in self.checks):
+        if self.expired:
             typer.echo("hint: to verify old evidence as of its own day, give --at")
         typer.secho(_VERDICTS[self.exit_status], bold=True)

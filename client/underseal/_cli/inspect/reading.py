@@ -20,7 +20,7 @@ _MAX_PARTS = 32
 _PEM = re.compile(r"-----BEGIN [A-Z0-9 ]+-----([^-]*)-----END ")
 
 
-class Kind(StrEnum):
+class PartKind(StrEnum):
     TDX = "a TDX quote"
     SNP = "an SEV-SNP report"
     NRAS = "an NRAS response"
@@ -31,29 +31,33 @@ class Kind(StrEnum):
     JWKS = "NVIDIA's key set"
 
 
-_EVIDENCE = (Kind.TDX, Kind.SNP, Kind.NRAS, Kind.GPU_DOCUMENT)
-_KEYS = {"tcb_info": Kind.INTEL_COLLATERAL, "keys": Kind.JWKS, "evidence_list": Kind.GPU_DOCUMENT}
+_EVIDENCE = (PartKind.TDX, PartKind.SNP, PartKind.NRAS, PartKind.GPU_DOCUMENT)
+_KEYS = {
+    "tcb_info": PartKind.INTEL_COLLATERAL,
+    "keys": PartKind.JWKS,
+    "evidence_list": PartKind.GPU_DOCUMENT,
+}
 
 
 @dataclass(frozen=True)
 class Part:
-    kind: Kind
+    kind: PartKind
     data: bytes
     path: Path
 
 
 class Inputs:
-    """Each part is taken by the check that uses it, so that none is passed over in silence."""
+    """Holds each part until a check takes it, so that none is passed over in silence."""
 
     def __init__(self, parts: Iterable[Part]) -> None:
         self._parts = list({part.data: part for part in parts}.values())
 
-    def take_all(self, *kinds: Kind) -> list[Part]:
+    def take_all(self, *kinds: PartKind) -> list[Part]:
         taken = [part for part in self._parts if part.kind in kinds]
         self._parts = [part for part in self._parts if part.kind not in kinds]
         return taken
 
-    def take(self, *kinds: Kind) -> Part | None:
+    def take(self, *kinds: PartKind) -> Part | None:
         return at_most_one(self.take_all(*kinds))
 
     def require_all_taken(self) -> None:
@@ -86,7 +90,7 @@ def _read(path: Path) -> list[Part]:
         raise ConfigError(f"{path}: {error}") from None
 
 
-def _decode(data: bytes) -> Iterator[tuple[Kind, bytes]]:
+def _decode(data: bytes) -> Iterator[tuple[PartKind, bytes]]:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise FormatError("this is UTF-16 text; save it as UTF-8")
     if b"\0" in data:  # Every binary form has one.
@@ -97,22 +101,18 @@ def _decode(data: bytes) -> Iterator[tuple[Kind, bytes]]:
         raise FormatError("the file is empty")
     if text.startswith(("[", "{")):
         yield _json_part(text.encode())
-    elif "-----BEGIN " in text:
-        blocks = _PEM.findall(text)
-        if len(blocks) != text.count("-----BEGIN "):
-            raise FormatError("a PEM block is damaged or cut short")
-        if len(blocks) > _MAX_PARTS:
-            raise FormatError(f"the file holds more than {_MAX_PARTS} PEM blocks")
-        for block in blocks:
-            der = _digits(block)
-            yield _binary_kind(der), der
-    else:
-        raw = _digits(text)
+        return
+    blocks = _PEM.findall(text)
+    if len(blocks) != text.count("-----BEGIN "):
+        raise FormatError("a PEM block is damaged or cut short")
+    if len(blocks) > _MAX_PARTS:
+        raise FormatError(f"the file holds more than {_MAX_PARTS} PEM blocks")
+    for raw in map(_digits, blocks or [text]):
         yield _binary_kind(raw), raw
 
 
 def _digits(text: str) -> bytes:
-    """Hex, or base64 in either alphabet. No evidence in base64 has only hex digits."""
+    """Decodes hex, or base64 in either alphabet. No evidence in base64 has only hex digits."""
     digits = "".join(text.split()).strip('"')
     if match := re.fullmatch("(?:0[xX])?([0-9A-Fa-f]*)", digits):
         if len(match[1]) % 2:
@@ -125,11 +125,11 @@ def _digits(text: str) -> bytes:
         raise FormatError("this is not binary evidence, hex, base64, PEM or JSON") from None
 
 
-def _binary_kind(data: bytes) -> Kind:
+def _binary_kind(data: bytes) -> PartKind:
     if data[1:4] == b"\0\x02\0":  # A 16-bit version, then the key type P-256.
-        return Kind.TDX
+        return PartKind.TDX
     if data[1:4] == bytes(3) and data[0] in snp_report.VERSIONS:
-        return Kind.SNP
+        return PartKind.SNP
     if data[:1] != b"\x30":
         raise FormatError("this is not a TDX quote, an SEV-SNP report, a certificate or a CRL")
     try:
@@ -137,17 +137,17 @@ def _binary_kind(data: bytes) -> Kind:
             x509.load_der_x509_crl(data)
     except FormatError:
         pki.load(data, "the certificate")
-        return Kind.CERTIFICATE
-    return Kind.CRL
+        return PartKind.CERTIFICATE
+    return PartKind.CRL
 
 
-def _json_part(data: bytes) -> tuple[Kind, bytes]:
+def _json_part(data: bytes) -> tuple[PartKind, bytes]:
     document: Any = read_json(data, object, "the JSON")
     match document:
         case [["JWT", *_], *_]:
-            return Kind.NRAS, data
+            return PartKind.NRAS, data
         case [{"evidence": _}, *_]:
-            return Kind.GPU_DOCUMENT, gpu_report.document_of(data)
+            return PartKind.GPU_DOCUMENT, gpu_report.document_of(data)
         case dict():
             for key, kind in _KEYS.items():
                 if key in document:

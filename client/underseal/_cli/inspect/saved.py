@@ -3,7 +3,7 @@
 from underseal._cli.inspect import checks
 from underseal._cli.inspect.expected import Expected
 from underseal._cli.inspect.findings import Findings
-from underseal._cli.inspect.reading import Inputs, Kind, Part, at_most_one
+from underseal._cli.inspect.reading import Inputs, Part, PartKind, at_most_one
 from underseal_core.attestation import gpu_report, pki, snp_report
 from underseal_core.attestation.types import Policy, SimulatedRoots, SnpQuote, TdxQuote
 from underseal_core.attestation.untrusted import parsing
@@ -16,7 +16,7 @@ def verify(
 ) -> Findings:
     found = Findings(now)
     report_data = None
-    if quote := inputs.take(Kind.TDX, Kind.SNP):
+    if quote := inputs.take(PartKind.TDX, PartKind.SNP):
         report_data = _machine(found, quote, inputs, wanted, roots)
     elif wanted.images or wanted.policy != Policy():
         raise ConfigError("--compose, --registry and --policy need a quote or an SEV-SNP report")
@@ -28,14 +28,14 @@ def verify(
 def _machine(
     found: Findings, quote: Part, inputs: Inputs, wanted: Expected, roots: SimulatedRoots | None
 ) -> bytes:
-    """Returns the quote's reportData."""
+    """Checks the quote and its workload, and returns the quote's reportData."""
     stapled: TdxQuote | SnpQuote | None
-    if quote.kind is Kind.TDX:
+    if quote.kind is PartKind.TDX:
         from underseal_core.attestation import tdx
 
         claimed = tdx.parse(quote.data)
         view: tdx.UnverifiedQuote | snp_report.UnverifiedReport = claimed
-        collateral = inputs.take(Kind.INTEL_COLLATERAL)
+        collateral = inputs.take(PartKind.INTEL_COLLATERAL)
         stapled = TdxQuote(quote.data, collateral.data.decode()) if collateral else None
         needed = f"Intel's collateral JSON for FMSPC {claimed.fmspc}"
     else:
@@ -68,9 +68,9 @@ def _machine(
 
 def _staple_snp(raw: bytes, inputs: Inputs) -> SnpQuote | None:
     """Sorts certificates by what they are, so that their order and files do not matter."""
-    crl = inputs.take(Kind.CRL)
+    crl = inputs.take(PartKind.CRL)
     roles: dict[str, list[Part]] = {"a VCEK": [], "an ASK": [], "an ARK": []}
-    for part in inputs.take_all(Kind.CERTIFICATE):
+    for part in inputs.take_all(PartKind.CERTIFICATE):
         with parsing(f"{part.path}: the certificate"):
             certificate = pki.load(part.data, "the certificate")
             is_root = certificate.parsed.subject == certificate.parsed.issuer
@@ -84,9 +84,9 @@ def _staple_snp(raw: bytes, inputs: Inputs) -> SnpQuote | None:
 def _gpus(
     found: Findings, report_data: bytes | None, inputs: Inputs, roots: SimulatedRoots | None
 ) -> None:
-    """Every nonce must be the same one: the quote's, the GPU document's and the token's."""
+    """Checks the GPUs' evidence, and that the quote, document and token have the same nonce."""
     nonce = None
-    if document := inputs.take(Kind.GPU_DOCUMENT):
+    if document := inputs.take(PartKind.GPU_DOCUMENT):
         with found.checking("gpu-report"):
             signed = gpu_report.evidence_nonce(document.data)
             found.claims["gpu_nonce"] = signed.hex()
@@ -99,7 +99,7 @@ def _gpus(
             whose = "the nonce" if report_data is None else "the quote's nonce"
             found.passed("gpu-report", f"{len(reports)} x genuine NVIDIA GPU signed {whose}")
 
-    response = inputs.take(Kind.NRAS)
+    response = inputs.take(PartKind.NRAS)
     if response is None:
         detail = "only NVIDIA can judge a GPU; give its NRAS response and JWKS with --collateral"
         if report_data is None:
@@ -112,7 +112,7 @@ def _gpus(
 
     claimed = nvidia.claimed_nonce(response.data)
     found.claims["gpu_nonce"] = claimed.hex()
-    if jwks := inputs.take(Kind.JWKS):
+    if jwks := inputs.take(PartKind.JWKS):
         with found.checking("gpu"):
             if report_data is not None:
                 nonce = boot_quote.gpu_nonce(report_data)

@@ -7,7 +7,7 @@ import httpx
 
 from underseal import AsyncClient
 from underseal._cli.proxy import status
-from underseal._cli.proxy.server import Exchange
+from underseal._cli.proxy.server import ProxyExchange
 from underseal_core import minimal
 from underseal_core.errors import (
     Error,
@@ -39,7 +39,7 @@ _FAILURES: tuple[tuple[type[Error], int, str], ...] = (
 )
 
 
-async def handle(client: AsyncClient, exchange: Exchange) -> None:
+async def handle(client: AsyncClient, exchange: ProxyExchange) -> None:
     try:
         _require_local(exchange.headers)
         body = await exchange.read()
@@ -54,7 +54,7 @@ async def handle(client: AsyncClient, exchange: Exchange) -> None:
 
 
 def _require_local(headers: dict[str, str]) -> None:
-    """Any web page can make a browser call loopback, and by DNS rebinding read the answer too."""
+    """Refuses other sites' pages, which can call loopback and, by DNS rebinding, read it too."""
     host = headers.get("host", "").lower()
     named = _HOST.fullmatch(host)
     if not named or not is_loopback(named[1] or named[2]):
@@ -80,7 +80,7 @@ def _refusal(error: Error) -> Refusal:
     )
 
 
-async def _forward(client: AsyncClient, exchange: Exchange, body: bytes) -> None:
+async def _forward(client: AsyncClient, exchange: ProxyExchange, body: bytes) -> None:
     headers = [
         (name.encode(), exchange.headers[name].encode("latin-1"))
         for name in ("content-type", "content-encoding")

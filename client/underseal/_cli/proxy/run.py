@@ -37,7 +37,7 @@ def _bind(listen: str) -> socket.socket:
 
 @asynccontextmanager
 async def serve(client: AsyncClient, listen: str) -> AsyncIterator[str]:
-    """Gives the proxy's origin."""
+    """Serves the proxy while the block runs, and yields its origin."""
     sock = _bind(listen)
     async with server.serve(sock, partial(handler.handle, client)):
         yield f"http://{sockets.address_of(sock)}"

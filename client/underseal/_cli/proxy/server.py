@@ -21,7 +21,7 @@ _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 Headers = Sequence[tuple[str, str]]
 
 
-class Exchange:
+class ProxyExchange:
     """One connection, and the request that is now on it.
 
     A handler that returns before `end` cuts its answer: the connection closes without a last chunk.
@@ -40,7 +40,7 @@ class Exchange:
         return self.target.partition("?")[0]
 
     async def read(self) -> bytes:
-        """The request's body. From then on, a hang-up cancels the handler."""
+        """Reads the request's body. From then on, a hang-up cancels the handler."""
         limit = minimal.MAX_REQUEST_BYTES
         too_large = Refusal(413, "too_large", f"the request is over {limit >> 20} MiB")
         if int(self.headers.get("content-length", 0)) > limit:
@@ -83,7 +83,7 @@ class Exchange:
 
     async def run(self, handler: "Handler") -> None:
         try:
-            while await self._one(handler):
+            while await self._serve_request(handler):
                 self._http.start_next_cycle()
         except h11.RemoteProtocolError as error:
             await self.refuse(Refusal(error.error_status_hint, "bad_request", "malformed HTTP"))
@@ -93,8 +93,8 @@ class Exchange:
             while await self._reader.read(_PIECE):
                 pass
 
-    async def _one(self, handler: "Handler") -> bool:
-        """Returns whether the connection can take another request."""
+    async def _serve_request(self, handler: "Handler") -> bool:
+        """Serves one request, and returns whether the connection can take another."""
         self._received.clear()
         self.method = self.target = ""
         request = await self._next()
@@ -102,7 +102,7 @@ class Exchange:
             return False
         self.method, self.target = request.method.decode(), request.target.decode()
         self.headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
-        tasks = asyncio.ensure_future(handler(self)), asyncio.create_task(self._hang_up())
+        tasks = asyncio.ensure_future(handler(self)), asyncio.create_task(self._wait_for_hang_up())
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -113,7 +113,7 @@ class Exchange:
             tasks[0].result()
         return self._http.our_state is self._http.their_state is h11.DONE
 
-    async def _hang_up(self) -> None:
+    async def _wait_for_hang_up(self) -> None:
         await self._received.wait()
         ahead = 0
         while ahead <= minimal.MAX_REQUEST_BYTES and (data := await self._reader.read(_PIECE)):
@@ -131,7 +131,7 @@ class Exchange:
         await self._writer.drain()
 
 
-Handler = Callable[[Exchange], Awaitable[None]]
+Handler = Callable[[ProxyExchange], Awaitable[None]]
 
 
 @asynccontextmanager
@@ -144,7 +144,7 @@ async def serve(sock: socket.socket, handler: Handler) -> AsyncIterator[None]:
             # Without this, a token can wait 40 ms for the one before it to be acknowledged.
             peer = writer.get_extra_info("socket")
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await Exchange(reader, writer).run(handler)
+            await ProxyExchange(reader, writer).run(handler)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(connection(reader, writer))

@@ -34,7 +34,7 @@ async def resource(client: AsyncClient, path: str) -> tuple[Headers, bytes]:
 
 
 async def _facts(client: AsyncClient) -> bytes:
-    """Challenges every node afresh."""
+    """Challenges every node afresh, and returns the report and current releases as JSON."""
     report = await client.report()
     usable = any(node.ok for node in report.nodes)
     releases = (await client.manifest()).releases if usable else ()
