@@ -5,7 +5,7 @@ The two libraries have the same shape but share no classes, so `transports` is g
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 # A request that somehow missed the sealed transport has nowhere to go, and TLS around it.
 BASE_URL = f"https://{AUTHORITY}"
-
-Translate = Callable[[Error, Any], Exception]
 
 
 class Sessions:
@@ -62,7 +60,7 @@ def _require_base_url(url: Any) -> None:
 
 @cache
 def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Returns the blocking and the async transport class. Each takes `(sessions, translate)`."""
+    """Returns the blocking and the async transport class. Each takes `(sessions, errors)`."""
     from underseal._session.session import LocalAnswer
 
     class Body(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[name-defined, misc]
@@ -91,9 +89,9 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
             complete(self.aclose())
 
     class Shared:
-        def __init__(self, sessions: Sessions, translate: Translate) -> None:
+        def __init__(self, sessions: Sessions, errors: dict[str, type]) -> None:
             self._sessions = sessions
-            self._translate = translate
+            self._errors = errors
 
         async def _exchange(self, request: Any, body: bytes) -> Any:
             timeout = request.extensions.get("timeout", {}).get("read")
@@ -107,11 +105,11 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
                     float("inf") if timeout is None else timeout,
                 )
             except Error as error:
-                raise self._translate(error, request) from None
+                raise as_library_error(error, request, **self._errors) from None
             if isinstance(answer, LocalAnswer):
                 headers = {"content-type": "application/json", "x-should-retry": "false"}
                 return http.Response(answer.status, headers=headers, content=answer.content)
-            stream = Body(answer, lambda error: self._translate(error, request))
+            stream = Body(answer, lambda error: as_library_error(error, request, **self._errors))
             headers = {
                 "content-type": answer.content_type,
                 # From this device's own verification: no header of the node's is passed on.
@@ -141,6 +139,5 @@ def client_settings(
     http: ModuleType, sessions: Sessions, errors: dict[str, type]
 ) -> dict[str, Any]:
     """Returns the arguments for a client of `http`, with no proxy or mount before the transport."""
-    translate = partial(as_library_error, **errors)
-    transport = transports(http)[0 if sessions.blocking else 1](sessions, translate)
+    transport = transports(http)[0 if sessions.blocking else 1](sessions, errors)
     return {"transport": transport, "base_url": BASE_URL, "trust_env": False}

@@ -280,7 +280,7 @@ def test_each_flag_reaches_the_client(sandbox, monkeypatch, flag):
         given.update(options)
         raise SystemExit
 
-    monkeypatch.setattr(underseal, "AsyncClient", client)
+    monkeypatch.setattr("underseal._cli.main.AsyncClient", client)
     with pytest.raises(SystemExit):
         app(["proxy", "--service", str(sandbox.service), f"--{flag}"])
     assert [name for name in given if given[name]] == [flag.replace("-", "_")]

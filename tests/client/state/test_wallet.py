@@ -341,15 +341,16 @@ def test_threads_that_wait_for_one_fetch_share_its_failure(issuer, new_source, m
 
 # Forks while a thread is taking tokens; all three then take until none is left or they are killed.
 TAKE = """
-import os, pathlib, sys, threading, httpx
-from underseal.tokens import TokenSource
+import os, pathlib, sys, threading
+from underseal._state.issuer import Issuer
+from underseal._state.token_source import TokenSource
 from underseal_core.errors import TokenError
 from underseal_core.schema import from_json
-from underseal_core.token_keys import TokenKeys
+from underseal_core.protocol.token_keys import TokenKeys
 
 url, directory, keys = sys.argv[1:]
 keys = from_json(keys.encode(), TokenKeys, "keys")
-source = TokenSource(url, None, pathlib.Path(directory), httpx.Client)
+source = TokenSource(Issuer(url, None, None), pathlib.Path(directory))
 
 def take():
     os.write(1, source.take(keys).encode() + b"\\n")
