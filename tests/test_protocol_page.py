@@ -183,9 +183,7 @@ def refusals_in_the_source():
     """Each status and code that the gateway, or the code under it, can refuse with."""
     found = set()
     for path in [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("core/**/*.py")]:
-        source = re.sub(
-            r"\bCode\.([A-Z_]+)", lambda m: f'"{constants.Code[m[1]]}"', path.read_text()
-        )
+        source = re.sub(r"\w*Code\.([A-Z_]+)", lambda m: f'"{m[1].lower()}"', path.read_text())
         found |= set(re.findall(r"""\bRefusal\(\s*(\d+),\s*["'](\w+)""", source))
         if "minimal" not in path.relative_to(ROOT).parts:
             continue

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from underseal_core.errors import Refusal
 from underseal_core.ohttp import media
-from underseal_core.protocol.constants import MAX_SEALED_REQUEST, Code
+from underseal_core.protocol.constants import MAX_SEALED_REQUEST
 from underseal_net import server
 from underseal_net.upstream import pool
 from underseal_relay import addresses

@@ -4,15 +4,15 @@ from underseal_net.process.lifetime import run, terminated
 from underseal_net.server.aiohttp_hooks import abort, break_off, connection_of
 from underseal_net.server.body import Body
 from underseal_net.server.listener import Handler, Limits, Listener, serve
-from underseal_net.server.refusals import Code, problem
+from underseal_net.server.refusals import ServerCode, problem
 from underseal_net.server.tls import tls_context
 
 __all__ = [
     "Body",
-    "Code",
     "Handler",
     "Limits",
     "Listener",
+    "ServerCode",
     "abort",
     "break_off",
     "connection_of",

@@ -7,7 +7,7 @@ from aiohttp import HttpVersion11, web
 
 from underseal_core.errors import Refusal
 from underseal_net.server.aiohttp_hooks import FRAMING_ERRORS, connection_of
-from underseal_net.server.refusals import Code
+from underseal_net.server.refusals import ServerCode
 
 
 class Body:
@@ -29,7 +29,7 @@ class Body:
         try:
             self.length = request.content_length
         except ValueError:  # Thousands of leading zeros.
-            raise Refusal(400, Code.BAD_REQUEST, "the body's length is malformed") from None
+            raise Refusal(400, ServerCode.BAD_REQUEST, "the body's length is malformed") from None
         self._check_size(self.length or 0)
 
     @property
@@ -41,7 +41,7 @@ class Body:
         try:
             piece = self._content.read_nowait()
         except FRAMING_ERRORS:
-            raise Refusal(400, Code.BAD_REQUEST, "the body's framing is broken") from None
+            raise Refusal(400, ServerCode.BAD_REQUEST, "the body's framing is broken") from None
         return self._count(piece)
 
     async def read(self) -> bytes:
@@ -79,7 +79,7 @@ class Body:
             async with asyncio.timeout_at(since + limits.body_time):
                 return await self._content.readany()
         except TimeoutError:
-            raise Refusal(408, Code.REQUEST_TIMEOUT, "the body came too slowly") from None
+            raise Refusal(408, ServerCode.REQUEST_TIMEOUT, "the body came too slowly") from None
         except FRAMING_ERRORS:
             return b""  # The next read reports it.
         finally:
@@ -93,7 +93,9 @@ class Body:
 
     def _check_size(self, size: int) -> None:
         if size > self._limit:
-            raise Refusal(413, Code.TOO_LARGE, f"the body is larger than {self._limit:,} bytes")
+            raise Refusal(
+                413, ServerCode.TOO_LARGE, f"the body is larger than {self._limit:,} bytes"
+            )
 
 
 def _expects_continue(request: web.BaseRequest) -> bool:

@@ -7,26 +7,28 @@ from http.client import responses
 from aiohttp import web
 
 from underseal_core.errors import Refusal
-from underseal_core.protocol.constants import Code
 from underseal_core.ohttp import media
+from underseal_core.protocol.constants import Code
 from underseal_core.schema import to_json
 
 
-class Code(StrEnum):
+class ServerCode(StrEnum):
     BAD_REQUEST = auto()
     REQUEST_TIMEOUT = auto()
     TOO_LARGE = auto()
     OVERLOADED = auto()
-    DRAINING = auto()
+    DRAINING = Code.DRAINING.value
     INTERNAL_ERROR = auto()
 
 
-BUSY = Refusal(503, Code.OVERLOADED, "the server has too many requests in flight")
-DRAINING = Refusal(503, Code.DRAINING, "the server is stopping, and did not read this request")
-MALFORMED = Refusal(
-    400, Code.BAD_REQUEST, "the request is not valid HTTP/1.1, or its head too large"
+BUSY = Refusal(503, ServerCode.OVERLOADED, "the server has too many requests in flight")
+DRAINING = Refusal(
+    503, ServerCode.DRAINING, "the server is stopping, and did not read this request"
 )
-FAILED = Refusal(500, Code.INTERNAL_ERROR, "the server failed")
+MALFORMED = Refusal(
+    400, ServerCode.BAD_REQUEST, "the request is not valid HTTP/1.1, or its head too large"
+)
+FAILED = Refusal(500, ServerCode.INTERNAL_ERROR, "the server failed")
 
 
 def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.Response:
