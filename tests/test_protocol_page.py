@@ -33,6 +33,7 @@ from underseal_core.protocol.service import Service
 from underseal_core.tlog import merkle
 from underseal_core.verify import log, witnesses
 from underseal_core.verify import node as verifier
+from underseal_core.verify.trust import Trust
 from underseal_core.workload.secretvm import measure
 from underseal_gateway.evidence import keys
 
@@ -58,6 +59,7 @@ _ALIASES = {
     "HardwareId": HardwareId,
     "Quote": types.Quote,
     "Image": workload.Image,
+    "BackendImage": workload.BackendImage,
 }
 NAMED = {name: inspect.type_info(alias) for name, alias in _ALIASES.items()}
 
@@ -295,7 +297,7 @@ def verify(given, passed=lambda *_: None):
     for seen in msgspec.convert(given["seen"], list[LogEvidence]):
         history.observe(log.verify(seen, service.log, now), {})
     evidence, nonce = json.dumps(given["evidence"]).encode(), unhex(given["nonce"])
-    appraisal = verifier.appraise(evidence, nonce, service, now, passed, False)
+    appraisal = verifier.appraise(evidence, nonce, service, now, passed, Trust())
     newest = history.observe(appraisal.head, {})
     passed("consistency", "")
     return verifier.admit(given["node"], appraisal, newest, service, now, passed)

@@ -224,8 +224,11 @@ def tdx_cases(sandbox, evidence, now):
         case("the keys' last second", None, put("now", expires - 1)),
         case("expired keys", "freshness", put("now", expires)),
         case("a changed statement", "key", flip("evidence statement", 40)),
-        case("another app id", "release", put("evidence app_id", bytes(20))),
+        case("another app id", "release", put("evidence boot", bytes(20))),
         case("a revocation seen elsewhere", "release", put(seen, [revoked])),
+        case(
+            "no trust in the operator", "release", put("service simulated untrusted", ["operator"])
+        ),
         case("an expired release", "release", put(log, expired)),
         case("a dev image that matches too", "release", put(log, dev)),
         case("another node's name", "node", put("node", "node-2")),
@@ -255,6 +258,8 @@ def snp_cases(sandbox, evidence, now):
     (swapped,) = branch(sandbox, with_release(models=(replace(model, backend=backend),)))
     image = sandbox.publisher.manifest().releases[0].images[0]
     (other,) = branch(sandbox, with_release(images=(replace(image, cmdline_extra="quiet"),)))
+    (node,) = sandbox.publisher.manifest().nodes
+    (unlisted,) = branch(sandbox, lambda m: replace(m, nodes=(replace(node, backends=()),)))
     stapled = f"evidence backends {model.name}"
     return [
         case("a changed report", "hardware", flip("evidence quote raw", 80)),
@@ -264,6 +269,7 @@ def snp_cases(sandbox, evidence, now):
         case("no backend evidence", "backend", put("evidence backends", {})),
         case("a changed boot quote", "backend", flip(f"{stapled} boot_quote raw", 80)),
         case("a backend with other software", "backend", put("evidence log", swapped)),
+        case("a backend that is not on the roster", "backend", put("evidence log", unlisted)),
         case("no token for the backend", "gpu", put(f"{stapled} token", None)),
     ]
 

@@ -40,11 +40,14 @@ def prepared(folder: Path, options: SandboxOptions) -> Iterator[Plan]:
 def _publish(plan: Plan) -> Plan:
     options, factory = plan.options, Factory.generate()
     files.write_atomically(plan.path("hardware.json"), factory.to_bytes())
+    backends = (factory.chip_id(options.platform, "backend").hex(),) if options.remote else ()
     publisher = Publisher.create(
         plan.path("publisher"),
         origin="sandbox.underseal.invalid/log",
         relay=plan.url("relay"),
-        nodes=[Node(name, node_vm(plan, factory, name).hardware_id) for name in plan.nodes],
+        nodes=[
+            Node(name, node_vm(plan, factory, name).hardware_id, backends) for name in plan.nodes
+        ],
         built_in=3,
         log_url=plan.url("log"),
         hardware=factory.policy,

@@ -17,7 +17,7 @@ def test_toml_with_a_number_too_long_to_read():
 
 
 def test_toml_with_a_key_that_would_steer_a_terminal():
-    with pytest.raises(ConfigError, match=r"unknown field `\?\[2J`"):
+    with pytest.raises(ConfigError, match=r"unknown field `\\x1b\[2J`"):
         from_toml(rb'"\u001b[2J" = 1', Policy, "file")
 
 

@@ -29,6 +29,7 @@ from underseal_core.verify.node import (
     admit,
     appraise,
 )
+from underseal_core.verify.trust import Trust
 
 CHALLENGE_TIMEOUT = 15.0
 # Evidence is renewed this long before it expires, so that it outlasts the request's journey.
@@ -130,7 +131,7 @@ class NodeCache:
 
         now = int(time.time())
         appraisal = await self._runtime.call(
-            lambda: appraise(evidence, nonce, service, now, passed, self._allow_simulated)
+            lambda: appraise(evidence, nonce, service, now, passed, Trust(self._allow_simulated))
         )
         newest = await self._observe(name, appraisal, now, deadline)
         passed("consistency", "the log extends, or is part of, the one that this client saw before")

@@ -54,9 +54,11 @@ class Policy(Record):
     snp_floor: dict[Literal["Milan", "Genoa", "Turin"], SnpTcb] = {}  # noqa: RUF012
 
 
-class SimulatedRoots(Record):
+class SimulatedRoots(Record, omit_defaults=True):
     """Roots that stand in place of the vendors'. Evidence under them proves nothing."""
 
     intel: Annotated[bytes, Meta(min_length=1)]  # A certificate, DER.
     amd: Sha256  # The hash of the ARK's SubjectPublicKeyInfo.
     nvidia: Annotated[bytes, Meta(min_length=1)]  # A certificate, DER.
+    # Parties that a client trusts only if the app says so, as it would on real hardware.
+    untrusted: tuple[Literal["operator", "publisher"], ...] = ()

@@ -10,7 +10,8 @@ from underseal_core.schema import Label, Record, Sha256, Time
 
 _STATEMENT_LABEL = b"underseal statement v1"
 
-AppId = Annotated[bytes, Meta(max_length=20)]  # Empty under SecretVM's plain RTMR3 scheme.
+# What a machine says of its own boot, in the form that its kind of workload reads.
+Boot = Annotated[bytes, Meta(max_length=16 << 10)]
 
 
 class Statement(Record):
@@ -46,7 +47,7 @@ class GpuEvidence(Record):
 
 class BackendEvidence(Record):
     boot_quote: Quote
-    app_id: AppId
+    boot: Boot
     token: GpuToken | None
 
 
@@ -54,7 +55,7 @@ class Evidence(Record):
     version: Literal[1]
     statement: bytes  # The bytes that were hashed, never encoded again.
     quote: Quote
-    app_id: AppId
+    boot: Boot
     nonce: NonceProof
     log: LogEvidence
     gpu: GpuEvidence | None

@@ -15,6 +15,10 @@ from underseal_core.urls import host_of, require_https
 
 ENV_CONFIG = "UNDERSEAL_CONFIG"  # Where a compose file puts this configuration, as TOML text.
 
+# On dstack, where a container finds the guest agent and the file that the host supplies.
+DSTACK_SOCKET = "/var/run/dstack.sock"
+DSTACK_USER_CONFIG = "/run/user-config"
+
 # The only inputs that come from the unmeasured environment. None of them can harm a user.
 ENV_TLS_CERTIFICATE = "UNDERSEAL_TLS_CERTIFICATE"
 ENV_TLS_KEY = "UNDERSEAL_TLS_KEY"
@@ -27,12 +31,15 @@ UNMEASURED = frozenset(
 
 
 class HardwareConfig(Record):
-    provider: Literal["tdx-guest", "configfs-tsm", "sev-guest"]
-    attest_url: str | None = None  # This VM's attest server, for its GPUs and its dstack app id.
+    provider: Literal["tdx-guest", "configfs-tsm", "sev-guest", "dstack"]
+    attest_url: str | None = None  # A SecretVM's own attest server, for its GPUs and its app id.
     gpu: bool = False
 
     def __post_init__(self) -> None:
-        if self.attest_url is not None:
+        if self.provider == "dstack":
+            if self.attest_url is not None:
+                raise ValueError("dstack has no attest server; remove attest_url")
+        elif self.attest_url is not None:
             require_https(self.attest_url, "attest_url")
         elif self.gpu:
             raise ValueError("gpu needs attest_url, the address of this VM's attest server")

@@ -8,6 +8,7 @@ from underseal_core.attestation.machine import Machine
 from underseal_core.attestation.types import Policy, SimulatedRoots
 from underseal_core.attestation.untrusted import checking
 from underseal_core.errors import VerificationError
+from underseal_core.protocol import boot_quote
 from underseal_core.protocol.evidence import BackendEvidence
 from underseal_core.protocol.manifest import Backend
 from underseal_core.workload import Image, kind_of
@@ -31,16 +32,15 @@ def verify(
     roots: SimulatedRoots | None,
     now: int,
 ) -> VerifiedBackend:
-    kind = kind_of(backend)
     with checking("backend"):
         machine = quote.verify(evidence.boot_quote, policy, roots, now)
-        image = kind.accept(machine, backend, evidence.app_id)
+        image = kind_of(backend).accept(machine, backend, evidence.boot)
     if not needs_gpu(backend, machine):
         return VerifiedBackend(machine, image, None, machine.expires)
 
     from underseal_core.attestation import nvidia  # Slow to import.
 
-    nonce = kind.gpu_nonce(machine.report_data)
+    nonce = boot_quote.gpu_nonce(machine.report_data)
     if evidence.token is None:
         raise VerificationError("gpu", "the backend has a GPU, but no token from NVIDIA for it")
     with checking("gpu"):
@@ -50,4 +50,4 @@ def verify(
 
 def needs_gpu(backend: Backend, machine: Machine) -> bool:
     """`gpu = false` allows a machine without a GPU. It does not waive one that is there."""
-    return backend.gpu or kind_of(backend).has_gpu(machine.report_data)
+    return backend.gpu or boot_quote.has_gpu(machine.report_data)

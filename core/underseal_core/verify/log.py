@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 
 from underseal_core.errors import FormatError, VerificationError
 from underseal_core.protocol.evidence import LogEvidence
-from underseal_core.protocol.manifest import Manifest
+from underseal_core.protocol.manifest import Manifest, read
 from underseal_core.protocol.service import LogTrust
-from underseal_core.schema import from_json
 from underseal_core.tlog import merkle, proof
 from underseal_core.tlog.tree import Tree
 from underseal_core.verify.witnesses import policy_of, quorum
@@ -37,7 +36,7 @@ def verify(stapled: LogEvidence, trust: LogTrust, now: int) -> Head:
         ):
             raise FormatError("the manifest is not in the log")
         edge = Tree.of(size, root, stapled.tiles).edge()
-        manifest = from_json(stapled.manifest, Manifest, "the manifest")
+        manifest = read(stapled.manifest)
     except FormatError as error:
         raise VerificationError("log", str(error)) from None
     summary = f"entry {index:,} is the last in {origin}, {witnessed.summary}"

@@ -19,24 +19,32 @@ from underseal_core.errors import Check, FormatError, VerificationError
 from underseal_core.ohttp import hpke, keyconfig
 from underseal_core.ohttp.exchange import ClientRequest, ClientResponse
 from underseal_core.ohttp.keyconfig import KeyConfig
-from underseal_core.protocol import challenge
+from underseal_core.protocol import boot_quote, challenge
 from underseal_core.protocol.constants import AUTHORITY
 from underseal_core.protocol.evidence import Evidence, NonceProof, Statement, statement_binding
 from underseal_core.protocol.manifest import Manifest, Model, Node, Release
 from underseal_core.protocol.service import Service
 from underseal_core.schema import digest, from_json
 from underseal_core.tlog import merkle
-from underseal_core.urls import host_of, is_loopback
-from underseal_core.verify import backend
-from underseal_core.verify import log as log_head
+from underseal_core.verify import backend, log
 from underseal_core.verify.log import Head
+from underseal_core.verify.trust import Reliance, Trust
 from underseal_core.workload import kind_of
 
 Passed = Callable[[Check, str], None]
+_Rely = Callable[[str, Check], None]
 
 MAX_EVIDENCE_AGE = 3600  # By the client's clock, whatever expiry a node claims.
 
 _FROM_THE_VERIFIER = object()
+_OUTDATED = (
+    "the service file admits machines that Intel does not rate as up to date, so the operator "
+    "could use a known flaw to read prompts"
+)
+_REMOTE = (
+    "the model runs on a SecretVM of its own, whose operator could run other software there, and "
+    "could learn of an answer from its sizes and times on the way to the gateway"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Appraisal:
     statement: Statement
     key: KeyConfig
     head: Head
+    trust: Trust
+    trusted: tuple[Reliance, ...]
 
 
 class VerifiedNode:
@@ -62,6 +72,7 @@ class VerifiedNode:
         release: Release,
         models: dict[str, Model],
         expires: int,
+        trusted: tuple[Reliance, ...] = (),
     ) -> None:
         if token is not _FROM_THE_VERIFIER:
             raise TypeError("only the verifier makes a VerifiedNode")
@@ -71,6 +82,7 @@ class VerifiedNode:
         self.release = release
         self.models = models
         self.expires = expires
+        self.trusted = trusted
         self._statement = appraisal.statement
         self._key = appraisal.key
 
@@ -90,21 +102,20 @@ class VerifiedNode:
 
 
 def appraise(
-    data: bytes, nonce: bytes, service: Service, now: int, passed: Passed, allow_simulated: bool
+    data: bytes, nonce: bytes, service: Service, now: int, passed: Passed, trust: Trust
 ) -> Appraisal:
-    # 1. The service file is the publisher's, who must not be able to slip simulated hardware in.
-    if service.simulated and not (allow_simulated or is_loopback(host_of(service.relay, "relay"))):
-        raise VerificationError(
-            "hardware",
-            "the service file trusts simulated hardware, which protects nothing; "
-            "for a test, pass allow_simulated=True (--allow-simulated)",
-        )
+    """Runs the checks that need only the evidence."""
+    # 1.
+    trust.require_hardware(service)
     try:
         evidence = from_json(data, Evidence, "the evidence")
     except FormatError:  # The parser's words could be the relay's.
         raise VerificationError("hardware", "the evidence is not in a known format") from None
     with checking("hardware"):
         machine = quote.verify(evidence.quote, service.hardware, service.simulated, now)
+    trusted = []
+    if machine.platform == "tdx" and set(service.hardware.tdx_statuses) - {"UpToDate"}:
+        trusted.append(trust.rely(service, "operator", _OUTDATED, "hardware"))
     passed("hardware", machine.summary)
 
     # 2.
@@ -123,20 +134,26 @@ def appraise(
     passed("key", f"the quote binds the {kind} key that prompts are sealed to")
 
     # 6.
-    head = log_head.verify(evidence.log, service.log, now)
+    head = log.verify(evidence.log, service.log, now)
     passed("log", head.summary)
-    return Appraisal(evidence, machine, statement, key, head)
+    return Appraisal(evidence, machine, statement, key, head, trust, tuple(trusted))
 
 
 def admit(
     name: str, appraisal: Appraisal, newest: Head, service: Service, now: int, passed: Passed
 ) -> VerifiedNode:
-    """`newest` is the newest head that the client has verified, whatever the node stapled."""
+    """Runs the checks that need a manifest: that of the newest head that the client has seen."""
+    trusted = list(appraisal.trusted)
+
+    def rely(could: str, check: Check) -> None:
+        trusted.append(appraisal.trust.rely(service, "operator", could, check))
+
     # 4.
-    release = _release(appraisal, newest.manifest, now, passed)
+    release = _release(appraisal, newest.manifest, now, passed, rely)
 
     # 5. The name counts too, or a relay could answer for every node with one machine.
-    if Node(name, appraisal.machine.hardware_id) not in newest.manifest.nodes:
+    listing = next((node for node in newest.manifest.nodes if node.name == name), None)
+    if listing is None or listing.hardware_id != appraisal.machine.hardware_id:
         raise VerificationError("node", f"the publisher does not list this machine as {name}")
     passed("node", f"the publisher lists this machine ({appraisal.machine.hardware_id[:16]}…)")
 
@@ -149,7 +166,7 @@ def admit(
         appraisal.statement.expires,
         appraisal.machine.expires,
         appraisal.head.expires,
-        *_backends_and_gpus(appraisal, release, models, service, now, passed),
+        *_backends_and_gpus(appraisal, release, listing, models, service, now, passed, rely),
     ]
 
     # 10.
@@ -158,7 +175,9 @@ def admit(
     if not models:
         raise VerificationError("model", "the node has no verified model server at the moment")
     passed("model", "; ".join(map(_describe, models.values())))
-    return VerifiedNode(_FROM_THE_VERIFIER, name, appraisal, newest, release, models, min(expiries))
+    return VerifiedNode(
+        _FROM_THE_VERIFIER, name, appraisal, newest, release, models, min(expiries), tuple(trusted)
+    )
 
 
 def _require_nonce(nonce: bytes, proof: NonceProof, machine: Machine) -> None:
@@ -175,21 +194,25 @@ def _choose_key(statement: Statement) -> KeyConfig:
     return max(keys, key=lambda key: key.kem_id == hpke.XWING)
 
 
-def _release(appraisal: Appraisal, manifest: Manifest, now: int, passed: Passed) -> Release:
-    machine, app_id = appraisal.machine, appraisal.evidence.app_id
-    matching = [r for r in manifest.releases if kind_of(r).matches(machine, r, app_id)]
+def _release(
+    appraisal: Appraisal, manifest: Manifest, now: int, passed: Passed, rely: _Rely
+) -> Release:
+    machine, boot = appraisal.machine, appraisal.evidence.boot
+    matching = [r for r in manifest.releases if kind_of(r).matches(machine, r, boot)]
     if not matching:
         raise VerificationError(
             "release", "the node runs software that was never published, or has been withdrawn"
         )
     release = max(matching, key=lambda release: release.expires)
     kind = kind_of(release)
-    image = kind.accept(machine, release, app_id)
+    image = kind.accept(machine, release, boot)
     dates.require_current(f"release {release.name}", 0, release.expires, "release", now)
+    if kind.operator_could:
+        rely(kind.operator_could, "release")
     passed(
         "release",
         f"the node runs the published release {release.name} "
-        f"(compose file {release.compose_sha256[:16]}…, {kind.title} {image.artifacts_ver})",
+        f"(compose file {release.compose_sha256[:16]}…, {kind.title} {kind.describe(image)})",
     )
     return release
 
@@ -197,12 +220,14 @@ def _release(appraisal: Appraisal, manifest: Manifest, now: int, passed: Passed)
 def _backends_and_gpus(
     appraisal: Appraisal,
     release: Release,
+    listing: Node,
     models: dict[str, Model],
     service: Service,
     now: int,
     passed: Passed,
+    rely: _Rely,
 ) -> list[int]:
-    """Returns when each piece of their evidence expires."""
+    """Runs checks 8 and 9, and returns when each piece of their evidence expires."""
     expiries, gpus, remote = [], [], []
     for model in models.values():
         if model.backend is None:
@@ -214,30 +239,36 @@ def _backends_and_gpus(
                 "backend", f"the evidence for {model.name} is not of the machine that serves it"
             )
         found = backend.verify(stapled, model.backend, service.hardware, service.simulated, now)
+        if found.machine.hardware_id not in listing.backends:
+            raise VerificationError(
+                "backend",
+                f"the publisher does not list the machine behind {model.name} "
+                f"({found.machine.hardware_id[:16]}…) as a backend of {listing.name}",
+            )
         expiries.append(found.expires)
         remote.append(model.name)
         if found.gpus:
             gpus.append(f"{model.name}: {found.gpus.summary}")
+    if remote:
+        rely(_REMOTE, "backend")
     passed(
         "backend",
-        f"the machine behind {', '.join(remote)} runs the published software; its quote dates "
-        "from its boot, and the gateway checks before each prompt that it still holds"
+        f"the machine behind {', '.join(remote)} is listed and runs the published software; its "
+        "quote dates from its boot, and the gateway checks before each prompt that it still holds"
         if remote
         else "the model runs inside the same measured machine",
     )
 
     if release.gpu:
         with checking("gpu"):
-            summary, expires = _own_gpus(appraisal, release, service, now)
+            summary, expires = _own_gpus(appraisal, service, now)
         expiries.append(expires)
         gpus.append(summary)
     passed("gpu", "; ".join(gpus) or "the release uses no GPU")
     return expiries
 
 
-def _own_gpus(
-    appraisal: Appraisal, release: Release, service: Service, now: int
-) -> tuple[str, int]:
+def _own_gpus(appraisal: Appraisal, service: Service, now: int) -> tuple[str, int]:
     from underseal_core.attestation import nvidia  # Slow to import, and most calls need none.
 
     stapled, fresh = appraisal.evidence.gpu, appraisal.machine
@@ -246,7 +277,7 @@ def _own_gpus(
     boot = quote.verify(stapled.boot_quote, service.hardware, service.simulated, now)
     if (boot.hardware_id, boot.measurements) != (fresh.hardware_id, fresh.measurements):
         raise VerificationError("gpu", "the GPU is bound to another machine")
-    nonce = kind_of(release).gpu_nonce(boot.report_data)
+    nonce = boot_quote.gpu_nonce(boot.report_data)
     gpus = nvidia.verify(stapled.token, nonce, service.simulated, now)
     return gpus.summary, min(boot.expires, gpus.expires)
 

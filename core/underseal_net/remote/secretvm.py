@@ -13,7 +13,8 @@ import msgspec
 
 from underseal_core.attestation import pki, quote
 from underseal_core.errors import FormatError, NetworkError, VerificationError
-from underseal_core.workload.secretvm import boot_quote, matching
+from underseal_core.protocol import boot_quote
+from underseal_core.workload.secretvm import matching
 from underseal_net.fetch import Fetched, Fetcher, Fields
 
 PORTS = (21434, 29343)  # Behind the proxy of a GPU host, then the server's own.

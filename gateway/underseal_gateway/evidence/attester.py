@@ -13,9 +13,9 @@ from typing import TypeVar, get_args
 from underseal_core.attestation import nvidia, quote, snp
 from underseal_core.attestation.types import Policy, Quote, SimulatedRoots, SnpTcb, TdxStatus
 from underseal_core.errors import Error, FormatError, VerificationError
+from underseal_core.protocol.boot_quote import gpu_nonce
 from underseal_core.protocol.evidence import GpuEvidence, statement_binding
 from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig
-from underseal_core.workload.secretvm.boot_quote import gpu_nonce
 from underseal_gateway.evidence.providers import (
     ConfigfsTsm,
     QuoteError,

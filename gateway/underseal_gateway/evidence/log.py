@@ -9,8 +9,7 @@ from typing import NamedTuple, NoReturn
 from underseal_core.errors import ConfigError, FormatError, NetworkError, Refusal, StateError
 from underseal_core.protocol.evidence import LogEvidence
 from underseal_core.protocol.gateway_config import LogConfig
-from underseal_core.protocol.manifest import Manifest
-from underseal_core.schema import from_json
+from underseal_core.protocol.manifest import Manifest, read
 from underseal_core.tlog import keys, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.merkle import HASH_SIZE
@@ -123,7 +122,7 @@ class Log:
             raise FormatError("the log has forked: its checkpoint does not extend the last one")
         bundle = tiles.last_bundle(size)
         entry = tree.entries(bundle.number, await remote.tile(bundle))[-1]
-        manifest = from_json(entry, Manifest, "the manifest")
+        manifest = read(entry)
         proof = Proof(size - 1, tree.inclusion_proof(size - 1), note)
         # Clients that saw the previous head ask for just these.
         self._remember({tile: tree.tile(tile) for tile in wanted})

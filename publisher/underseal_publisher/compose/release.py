@@ -45,15 +45,14 @@ def recompute(compose: bytes, source: str, registry: Sequence[Image], logged: Re
     """
     plan = _plan(compose, source, registry)
     provider = plan.config.hardware.provider
-    for image in logged.images:
+    images = tuple(image for image in logged.images if isinstance(image, Image))
+    for image in images:
         row = f"release {logged.name}: its image ({describe(image)})"
         if image not in registry:
             raise ConfigError(f"{row} is not in the registry")
         if not select_images.suits(image, provider):
             raise ConfigError(f"{row} is no production image for provider {provider}")
-    release = _release(
-        compose, plan, logged.images, logged.name, logged.source_commit, logged.expires
-    )
+    release = _release(compose, plan, images, logged.name, logged.source_commit, logged.expires)
     for field in Release.__struct_fields__:
         if getattr(release, field) != getattr(logged, field):
             raise ConfigError(f"release {logged.name}: `{field}` does not follow from {source}")

@@ -27,7 +27,7 @@ from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.tlog.tree import Tree
 from underseal_core.verify.witnesses import policy_of, quorum
-from underseal_core.workload import Image
+from underseal_core.workload.secretvm.images import Image
 from underseal_net.httpx_fetcher import HttpxFetcher
 from underseal_net.remote.log import LogReader, NotFound
 from underseal_net.storage import files

@@ -52,7 +52,7 @@ def test_faults_of_the_machine_fail_the_backend_check():
         evidence(revoked=True),
         evidence(machine(compose=b"other")),
         evidence(machine(image=Factory.image("tdx", dev=True))),
-        replace(sound, app_id=b"a" * 20),
+        replace(sound, boot=b"a" * 20),
         replace(sound, boot_quote=replace(sound.boot_quote, raw=b"short")),
     ):
         assert failed_check(stapled) == "backend"

@@ -4,12 +4,14 @@ import dataclasses
 import os
 import random
 import time
+from typing import get_args
 
 import pytest
 from msgspec.structs import replace
 
 from support.service import Standard
 from underseal_core.attestation import nvidia, tdx
+from underseal_core.attestation.types import Policy, TdxStatus
 from underseal_core.dates import rfc3339
 from underseal_core.errors import VerificationError
 from underseal_core.ohttp import hpke, keyconfig
@@ -19,6 +21,8 @@ from underseal_core.protocol.manifest import Node
 from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import merkle
 from underseal_core.verify import node as verifier
+from underseal_core.verify.trust import Trust
+from underseal_core.workload import KINDS
 from underseal_sandbox import Sandbox, prepare
 from underseal_sandbox.hardware import image
 
@@ -47,11 +51,21 @@ class Case:
         release = replace(self.manifest.releases[0], **changes)
         self.manifest = replace(self.manifest, releases=(release,))
 
-    def verify(self, data=None, name="node-1", allow_simulated=False):
+    def distrust(self, party):
+        """Has the client treat the party as it would on real hardware."""
+        roots = replace(self.service.simulated, untrusted=(party,))
+        self.service = replace(self.service, simulated=roots)
+
+    def verify(self, data=None, name="node-1", allow_simulated=False, trust=()):
         self.passed = passed = {}
         data = data or to_json(self.evidence)
         appraisal = verifier.appraise(
-            data, self.nonce, self.service, self.now, passed.__setitem__, allow_simulated
+            data,
+            self.nonce,
+            self.service,
+            self.now,
+            passed.__setitem__,
+            Trust(allow_simulated, frozenset(trust)),
         )
         newest = dataclasses.replace(appraisal.head, manifest=self.manifest)
         return verifier.admit(name, appraisal, newest, self.service, self.now, passed.__setitem__)
@@ -202,6 +216,44 @@ def test_a_remote_backend_needs_the_evidence_that_the_gateway_vouched_for(remote
     remote.evidence = genuine
     remote.restate(backends={"stand-in": digest(b"another quote")})
     remote.fails("backend")
+
+
+def test_a_remote_backend_must_be_on_the_roster_for_this_node(remote):
+    (node,) = remote.manifest.nodes
+    assert node.backends
+    other = Node("node-2", "0" * 32, node.backends)
+    remote.manifest = replace(remote.manifest, nodes=(replace(node, backends=()), other))
+    remote.fails("backend", "does not list the machine behind stand-in")
+
+
+def test_secretvm_is_refused_until_the_app_trusts_its_operator(case):
+    assert [each.party for each in case.verify().trusted] == ["operator"]
+    case.distrust("operator")
+    case.fails("release", r"\.env file.*read prompts.*trust_operator=True", trust=["publisher"])
+    assert [each.party for each in case.verify(trust=["operator"]).trusted] == ["operator"]
+
+
+@pytest.fixture
+def sound_platform(monkeypatch):
+    monkeypatch.setitem(KINDS, "secretvm", KINDS["secretvm"]._replace(operator_could=None))
+
+
+@pytest.mark.usefixtures("sound_platform")
+def test_a_platform_that_closes_its_gaps_needs_no_trust_but_a_remote_backend_does(case, remote):
+    case.distrust("operator")
+    assert case.verify().trusted == ()
+    remote.distrust("operator")
+    remote.fails("backend", "sizes and times.*trust_operator")
+    assert remote.verify(trust=["operator"]).trusted
+
+
+@pytest.mark.usefixtures("sound_platform")
+@pytest.mark.parametrize("status", get_args(TdxStatus)[1:])
+def test_so_does_a_policy_that_admits_outdated_firmware(case, status):
+    case.distrust("operator")
+    case.service = replace(case.service, hardware=Policy(("UpToDate", status)))
+    case.fails("hardware", "up to date.*trust_operator")
+    assert case.verify(trust=["operator"]).trusted
 
 
 def test_a_remote_backend_needs_its_gpu_token(remote):

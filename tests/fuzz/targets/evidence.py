@@ -25,6 +25,7 @@ from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.schema import digest, to_json
 from underseal_core.tlog import merkle
 from underseal_core.verify import node as verifier
+from underseal_core.verify.trust import Trust
 
 target = Target()
 
@@ -43,7 +44,11 @@ def manifest(platform, gpu=False):
     models = (Model("near", digest(b"near"), "ollama"), far)
     release = Release("r", digest(COMPOSE), images, ("image",), "0" * 40, models, gpu, NOW + 60)
     keys = TokenKeys(b"challenge", (TokenKey(b"new", NOW, 1), TokenKey(b"old", 1)))
-    return to_json(Manifest(1, (release,), (Node("n", vm(platform).hardware_id),), keys))
+    return to_json(
+        Manifest(
+            1, (release,), (Node("n", vm(platform).hardware_id, (vm(platform).hardware_id,)),), keys
+        )
+    )
 
 
 def logged(manifest):
@@ -70,7 +75,7 @@ def good(platform, gpu=False):
     return Evidence(
         version=1,
         **vouching_for(platform, to_json(statement)),
-        app_id=b"",
+        boot=b"",
         nonce=NonceProof(0, 1, ()),
         log=logged(manifest(platform, gpu)),
         gpu=gpus,
@@ -85,7 +90,7 @@ def passed(check, summary):
 def verify(data):
     hardware = {"hardware": factory().policy, "simulated": factory().roots}
     service = Service(1, "https://relay.test", ("n",), TRUST, **hardware)
-    appraisal = verifier.appraise(data, NONCE, service, NOW, passed, True)
+    appraisal = verifier.appraise(data, NONCE, service, NOW, passed, Trust(simulated=True))
     node = verifier.admit("n", appraisal, appraisal.head, service, NOW, passed)
     node.seal("GET", "/", (), b"")
     return appraisal

@@ -267,7 +267,7 @@ export function verify({ service, node, nonce, now, seen, evidence }) {
     images.filter(
       (image) =>
         image.platform === platform &&
-        matches(measurements, image, compose, unbase64(evidence.app_id)),
+        matches(measurements, image, compose, unbase64(evidence.boot)),
     );
   const [release] = manifest.releases
     .filter((r) => matching(r).length)
@@ -277,6 +277,8 @@ export function verify({ service, node, nonce, now, seen, evidence }) {
     demand(words.includes("prod") && !words.includes("dev"), "not a production image", "release");
   }
   demand(now < release.expires, "the release has expired", "release");
+  // This client knows only SecretVM, and trusts its operator only on simulated hardware.
+  demand(!service.simulated?.untrusted?.includes("operator"), "needs the operator", "release");
 
   const listed = manifest.nodes.some(
     (entry) => entry.name === node && entry.hardware_id === hardwareId,

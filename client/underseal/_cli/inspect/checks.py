@@ -11,8 +11,9 @@ from underseal_core.attestation.machine import Machine, Measurements, TdxMeasure
 from underseal_core.attestation.types import GpuToken, Quote, SimulatedRoots, SnpQuote
 from underseal_core.dates import rfc3339
 from underseal_core.errors import ConfigError, VerificationError
+from underseal_core.protocol import boot_quote
 from underseal_core.schema import digest
-from underseal_core.workload.secretvm import boot_quote, matching
+from underseal_core.workload.secretvm import matching
 from underseal_core.workload.secretvm.images import TdxImage, describe
 
 

@@ -12,8 +12,9 @@ from underseal_core.attestation import quote
 from underseal_core.attestation.machine import Machine
 from underseal_core.attestation.types import SimulatedRoots
 from underseal_core.errors import ConfigError, FormatError, NetworkError
+from underseal_core.protocol import boot_quote
 from underseal_core.urls import host_of
-from underseal_core.workload.secretvm import boot_quote, matching
+from underseal_core.workload.secretvm import matching
 from underseal_net.httpx_fetcher import HttpxFetcher
 from underseal_net.remote.secretvm import PORTS, AttestServer, Origin, tls_context
 from underseal_net.remote.vendors import Vendors, VendorUrls

@@ -8,7 +8,8 @@ from underseal_core.attestation import gpu_report, pki, snp_report
 from underseal_core.attestation.types import Policy, SimulatedRoots, SnpQuote, TdxQuote
 from underseal_core.attestation.untrusted import parsing
 from underseal_core.errors import ConfigError
-from underseal_core.workload.secretvm import boot_quote, matching
+from underseal_core.protocol import boot_quote
+from underseal_core.workload.secretvm import matching
 
 
 def verify(

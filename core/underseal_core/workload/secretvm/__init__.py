@@ -2,7 +2,7 @@
 
 from underseal_core.attestation.machine import Machine
 from underseal_core.workload.kind import Kind, Software
-from underseal_core.workload.secretvm import boot_quote, images, matching
+from underseal_core.workload.secretvm import images, matching
 
 
 def _matches(machine: Machine, software: Software, app_id: bytes) -> bool:
@@ -14,4 +14,14 @@ def _accept(machine: Machine, software: Software, app_id: bytes) -> images.Image
     return matching.require(machine, software.images, software.compose_sha256, app_id, "release")
 
 
-KIND = Kind("SecretVM", _matches, _accept, images.label, boot_quote.has_gpu, boot_quote.gpu_nonce)
+KIND = Kind(
+    title="SecretVM",
+    images=(images.TdxImage, images.SnpImage),
+    operator_could=(
+        "SecretVM measures neither its .env file nor a disk kept from an earlier boot, so the "
+        "operator could run other software under the published measurements and read prompts"
+    ),
+    matches=_matches,
+    accept=_accept,
+    describe=images.label,
+)

@@ -7,11 +7,12 @@ from urllib.parse import urlsplit
 from underseal_core.attestation import nvidia, quote
 from underseal_core.attestation.types import GpuToken, Policy, TdxQuote
 from underseal_core.errors import FormatError, NetworkError
+from underseal_core.protocol import boot_quote
 from underseal_core.protocol.evidence import BackendEvidence
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.schema import digest
 from underseal_core.verify import backend
-from underseal_core.workload.secretvm import boot_quote, matching
+from underseal_core.workload.secretvm import matching
 from underseal_core.workload.secretvm.images import TdxImage
 from underseal_gateway.backends.failure import Failed, Failure
 from underseal_gateway.evidence.attester import Platform

@@ -1,7 +1,7 @@
-"""The quote that a SecretVM makes at boot: its reportData binds a TLS key, then a GPU nonce.
+"""The quote that ties a VM to its GPUs: the second half of its reportData is their nonce.
 
-The VM makes other quotes with the same measurements: one for its signing key and one for its key
-service. Only the TLS binding tells them apart for certain, and only a gateway sees that. So a
+A SecretVM makes it at boot, and on dstack the gateway makes it as it starts. A VM makes other
+quotes with the same measurements, and only its gateway can tell them apart for certain. So a
 client relies on the gateway's statement to name the quote.
 """
 
@@ -9,7 +9,7 @@ from underseal_core.errors import VerificationError
 
 
 def tls_binding(report_data: bytes) -> bytes:
-    """The SHA-256 of the attest server's public key or, on older images, of its certificate."""
+    """On SecretVM, the SHA-256 of the attest server's public key or of its certificate."""
     return report_data[:32]
 
 

@@ -1,0 +1,44 @@
+"""Whom an app trusts. Where one party alone could defeat a check, the app must accept that."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from underseal_core.errors import Check, VerificationError
+from underseal_core.protocol.service import Service
+from underseal_core.urls import host_of, is_loopback
+
+Party = Literal["operator", "publisher"]
+
+
+class Reliance(NamedTuple):
+    """A party that the app trusts, and what it could do."""
+
+    party: Party
+    could: str
+
+
+@dataclass(frozen=True)
+class Trust:
+    """What the app accepts. It never comes from the service file, which is the publisher's."""
+
+    simulated: bool = False
+    parties: frozenset[Party] = frozenset()
+
+    def require_hardware(self, service: Service) -> None:
+        """Refuses simulated hardware, unless the app allows it or the relay is on this machine."""
+        local = is_loopback(host_of(service.relay, "relay"))
+        if service.simulated and not (self.simulated or local):
+            raise VerificationError(
+                "hardware",
+                "the service file trusts simulated hardware, which protects nothing; "
+                "for a test, pass allow_simulated=True (--allow-simulated)",
+            )
+
+    def rely(self, service: Service, party: Party, could: str, check: Check) -> Reliance:
+        """Fails `check` unless the app trusts `party`, or already accepts simulated hardware."""
+        simulated = service.simulated is not None and party not in service.simulated.untrusted
+        if party not in self.parties and not simulated:
+            raise VerificationError(
+                check, f"{could}; to accept that, pass trust_{party}=True (--trust-{party})"
+            )
+        return Reliance(party, could)
