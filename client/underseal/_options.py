@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from collections.abc import Sequence
 from typing import TypedDict
 
 ServicePath = str | os.PathLike[str]
@@ -12,6 +13,9 @@ DEFAULT_TIMEOUT = 600.0  # Models are slow; the official SDKs wait as long.
 class Options(TypedDict, total=False):
     api_key: str | None  # For the token issuer alone. Default: UNDERSEAL_API_KEY.
     hold: bool  # Hold streams back whole, so that the relay sees no pace at all.
+    trust_operator: bool  # Accept a service whose operator could read prompts, such as a SecretVM.
+    trust_publisher: bool  # Accept a log that its publisher could fork unseen.
+    witnesses: Sequence[str]  # The keys of witnesses that the app knows to be independent.
     allow_simulated: bool  # Accept simulated hardware behind a relay that is not on loopback.
     allow_shared_cache: bool  # Accept a model server that shares its prompt cache between users.
     proxy: str | None  # For the hops to the relay and the issuer. Default: HTTPS_PROXY.

@@ -1,8 +1,12 @@
 """What was checked on each node, and what came of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from underseal_core.errors import Check
+
+if TYPE_CHECKING:
+    from underseal_core.verify.trust import Reliance
 
 NO_PROTECTION = "SIMULATED HARDWARE: there is no hardware protection."
 
@@ -18,6 +22,7 @@ class CheckResult:
 class NodeReport:
     name: str
     checks: tuple[CheckResult, ...]  # They stop at the first that fails.
+    trusted: tuple["Reliance", ...] = ()  # Who could defeat them, and was accepted by the app.
 
     @property
     def ok(self) -> bool:
@@ -32,3 +37,8 @@ class Report:
     ok: bool
     simulated: bool
     nodes: tuple[NodeReport, ...]
+    trusted: tuple["Reliance", ...] = field(init=False)  # That of all the nodes, each once.
+
+    def __post_init__(self) -> None:
+        each = dict.fromkeys(reliance for node in self.nodes for reliance in node.trusted)
+        object.__setattr__(self, "trusted", tuple(each))

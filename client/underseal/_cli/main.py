@@ -13,6 +13,7 @@ from underseal import AsyncClient, Client
 from underseal._cli import display
 from underseal._cli.chat import Message, require_text, stream
 from underseal._cli.inspect.command import inspect
+from underseal._options import Options
 from underseal._report import NO_PROTECTION
 from underseal_core.errors import ConfigError, Error, TokenError
 from underseal_core.protocol.service import Service
@@ -23,6 +24,16 @@ ServiceFile = Annotated[
     Path, typer.Option("--service", metavar="FILE", help="The publisher's service file.")
 ]
 Hold = Annotated[bool, typer.Option("--hold", help="Have streams held back until they are whole.")]
+TrustOperator = Annotated[
+    bool, typer.Option("--trust-operator", help="Accept nodes whose operator could read prompts.")
+]
+TrustPublisher = Annotated[
+    bool, typer.Option("--trust-publisher", help="Accept a log with no independent witness.")
+]
+Witnesses = Annotated[
+    list[str] | None,
+    typer.Option("--witness", metavar="VKEY", help="A witness that is independent. Repeatable."),
+]
 AllowSimulated = Annotated[
     bool, typer.Option("--allow-simulated", help="Accept simulated hardware off loopback.")
 ]
@@ -39,13 +50,16 @@ def chat(
     prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
     model: Annotated[str | None, typer.Option(help="Default: the first one published.")] = None,
     hold: Hold = False,
+    trust_operator: TrustOperator = False,
+    trust_publisher: TrustPublisher = False,
+    witness: Witnesses = None,
     allow_simulated: AllowSimulated = False,
     allow_shared_cache: AllowSharedCache = False,
 ) -> None:
     """Send a sealed prompt and print the answer. With no prompt, hold a conversation."""
-    with Client(
-        service, hold=hold, allow_simulated=allow_simulated, allow_shared_cache=allow_shared_cache
-    ) as client:
+    options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
+    options |= {"hold": hold, "allow_shared_cache": allow_shared_cache}
+    with Client(service, **options) as client:
         if prompt in ("-", None) and sys.stdin is None:
             raise ConfigError("standard input is closed; give the prompt as an argument")
         if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
@@ -65,10 +79,14 @@ def chat(
 def verify(
     service: ServiceFile,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    trust_operator: TrustOperator = False,
+    trust_publisher: TrustPublisher = False,
+    witness: Witnesses = None,
     allow_simulated: AllowSimulated = False,
 ) -> None:
     """Run every check on every node. Exit with 1 if one fails."""
-    with Client(service, allow_simulated=allow_simulated) as client:
+    options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
+    with Client(service, **options) as client:
         report = client.report()
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(report), indent=2))
@@ -87,6 +105,9 @@ def proxy(
         str, typer.Option(metavar="HOST:PORT", help="A loopback address; port 0 takes a free one.")
     ] = "127.0.0.1:8787",
     hold: Hold = False,
+    trust_operator: TrustOperator = False,
+    trust_publisher: TrustPublisher = False,
+    witness: Witnesses = None,
     allow_simulated: AllowSimulated = False,
     allow_shared_cache: AllowSharedCache = False,
 ) -> None:
@@ -95,9 +116,9 @@ def proxy(
 
     from underseal._cli.proxy.run import until_stopped
 
-    client = AsyncClient(
-        service, hold=hold, allow_simulated=allow_simulated, allow_shared_cache=allow_shared_cache
-    )
+    options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
+    options |= {"hold": hold, "allow_shared_cache": allow_shared_cache}
+    client = AsyncClient(service, **options)
     asyncio.run(until_stopped(client, listen))
 
 
@@ -110,13 +131,17 @@ def tokens(
             metavar="N", min=0, help="Fetch until it holds N tokens, with UNDERSEAL_API_KEY."
         ),
     ] = 0,
+    trust_operator: TrustOperator = False,
+    trust_publisher: TrustPublisher = False,
+    witness: Witnesses = None,
     allow_simulated: AllowSimulated = False,
 ) -> None:
     """Show the wallet of Privacy Pass tokens, or fill it well before they are needed."""
     from underseal._state.token_source import TokenSource
 
+    options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
     with closing(TokenSource.of(load_toml(service, Service), {})) as source:
-        with Client(service, allow_simulated=allow_simulated) as client:
+        with Client(service, **options) as client:
             keys = client.manifest().tokens
         if keys is None:
             raise TokenError("this service's manifest has no token keys")
@@ -125,6 +150,15 @@ def tokens(
                 source.fill(keys, fill)
         finally:
             typer.echo(f"Tokens in the wallet: {source.count(keys):,}")
+
+
+def _trusting(operator: bool, publisher: bool, vkeys: list[str] | None, simulated: bool) -> Options:
+    return Options(
+        trust_operator=operator,
+        trust_publisher=publisher,
+        witnesses=vkeys or (),
+        allow_simulated=simulated,
+    )
 
 
 def _answer(client: Client, model: str, messages: list[Message]) -> str:

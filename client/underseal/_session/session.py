@@ -16,6 +16,7 @@ from underseal._session.relay import KeyRejected, NodeDown, Relay, SealedRespons
 from underseal._session.response import NodeAnswer
 from underseal._session.selection import Selector
 from underseal._session.standing import Incident, Lag, Standing
+from underseal._session.trust import trust_of
 from underseal._session.verification import LONG_AGO, NO_DEADLINE, NodeCache
 from underseal._state.token_source import TokenSource
 from underseal_core import bhttp, cover, minimal
@@ -53,8 +54,7 @@ class Session:
         self._options = options
         self._runtime = runtime(**ConnectionSettings.to(service.relay, options)._asdict())
         self._relay = Relay(service.relay, self._runtime)
-        simulated = options.get("allow_simulated", False)
-        self._nodes = NodeCache(service, self._relay, self._runtime, simulated)
+        self._nodes = NodeCache(service, self._relay, self._runtime, trust_of(options))
         self._standing = Standing(self._nodes)
         shared_cache = options.get("allow_shared_cache", False)
         self._selector = Selector(self._nodes, self._standing, shared_cache)

@@ -50,14 +50,12 @@ class ChallengeResult:
 
 
 class NodeCache:
-    def __init__(
-        self, service: Service, relay: Relay, runtime: Runtime, allow_simulated: bool
-    ) -> None:
+    def __init__(self, service: Service, relay: Relay, runtime: Runtime, trust: Trust) -> None:
         self.service = service
         self.history = History(service.log)
         self._relay = relay
         self._runtime = runtime
-        self._allow_simulated = allow_simulated
+        self._trust = trust
         self._latest: dict[str, ChallengeResult] = {}
         self._locks: dict[str, Lock] = {}
 
@@ -117,9 +115,9 @@ class NodeCache:
             result = error
             failed = [CheckResult("hardware", False, f"no evidence arrived: {error}")]
         checks.sort(key=lambda check: get_args(Check).index(check.name))
-        return ChallengeResult(
-            result, NodeReport(name, (*checks, *failed)), began, time.monotonic()
-        )
+        trusted = () if isinstance(result, Error) else result.trusted
+        report = NodeReport(name, (*checks, *failed), trusted)
+        return ChallengeResult(result, report, began, time.monotonic())
 
     async def _verify(self, name: str, passed: Passed, deadline: float) -> VerifiedNode:
         service = self.service
@@ -131,7 +129,7 @@ class NodeCache:
 
         now = int(time.time())
         appraisal = await self._runtime.call(
-            lambda: appraise(evidence, nonce, service, now, passed, Trust(self._allow_simulated))
+            lambda: appraise(evidence, nonce, service, now, passed, self._trust)
         )
         newest = await self._observe(name, appraisal, now, deadline)
         passed("consistency", "the log extends, or is part of, the one that this client saw before")

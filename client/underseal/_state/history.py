@@ -62,7 +62,8 @@ class History:
             with self._file.locked():
                 known = self._advance(self._file.read(), head, tiles)
         if head.size == known.head.size:
-            return replace(head, manifest=known.head.manifest)
+            # Not the stored manifest: an older client may have skipped some of its releases.
+            return _without(head, known.revoked)
         return replace(known.head, expires=head.expires)
 
     def _advance(
@@ -76,9 +77,7 @@ class History:
                 return known
             gone = known.head.manifest.compose_digests() - head.manifest.compose_digests()
             revoked = known.revoked | gone
-        releases = tuple(r for r in head.manifest.releases if r.compose_sha256 not in revoked)
-        manifest = msgspec.structs.replace(head.manifest, releases=releases)
-        known = _Remembered(1, replace(head, manifest=manifest), revoked, used)
+        known = _Remembered(1, _without(head, revoked), revoked, used)
         self._file.write(known)
         return known
 
@@ -125,3 +124,8 @@ class History:
             # A write between the stat and the read only costs one more read next time.
             cached = self._cached = (stamp, self._file.read())
         return cached[1]
+
+
+def _without(head: Head, revoked: frozenset[str]) -> Head:
+    releases = tuple(r for r in head.manifest.releases if r.compose_sha256 not in revoked)
+    return replace(head, manifest=msgspec.structs.replace(head.manifest, releases=releases))

@@ -26,7 +26,7 @@ from underseal_core.protocol.manifest import Manifest, Model, Node, Release
 from underseal_core.protocol.service import Service
 from underseal_core.schema import digest, from_json
 from underseal_core.tlog import merkle
-from underseal_core.verify import backend, log
+from underseal_core.verify import backend, log, witnesses
 from underseal_core.verify.log import Head
 from underseal_core.verify.trust import Reliance, Trust
 from underseal_core.workload import kind_of
@@ -135,6 +135,8 @@ def appraise(
 
     # 6.
     head = log.verify(evidence.log, service.log, now)
+    if could := witnesses.publisher_could(service.log, trust.witnesses):
+        trusted.append(trust.rely(service, "publisher", could, "log"))
     passed("log", head.summary)
     return Appraisal(evidence, machine, statement, key, head, trust, tuple(trusted))
 

@@ -1,16 +1,18 @@
 """Whom an app trusts. Where one party alone could defeat a check, the app must accept that."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from underseal_core.errors import Check, VerificationError
 from underseal_core.protocol.service import Service
+from underseal_core.tlog.keys import Verifier
 from underseal_core.urls import host_of, is_loopback
 
 Party = Literal["operator", "publisher"]
 
 
-class Reliance(NamedTuple):
+@dataclass(frozen=True)
+class Reliance:
     """A party that the app trusts, and what it could do."""
 
     party: Party
@@ -23,6 +25,7 @@ class Trust:
 
     simulated: bool = False
     parties: frozenset[Party] = frozenset()
+    witnesses: tuple[Verifier, ...] = ()  # Independent ones, beside those that are built in.
 
     def require_hardware(self, service: Service) -> None:
         """Refuses simulated hardware, unless the app allows it or the relay is on this machine."""

@@ -1,6 +1,6 @@
 """What a service file demands of a checkpoint: its one log, and a quorum of recent cosignatures."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,10 +8,18 @@ from underseal_core.dates import by_the_clock, rfc3339
 from underseal_core.errors import ConfigError, FormatError
 from underseal_core.protocol.service import LogTrust
 from underseal_core.tlog import policy
+from underseal_core.tlog.keys import Verifier, parse_witness_key
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.policy import LogPolicy
 
 CLOCK_SKEW = 300  # How far a witness's clock may be ahead of ours, in seconds.
+LONGEST_MAX_AGE = 86400  # For an app that does not trust the publisher.
+# The witnesses of Sigsum's policy sigsum-generic-2025-1. docs/release-log.md gives the source.
+PUBLIC = (
+    "witness.glasklar.is+90ad80e6+BLIQbbkGXsl/JeCcGIOSFnUabibY7YtB5IWlY9PRSYU2",
+    "witness.mullvad.net+0e35d04d+BBXW0BQVQyR7dLqzwQdjctnIlPYZw3bWSymqMSzAD2Gt",
+    "tillitis.se/tillitis-witness-1+9246694a+BAdr6MnufqYJFvDfNgjJRddzAILss3dJ2tLJ7TOf6ncM",
+)
 
 
 class Quorum(NamedTuple):
@@ -65,3 +73,25 @@ def _shortfall(rules: LogPolicy, times: Mapping[str, int], trust: LogTrust, now:
     else:
         reason = f"the checkpoint was cosigned in the future, at {rfc3339(max(times.values()))}"
     return reason + by_the_clock(now)
+
+
+def publisher_could(trust: LogTrust, named: Iterable[Verifier] = ()) -> str | None:
+    """Says what the publisher alone could do under these rules, if anything.
+
+    A witness is independent if it is public or the app has `named` it. What the service file calls
+    its own does not count, since the publisher writes that file.
+    """
+    rules = policy_of(trust)
+    known = {(key.kind, key.public) for key in (*map(parse_witness_key, PUBLIC), *named)}
+    others = [name for name, (k, _) in rules.witnesses.items() if (k.kind, k.public) not in known]
+    if rules.quorum_time(dict.fromkeys(others, 1)) is not None:
+        return (
+            "the log's quorum can be met with no witness that this app knows to be independent, "
+            "so the publisher could show it a release that nobody else sees"
+        )
+    if trust.max_age > LONGEST_MAX_AGE:
+        return (
+            f"cosignatures count for {trust.max_age:,} seconds, which is over a day, so the "
+            "publisher could keep a revocation from this app for that long"
+        )
+    return None

@@ -93,9 +93,9 @@ def test_verify_reports_every_check(shared):
     status, out, _ = run("verify", "--service", shared.service, "--json")
     report = json.loads(out)
     assert (status, report["ok"], report["simulated"]) == (0, True, True)
-    assert set(report) == {"ok", "simulated", "nodes"}
+    assert set(report) == {"ok", "simulated", "nodes", "trusted"}
     assert [(set(node), len(node["checks"])) for node in report["nodes"]] == [
-        ({"name", "checks"}, 10)
+        ({"name", "checks", "trusted"}, 10)
     ]
     assert set(report["nodes"][0]["checks"][0]) == {"name", "ok", "detail"}
 

@@ -227,10 +227,10 @@ def test_a_remote_backend_must_be_on_the_roster_for_this_node(remote):
 
 
 def test_secretvm_is_refused_until_the_app_trusts_its_operator(case):
-    assert [each.party for each in case.verify().trusted] == ["operator"]
+    assert [each.party for each in case.verify().trusted] == ["publisher", "operator"]
     case.distrust("operator")
     case.fails("release", r"\.env file.*read prompts.*trust_operator=True", trust=["publisher"])
-    assert [each.party for each in case.verify(trust=["operator"]).trusted] == ["operator"]
+    assert ".env" in case.verify(trust=["operator"]).trusted[-1].could
 
 
 @pytest.fixture
@@ -241,10 +241,10 @@ def sound_platform(monkeypatch):
 @pytest.mark.usefixtures("sound_platform")
 def test_a_platform_that_closes_its_gaps_needs_no_trust_but_a_remote_backend_does(case, remote):
     case.distrust("operator")
-    assert case.verify().trusted == ()
+    assert "operator" not in [each.party for each in case.verify().trusted]
     remote.distrust("operator")
     remote.fails("backend", "sizes and times.*trust_operator")
-    assert remote.verify(trust=["operator"]).trusted
+    assert "sizes and times" in remote.verify(trust=["operator"]).trusted[-1].could
 
 
 @pytest.mark.usefixtures("sound_platform")
@@ -253,7 +253,7 @@ def test_so_does_a_policy_that_admits_outdated_firmware(case, status):
     case.distrust("operator")
     case.service = replace(case.service, hardware=Policy(("UpToDate", status)))
     case.fails("hardware", "up to date.*trust_operator")
-    assert case.verify(trust=["operator"]).trusted
+    assert "up to date" in case.verify(trust=["operator"]).trusted[0].could
 
 
 def test_a_remote_backend_needs_its_gpu_token(remote):

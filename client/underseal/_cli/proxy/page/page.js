@@ -28,7 +28,7 @@ function showVerdict(tone, headline, summary) {
   $("summary").textContent = summary;
 }
 
-function verdict({ nodes, simulated }) {
+function verdict({ nodes, simulated, trusted }) {
   const passed = nodes.filter((node) => node.ok).length;
   const all = nodes.length === 1 ? "The machine" : `All ${nodes.length} machines`;
   const tally = `${passed === nodes.length ? all : `${passed} of ${nodes.length} machines`} passed every check`;
@@ -39,6 +39,10 @@ function verdict({ nodes, simulated }) {
     return ["bad", "Not verified: no prompt will be sent", simulated ? `${summary} ${pretend}` : summary];
   }
   if (simulated) return ["warn", "A test service: send nothing private", `${pretend} ${tally}, but only as a rehearsal.`];
+  if (trusted.length) {
+    const parties = [...new Set(trusted.map(({ party }) => party))].join(" and its ");
+    return ["warn", `Verified, if you trust its ${parties}`, `${tally}, but ${trusted.map(({ could }) => could).join(". Also, ")}.`];
+  }
   if (passed < nodes.length) return ["warn", "Some machines did not pass", `${tally}. Prompts go only to those.`];
   return ["good", "The service is verified", `${tally}. Prompts are sealed so that only published software can read them, and it is not told who asked.`];
 }
@@ -82,7 +86,7 @@ const messageOf = (error) => error?.message ?? String(error);
 
 async function check() {
   $("again").disabled = true;
-  let report = { nodes: [], simulated: false };
+  let report = { nodes: [], simulated: false, trusted: [] };
   releases = [];
   try {
     ({ report, releases } = await (await call("/status.json")).json());
@@ -91,6 +95,8 @@ async function check() {
   } catch (error) {
     showVerdict("bad", "The service could not be checked", `The reason: ${error.message}`);
   }
+  $("trusted").replaceChildren(...report.trusted.map(({ party, could }) =>
+    element("li", "", element("b", "", `The service’s ${party}.`), ` You accepted that ${could}.`)));
   $("pretend").hidden = !report.simulated;
   $("nodes").replaceChildren(...report.nodes.map((node, index) =>
     nodeCard(node, index === 0 || !node.ok, report.simulated)));
