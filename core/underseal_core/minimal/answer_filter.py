@@ -255,11 +255,22 @@ class AnswerFilter:
         has_error = "error" in members and bool(_loads(members["error"]))
         if has_error or name == b"error" or kind == b'"error"':
             self._report(name, kind, has_error)
+        elif self._hidden(name, kind):
+            raise FormatError("the model server sent an event that an SDK would skip")
         elif ends:
             self._whole = True
         elif members.get("object", _NULL) == _ERROR:
             self._report(name, kind, has_error)
         return _encode(members) if _clean(members, self._wrapper) else payload
+
+    def _hidden(self, name: bytes, kind: bytes) -> bool:
+        """Whether an SDK could miss this event, and so show part of the text with no error."""
+        if kind == b'"ping"' or (name == b"ping" and not kind):
+            return False
+        if self._whole:
+            return not self._reported
+        # Anthropic's SDKs go by the name, and skip an event that has none.
+        return self._path == "/v1/messages" and (not name or kind not in (b"", b'"%b"' % name))
 
     def _report(self, name: bytes, kind: bytes, has_error: bool) -> None:
         """Ends the stream at an error event, and fails it if the SDK would skip that event."""

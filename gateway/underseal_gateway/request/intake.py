@@ -52,6 +52,7 @@ class Intake:
         """Reads on past the free allowance. The last `size` bytes are not yet charged."""
         share, inner, redeemer = self._share, self._inner, self._node.redeemer
         share.owes_token = redeemer is not None
+        share.declared = body.length or share.declared
         async with share.uploading():
             while True:
                 # A whole request shows its head only at its end, and owes its token until then.

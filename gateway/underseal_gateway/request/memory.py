@@ -2,10 +2,13 @@
 
 A request that needs room takes it from those that have had more of the budget than it has, counted
 as bytes times seconds. By size alone, a hundred idle uploads could shut out any larger prompt.
+Those that still grow briskly go last, the longest and then the newest first. Otherwise, under
+overload, newcomers would evict each upload just before its end, and none would be served.
 """
 
 import asyncio
 import gc
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -17,6 +20,9 @@ MAX_BUFFERED = 128 << 20  # A request takes about four times its size while it i
 # So much of each request is free, so that ordinary prompts never compete for room.
 # The limit on connections bounds the sum.
 FREE = 64 << 10
+# A share is brisk while it grows by this factor in so many seconds. A steady upload does for half a
+# minute, and nothing can for long.
+_BRISK, BRISK_TIME = 1 + 1 / 32, 1.0
 
 
 class Peer(Protocol):
@@ -59,10 +65,13 @@ class Share:
 
     def __init__(self, budget: Budget, peer: Peer) -> None:
         self.owes_token = False  # It then gives way to all that do not.
+        self.declared = math.inf  # The length of its request, if that is known.
         self._budget = budget
         self._peer = peer
         self._held = 0
         self._since = 0.0
+        self._mark = 0  # What it held when it had last grown by `_BRISK`.
+        self._marked_at = 0.0
         self._upload: asyncio.Timeout | None = None
         self._displaced = False
 
@@ -76,14 +85,18 @@ class Share:
         """Whether its peer decides when it ends. One that waits for the node keeps its room."""
         return self._upload is not None or self._peer.awaited
 
-    def weight(self, now: float, more: int = 0) -> tuple[bool, float]:
+    def weight(self, now: float, more: int = 0) -> tuple[float, ...]:
         """Its place in the order of giving way, if it were charged `more`."""
-        seconds = now - self._since if self.charged else 0.0
-        return self.owes_token, (self.charged + more) * seconds
+        since = self._since if self.charged else now
+        if now - self._marked_at < BRISK_TIME:
+            return self.owes_token, False, self.declared, since
+        return self.owes_token, True, (self.charged + more) * (now - since)
 
     def take(self, size: int) -> None:
         if self._displaced:
             raise _overloaded()
+        if self._held + size > self._mark * _BRISK:
+            self._mark, self._marked_at = self._held + size, time.monotonic()
         if charge := max(self._held + size - FREE, 0) - self.charged:
             budget = self._budget
             if budget.used + charge > MAX_BUFFERED and not budget.make_room(charge, self):
@@ -98,7 +111,7 @@ class Share:
         if self.charged:
             self._budget.holders.remove(self)
             self._budget.give_back(self.charged)
-        self._held = 0
+        self._held = self._mark = 0
 
     def displace(self) -> None:
         """Frees its room. An upload is refused; an answer has begun, and can only be cut."""

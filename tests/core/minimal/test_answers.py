@@ -232,3 +232,28 @@ def test_events_that_repeat_the_text_wait_for_the_next_or_for_the_end():
     last = event({"type": "response.completed"})
     fed, finished = run("/v1/responses", SSE, done, added, done, last)
     assert (fed, finished) == ([b"", done + added, b"", b""], done + last)
+
+
+DELTA = {"type": "content_block_delta", "delta": {"text": "more"}}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_an_event_after_the_last_fails_the_answer(name):
+    path, kind, stream, early, _ = STREAMS[name]
+    kept = AnswerFilter(path, 200, kind)
+    assert kept.feed(stream + (event if kind == SSE else line)(DELTA)) == early
+    with pytest.raises(FormatError, match="would skip"):
+        kept.finish()
+    assert kept.salvage() == b""
+
+
+@pytest.mark.parametrize("name", [b"", b"event:\n", b"event: ping\n", b"event: other\n"])
+def test_a_messages_event_under_a_name_that_is_not_its_type_fails_the_answer(name):
+    stream = name + b"data: %b\n\n" % compact(DELTA) + event({"type": "message_stop"})
+    with pytest.raises(FormatError, match="would skip"):
+        run("/v1/messages", SSE, stream)
+
+
+def test_pings_hold_no_text_and_may_come_anywhere():
+    ping, stop = b'data: {"type":"ping"}\n\n', event({"type": "message_stop"})
+    assert run("/v1/messages", SSE, ping + stop + ping) == ([ping], stop + ping)

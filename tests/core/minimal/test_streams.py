@@ -42,6 +42,10 @@ def run(path, kind, pieces, stream=False):
         return out + kept.salvage(), error
 
 
+def text_for(path):
+    return b"event: content_block_delta\n" * (path == MESSAGES) + TEXT
+
+
 def every_split(stream):
     return [(stream[:at], stream[at:]) for at in range(len(stream))]
 
@@ -68,7 +72,7 @@ def meaning(data):
     return json.dumps({k: v for k, v in json.loads(data).items() if k != "timings"})
 
 
-def odd_event(rng):
+def odd_event(rng, named):
     lines = [b""]
     for part in odd_object(rng):
         lines[-1] += part
@@ -78,6 +82,7 @@ def odd_event(rng):
     others = [b"event: a", b"event:b", b"event", b"id: 1", b"id", b"retry: 5", b": c", b"x-y: 1"]
     for other in rng.sample(others, rng.choice([0, 0, 1, 3])):
         lines.insert(rng.randint(0, len(lines)), other)
+    lines += [b"event: c"] * named
     quiet = [b"", b"", b"\n", b": c\n\n", b"retry: 1\n\n", b"event: ping\n\n", b"data\n\n"]
     return b"\n".join(lines) + b"\n\n" + rng.choice(quiet)
 
@@ -93,7 +98,7 @@ def read(sdk, stream):
 def test_an_sdk_reads_the_same_events_with_and_without_the_filter(sdk, path):
     rng = random.Random(1)
     for _ in range(300):
-        stream = b"".join(odd_event(rng) for _ in range(3)) + ENDS[path]
+        stream = b"".join(odd_event(rng, path == MESSAGES) for _ in range(3)) + ENDS[path]
         stream = stream.replace(b"\n", rng.choice([b"\n", b"\r\n", b"\r"]))
         out, error = run(path, SSE, cut_up(rng, rng.choice([b"", BOM]) + stream))
         assert (read(sdk, out), error) == (read(sdk, stream), None)
@@ -149,9 +154,9 @@ def test_bad_utf8_in_a_stream_is_replaced_as_the_standard_says():
     ],
 )
 def test_what_is_no_event_fails_the_answer_after_the_text_before_it(path, bad):
-    for pieces in every_split(TEXT * 2 + bad + ENDS[path]):
+    for pieces in every_split(text_for(path) * 2 + bad + ENDS[path]):
         out, error = run(path, SSE, pieces)
-        assert out == TEXT * 2
+        assert out == text_for(path) * 2
         assert error is not None
         assert "room" not in str(error)
 
@@ -181,8 +186,8 @@ def test_an_event_with_an_error_beside_it_leaves_before_the_answer_fails():
 )
 @pytest.mark.parametrize("ends", [False, True])
 def test_an_error_that_the_sdk_would_skip_is_passed_on_and_fails_the_answer(path, report, ends):
-    out, error = run(path, SSE, [TEXT + report + ENDS[path] * ends])
-    assert (out, str(error)) == (TEXT + report, "the model server reported an error")
+    out, error = run(path, SSE, [text_for(path) + report + ENDS[path] * ends])
+    assert (out, str(error)) == (text_for(path) + report, "the model server reported an error")
 
 
 def test_an_error_after_the_last_event_fails_the_answer():

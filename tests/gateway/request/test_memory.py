@@ -138,3 +138,35 @@ async def test_a_displaced_upload_is_refused_whatever_it_does_next(crowd, then):
         await upload()
     await asyncio.sleep(0)  # No cancellation is left over.
     assert (crowd.dropped, crowd.budget.used) == ([], 1)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_under_lasting_overload_uploads_still_finish(crowd, declared):
+    """Ten uploads of 32 MiB begin each second, and each takes two: far more than fits."""
+    sent, served = {}, 0
+    for step in range(200):
+        crowd.now = step / 10
+        sent[newcomer := crowd.join(0)] = 0
+        if declared:
+            newcomer.declared = 32 * MIB + memory.FREE
+        for share in list(sent):
+            try:
+                share.take(32 * MIB // 20)
+                sent[share] += 1
+            except Refusal:
+                sent[share] = None
+            if sent[share] in (None, 20):
+                served += sent.pop(share) == 20
+                share.release()
+    assert served >= 40
+
+
+def test_a_brisk_upload_gives_way_only_to_a_prompt_that_is_sure_to_be_smaller(crowd):
+    crowd.join(memory.MAX_BUFFERED)
+    crowd.now = 0.5
+    prompt = crowd.join(0)
+    with pytest.raises(Refusal, match="too many"):
+        prompt.take(MIB)
+    prompt.declared = 2 * MIB
+    prompt.take(MIB)
+    assert crowd.dropped == [0]

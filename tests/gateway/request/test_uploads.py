@@ -87,11 +87,13 @@ def used(budgets):
 @pytest.mark.parametrize(
     ("crowd", "size"), [(4, 200_000), (4, 2 * MIB), (16, MIB // 2)], ids=["small", "large", "many"]
 )
-async def test_unfinished_uploads_do_not_shut_out_a_prompt(shared, begin, crowd, size, chunked):
+async def test_unfinished_uploads_do_not_shut_out_a_prompt(
+    shared, begin, crowd, size, chunked, monkeypatch
+):
+    monkeypatch.setattr(memory, "BRISK_TIME", 0.3)
     each = 4 * MIB // crowd + memory.FREE - 8192
     uploads = [await begin(shared, prompt(each), chunked) for _ in range(crowd)]
-    if size > each:
-        await asyncio.sleep(0.5)  # Smaller ones give way only if they have held on for longer.
+    await asyncio.sleep(0.5 if size > each else 0.3)  # They give way once they have stalled.
     assert Standard(shared).ask(prompt(size), chunked=True).status == 200
     assert await uploads[0].answer() == "overloaded"
     assert await uploads[-1].finish() == "served"
