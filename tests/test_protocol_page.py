@@ -260,8 +260,7 @@ def uncovered(response):
     decoder, unshaper = bhttp.ResponseDecoder(), cover.Unshaper()
     data = sealing.drain(unshaper, [sealing.drain(decoder, [response])])
     assert dict(decoder.head.fields) == {"content-encoding": cover.CODING}
-    status, content_type = unshaper.head
-    return {"status": status, "content_type": content_type, "data": data.hex()}
+    return {**unshaper.head._asdict(), "data": data.hex()}
 
 
 @pytest.mark.parametrize("given", vector("cover"), ids=lambda given: given["name"])

@@ -93,20 +93,24 @@ def cover_vector():
         start = bhttp.encode_head(bhttp.ResponseHead(200, [("content-encoding", cover.CODING)]))
         return start + b"".join(map(bhttp.encode_content, pieces)) + bhttp.encode_end()
 
-    def case(name, message, status=None, content_type=None, data=b""):
-        answer = status and {"status": status, "content_type": content_type, "data": data.hex()}
+    def case(name, message, status=None, content_type=None, data=b"", **more):
+        head = cover.Head(status, content_type, **more)
+        answer = status and {**head._asdict(), "data": data.hex()}
         return {"name": name, "response": message.hex(), "answer": answer}
 
     events = [b'data: {"n":1}\n\n', b'data: {"n":2}\n\n', b"data: [DONE]\n\n"]
     stream = shaped(cover.Mode.STREAM, EVENTS, events)
-    head, data, end = encode_head(200, JSON), record(DATA, b"["), record(END, b"]")
+    head, data, end = encode_head(cover.Head(200, JSON)), record(DATA, b"["), record(END, b"]")
     filled = bytes(3).join([b"", head, data, end, b""])
-    refused = response(encode_head(502, JSON), record(END, b"{}"))
+    refused = response(encode_head(cover.Head(503, JSON, None, "model_down")), record(END, b"{}"))
+    limited = response(encode_head(cover.Head(429, JSON, 30)), record(END, b"{}"))
     return [
         case("a gateway's stream", stream, 200, EVENTS, b"".join(events)),
         case("filler around each record", response(filled), 200, JSON, b"[]"),
         case("records across pieces", response(*(b"%c" % b for b in filled)), 200, JSON, b"[]"),
-        case("an error's real status", refused, 502, JSON, b"{}"),
+        case("an error's real status", refused, 503, JSON, b"{}", code="model_down"),
+        case("a model's Retry-After", limited, 429, JSON, b"{}", retry_after=30),
+        case("a code longer than its HEAD", response(record(HEAD, b"\1\xf7\0\0\2x"), end)),
         case("no END", response(head, data, bytes(8))),
         case("a cut record", response(head, end[:-1])),
         case("ABORT", response(head, data, record(ABORT, b"]"))),
@@ -147,7 +151,7 @@ def exchange_vector():
         "response": response.hex(),
         "chunk_size": cover.FRAME,
         "sealed_response": sealed_response.hex(),
-        "answer": {"status": 200, "content_type": JSON, "data": data.hex()},
+        "answer": {**cover.Head(200, JSON)._asdict(), "data": data.hex()},
     }
 
 

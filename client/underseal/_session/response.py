@@ -143,7 +143,7 @@ class NodeAnswer:
 
     def _offer(self, data: bytes, *, last: bool) -> None:
         if not self._holdback and self._unshaper and (head := self._unshaper.head):
-            self.status, self.content_type = head
-            self._holdback = Holdback(self._path, *head)
+            self.status, self.content_type = head.status, head.content_type
+            self._holdback = Holdback(self._path, head.status, head.content_type)
         if self._holdback and data:
             self._unread += (self._holdback.feed_last if last else self._holdback.feed)(data)

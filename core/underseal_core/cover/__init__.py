@@ -3,7 +3,7 @@
 docs/traffic-shape.md gives the format, and what an observer still learns.
 """
 
-from underseal_core.cover.coding import CODING, Mode, request_field, requested_mode
+from underseal_core.cover.coding import CODING, Head, Mode, request_field, requested_mode
 from underseal_core.cover.shaper import FRAME, TICK, Shaper
 from underseal_core.cover.unshaper import Unshaper
 
@@ -11,6 +11,7 @@ __all__ = [
     "CODING",
     "FRAME",
     "TICK",
+    "Head",
     "Mode",
     "Shaper",
     "Unshaper",

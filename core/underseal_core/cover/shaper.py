@@ -77,10 +77,16 @@ class Shaper:
         self._frames = 0
         self._total = 0  # The class of a stream's frames, once its ticks have reached theirs.
 
-    def head(self, status: int, content_type: str) -> None:
+    def head(
+        self,
+        status: int,
+        content_type: str,
+        retry_after: int | None = None,
+        code: str | None = None,
+    ) -> None:
         if self._head is not None or self._last_type is not None:
             raise RuntimeError("an answer has one head, at its start")
-        self._head = coding.encode_head(status, content_type)
+        self._head = coding.encode_head(coding.Head(status, content_type, retry_after, code))
 
     def data(self, data: bytes) -> None:
         if self._head is None or self._last_type is not None:

@@ -13,7 +13,7 @@ class Unshaper:
     """Takes the answer out of its records, holding less than one. After `ended` comes filler."""
 
     def __init__(self) -> None:
-        self.head: tuple[int, str] | None = None  # The real status and content type.
+        self.head: coding.Head | None = None
         self.ended = False
         self.aborted = False
         self._live = True

@@ -8,6 +8,8 @@ AUTHORITY = "underseal.invalid"  # The model's name picks the backend, so this s
 LOG_PREFIX = "/log/"  # Followed by a tlog-tiles path.
 
 ERROR_FIELD = "underseal-error"  # On the gateway's own refusals: the refusal's code.
+QUEUE_FIELD = "underseal-queue"  # On a request, `NO_QUEUE`. On `busy`, a coarse queue length.
+NO_QUEUE = "no"  # Asks for `busy` in place of a wait.
 
 MAX_SEALED_REQUEST = 40 << 20  # Room for a 32 MiB body after padding and sealing.
 MAX_EVIDENCE = 4 << 20
@@ -19,9 +21,14 @@ class Code(StrEnum):
     """The refusal codes that some component acts on. docs/protocol.md lists the others too."""
 
     BACKEND_FAILED = "backend_failed"
+    BACKEND_UNVERIFIED = "backend_unverified"
+    BUSY = "busy"
     DRAINING = "draining"
     GATEWAY_UNREACHABLE = "gateway_unreachable"
+    MODEL_DOWN = "model_down"
+    OVERLOADED = "overloaded"
     REPLAYED = "replayed"
     STALE_KEY = "stale_key"  # The key was dropped after the request opened; this copy did not run.
     TOKEN_SPENT = "token_spent"
+    TOKENS_UNAVAILABLE = "tokens_unavailable"
     TOO_MUCH_WORK = "too_much_work"

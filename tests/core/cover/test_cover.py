@@ -14,7 +14,7 @@ from underseal_core.ohttp.keyconfig import GatewayKey
 KEY = GatewayKey.generate(1, hpke.X25519)
 SSE = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
-HEAD = b"\1\0\3\0\xc8x"
+HEAD = b"\1\0\6\0\xc8\0\0\0x"
 
 both_modes = pytest.mark.parametrize("mode", Mode)
 
@@ -64,11 +64,23 @@ def test_the_request_field():
     assert cover.requested_mode([("accept-encoding", "gzip")]) is None
     for fields in (
         [(cover.CODING, "other")],
-        [("underseal-cover-v2", "stream")],
+        [("underseal-cover-v3", "stream")],
         [cover.request_field(mode) for mode in Mode],
     ):
         with pytest.raises(Refusal):
             cover.requested_mode(fields)
+
+
+def test_a_client_of_version_1_is_told_to_upgrade():
+    with pytest.raises(Refusal, match="upgrade the client"):
+        cover.requested_mode([("underseal-cover-v1", "stream")])
+
+
+def test_the_head_carries_a_wait_and_a_code():
+    shaper, reader = Shaper(Mode.STREAM), Reader()
+    shaper.head(503, SSE, 30, "model_down")
+    reader.feed(shaper.tick())
+    assert reader.head == cover.Head(503, SSE, retry_after=30, code="model_down")
 
 
 sizes = st.lists(
@@ -85,7 +97,7 @@ def test_round_trip(mode, sizes, offsets):
     frames(ticks)
     reader = Reader()
     assert drain(reader, split(b"".join(ticks), offsets)) == b"".join(map(piece, sizes))
-    assert reader.head == (429, SSE)
+    assert reader.head == (429, SSE, None, None)
     assert reader.decoder.head == (200, (("content-encoding", cover.CODING),))
 
 
@@ -284,9 +296,11 @@ def test_a_cut_at_any_offset():
         (b"\3\0\0", "start with its head"),
         (b"\4\0\1x", "start with its head"),
         (b"\1\0\1\xc8", "no status"),
-        (b"\1\0\2\0\x64", "status"),
-        (b"\1\0\4\0\xc8\r\n", "value"),
-        (b"\1\1\2\0\xc8" + b"x" * 256, "content type"),
+        (b"\1\0\5\0\x64\0\0\0", "status"),
+        (b"\1\0\7\0\xc8\0\0\0\r\n", "value"),
+        (b"\1\0\6\0\xc8\0\0\2x", "code is cut"),
+        (b"\1\0\6\0\xc8\0\0\1\n", "lower-case word"),
+        (b"\1\1\5\0\xc8\0\0\0" + b"x" * 256, "content type"),
         (HEAD + HEAD, "unexpected type"),
         (HEAD + b"\5\0\0", "unexpected type"),
         (HEAD + b"\3\0\0\2\0\1x", "after its last"),

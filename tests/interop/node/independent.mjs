@@ -13,7 +13,7 @@ import { ChunkedOHTTPClient, frameChunk, OHTTPClient, parseFramedChunk } from "o
 import { demand, join, sha256, unhex, verify } from "./independent-checks.mjs";
 import { suite } from "./suites.mjs";
 
-const COVER = "underseal-cover-v1";
+const COVER = "underseal-cover-v2";
 const CHUNK = 16384;
 
 function challengeKey() {
@@ -109,9 +109,13 @@ async function answerIn(message) {
   const [head, ...rest] = records(content);
   const inOrder = rest.every(({ type }, index) => type === (index < rest.length - 1 ? 2 : 3));
   demand(head?.type === 1 && rest.length && inOrder, "the answer is not whole");
+  demand(head.payload.length >= 5 + head.payload[4], "the head is cut");
+  const codeEnd = 5 + head.payload[4];
   return {
     status: head.payload.readUInt16BE(0),
-    content_type: head.payload.toString("latin1", 2),
+    retry_after: head.payload.readUInt16BE(2) || null,
+    code: head.payload.toString("latin1", 5, codeEnd) || null,
+    content_type: head.payload.toString("latin1", codeEnd),
     data: join(...rest.map(({ payload }) => payload)).toString("hex"),
   };
 }
