@@ -19,6 +19,8 @@ class SnpMeasurements:
     # Whoever launches the VM chooses these two, so they are hints and never evidence.
     family_id: bytes = field(default=b"", compare=False)
     image_id: bytes = field(default=b"", compare=False)
+    # The firmware draws this at launch and keeps it for the guest's life. Twins differ in it.
+    report_id: bytes = b""
 
 
 Measurements = TdxMeasurements | SnpMeasurements

@@ -110,8 +110,12 @@ def _verify(
     if floor is not None:
         _require_floor(tcb, floor, "patch level")
         _require_floor(decode_tcb(report.launch_tcb, product), floor, "patch level at launch")
+        _require_mitigations(report, floor.mitigations)
 
     levels = ", ".join(f"{name} {getattr(tcb, name)}" for name in TCB_LAYOUT[product])
+    if report.mitigations:
+        launch, current = report.mitigations
+        levels += f", mitigations {launch & current:#x}"
     signer = "a simulated root" if roots else "AMD's root"
     revocation = "revocation not checked" if quote.crl is None else "nothing revoked"
     held = "held to no floor" if floor is None else "meets the floor"
@@ -168,6 +172,22 @@ def _require_floor(tcb: SnpTcb, floor: SnpTcb, what: str) -> None:
         level, lowest = getattr(tcb, name), getattr(floor, name)
         if level < lowest:
             raise _refused(f"the SEV-SNP {what} is below the floor: {name} {level} < {lowest}")
+
+
+def _require_mitigations(report: UnverifiedReport, mask: int) -> None:
+    if not mask:
+        return
+    if report.mitigations is None:
+        raise _refused(
+            f"the floor names mitigations, which an SEV-SNP report of version {report.version} "
+            "does not state; the host needs newer firmware"
+        )
+    for when, vector in zip(("at launch", "now"), report.mitigations, strict=True):
+        if missing := mask & ~vector:
+            raise _refused(
+                f"the SEV-SNP mitigation vector {when} is below the floor: "
+                f"{vector:#x} lacks {missing:#x}"
+            )
 
 
 def _refused(detail: str) -> VerificationError:

@@ -46,6 +46,8 @@ class UnverifiedReport:
     chip_id: bytes  # Zeros when the host masks it.
     reported_tcb: bytes
     launch_tcb: bytes
+    # The mitigation vectors at launch and now. A report before version 5 has none.
+    mitigations: tuple[int, int] | None
     signature: tuple[int, int]
 
     @property
@@ -95,11 +97,14 @@ def parse(raw: bytes) -> UnverifiedReport:
         vmpl=number(0x30, 4),
         signing_key=number(0x48, 4) >> 2 & 7,
         report_data=raw[0x50:0x90],
-        measurements=SnpMeasurements(raw[0x90:0xC0].hex(), raw[0x10:0x20], raw[0x20:0x30]),
+        measurements=SnpMeasurements(
+            raw[0x90:0xC0].hex(), raw[0x10:0x20], raw[0x20:0x30], raw[0x140:0x160]
+        ),
         product=_product(raw[0x188], raw[0x189]) if version > 2 else None,
         chip_id=raw[0x1A0:0x1E0],
         reported_tcb=raw[0x180:0x188],
         launch_tcb=raw[0x1F0:0x1F8],
+        mitigations=(number(0x1F8, 8), number(0x200, 8)) if version >= 5 else None,
         signature=(number(SIGNED, 72), number(SIGNED + 72, 72)),
     )
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from underseal_core.schema import Record, Sha256
 
@@ -14,6 +14,9 @@ TdxStatus = Literal[
     "ConfigurationAndSWHardeningNeeded",
     "OutOfDate",
     "OutOfDateConfigurationNeeded",
+    # The host was patched after the VM began, so the VM has run on outdated firmware.
+    "TDRelaunchAdvised",
+    "TDRelaunchAdvisedConfigurationNeeded",
 ]
 
 
@@ -38,12 +41,15 @@ class GpuToken(Record):
     chains: dict[str, tuple[bytes, ...]]  # The `x5c` of each `kid` in it, as DER.
 
 
-class SnpTcb(Record):
+class SnpTcb(Record, omit_defaults=True):
     boot_loader: Svn
     tee: Svn
     snp: Svn
     microcode: Svn
-    fmc: Svn = 0  # Turin only.
+    # Turin only. With a factory it is always written, as it is in files that are measured.
+    fmc: Svn = field(default_factory=int)
+    # In a floor, the bits that both mitigation vectors must have. JSON holds 53 bits exactly.
+    mitigations: Annotated[int, Meta(ge=0, lt=1 << 53)] = 0
 
 
 class Policy(Record):

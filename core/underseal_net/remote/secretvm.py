@@ -4,16 +4,18 @@ Nothing here shows that the quote is genuine: that is for `underseal_core.attest
 """
 
 import base64
+import re
 import ssl
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 import msgspec
 
 from underseal_core.attestation import pki, quote
 from underseal_core.errors import FormatError, NetworkError, VerificationError
 from underseal_core.protocol import boot_quote
+from underseal_core.schema import from_json
 from underseal_core.workload.secretvm import matching
 from underseal_net.fetch import Fetched, Fetcher, Fields
 
@@ -88,7 +90,7 @@ def decode_quote(document: bytes) -> tuple[bytes, bytes]:
 
 
 class _Info(msgspec.Struct):
-    dstack_app_id: Annotated[str, msgspec.Meta(pattern=r"\A(?:[0-9a-fA-F]{40})?\Z")] | None = None
+    dstack_app_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -122,16 +124,15 @@ class AttestServer:
     async def app_id(self) -> bytes:
         """Fetches the VM's dstack app id, which is empty under the plain RTMR3 scheme.
 
-        It is only the VM's own claim until a replay of the measurements with it matches.
+        It is only the VM's own claim until a replay of the measurements with it matches. So any
+        failure counts as none: older builds answer 404, and the proxy of a GPU host 401.
         """
-        answer = await self._get("/info")
-        if answer.status == 404:  # Older builds.
-            return b""
         try:
-            info = msgspec.json.decode(body_of(answer, "/info"), type=_Info)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            raise FormatError("the attest server's /info is malformed") from None
-        return bytes.fromhex(info.dstack_app_id or "")
+            info = from_json(body_of(await self._get("/info"), "/info"), _Info, "/info")
+        except (NetworkError, FormatError):
+            return b""
+        digits = re.fullmatch(r"(?:0[xX])?([0-9a-fA-F]{40})", info.dstack_app_id.strip())
+        return bytes.fromhex(digits[1]) if digits else b""
 
     async def _get(self, path: str) -> Fetched:
         answer = await self.origin.get(path)

@@ -60,6 +60,7 @@ class SimulatedAmd:
             0x030: struct.pack("<II", 1, 1),  # The VMPL and the signature algorithm.
             0x050: report_data,
             0x090: bytes.fromhex(measurements.launch_digest),
+            0x140: measurements.report_id,
             0x188: _FAMILY_AND_MODEL[self.product],
             0x1A0: chip_id,
             # The current, reported, committed and launch patch levels.

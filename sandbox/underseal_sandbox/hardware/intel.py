@@ -24,6 +24,7 @@ _SGX_OID = "1.2.840.113741.1.13.1"
 _QE_VENDOR = bytes.fromhex("939a7233f79c4ca9940a0db3957f0607")
 _QE_SIGNER = sha256(b"simulated quoting enclave").digest()
 _TEE_TCB_SVN = bytes([13, 1, 4]).ljust(16, b"\0")  # The module's SVN, then its major version.
+_OUTDATED_MODULE = bytes([12]) + _TEE_TCB_SVN[1:]
 _PCE_SVN = 13
 _QE_SVN = 4
 _CURRENT_SVN, _OUTDATED_SVN = 5, 3
@@ -67,9 +68,11 @@ class SimulatedIntel:
         version: int = 4,
         qe_vendor: bytes = _QE_VENDOR,
         module_signer: bytes = bytes(48),
+        patched_since_launch: bool = False,
     ) -> bytes:
         mrtd, *rtmrs = map(bytes.fromhex, astuple(measurements))
-        body = struct.pack("<16s48x48s8xQ8x48s144x", _TEE_TCB_SVN, module_signer, attributes, mrtd)
+        at_launch = _OUTDATED_MODULE if patched_since_launch else _TEE_TCB_SVN
+        body = struct.pack("<16s48x48s8xQ8x48s144x", at_launch, module_signer, attributes, mrtd)
         body += b"".join(rtmrs) + report_data
         if version == 5:
             body += _TEE_TCB_SVN + bytes(48)
@@ -122,7 +125,10 @@ def _tcb_info(dates: dict[str, Any]) -> str:
         }
 
     module = {"mrsigner": "0" * 96, "attributes": "0" * 16, "attributesMask": "F" * 16}
-    module_levels = [_level({"isvsvn": _TEE_TCB_SVN[0]})]
+    module_levels = [
+        _level({"isvsvn": _TEE_TCB_SVN[0]}),
+        _level({"isvsvn": _OUTDATED_MODULE[0]}, "OutOfDate"),
+    ]
     return _compact(
         id="TDX",
         version=3,

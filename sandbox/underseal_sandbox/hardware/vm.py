@@ -1,5 +1,7 @@
 """A simulated SecretVM, which quotes as the real platform would."""
 
+import secrets
+
 from underseal_core.attestation import snp
 from underseal_core.attestation.machine import SnpMeasurements, TdxMeasurements
 from underseal_core.schema import digest
@@ -47,6 +49,7 @@ class Vm:
                 next(measure.launch_digests(image, digest(compose))),
                 f"{image.vm_type}-small-sev".encode().ljust(16, b"#"),
                 image.artifacts_ver.encode().ljust(16, b"#"),
+                report_id=secrets.token_bytes(32),
             )
         else:
             raise ValueError(f"the image is not one for {platform}")

@@ -18,10 +18,11 @@ from support.evidence import (
     real_snp,
 )
 from underseal_core.attestation import pki, quote, snp
-from underseal_core.attestation.snp_report import SIGNED, SIZE, decode_tcb
+from underseal_core.attestation.snp_report import SIGNED, SIZE, TCB_LAYOUT, decode_tcb
 from underseal_core.attestation.types import Policy, SnpQuote, SnpTcb
 from underseal_core.dates import rfc3339
 from underseal_core.errors import FormatError, TooLarge, Truncated, VerificationError
+from underseal_core.schema import from_json, from_toml, to_json
 from underseal_sandbox.hardware import Vm
 from underseal_sandbox.hardware.amd import CURRENT, OUTDATED, signed_report
 from underseal_sandbox.hardware.authority import Identity
@@ -112,7 +113,8 @@ def test_a_real_turin_report():
     assert (view.version, view.product) == (5, "Turin")
     assert machine.hardware_id == view.hardware_id == "59790fb1c39f35c1"
     assert view.vcek_path("Turin").endswith("?fmcSPL=1&blSPL=1&teeSPL=1&snpSPL=4&ucodeSPL=81")
-    for name, level in asdict(tcb).items():
+    for name in TCB_LAYOUT["Turin"]:
+        level = getattr(tcb, name)
         with pytest.raises(VerificationError, match=f"below the floor: {name} {level} <"):
             saved(stapled, Turin=replace(tcb, **{name: level + 1}))
 
@@ -173,6 +175,49 @@ def test_the_floor_holds_for_each_component(name):
     lowest = dict.fromkeys(asdict(GENOA_TCB), 0) | {name: getattr(GENOA_TCB, name) + 1}
     with pytest.raises(VerificationError, match=f"patch level is below the floor: {name}"):
         saved(real_snp(), Genoa=SnpTcb(**lowest))
+
+
+@pytest.mark.parametrize(
+    ("version", "launch", "current", "reason"),
+    [
+        (5, 0b0101, 0b1111, None),
+        (5, 0b1100, 0b0101, "at launch is below the floor: 0xc lacks 0x1"),
+        (5, 0b0101, 0b1001, "now is below the floor: 0x9 lacks 0x4"),
+        (4, 0b0101, 0b0101, "version 4 does not state"),
+    ],
+)
+def test_a_mask_holds_for_both_mitigation_vectors(version, launch, current, reason):
+    stapled = simulated({0: bytes([version]), 0x1F8: bytes([launch]), 0x200: bytes([current])})
+    policy = Policy(snp_floor={"Genoa": replace(CURRENT, mitigations=0b0101)})
+    verify(stapled)
+    if reason is None:
+        assert "mitigations 0x5" in quote.verify(stapled, policy, factory().roots, NOW).summary
+    else:
+        with pytest.raises(VerificationError, match=reason):
+            quote.verify(stapled, policy, factory().roots, NOW)
+
+
+def test_a_real_reports_mitigation_vectors():
+    stapled, tcb = with_pem_vcek("turin_b", "turin"), SnpTcb(0, 0, 0, 0)
+    assert snp.parse(stapled.raw).mitigations == (0x3F, 0x3F)
+    saved(stapled, Turin=replace(tcb, mitigations=0x3F))
+    with pytest.raises(VerificationError, match="lacks 0x40"):
+        saved(stapled, Turin=replace(tcb, mitigations=0x41))
+
+
+def test_a_floor_without_a_mask_is_written_as_it_always_was():
+    stored = b'{"boot_loader":1,"tee":2,"snp":3,"microcode":4,"fmc":0}'
+    assert to_json(from_json(stored, SnpTcb, "")) == to_json(SnpTcb(1, 2, 3, 4)) == stored
+    masked = from_toml(b"boot_loader=1\ntee=2\nsnp=3\nmicrocode=4\nmitigations=0x0b", SnpTcb, "")
+    assert to_json(masked) == stored[:-1] + b',"mitigations":11}'
+
+
+def test_twins_on_one_chip_differ_in_their_report_id():
+    one, twin = (Vm(factory(), "snp", "a", COMPOSE) for _ in range(2))
+    first, again, other = (snp.parse(vm.quote(REPORT_DATA)).measurements for vm in (one, one, twin))
+    assert first == again != other
+    assert first.launch_digest == other.launch_digest
+    assert snp.parse(real_snp().raw).measurements.report_id == real_snp().raw[320:352] != bytes(32)
 
 
 def test_another_products_floor_is_no_floor():

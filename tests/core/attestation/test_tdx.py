@@ -14,6 +14,7 @@ from underseal_core.attestation.types import Policy, TdxQuote
 from underseal_core.attestation.untrusted import parsing
 from underseal_core.dates import rfc3339
 from underseal_core.errors import FormatError, TooLarge, VerificationError
+from underseal_core.schema import from_toml
 from underseal_sandbox.hardware import Vm
 from underseal_sandbox.hardware.authority import Identity, sign
 
@@ -271,3 +272,25 @@ def test_a_quote_signed_by_a_key_of_no_chip():
     intel, vm = factory().intel, Vm(factory(), "tdx", "a", COMPOSE)
     with pytest.raises(FormatError, match="no readable PCK certificate"):
         verify_simulated(intel.quote(intel.signer, vm.measurements, REPORT_DATA))
+
+
+@pytest.mark.parametrize(
+    ("platform", "status"),
+    [
+        ("UpToDate", "TDRelaunchAdvised"),
+        ("ConfigurationNeeded", "TDRelaunchAdvisedConfigurationNeeded"),
+    ],
+)
+def test_a_vm_that_began_before_its_host_was_patched(platform, status):
+    intel = factory().intel
+    collateral = intel.collateral(NOW)
+    info = json.loads(collateral["tcb_info"])
+    info["tcbLevels"][0]["tcbStatus"] = platform
+    collateral["tcb_info"] = text = json.dumps(info)
+    collateral["tcb_info_signature"] = sign(intel.signer.key, text.encode()).hex()
+    raw = simulated(version=5, patched_since_launch=True)
+    with pytest.raises(VerificationError, match=f"status is {status};"):
+        verify_simulated(raw, collateral)
+    policy = from_toml(b'tdx_statuses = ["%b"]' % status.encode(), Policy, "the policy")
+    machine = quote.verify(TdxQuote(raw, json.dumps(collateral)), policy, factory().roots, NOW)
+    assert machine.summary.endswith(status)

@@ -194,6 +194,14 @@ def test_the_gpu_must_be_bound_to_this_very_machine(case, vm, same_nonce, match)
     case.fails("gpu", match)
 
 
+def test_a_twin_on_the_same_sev_snp_chip_cannot_lend_its_gpu():
+    with Sandbox(platform="snp") as sandbox:
+        case = Case(sandbox)
+    case.verify()
+    case.restate()  # The fresh quote is now of a second VM, with the same chip and software.
+    case.fails("gpu", "another machine")
+
+
 def test_a_machine_without_a_gpu_cannot_borrow_one_that_signs_zeros(case):
     boot = case.quote(bytes(64))
     verdict = case.factory.nras(case.factory.gpu_document(bytes(32)), case.now)

@@ -190,7 +190,7 @@ async def test_the_app_id_comes_from_the_attest_server(mock):
 def forged(vm):
     def sign_badly(report_data):
         raw = bytearray(vm.quote(report_data))
-        raw[40 if vm.platform == "tdx" else 0x140] ^= 1  # Signed, and otherwise unused.
+        raw[40 if vm.platform == "tdx" else 0xC0] ^= 1  # Signed, and otherwise unused.
         return bytes(raw)
 
     return SimpleNamespace(**vars(vm), quote=sign_badly)
@@ -206,18 +206,24 @@ def other_nonce(vm):
 @pytest.mark.parametrize(
     ("boot_vm", "options", "why"),
     [
-        (new_vm, {"good_gpu": False}, "negative"),
-        (new_vm, {"gpu": False}, "no GPU evidence"),
-        (lambda platform: new_vm(platform, chip="another"), {}, "not of this VM"),
-        (lambda platform: new_vm(platform, compose=b"another"), {}, "not of this VM"),
-        (lambda platform: forged(new_vm(platform)), {}, "boot quote fails"),
-        (lambda platform: other_nonce(new_vm(platform)), {}, "another nonce"),
+        (lambda vm: vm, {"good_gpu": False}, "negative"),
+        (lambda vm: vm, {"gpu": False}, "no GPU evidence"),
+        (lambda vm: new_vm(vm.platform, chip="another"), {}, "not of this VM"),
+        (lambda vm: new_vm(vm.platform, compose=b"another"), {}, "not of this VM"),
+        (forged, {}, "boot quote fails"),
+        (other_nonce, {}, "another nonce"),
     ],
 )
 async def test_it_does_not_start_with_a_gpu_in_doubt(mock, platform, boot_vm, options, why):
+    vm = new_vm(platform)
     with pytest.raises(VerificationError, match=why) as caught:
-        await started(mock, new_vm(platform), boot_vm(platform), **options)
+        await started(mock, vm, boot_vm(vm), **options)
     assert caught.value.check == "gpu"
+
+
+async def test_it_does_not_start_with_the_gpu_of_a_twin_on_its_sev_snp_chip(mock):
+    with pytest.raises(VerificationError, match="not of this VM"):
+        await started(mock, new_vm("snp"), new_vm("snp"))
 
 
 async def test_a_subclass_can_staple_a_negative_verdict(mock):

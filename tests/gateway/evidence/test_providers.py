@@ -19,6 +19,7 @@ from underseal_gateway.evidence.providers import (
     QuoteError,
     SevGuest,
     TdxGuest,
+    sev_guest,
     tdx_guest,
 )
 
@@ -170,6 +171,30 @@ def test_sev_exchange(device):
     assert SevGuest(device.path).quote(REPORT_DATA) == SNP_REPORT
 
 
+def test_sev_reports_keep_their_distance_even_after_a_failure(device, monkeypatch):
+    clock, asked = SimpleNamespace(now=100.0), []
+
+    def sleep(seconds):
+        clock.now += seconds
+
+    def driver(request, argument):
+        asked.append(clock.now)
+        (throttled if len(asked) == 2 else sev_driver())(request, argument)
+
+    fake = SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep)
+    monkeypatch.setattr(sev_guest, "time", fake)
+    device.driver, provider = driver, SevGuest(device.path)
+    for idle in (0, 0.5, 0, 10):
+        sleep(idle)
+        with suppress(QuoteError):
+            provider.quote(REPORT_DATA)
+    assert asked == [100, 102, 104, 114]
+
+
+def without_key(*_):
+    raise os_error(errno.ENOTTY)
+
+
 def throttled(_, argument):
     argument[28:32] = b"\2\0\0\0"
     raise os_error(errno.ETIMEDOUT)
@@ -181,6 +206,7 @@ def throttled(_, argument):
         (SevGuest, sev_driver(status=0x16), "status 0x16"),
         (SevGuest, sev_driver(size=5000), "5,000 bytes"),
         (SevGuest, throttled, "firmware error 0x0, host error 0x2"),
+        (SevGuest, without_key, "reboot the VM"),
         (TdxGuest, throttled, "gave no report"),
     ],
 )

@@ -44,11 +44,15 @@ async def test_absent_and_malformed_documents(rig, reach):
         assert await server.app_id() == b""
     for malformed in (b"", b"[]", b'{"dstack_app_id": "abc"}', b'{"dstack_app_id": "\xff"}'):
         vm.documents["/info"] = malformed
-        with pytest.raises(FormatError):
-            await server.app_id()
-    vm.statuses["/info"] = 500
-    with pytest.raises(NetworkError, match="/info with status 500"):
-        await server.app_id()
+        assert await server.app_id() == b""
+    vm.documents["/info"] = bytes(secretvm.MAX_DOCUMENT + 1)
+    assert await server.app_id() == b""
+    for spelling in (b"%b", b"0x%b", b" 0X%b\\n"):
+        vm.documents["/info"] = b'{"dstack_app_id": "%b"}' % (spelling % (b"aB" * 20))
+        assert await server.app_id() == b"\xab" * 20
+    for status in (401, 404, 500):
+        vm.statuses["/info"] = status
+        assert await server.app_id() == b""
     vm.documents["/gpu"] = bytes(secretvm.MAX_DOCUMENT + 1)
     with pytest.raises(TooLarge):
         await server.gpu()
