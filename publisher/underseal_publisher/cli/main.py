@@ -142,6 +142,8 @@ def release(
     for warning in admission.admit(publisher, new, text, str(file), backends):
         warn(warning)
     _publish(publisher, partial(edits.add_release, new), [text, *(data for _, data in backends)])
+    for line in describe.trust_needed(new):
+        say(line)
 
 
 @app.command()
@@ -161,9 +163,14 @@ def add_node(
     name: Annotated[str, Argument(help="The node's name at the relay.")],
     hardware_id: Annotated[str, Argument(help="Its PPID or chip id, in hex.")],
     directory: Folder = HERE,
+    backend: Annotated[
+        list[str] | None,
+        Option(metavar="HARDWARE_ID", help="A remote backend's machine. Repeatable; give all."),
+    ] = None,
 ) -> None:
-    """Put a node on the roster."""
-    _publish(Publisher(directory), partial(edits.add_node, edits.node(name, hardware_id)))
+    """Put a node on the roster, or set a listed node's backends."""
+    node = edits.node(name, hardware_id, backend or ())
+    _publish(Publisher(directory), partial(edits.add_node, node))
 
 
 @node_app.command("remove")

@@ -27,7 +27,8 @@ def admit(
     invariants.require_log(plan.config.log.key, publisher.vkey, source)
     hardware = publisher.service().hardware
     require_policy(plan.config, hardware, source)
-    token_keys = publisher.manifest().tokens
+    manifest = publisher.manifest()
+    token_keys = manifest.tokens
     if plan.config.tokens and not token_keys:
         raise ConfigError(
             f"{source} asks for tokens, and the manifest has no token key, so its nodes would "
@@ -48,4 +49,9 @@ def admit(
     warnings = list(loopback_warnings(plan))
     if token_keys and not plan.config.tokens:
         warnings.append(describe.free_of_charge(release))
+    if needed and not any(node.backends for node in manifest.nodes):
+        warnings.append(
+            f"release {release.name} has a remote backend, and no node lists a backend's machine, "
+            "so it will be refused; use `node add NAME HARDWARE_ID --backend HARDWARE_ID`"
+        )
     return warnings

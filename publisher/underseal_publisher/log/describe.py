@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from underseal_core.protocol.manifest import Manifest, Model, Release
+from underseal_core.protocol.manifest import Manifest, Model, Node, Release
 from underseal_core.schema import digest
 from underseal_core.workload import kind_of
+from underseal_core.workload.kind import Software
 
 
 def when(time: int) -> str:
@@ -31,17 +32,31 @@ def free_of_charge(release: Release) -> str:
     return f"release {release.name} asks for no tokens, so its nodes serve anyone for free"
 
 
+def trust_needed(release: Release) -> Iterator[str]:
+    """Says whether apps must trust the operator to use this release, and why."""
+    backends = (model.backend for model in release.models if model.backend)
+    parts: list[Software] = [release, *backends]
+    for could in dict.fromkeys(kind_of(part).operator_could for part in parts):
+        if could:
+            yield f"Apps must pass trust_operator=True (--trust-operator) to use it: {could}."
+
+
 def _items(manifest: Manifest) -> dict[object, tuple[object, str]]:
     items: dict[object, tuple[object, str]] = {}
     for release in manifest.releases:
         items[release.compose_sha256] = release, _release(release)
     for node in manifest.nodes:
-        items[node] = node, f"node {node.name} on hardware {node.hardware_id}"
+        items[node.name, node.hardware_id] = node, _node(node)
     if tokens := manifest.tokens:
         items["challenge"] = tokens.challenge, f"token challenge {digest(tokens.challenge)}"
         for key in tokens.keys:
             items[key.spki] = key, f"token key {digest(key.spki)}, from {when(key.not_before)}"
     return items
+
+
+def _node(node: Node) -> str:
+    backends = f", with backends on {', '.join(node.backends)}" if node.backends else ""
+    return f"node {node.name} on hardware {node.hardware_id}{backends}"
 
 
 def _model(model: Model) -> str:

@@ -1,5 +1,7 @@
 """The changes to a manifest that the commands make."""
 
+from collections.abc import Iterable
+
 import msgspec
 from msgspec.structs import replace
 
@@ -25,11 +27,13 @@ def revoke(name: str, manifest: Manifest) -> Manifest:
 
 
 def add_node(node: Node, manifest: Manifest) -> Manifest:
-    if node in manifest.nodes:
-        return manifest
-    if any(other.name == node.name for other in manifest.nodes):
+    """Adds a node, or replaces the backends of one that is listed on the same hardware."""
+    listed = next((other for other in manifest.nodes if other.name == node.name), None)
+    if listed is None:
+        return replace(manifest, nodes=(*manifest.nodes, node))
+    if listed.hardware_id != node.hardware_id:
         raise ConfigError(f"node {node.name} is on the roster with other hardware; remove it first")
-    return replace(manifest, nodes=(*manifest.nodes, node))
+    return replace(manifest, nodes=tuple(node if n is listed else n for n in manifest.nodes))
 
 
 def remove_node(name: str, manifest: Manifest) -> Manifest:
@@ -44,9 +48,14 @@ def node_name(name: str) -> str:
     return _checked(name, NodeName, f"{rule}, and starts with a letter or digit")
 
 
-def node(name: str, hardware_id: str) -> Node:
+def node(name: str, hardware_id: str, backends: Iterable[str] = ()) -> Node:
+    machines = tuple(sorted(set(map(_hardware_id, backends))))
+    return Node(node_name(name), _hardware_id(hardware_id), machines)
+
+
+def _hardware_id(text: str) -> str:
     rule = "a hardware id is a PPID or a chip id: 16, 32 or 128 hex digits"
-    return Node(node_name(name), _checked(hardware_id.lower(), HardwareId, rule))
+    return _checked(text.lower(), HardwareId, rule)
 
 
 def _checked(value: str, kind: object, rule: str) -> str:

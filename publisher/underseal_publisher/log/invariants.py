@@ -3,9 +3,34 @@
 from collections import Counter
 from collections.abc import Iterator, Set
 
-from underseal_core.errors import ConfigError
+from msgspec import Struct
+
+from underseal_core.errors import ConfigError, FormatError
 from underseal_core.protocol.manifest import Manifest, Release
-from underseal_core.schema import to_json
+from underseal_core.schema import Label, from_json, to_json
+from underseal_core.workload import DEFAULT, KINDS
+
+
+class _Kind(Struct):
+    workload: Label = DEFAULT
+
+
+class _Kinds(Struct):
+    releases: tuple[_Kind, ...] = ()
+
+
+def whole_manifest(entry: bytes) -> Manifest:
+    """Reads an entry, and refuses a release of an unknown kind.
+
+    A client skips it. A publisher that did would revoke it, and a monitor would not judge it.
+    """
+    for release in from_json(entry, _Kinds, "the manifest").releases:
+        if release.workload not in KINDS:
+            raise FormatError(
+                f"the manifest has a release for the platform {release.workload}, and this version "
+                f"knows only {' and '.join(KINDS)}; upgrade underseal-publisher"
+            )
+    return from_json(entry, Manifest, "the manifest")
 
 
 def ambiguities(entry: bytes, manifest: Manifest) -> Iterator[str]:

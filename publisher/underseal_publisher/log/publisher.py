@@ -243,7 +243,7 @@ def _external(witness: tuple[str, str]) -> Party:
 
 
 def _manifest(tip: Tip) -> Manifest:
-    return from_json(tip.entry, Manifest, "the manifest")
+    return invariants.whole_manifest(tip.entry)
 
 
 def _entry(manifest: Manifest, revoked: frozenset[str]) -> bytes:
@@ -257,7 +257,7 @@ def _entry(manifest: Manifest, revoked: frozenset[str]) -> bytes:
     if len(entry) > MAX_ENTRY:
         raise ConfigError(
             f"the manifest would be {len(entry):,} bytes, and the log takes {MAX_ENTRY:,}; "
-            "revoke releases that no node runs, or name fewer SecretVM images"
+            "revoke releases that no node runs, or name fewer OS images"
         )
     return entry
 

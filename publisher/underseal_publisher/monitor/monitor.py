@@ -19,7 +19,7 @@ from underseal_core.protocol.fork import Fork
 from underseal_core.protocol.manifest import Manifest, Release
 from underseal_core.protocol.service import LogTrust
 from underseal_core.protocol.token_keys import TokenKeys, check_succession
-from underseal_core.schema import Record, digest, from_json, to_json
+from underseal_core.schema import Record, digest, to_json
 from underseal_core.tlog import note, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.note import Note
@@ -221,7 +221,7 @@ class Monitor:
         judged: set[Release] = set()
         async for entry in _entries(remote, checkpoint, past.size):
             try:
-                manifest = from_json(entry, Manifest, "the manifest")
+                manifest = invariants.whole_manifest(entry)
                 problems = [
                     *invariants.ambiguities(entry, manifest),
                     *invariants.breaches(manifest, past.revoked),

@@ -105,6 +105,39 @@ def test_a_release_is_shown_with_what_it_runs(run):
         assert f"claimed commit {COMMIT} (not checked)" in output
 
 
+def test_release_says_that_secretvm_needs_trust_in_the_operator(run):
+    run(INIT)
+    write_compose(run, f"scrt-tdx {LOCAL}")
+    assert "trust_operator=True (--trust-operator) to use it: SecretVM" in run(f"{RELEASE} v1")
+
+
+def test_a_remote_backend_needs_its_machine_on_the_roster(run):
+    run(INIT)
+    Path("backend.yaml").write_text(BACKEND)
+    given = "--backend-compose backend.yaml"
+    write_compose(run, f"scrt-tdx {given} --backend-registry tdx.csv --backend-url https://b.test")
+    assert "no node lists a backend's machine" in run(f"{RELEASE} v1 {given}")
+
+    add, one, two = f"node add a {'a' * 32}", "1" * 32, "b" * 128
+    both = f"node a on hardware {'a' * 32}, with backends on {one}, {two}\n"
+    assert f"~ {both}" in run(f"{add} --backend {two.upper()} --backend {one} --backend {two}")
+    assert both in run("show")
+    assert "nothing changed" in run(f"{add} --backend {one} --backend {two}")
+    assert "warning" not in run(f"{RELEASE} v1 {given}")
+    assert "'12': a hardware id is" in run(f"{add} --backend 12", 2)
+    assert "other hardware" in run(f"node add a {one} --backend {one}", 2)
+    assert f"~ node a on hardware {'a' * 32}\n" in run(add)
+
+
+def test_a_release_of_an_unknown_kind_is_not_dropped_from_the_log(run):
+    run(INIT)
+    publisher = Publisher(Path())
+    with publisher._ledger.locked() as tip:
+        entry = b'{"version":1,"releases":[{"images":[{"new":1}],"workload":"later"}]}'
+        publisher._ledger.append(publisher._signer, tip, entry, frozenset())
+    assert "platform later, and this version knows only" in run(f"node add c {'c' * 32}", 1)
+
+
 def test_tokens_in_the_file_and_keys_in_the_manifest_go_together(run):
     run(f"{INIT} --issuer https://issuer.test")
     write_compose(run, f"scrt-tdx {LOCAL} --tokens sqlite")

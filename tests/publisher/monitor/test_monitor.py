@@ -102,6 +102,18 @@ async def test_it_tells_what_each_manifest_changed_once(world):
     ]
 
 
+async def test_it_tells_when_a_node_gets_a_backend(world):
+    nodes = Node("n1", "1" * 32), Node("n1", "1" * 32, ("2" * 32,))
+    await world.check([manifest(nodes=(node,)) for node in nodes])
+    assert f"entry 1: ~ node n1 on hardware {'1' * 32}, with backends on {'2' * 32}" in world.said
+
+
+async def test_a_release_of_an_unknown_kind_is_a_finding(world):
+    with pytest.raises(VerificationError, match="findings: 1"):
+        await world.check([b'{"version":1,"releases":[{"images":[{}],"workload":"later"}]}'])
+    assert "FINDING: the manifest has a release for the platform later" in world.said[-1]
+
+
 async def test_it_reads_every_bundle_once(world):
     await world.check(filler(200))
     await world.check(filler(600))
