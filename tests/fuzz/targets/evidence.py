@@ -4,7 +4,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from fuzz.harness import Target
+from fuzz.harness import Target, no_error
 from fuzz.simulated import factory, vm
 from support.evidence import COMPOSE
 from support.tlog import NOW, TRUST, MemoryLog
@@ -20,12 +20,14 @@ from underseal_core.protocol.evidence import (
     statement_binding,
 )
 from underseal_core.protocol.manifest import Backend, Manifest, Model, Node, Release
+from underseal_core.protocol.manifest import read as read_manifest
 from underseal_core.protocol.service import Service
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.schema import digest, to_json
 from underseal_core.tlog import merkle
 from underseal_core.verify import node as verifier
 from underseal_core.verify.trust import Trust
+from underseal_core.workload import KINDS
 
 target = Target()
 
@@ -113,3 +115,15 @@ def logged_manifest(data):
     appraisal = verify(to_json(replace(good(platform), log=logged(data))))
     if keys := appraisal.head.manifest.tokens:
         token_keys.check_succession(keys, keys, NOW)
+
+
+def with_an_unknown_release():
+    return manifest("tdx").replace(b'"releases":[', b'"releases":[{"workload":"later","x":[1]},')
+
+
+@target.parser(lambda: [manifest("snp"), with_an_unknown_release()])
+def manifest_entry(data):
+    read = read_manifest(data)
+    assert all(release.workload in KINDS for release in read.releases)
+    with no_error():
+        assert read_manifest(to_json(read)) == read

@@ -46,6 +46,7 @@ def evidence(data):
         paths[-1].write_bytes(content)
     found = saved.verify(reading.load(paths[0], paths[1:]), Expected(), NOW, factory().roots)
     assert all(check.detail.isprintable() for check in found.checks)
+    assert all(claim.isprintable() for claim in found.claims.values())
     json.dumps(found.as_dict())
 
 

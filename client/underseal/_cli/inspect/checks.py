@@ -67,7 +67,7 @@ def workload(
     found.workload = result.result
     with found.checking("workload"):
         if result.image is None:
-            for change, changed in _as_before_an_editor(compose):
+            for change, changed in as_before_an_editor(compose):
                 if match(changed).image:
                     raise VerificationError(
                         "release",
@@ -79,11 +79,7 @@ def workload(
         if result.app_id:
             found.claims["app_id"] = result.app_id.hex()
         whose = "this compose file" if wanted.compose is not None else "the compose file it serves"
-        detail = f"authentic_match: SecretVM's image {image} with {whose}"
-        if found.signed:
-            found.passed("workload", detail)
-        else:
-            found.skipped("workload", f"{detail}, but by measurements that are not verified")
+        found.shown("workload", f"authentic_match: SecretVM's image {image} with {whose}")
 
 
 def require_bound(gpu_document: bytes, report_data: bytes) -> None:
@@ -99,7 +95,7 @@ def gpu(found: Findings, token: GpuToken, nonce: bytes, roots: SimulatedRoots | 
     found.passed("gpu", gpus.summary)
 
 
-def _as_before_an_editor(compose: bytes) -> Iterator[tuple[str, bytes]]:
+def as_before_an_editor(compose: bytes) -> Iterator[tuple[str, bytes]]:
     """Yields the file as it may have been before an editor saved it, only to explain a mismatch."""
     bare = compose.removeprefix(codecs.BOM_UTF8)
     yield "without its byte order mark", bare

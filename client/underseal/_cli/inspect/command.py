@@ -20,7 +20,8 @@ def inspect(
     evidence: Annotated[
         str,
         typer.Argument(
-            help="A TDX quote, an SEV-SNP report, an NRAS response, or a SecretVM's https address."
+            help="A TDX quote, an SEV-SNP report, dstack's answer to GetQuote, an NRAS response, "
+            "or a SecretVM's https address."
         ),
     ],
     collateral: Annotated[
@@ -30,9 +31,12 @@ def inspect(
             "Intel's collateral JSON; AMD's VCEK, chain or CRL; NVIDIA's JWKS. Repeat for each.",
         ),
     ] = None,
-    compose: Annotated[Path | None, _file("--compose", "The compose file it should run.")] = None,
+    compose: Annotated[
+        Path | None,
+        _file("--compose", "The compose file, or dstack's app-compose.json, that it should run."),
+    ] = None,
     registry: Annotated[
-        Path | None, _file("--registry", "SecretVM's tdx.csv or sev.json, for --compose.")
+        Path | None, _file("--registry", "SecretVM's tdx.csv or sev.json, for its --compose.")
     ] = None,
     app_id: Annotated[
         str, typer.Option(metavar="HEX", help="The VM's dstack app id, if it has one.")

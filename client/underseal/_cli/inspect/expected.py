@@ -18,10 +18,13 @@ class Expected:
     app_id: bytes = b""
     policy: Policy = field(default_factory=Policy)
 
+    def require_registry(self) -> None:
+        """On a SecretVM, a compose file's hash is measured together with the image."""
+        if self.compose is not None and not self.images:
+            raise ConfigError("--compose needs --registry, which lists SecretVM's images")
+
 
 def load(compose: Path | None, images: Path | None, app_id: str, policy: Path | None) -> Expected:
-    if compose and not images:
-        raise ConfigError("--compose needs --registry, which lists SecretVM's images")
     if app_id and not compose:
         raise ConfigError("--app-id needs --compose and --registry")
     app_id = app_id.strip().lower().removeprefix("0x")

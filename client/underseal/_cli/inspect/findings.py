@@ -41,6 +41,13 @@ class Findings:
     def skipped(self, name: str, detail: str) -> None:
         self.checks.append(Finding(name, None, detail))
 
+    def shown(self, name: str, detail: str) -> None:
+        """Records what the measurements show, which passes only if a vendor signed them."""
+        if self.signed:
+            self.passed(name, detail)
+        else:
+            self.skipped(name, f"{detail}, but by measurements that are not verified")
+
     def lacks(self, name: str, detail: str) -> None:
         self.skipped(name, detail)
         self.missing.append(detail)

@@ -27,6 +27,7 @@ async def attest(
     roots: SimulatedRoots | None = None,
     ports: Sequence[int] = PORTS,
 ) -> Findings:
+    wanted.require_registry()
     found = Findings(int(time.time()))
     async with (
         aclosing(HttpxFetcher(tls_context())) as fetcher,

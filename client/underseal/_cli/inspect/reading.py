@@ -23,6 +23,7 @@ _PEM = re.compile(r"-----BEGIN [A-Z0-9 ]+-----([^-]*)-----END ")
 class PartKind(StrEnum):
     TDX = "a TDX quote"
     SNP = "an SEV-SNP report"
+    DSTACK_LOG = "dstack's event log"
     NRAS = "an NRAS response"
     GPU_DOCUMENT = "a GPU document"
     INTEL_COLLATERAL = "Intel's collateral"
@@ -100,7 +101,7 @@ def _decode(data: bytes) -> Iterator[tuple[PartKind, bytes]]:
     if not text:
         raise FormatError("the file is empty")
     if text.startswith(("[", "{")):
-        yield _json_part(text.encode())
+        yield from _json_parts(text.encode())
         return
     blocks = _PEM.findall(text)
     if len(blocks) != text.count("-----BEGIN "):
@@ -141,18 +142,22 @@ def _binary_kind(data: bytes) -> PartKind:
     return PartKind.CRL
 
 
-def _json_part(data: bytes) -> tuple[PartKind, bytes]:
+def _json_parts(data: bytes) -> list[tuple[PartKind, bytes]]:
     document: Any = read_json(data, object, "the JSON")
     match document:
         case [["JWT", *_], *_]:
-            return PartKind.NRAS, data
+            return [(PartKind.NRAS, data)]
         case [{"evidence": _}, *_]:
-            return PartKind.GPU_DOCUMENT, gpu_report.document_of(data)
+            return [(PartKind.GPU_DOCUMENT, gpu_report.document_of(data))]
+        case {"quote": quote, "event_log": _}:
+            if not isinstance(quote, str):
+                raise FormatError("this is like dstack's answer, but its quote is not text")
+            return [(PartKind.TDX, _digits(quote)), (PartKind.DSTACK_LOG, data)]
         case dict():
             for key, kind in _KEYS.items():
                 if key in document:
-                    return kind, data
+                    return [(kind, data)]
     raise FormatError(
-        "this JSON is not an NRAS response, a GPU document, a JWKS, "
-        "or Intel's collateral in dcap-qvl's form"
+        "this JSON is not an NRAS response, a GPU document, a JWKS, dstack's answer with "
+        "`quote` and `event_log`, or Intel's collateral in dcap-qvl's form"
     )

@@ -1,35 +1,47 @@
 """Verifies saved evidence, offline."""
 
-from underseal._cli.inspect import checks
+from underseal._cli.inspect import checks, dstack
 from underseal._cli.inspect.expected import Expected
 from underseal._cli.inspect.findings import Findings
 from underseal._cli.inspect.reading import Inputs, Part, PartKind, at_most_one
 from underseal_core.attestation import gpu_report, pki, snp_report
-from underseal_core.attestation.types import Policy, SimulatedRoots, SnpQuote, TdxQuote
+from underseal_core.attestation.machine import Measurements, TdxMeasurements
+from underseal_core.attestation.types import SimulatedRoots, SnpQuote, TdxQuote
 from underseal_core.attestation.untrusted import parsing
 from underseal_core.errors import ConfigError
 from underseal_core.protocol import boot_quote
 from underseal_core.workload.secretvm import matching
+
+_NOT_FRESH = "saved evidence does not show when it was made, or who holds it"
 
 
 def verify(
     inputs: Inputs, wanted: Expected, now: int, roots: SimulatedRoots | None = None
 ) -> Findings:
     found = Findings(now)
-    report_data = None
     if quote := inputs.take(PartKind.TDX, PartKind.SNP):
-        report_data = _machine(found, quote, inputs, wanted, roots)
-    elif wanted.images or wanted.policy != Policy():
+        report_data, measured = _machine(found, quote, inputs, wanted, roots)
+        if isinstance(measured, TdxMeasurements) and (log := inputs.take(PartKind.DSTACK_LOG)):
+            if wanted.images or wanted.app_id:
+                raise ConfigError("--registry and --app-id are only for a SecretVM, not for dstack")
+            dstack.boot(found, measured, dstack.read_log(log.data), wanted.compose)
+            found.skipped("freshness", _NOT_FRESH)
+        else:
+            _secretvm(found, measured, wanted)
+            found.skipped("freshness", _NOT_FRESH)
+            _gpus(found, report_data, inputs, roots)
+    elif wanted != Expected():
         raise ConfigError("--compose, --registry and --policy need a quote or an SEV-SNP report")
-    _gpus(found, report_data, inputs, roots)
+    else:
+        _gpus(found, None, inputs, roots)
     inputs.require_all_taken()
     return found
 
 
 def _machine(
     found: Findings, quote: Part, inputs: Inputs, wanted: Expected, roots: SimulatedRoots | None
-) -> bytes:
-    """Checks the quote and its workload, and returns the quote's reportData."""
+) -> tuple[bytes, Measurements]:
+    """Checks the quote, and returns its reportData and measurements."""
     stapled: TdxQuote | SnpQuote | None
     if quote.kind is PartKind.TDX:
         from underseal_core.attestation import tdx
@@ -55,16 +67,18 @@ def _machine(
             found.lacks("hardware", f"no vendor signature is verified; {hint}")
     else:
         checks.hardware(found, stapled, wanted, roots)
+    return view.report_data, view.measurements
 
+
+def _secretvm(found: Findings, measured: Measurements, wanted: Expected) -> None:
+    wanted.require_registry()
     if wanted.compose is not None:
         composes = matching.compose_candidates(wanted.compose)
-        checks.workload(found, view.measurements, composes, wanted.app_id, wanted)
+        checks.workload(found, measured, composes, wanted.app_id, wanted)
     elif wanted.images:
         raise ConfigError("--registry needs --compose, the compose file that the VM should run")
     else:
         found.skipped("workload", "give --compose and --registry to learn what the VM runs")
-    found.skipped("freshness", "saved evidence does not show when it was made, or who holds it")
-    return view.report_data
 
 
 def _staple_snp(raw: bytes, inputs: Inputs) -> SnpQuote | None:
