@@ -9,7 +9,7 @@ from underseal_core.bhttp import decoder
 from underseal_core.ohttp import framing
 from underseal_core.protocol import constants
 from underseal_core.verify import node
-from underseal_gateway.evidence import attester, challenges, keys
+from underseal_gateway.evidence import challenges, keys, quoter
 from underseal_gateway.request import intake, memory, model_answer
 from underseal_net.remote import log
 from underseal_net.upstream import connection
@@ -35,7 +35,7 @@ def test_the_gateways_limits():
         "requests, unstreamed answers and unfinished events held, in all": memory.MAX_BUFFERED,
         "of each, not counted in that total": memory.FREE,
         "challenges waiting for a quote": challenges.MAX_WAITING,
-        "taking a quote; a challenge may first wait out the one before": attester.QUOTE_TIMEOUT,
+        "taking a quote; a challenge may first wait out the one before": quoter.QUOTE_TIMEOUT,
         "fetching a tile of the log for a client": 2 * log.TIMEOUT,
         "a model's silence": model_answer.MAX_SILENCE,
         "an unstreamed or held answer": constants.MAX_WHOLE_ANSWER,

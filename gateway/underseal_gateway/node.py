@@ -8,10 +8,10 @@ from underseal_core.protocol.evidence import Evidence, NonceProof, Statement
 from underseal_core.protocol.gateway_config import (
     ENV_BACKEND_API_KEY,
     ENV_SPENT_STORE,
-    UNMEASURED,
     GatewayConfig,
 )
 from underseal_core.schema import digest, to_json
+from underseal_gateway import settings
 from underseal_gateway.backends.routing import Backends
 from underseal_gateway.evidence.attester import Attester, Platform
 from underseal_gateway.evidence.challenges import Challenges
@@ -25,8 +25,7 @@ class GatewayNode:
         self, config: GatewayConfig, platform: Platform, environment: Mapping[str, str]
     ) -> None:
         self.config = config
-        # Compose makes an unset variable an empty one.
-        self.environment = {name: environment[name] for name in UNMEASURED if environment.get(name)}
+        self.environment = settings.read(config, environment, platform.user_config)
         backend_api_key = self.environment.get(ENV_BACKEND_API_KEY)
         spent_store = self.environment.get(ENV_SPENT_STORE)
         self.models = {model.name: model.published() for model in config.models}
@@ -86,7 +85,7 @@ class GatewayNode:
             1,
             statement,
             quote,
-            self.attester.app_id,
+            self.attester.boot.claim,
             log=self.log.evidence,
             gpu=gpu,
             backends=backends,

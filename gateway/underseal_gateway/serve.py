@@ -57,7 +57,7 @@ def _tls(listen: str, environment: Mapping[str, str]) -> SSLContext | None:
         return server.tls_context(certificate.encode(), key.encode())
     if certificate or key or not is_loopback(listen.rpartition(":")[0].strip("[]")):
         raise ConfigError(
-            f"set both {names.ENV_TLS_CERTIFICATE} and {names.ENV_TLS_KEY} to PEM text; "
-            "plain HTTP is for loopback only"
+            f"set both {names.ENV_TLS_CERTIFICATE} and {names.ENV_TLS_KEY} to PEM text "
+            "(on dstack, tls_certificate and tls_key); plain HTTP is for loopback only"
         )
     return None

@@ -30,6 +30,16 @@ class Fault(StrEnum):
     UNWITNESSED_LOG = "unwitnessed-log"
     STALE_CHECKPOINT = "stale-checkpoint"
     BAD_GPU = "bad-gpu"
+    UNMEASURED_BOOT = "unmeasured-boot"
+    BORROWED_GPU = "borrowed-gpu"
+    FOREIGN_BACKEND = "foreign-backend"
+
+
+class Workload(StrEnum):
+    """The platform that boots a node."""
+
+    SECRETVM = "secretvm"
+    DSTACK = "dstack"
 
 
 class SandboxOptions(Record):
@@ -42,6 +52,7 @@ class SandboxOptions(Record):
     relay_rate: float | None = None
     fault: Fault | None = None
     delay: float = 0.0  # The seconds that the stand-in takes for each word.
+    workload: Workload = Workload.SECRETVM
 
     def __post_init__(self) -> None:
         if not 1 <= self.nodes <= MAX_NODES:
@@ -50,17 +61,21 @@ class SandboxOptions(Record):
             raise ConfigError(f"the relay's rate is from {MIN_RATE} to {MAX_RATE:,}, or 0 for none")
         if not re.fullmatch("[!-~]{1,200}", self.model):
             raise ConfigError("a model's name is printable ASCII without spaces")
+        if self.workload == Workload.DSTACK and (self.platform != "tdx" or self.remote):
+            raise ConfigError(
+                "SEV-SNP, remote backends and their faults need the workload secretvm"
+            )
         if self.backend is not None:
             require_local_origin(self.backend)
 
     @property
     def remote(self) -> bool:
-        return self.remote_backend or self.fault is Fault.SWAPPED_BACKEND
+        return self.remote_backend or self.fault in (Fault.SWAPPED_BACKEND, Fault.FOREIGN_BACKEND)
 
     @property
     def own_gpu(self) -> bool:
         """Whether the gateway's machine has a GPU. A remote backend always has one."""
-        return not self.remote or self.fault is Fault.BAD_GPU
+        return not self.remote or self.fault in (Fault.BAD_GPU, Fault.BORROWED_GPU)
 
 
 class Plan(Record):

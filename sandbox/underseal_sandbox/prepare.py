@@ -15,6 +15,7 @@ from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image
+from underseal_sandbox.hardware.dstack import dstack_image
 from underseal_sandbox.plan import Fault, Plan, SandboxOptions
 from underseal_sandbox.ports import reserved
 
@@ -41,6 +42,9 @@ def _publish(plan: Plan) -> Plan:
     options, factory = plan.options, Factory.generate()
     files.write_atomically(plan.path("hardware.json"), factory.to_bytes())
     backends = (factory.chip_id(options.platform, "backend").hex(),) if options.remote else ()
+    dstack, gpu = options.workload == "dstack", options.own_gpu
+    # SecretVM cannot show a clean boot, so the fault is only to be judged as real hardware is.
+    as_if_real = options.fault is Fault.UNMEASURED_BOOT
     publisher = Publisher.create(
         plan.path("publisher"),
         origin="sandbox.underseal.invalid/log",
@@ -51,18 +55,19 @@ def _publish(plan: Plan) -> Plan:
         built_in=3,
         log_url=plan.url("log"),
         hardware=factory.policy,
-        simulated=factory.roots,
+        simulated=replace(factory.roots, untrusted=("operator",) if as_if_real else ()),
         issuer=plan.url("issuer") if options.tokens else None,
     )
     release = Release(
         name="sandbox",
         compose_sha256=digest(GATEWAY_COMPOSE),
-        images=(image(options.platform, gpu=options.own_gpu),),
+        images=(dstack_image(gpu=gpu) if dstack else image(options.platform, gpu=gpu),),
         containers=(),
         source_commit="",
         models=(model_config(plan).published(),),
-        gpu=options.own_gpu,
+        gpu=gpu,
         expires=int(time.time()) + _RELEASE_LIFETIME,
+        workload=str(options.workload),
     )
     publisher.update(lambda m: replace(m, releases=(release,)), [GATEWAY_COMPOSE, BACKEND_COMPOSE])
     unpublished = options.fault is Fault.UNPUBLISHED_RELEASE
@@ -91,7 +96,12 @@ def node_vm(
     return Vm(factory, platform, chip, compose, image=row, app_id=b"", **flaws)
 
 
-def model_config(plan: Plan, backend_compose: bytes = BACKEND_COMPOSE) -> ModelConfig:
+def backend_compose(plan: Plan) -> bytes:
+    swapped = plan.options.fault is Fault.SWAPPED_BACKEND
+    return UNPUBLISHED_COMPOSE if swapped else BACKEND_COMPOSE
+
+
+def model_config(plan: Plan, compose: bytes = BACKEND_COMPOSE) -> ModelConfig:
     options = plan.options
     # The sandbox never sees a model's weights, so the digest stands for its name alone.
     local = ModelConfig(options.model, plan.model_url, digest(options.model.encode()), "llama.cpp")
@@ -102,5 +112,5 @@ def model_config(plan: Plan, backend_compose: bytes = BACKEND_COMPOSE) -> ModelC
         api_url=f"https://{plan.listen('backend')}",
         tags=("tee",),
         attest_port=plan.ports["backend-attest"],
-        backend=Backend(digest(backend_compose), (image(options.platform, gpu=True),)),
+        backend=Backend(digest(compose), (image(options.platform, gpu=True),)),
     )

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.parties.running import party
-from underseal_sandbox.plan import Fault, SandboxOptions
+from underseal_sandbox.plan import Fault, SandboxOptions, Workload
 from underseal_sandbox.prepare import prepared
 
 T = TypeVar("T")
@@ -23,8 +23,12 @@ class Sandbox:
     "backend" the `SimulatedSecretVm`. They live on another thread's loop; `call` runs code there.
     """
 
-    def __init__(self, *, fault: str | None = None, **options: Any) -> None:
-        self._options = SandboxOptions(fault=Fault(fault) if fault else None, **options)
+    def __init__(
+        self, *, fault: str | None = None, workload: str = "secretvm", **options: Any
+    ) -> None:
+        self._options = SandboxOptions(
+            fault=Fault(fault) if fault else None, workload=Workload(workload), **options
+        )
         self.model = self._options.model
         self.parties: dict[str, Any] = {}
         self._running: dict[str, tuple[asyncio.Event, asyncio.Task[None]]] = {}

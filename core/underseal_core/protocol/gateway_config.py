@@ -15,6 +15,10 @@ from underseal_core.urls import host_of, require_https
 
 ENV_CONFIG = "UNDERSEAL_CONFIG"  # Where a compose file puts this configuration, as TOML text.
 
+# A SecretVM itself, as its containers see it, and its attest server.
+SECRETVM_HOST = "172.17.0.1"
+SECRETVM_ATTEST_URL = f"https://{SECRETVM_HOST}:29343"
+
 # On dstack, where a container finds the guest agent and the file that the host supplies.
 DSTACK_SOCKET = "/var/run/dstack.sock"
 DSTACK_USER_CONFIG = "/run/user-config"

@@ -8,7 +8,8 @@ import re
 import socket
 import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from underseal_core.errors import FormatError
@@ -34,7 +35,7 @@ class Pool:
     """Sends requests to the origin of `url`. A request's target is the whole path.
 
     `check_certificate` gets the leaf's DER on each new connection, before a byte is written, and
-    raises to refuse it.
+    raises to refuse it. With `unix_socket`, connections go there and `url` only names the host.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Pool:
         tls: ssl.SSLContext | None = None,
         check_certificate: Callable[[bytes], None] | None = None,
         connect_time: float | None = CONNECT_TIME,
+        unix_socket: Path | None = None,
     ) -> None:
         self._host = host_of(url, "an upstream address")
         parts = urlsplit(url)
@@ -55,6 +57,7 @@ class Pool:
         self._tls = (tls or _system_trust()) if secure else None
         self._check_certificate = check_certificate
         self._connect_time = connect_time
+        self._unix_socket = unix_socket
         self._idle: dict[
             UpstreamConnection, float
         ] = {}  # Until when each may be used, newest last.
@@ -144,10 +147,13 @@ class Pool:
         self._reaper = loop.call_later(IDLE_TIME / 4, self._reap) if self._idle else None
 
     async def _connect(self) -> UpstreamConnection:
+        loop, protocol = asyncio.get_running_loop(), partial(UpstreamConnection, self._release)
         try:
             async with asyncio.timeout(self._connect_time):
-                transport, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: UpstreamConnection(self._release), self._host, self._port, ssl=self._tls
+                transport, connection = await (
+                    loop.create_unix_connection(protocol, str(self._unix_socket), ssl=self._tls)
+                    if self._unix_socket
+                    else loop.create_connection(protocol, self._host, self._port, ssl=self._tls)
                 )
         except (OSError, UnicodeError) as error:
             raise _explain(error) from None

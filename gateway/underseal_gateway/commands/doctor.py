@@ -1,6 +1,7 @@
 """`underseal-gateway doctor` says whether this VM can attest, and what it lacks if not."""
 
 import asyncio
+import os
 import secrets
 import time
 
@@ -10,14 +11,16 @@ from underseal_core.attestation import quote, snp, snp_report
 from underseal_core.attestation.types import Policy, Quote, SnpQuote
 from underseal_core.errors import Error
 from underseal_core.protocol.gateway_config import GatewayConfig
+from underseal_gateway import settings
 from underseal_gateway.evidence.attester import (
     ANY_PATCH_LEVEL,
     Attester,
     Platform,
-    Quoter,
     real_platform,
     retry_if_throttled,
 )
+from underseal_gateway.evidence.boot import guest_of
+from underseal_gateway.evidence.quoter import Quoter
 
 
 def doctor(config: GatewayConfig) -> bool:
@@ -29,7 +32,8 @@ async def examine(config: GatewayConfig, platform: Platform) -> bool:
     step = "quote"
     try:
         began = time.monotonic()
-        raw = await Quoter(platform.provider).quote(b"doctor", secrets.token_bytes(32))
+        quoter = Quoter(platform.provider)
+        raw = await quoter.quote(b"doctor", secrets.token_bytes(32))
         milliseconds = 1000 * (time.monotonic() - began)
         _say("ok", step, f"{len(raw):,} bytes by {config.hardware.provider}, {milliseconds:.0f} ms")
         _say("", "hardware id", quote.parse(raw).hardware_id)
@@ -43,14 +47,20 @@ async def examine(config: GatewayConfig, platform: Platform) -> bool:
         _say("ok", step, machine.summary)
         _show_floor(stapled)
 
-        if config.hardware.attest_url:
-            step = "gpu" if config.hardware.gpu else "attest server"
-            attester = Attester(config, platform)
-            await attester.start()
-            _say(
-                "ok", step, "passed by NVIDIA, and bound to this VM" if attester.gpu else "answers"
-            )
-            _say("", "app id", attester.app_id.hex() or "none")
+        step = "boot"
+        boot = await guest_of(config.hardware, platform.provider, quoter).boot(raw)
+        if boot.flaw:
+            raise Error(f"clients will refuse this VM: {boot.flaw}")
+        _say("ok", step, boot.summary)
+
+        if config.hardware.gpu:
+            step = "gpu"
+            await Attester(config, platform).start()
+            _say("ok", step, "passed by NVIDIA, and bound to this VM")
+
+        step = "settings"
+        given = settings.read(config, os.environ, platform.user_config)
+        _say("ok", step, f"{len(given)} set")
     except Error as error:
         _say("FAILED", step, str(error))
         return False

@@ -1,13 +1,15 @@
 """Spent tokens of a fleet, in one Valkey (or Redis) server."""
 
 import asyncio
+import re
+from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
-from valkey.asyncio import BlockingConnectionPool, Valkey
+from valkey.asyncio import BlockingConnectionPool, Connection, SSLConnection, Valkey
 from valkey.asyncio.retry import Retry
 from valkey.backoff import NoBackoff
-from valkey.exceptions import ValkeyError
+from valkey.exceptions import AuthenticationError, ResponseError, ValkeyError
 
 from underseal_core.errors import ConfigError, StateError
 from underseal_core.protocol.gateway_config import ENV_SPENT_STORE
@@ -16,7 +18,12 @@ from underseal_gateway.tokens.store import TokenState
 
 _TIMEOUT = 5
 _CONNECTIONS = 32
-_PLAIN, _TLS = ("valkey", "redis"), ("valkeys", "rediss")
+# The address is unmeasured, so it can name a TCP host and nothing else: no path, and no option.
+_ADDRESS = re.compile(
+    r"(?:valkey|redis)(?P<tls>s?)://(?:[^/?#]*@)?(?:[\w.-]{1,253}|\[[0-9a-f:.]+\])(?::\d{1,5})?"
+    r"(?:/(?P<database>\d{0,9}))?",
+    re.ASCII | re.IGNORECASE,
+)
 
 # KEYS[1] maps each key's id to its serial or to "retired". A key's tokens are a sorted set with
 # equal scores, which is ordered by digest; a small plain set would keep the order of arrival.
@@ -39,24 +46,52 @@ return redis.call('HSET', KEYS[1], ARGV[1], 'retired')
 class ValkeyStore:
     def __init__(self, address: str) -> None:
         try:
-            parts = urlsplit(address)
-            # The address is unmeasured, and a query would set any of the library's options.
-            if parts.scheme not in (*_PLAIN, *_TLS) or "?" in address:
+            parts, plain = urlsplit(address), _ADDRESS.fullmatch(address)
+            port = parts.port or 6379
+            if plain is None:
                 raise ValueError
-            if not parts.hostname or not (parts.path.removeprefix("/") or "0").isdecimal():
-                raise ValueError
-            # By default the library accepts a trusted certificate for any name.
-            tls = {"ssl_check_hostname": True} if parts.scheme in _TLS else {}
-            # A repeat of a command that did arrive would report a fresh token as spent.
-            never = Retry(NoBackoff(), 0)
-            pool = BlockingConnectionPool.from_url(
-                address, max_connections=_CONNECTIONS, timeout=None, retry=never, **tls
-            )
         except ValueError:
             raise ConfigError(
-                f"{ENV_SPENT_STORE} must look like valkeys://[user:password@]host[:port][/database]"
+                f"{ENV_SPENT_STORE} (on dstack, spent_store) must look like "
+                "valkeys://[user:password@]host[:port][/database]"
             ) from None
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        self._login = [user, password] if user else [password] if password else []
+        self._database = int(plain["database"] or 0)
+        # By default the library accepts a trusted certificate for any name.
+        tls: dict[str, Any] = {"connection_class": SSLConnection, "ssl_check_hostname": True}
+        pool = BlockingConnectionPool(
+            host=parts.hostname,
+            port=port,
+            max_connections=_CONNECTIONS,
+            timeout=None,
+            # A repeat of a command that did arrive would report a fresh token as spent.
+            retry=Retry(NoBackoff(), 0),
+            lib_name=None,
+            lib_version=None,
+            valkey_connect_func=self._greet,
+            **(tls if plain["tls"] else {}),
+        )
         self._server = Valkey.from_pool(pool)
+
+    async def _greet(self, connection: Connection) -> None:
+        """Logs in on a new connection, once the peer has answered a fixed word as a store does.
+
+        The operator chooses the host and the password. Sent first, a password could carry an HTTP
+        request to the model server, or to anything else that only this VM can reach.
+        """
+        try:
+            await connection.on_connect()  # It was given nothing to send.
+            await connection.send_command("PING")
+            with suppress(AuthenticationError, ResponseError):
+                await connection.read_response(disconnect_on_error=False)
+            for command in (("AUTH", *self._login), ("SELECT", self._database)):
+                if any(command[1:]):
+                    await connection.send_command(*command)
+                    await connection.read_response()
+        except BaseException:
+            await connection.disconnect(nowait=True)  # Or the pool would take it as greeted.
+            raise
 
     async def start(self) -> None:
         memory = await self._call("INFO", "memory")
@@ -88,7 +123,7 @@ class ValkeyStore:
         try:
             async with asyncio.timeout(_TIMEOUT):
                 return await self._server.execute_command(*command)  # type: ignore[no-untyped-call]
-        except (ValkeyError, OSError) as error:
+        except (ValkeyError, OSError, ValueError) as error:
             # The library's own message can hold the address, and that a password.
             raise StateError(f"the spent store failed ({type(error).__name__})") from None
 

@@ -8,7 +8,7 @@ import typer
 
 from underseal_core.errors import ConfigError
 from underseal_net.process.command import new_app
-from underseal_sandbox.plan import Fault, SandboxOptions, require_local_origin
+from underseal_sandbox.plan import Fault, SandboxOptions, Workload, require_local_origin
 
 app = new_app("A whole Underseal service on this machine, on simulated hardware.")
 
@@ -49,6 +49,7 @@ def up(
     model: Model = None,
     nodes: Annotated[int, typer.Option(metavar="N", help="How many gateways.")] = 1,
     platform: Annotated[Literal["tdx", "snp"], typer.Option(help="What to simulate.")] = "tdx",
+    workload: Annotated[Workload, typer.Option(help="The platform.")] = Workload.SECRETVM,
     remote_backend: Annotated[
         bool, typer.Option("--remote-backend", help="Put the model on a SecretVM of its own.")
     ] = False,
@@ -64,7 +65,17 @@ def up(
     name = _model(backend, model)
     up(
         directory,
-        SandboxOptions(backend, name, nodes, platform, remote_backend, tokens, relay_rate, fault),
+        SandboxOptions(
+            backend,
+            name,
+            nodes,
+            platform,
+            remote_backend,
+            tokens,
+            relay_rate,
+            fault,
+            workload=workload,
+        ),
     )
 
 

@@ -12,17 +12,17 @@ from underseal_core.schema import from_json, to_json
 from underseal_core.tlog import note
 from underseal_gateway.evidence.attester import Attester
 from underseal_gateway.evidence.keys import Keys
+from underseal_gateway.evidence.providers import QuoteProvider
 from underseal_gateway.node import GatewayNode
 from underseal_net.storage import files
 from underseal_publisher.log.publisher import Publisher
-from underseal_sandbox.hardware import Vm
 from underseal_sandbox.plan import Fault
 
 
 class Forger:
     """Forges quotes with no hardware, by pasting new reportData into an old one."""
 
-    def __init__(self, vm: Vm) -> None:
+    def __init__(self, vm: QuoteProvider) -> None:
         self._old_data = os.urandom(64)
         self._old = vm.quote(self._old_data)
 
@@ -52,14 +52,29 @@ class KeySwappingNode(GatewayNode):
         return lambda proof: replace(evidence_for(proof), quote=quote)
 
 
+class BorrowingNode(GatewayNode):
+    """Stands before a genuine node, and shows the GPUs of a twin VM on the same chip."""
+
+    borrowed: GpuEvidence | None = None
+
+    async def attest(self, nonce_root: bytes) -> Callable[[NonceProof], Evidence]:
+        evidence_for = await super().attest(nonce_root)
+        return lambda proof: replace(evidence_for(proof), gpu=self.borrowed)
+
+
 class CarelessAttester(Attester):
-    """Serves whatever NVIDIA says of its GPU."""
+    """Serves whatever NVIDIA says of its GPU, beside any boot quote."""
 
     def verify_gpu(self, gpu: GpuEvidence, fresh: Quote) -> None:
         pass
 
 
-NODES = {Fault.REPLAYED_EVIDENCE: ReplayingNode, Fault.SWAPPED_KEY: KeySwappingNode}
+NODES = {
+    Fault.REPLAYED_EVIDENCE: ReplayingNode,
+    Fault.SWAPPED_KEY: KeySwappingNode,
+    Fault.BORROWED_GPU: BorrowingNode,
+}
+STOP_AN_HONEST_GATEWAY = (Fault.BAD_GPU, Fault.DEBUG_ENABLED, Fault.FORGED_QUOTE)
 
 
 def spoil_log(publisher: Publisher, fault: Fault) -> None:

@@ -20,18 +20,35 @@ FAILS = {
     "unwitnessed-log": "log",
     "stale-checkpoint": "log",
     "bad-gpu": "gpu",
+    "unmeasured-boot": "release",
+    "borrowed-gpu": "gpu",
+    "foreign-backend": "backend",
 }
 OTHERS = ("consistency", "model")
 # The rest do not depend on the platform.
-ON_SNP = ("forged-quote", "debug-enabled", "outdated-tcb", "unpublished-release", "foreign-node")
+ON_SNP = (
+    "forged-quote",
+    "debug-enabled",
+    "outdated-tcb",
+    "unpublished-release",
+    "foreign-node",
+    "borrowed-gpu",
+)
+ON_DSTACK = [fault for fault, check in FAILS.items() if check != "backend"]
+PLATFORMS = {"tdx": {}, "snp": {"platform": "snp"}, "dstack": {"workload": "dstack"}}
 
 
 @pytest.mark.parametrize(
-    ("platform", "fault"), [*(("tdx", f.value) for f in Fault), *(("snp", f) for f in ON_SNP)]
+    ("platform", "fault"),
+    [
+        *(("tdx", f.value) for f in Fault),
+        *(("snp", f) for f in ON_SNP),
+        *(("dstack", f) for f in ON_DSTACK),
+    ],
 )
 def test_the_client_names_the_check_and_nothing_sealed_with_the_prompt_leaves(platform, fault):
     with (
-        Sandbox(fault=fault, platform=platform) as sandbox,
+        Sandbox(fault=fault, **PLATFORMS[platform]) as sandbox,
         meddling(sandbox) as relay,
         underseal.Client(relay.service) as client,
     ):
@@ -47,11 +64,13 @@ def test_the_client_names_the_check_and_nothing_sealed_with_the_prompt_leaves(pl
         assert not prompts(sandbox)
 
 
-@pytest.mark.parametrize("platform", ["tdx", "snp"])
-@pytest.mark.parametrize("remote_backend", [False, True])
+@pytest.mark.parametrize(
+    ("platform", "remote_backend"),
+    [("tdx", False), ("tdx", True), ("snp", False), ("snp", True), ("dstack", False)],
+)
 def test_an_honest_service_passes_every_check(platform, remote_backend):
     with (
-        Sandbox(platform=platform, remote_backend=remote_backend) as sandbox,
+        Sandbox(remote_backend=remote_backend, **PLATFORMS[platform]) as sandbox,
         underseal.Client(sandbox.service) as client,
     ):
         report = client.verify()

@@ -11,14 +11,21 @@ from aiohttp import web
 
 from support.mock_vendors import factory, mock_vendors
 from underseal_core.attestation import nvidia, quote
-from underseal_core.errors import NetworkError, VerificationError
+from underseal_core.errors import ConfigError, NetworkError, VerificationError
 from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig
 from underseal_core.schema import from_toml
 from underseal_gateway.__main__ import main
 from underseal_gateway.commands import doctor
 from underseal_gateway.evidence import attester as attester_module
+from underseal_gateway.evidence import quoter as quoter_module
 from underseal_gateway.evidence.attester import Attester, Platform, real_platform
-from underseal_gateway.evidence.providers import ConfigfsTsm, QuoteError, SevGuest, TdxGuest
+from underseal_gateway.evidence.providers import (
+    ConfigfsTsm,
+    DstackAgent,
+    QuoteError,
+    SevGuest,
+    TdxGuest,
+)
 from underseal_net.remote.vendors import Throttled
 from underseal_sandbox.hardware import Vm
 from underseal_sandbox.parties.secretvm import SimulatedSecretVm
@@ -84,7 +91,7 @@ async def test_the_first_half_of_report_data_is_always_a_labelled_hash(mock, pla
     stapled = await attester.attest(statement, ROOT)
     machine = quote.verify(stapled, factory().policy, factory().roots, mock.now)
     assert machine.report_data == sha256(b"underseal statement v1" + statement).digest() + ROOT
-    assert (attester.app_id, attester.gpu) == (b"", None)
+    assert (attester.boot.claim, attester.gpu) == (b"", None)
     with pytest.raises(ValueError, match="32 bytes"):
         await attester.attest(statement, bytes(64))
 
@@ -114,7 +121,7 @@ async def test_a_stalled_quote_blocks_nothing_and_piles_nothing_up(mock, monkeyp
 
     attester = Attester(config(), platform_of(mock, SimpleNamespace(quote=stall)))
     with monkeypatch.context() as patch:
-        patch.setattr(attester_module, "QUOTE_TIMEOUT", 0.02)
+        patch.setattr(quoter_module, "QUOTE_TIMEOUT", 0.02)
         try:
             for _ in range(4):
                 with pytest.raises(QuoteError, match="no quote came"):
@@ -128,7 +135,7 @@ async def test_a_stalled_quote_blocks_nothing_and_piles_nothing_up(mock, monkeyp
 
 STALLED_SERVER = """
 import asyncio, os, signal, threading
-from underseal_gateway.evidence.attester import Quoter
+from underseal_gateway.evidence.quoter import Quoter
 from underseal_net import server
 
 class Stalled:
@@ -161,7 +168,7 @@ async def test_the_provider_is_called_once_at_a_time_and_each_caller_gets_its_ow
         finally:
             inside.release()
 
-    quoter = attester_module.Quoter(SimpleNamespace(quote=alone))
+    quoter = quoter_module.Quoter(SimpleNamespace(quote=alone))
     calls = (quoter.quote(b"", bytes([number] * 32)) for number in (0, 1, 0, 2))
     results = await asyncio.gather(*calls, return_exceptions=True)
     assert list(map(type, results)) == [QuoteError, bytes, QuoteError, bytes]
@@ -170,7 +177,7 @@ async def test_the_provider_is_called_once_at_a_time_and_each_caller_gets_its_ow
 @BOTH
 @pytest.mark.parametrize("fault", ["debug", "outdated"])
 async def test_its_own_weaknesses_are_for_clients_to_judge(mock, platform, fault):
-    attester = await started(mock, new_vm(platform, **{fault: True}))
+    attester = await started(mock, new_vm(platform, **{fault: True}), wanted=fault != "debug")
     with pytest.raises(VerificationError, match="hardware"):
         quote.verify(await attester.attest(b"", ROOT), factory().policy, factory().roots, mock.now)
 
@@ -184,7 +191,7 @@ async def test_its_gpu_is_verified_and_bound_to_the_boot_quote(mock, platform):
 
 async def test_the_app_id_comes_from_the_attest_server(mock):
     attester = await started(mock, new_vm(app_id=b"\7" * 20), wanted=False)
-    assert (attester.app_id, attester.gpu) == (b"\7" * 20, None)
+    assert (attester.boot.claim, attester.gpu) == (b"\7" * 20, None)
 
 
 def forged(vm):
@@ -224,6 +231,21 @@ async def test_it_does_not_start_with_a_gpu_in_doubt(mock, platform, boot_vm, op
 async def test_it_does_not_start_with_the_gpu_of_a_twin_on_its_sev_snp_chip(mock):
     with pytest.raises(VerificationError, match="not of this VM"):
         await started(mock, new_vm("snp"), new_vm("snp"))
+
+
+@BOTH
+async def test_the_boot_quote_is_verified_even_if_the_fresh_one_fails(mock, platform):
+    vm = new_vm(platform)
+    with pytest.raises(VerificationError, match="boot quote fails"):
+        await started(mock, forged(vm), forged(vm))
+
+
+@pytest.mark.parametrize("host", ["twin.invalid", "172.17.0.2", "172.17.0.1.invalid"])
+async def test_an_attest_server_outside_the_vm_is_never_asked(mock, monkeypatch, host):
+    monkeypatch.setattr("underseal_gateway.evidence.boot.secretvm.PoolFetcher", None)
+    settings = config(f'attest_url = "https://{host}:29343"\ngpu = true')
+    with pytest.raises(ConfigError, match="this VM's own"):
+        await Attester(settings, platform_of(mock, new_vm())).start()
 
 
 async def test_a_subclass_can_staple_a_negative_verdict(mock):
@@ -288,7 +310,12 @@ async def test_an_idle_gateway_renews_and_says_when_it_cannot(mock, monkeypatch,
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("tdx-guest", TdxGuest), ("configfs-tsm", ConfigfsTsm), ("sev-guest", SevGuest)],
+    [
+        ("tdx-guest", TdxGuest),
+        ("configfs-tsm", ConfigfsTsm),
+        ("sev-guest", SevGuest),
+        ("dstack", DstackAgent),
+    ],
 )
 def test_the_configuration_chooses_the_provider(monkeypatch, name, kind):
     monkeypatch.setattr(attester_module, "Vendors", lambda _: None)
@@ -303,7 +330,7 @@ async def test_doctor_passes_a_sound_vm(mock, platform, capsys):
         assert await doctor.examine(settings, platform_of(mock, vm))
     lines = capsys.readouterr().out.splitlines()
     passed = [line.split()[1] for line in lines if line.startswith("ok")]
-    assert passed == ["quote", "collateral", "hardware", "gpu"]
+    assert passed == ["quote", "collateral", "hardware", "boot", "gpu", "settings"]
     assert lines[1].split() == ["hardware", "id", vm.hardware_id]
     assert any("snp_floor" in line for line in lines) == (platform == "snp")
 

@@ -55,7 +55,7 @@ async def test_a_thousand_challenges_to_slow_hardware_take_two_quotes_at_most(sh
 
     monkeypatch.setattr(Vm, "quote", slow)
     monkeypatch.setattr(challenges.Challenges, "answer", counted)
-    monkeypatch.setattr("underseal_gateway.evidence.attester.QUOTE_TIMEOUT", 90)
+    monkeypatch.setattr("underseal_gateway.evidence.quoter.QUOTE_TIMEOUT", 90)
     answers = await asyncio.gather(*(ask(sealed) for sealed, _ in requests))
     pool.close()
     assert len(quoted) <= 2

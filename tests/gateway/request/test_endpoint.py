@@ -453,14 +453,14 @@ def test_a_gateway_off_loopback_needs_tls(shared):
 
 
 def test_tls_and_the_relays_credential_come_from_the_environment(sandbox, monkeypatch):
-    identity, real = wire.identity(), running.GatewayNode
+    identity, real = wire.identity(), running.node.GatewayNode
     environment = {
         "UNDERSEAL_TLS_CERTIFICATE": identity.certificate.decode(),
         "UNDERSEAL_TLS_KEY": identity.key.decode(),
         "UNDERSEAL_RELAY_CREDENTIAL": "sesame",
     }
     monkeypatch.setattr(
-        running, "GatewayNode", lambda c, platform, _: real(c, platform, environment)
+        running.node, "GatewayNode", lambda c, platform, _: real(c, platform, environment)
     )
     sandbox.stop("node-1")
     sandbox.start("node-1")

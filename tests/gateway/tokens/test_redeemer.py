@@ -139,6 +139,13 @@ async def test_a_damaged_or_newer_store_is_not_replaced(gateway, path):
         ("spent.sqlite", "valkey://store.example"),
         (None, "store.example:6379"),
         (None, "unix:///run/valkey.sock"),
+        (None, "file:///run/user-config"),
+        (None, "valkey:///run/valkey.sock"),
+        (None, "valkey://%2Frun%2Fvalkey.sock"),
+        (None, "valkeys://:hunter2@a%0d%0aGET%20.example"),
+        (None, "valkeys://:hunter2@a b.example"),
+        (None, "valkey://:hunter2@store.example/0#x"),
+        (None, "valkey://:hunter2@store.example:99999"),
         (None, "valkey://:hunter2@store.example:port"),
         (None, "valkey://:hunter2@store.example/zero"),
         (None, "valkeys://:hunter2@store.example?ssl_cert_reqs=none"),
@@ -154,6 +161,8 @@ def test_the_store_must_be_named_once_and_plainly(sqlite, address):
 @pytest.mark.parametrize(("name", "told"), [("127.0.0.1", True), ("other.example", False)])
 async def test_only_the_named_store_gets_the_password(tmp_path, monkeypatch, scheme, name, told):
     async def listen(reader, writer):
+        await reader.readuntil(b"PING")
+        writer.write(b"-NOAUTH Authentication required.\r\n")
         heard.append(await reader.readuntil(b"hunter2"))
         writer.close()
 
@@ -169,3 +178,24 @@ async def test_only_the_named_store_gets_the_password(tmp_path, monkeypatch, sch
             await redeemer.start()
         await redeemer.close()
     assert bool(heard) == told
+
+
+@pytest.mark.parametrize("answer", [b"HTTP/1.1 400 Bad Request\r\n\r\n", b""])
+async def test_a_server_that_is_no_store_gets_no_byte_of_the_address(monkeypatch, answer):
+    async def listen(reader, writer):
+        first = await reader.readuntil(b"\r\n")
+        writer.write(answer)
+        heard.put_nowait(first + await reader.read())
+        writer.close()
+
+    heard = asyncio.Queue()
+    monkeypatch.setattr("underseal_gateway.tokens.valkey_store._TIMEOUT", 60 if answer else 0.3)
+    async with await asyncio.start_server(listen, "127.0.0.1", 0) as model:
+        port = model.sockets[0].getsockname()[1]
+        request = "%0D%0APOST%20%2Fslots%20HTTP%2F1.1%0D%0A%0D%0A"
+        redeemer = Redeemer(TokenConfig(), f"valkey://me:{request}@127.0.0.1:{port}/7", LOG_KEY)
+        for _ in range(2):  # Each connection is greeted anew.
+            with pytest.raises(StateError):
+                await redeemer.start()
+            assert await heard.get() == b"*1\r\n$4\r\nPING\r\n"
+        await redeemer.close()

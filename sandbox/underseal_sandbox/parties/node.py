@@ -1,0 +1,94 @@
+"""A real gateway in a simulated VM, on either platform."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
+
+from underseal_core.protocol.gateway_config import (
+    GatewayConfig,
+    HardwareConfig,
+    LogConfig,
+    TokenConfig,
+)
+from underseal_gateway import serve
+from underseal_gateway.evidence.attester import Attester, Platform
+from underseal_gateway.evidence.providers import DstackAgent, QuoteProvider
+from underseal_gateway.node import GatewayNode
+from underseal_gateway.tokens.redeemer import Redeemer
+from underseal_net.remote.vendors import Vendors, VendorUrls
+from underseal_net.storage import files
+from underseal_net.upstream.fetcher import PoolFetcher
+from underseal_publisher.log.publisher import Publisher
+from underseal_sandbox import prepare
+from underseal_sandbox.hardware.dstack import DstackVm, boot_events, dstack_image
+from underseal_sandbox.parties import faults
+from underseal_sandbox.parties.dstack import SimulatedAgent
+from underseal_sandbox.parties.secretvm import SimulatedSecretVm
+from underseal_sandbox.plan import Fault, Plan
+
+# A gateway on dstack demands a store off its disk. The sandbox never connects to this one.
+_USER_CONFIG = b'version = 1\nspent_store = "valkey://sandbox.invalid"\n'
+
+
+@asynccontextmanager
+async def running(plan: Plan, name: str) -> AsyncIterator[GatewayNode]:
+    fault, dstack = plan.options.fault, plan.options.workload == "dstack"
+    # One file for all nodes, or a token could be spent once at each.
+    tokens = TokenConfig(str(plan.path("spent.sqlite"))) if plan.options.tokens else None
+    async with _booted(plan, name) as (hardware, platform):
+        config = GatewayConfig(
+            version=1,
+            listen=plan.listen(name),
+            hardware=hardware,
+            log=LogConfig(plan.url("log"), Publisher(plan.path("publisher")).vkey),
+            models=(prepare.model_config(plan, prepare.backend_compose(plan)),),
+            policy=prepare.factory_of(plan).policy,
+            tokens=TokenConfig() if tokens and dstack else tokens,
+        )
+        node = (faults.NODES.get(fault, GatewayNode) if fault else GatewayNode)(
+            config, platform, {}
+        )
+        if tokens and dstack:
+            node.redeemer = Redeemer(tokens, None, config.log.key)
+        if fault in faults.STOP_AN_HONEST_GATEWAY:
+            node.attester = faults.CarelessAttester(config, platform)
+        if isinstance(node, faults.BorrowingNode):
+            async with _booted(plan, name) as (twin_hardware, twin_platform):
+                twin = Attester(replace(config, hardware=twin_hardware), twin_platform)
+                await twin.start()
+                await twin_platform.vendors.aclose()
+            node.borrowed = twin.gpu
+        async with serve.running(node, config.listen):
+            yield node
+
+
+@asynccontextmanager
+async def _booted(plan: Plan, name: str) -> AsyncIterator[tuple[HardwareConfig, Platform]]:
+    """Boots a VM on the node's machine, and yields what a gateway in it is given."""
+    options, factory, fault = plan.options, prepare.factory_of(plan), plan.options.fault
+    chip = f"a clone of {name}" if fault is Fault.FOREIGN_NODE else name
+    compose, gpu = files.read(plan.compose_path(name)), options.own_gpu
+    flaws = {"debug": fault is Fault.DEBUG_ENABLED, "outdated": fault is Fault.OUTDATED_TCB}
+    good_gpu = fault is not Fault.BAD_GPU
+    vendors = Vendors(PoolFetcher(), VendorUrls.under(plan.url("vendors")))
+
+    def hardware_of(vm: QuoteProvider) -> QuoteProvider:
+        return faults.Forger(vm) if fault is Fault.FORGED_QUOTE else vm
+
+    if options.workload == "dstack":
+        events = boot_events(compose, gpu=gpu, kept_disk=fault is Fault.UNMEASURED_BOOT)
+        guest = DstackVm(factory, chip, events, dstack_image(gpu=gpu), **flaws)
+        agent = SimulatedAgent(guest, quote=hardware_of(guest).quote, good_gpu=good_gpu)
+        async with agent.running():
+            user_config = agent.socket.with_name("user-config")
+            user_config.write_bytes(_USER_CONFIG)
+            platform = Platform(DstackAgent(agent.socket), vendors, factory.roots, user_config)
+            yield HardwareConfig("dstack", gpu=gpu), platform
+    else:
+        vm = prepare.node_vm(plan, factory, chip, compose, **flaws)
+        machine = SimulatedSecretVm(vm, factory, model_url=None, gpu=gpu, good_gpu=good_gpu)
+        async with machine.running(None, "127.0.0.1:0"):
+            # The provider that this names is never opened: the platform has the simulated one.
+            hardware = HardwareConfig("configfs-tsm", machine.attest_url, gpu)
+            yield hardware, Platform(hardware_of(vm), vendors, factory.roots)
