@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint interop system
 
 demo: $(VENV)/installed
-	@$(BIN)/underseal-sandbox demo
+	@$(BIN)/underseal-sandbox demo --workload secretvm --workload dstack
 
 test: $(VENV)/tools-installed
 	$(BIN)/pytest -q -n 3

@@ -30,10 +30,12 @@ def alive(pid):
 
 
 def test_the_demo_shows_the_checks_the_answer_and_the_prompt_at_the_model_alone():
-    done = run("demo", "marmalade [/x]")
+    done = run("demo", "marmalade [/x]", "--workload", "secretvm", "--workload", "dstack")
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("  ok  ") == 10
     assert "not a real model. You said: marmalade [/x]" in done.stdout
+    assert re.search(r"SecretVM .* trusts the operator and the publisher\n", done.stdout)
+    assert re.search(r"dstack .* trusts the publisher alone\n", done.stdout)
     rows = [line.split("│")[2:4] for line in done.stdout.splitlines() if "│" in line]
     at_relay, at_model = ("".join(column) for column in zip(*rows, strict=True))
     assert "marmalade" in at_model
@@ -52,6 +54,7 @@ def test_the_demo_of_a_fault_refuses():
 def test_up_runs_each_party_as_a_process_until_sigterm(tmp_path, shared):
     path = tmp_path / "a folder" / "sandbox.json"
     arguments = ["up", "--dir", path.parent, "--nodes", "2", "--backend", shared.plan.url("model")]
+    arguments += ["--workload", "dstack"]
     path.parent.mkdir()
     path.with_name("service.toml").write_text(shared.service.read_text())  # An earlier sandbox's.
     with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.DEVNULL) as up:
@@ -80,6 +83,7 @@ def test_up_runs_each_party_as_a_process_until_sigterm(tmp_path, shared):
     ("arguments", "why"),
     [
         ([], "not a sandbox's"),
+        (["--workload", "dstack", "--platform", "snp"], "need the workload secretvm"),
         (["--relay-rate", "0.00001"], "rate is from"),
         (["--backend", "http://127.0.0.1:1/v1", "--model", "m"], "must be an origin"),
     ],

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import h11
@@ -13,6 +14,7 @@ from rich.text import Text
 
 import underseal
 from underseal._cli import chat, display
+from underseal_core.workload import KINDS
 from underseal_sandbox.cli.recording import RecordedPost, chunk_sizes, last_post
 from underseal_sandbox.cli.tcp_recorder import TcpRecorder
 from underseal_sandbox.sandbox import Sandbox
@@ -22,7 +24,55 @@ _APP_HEADERS = {"authorization": "Bearer sk-my-account", "user-agent": "my-app/1
 _SHOWN = 400
 
 
-def demo(prompt: str, backend: str | None, model: str, fault: str | None) -> None:
+def demo(
+    prompt: str,
+    backend: str | None,
+    model: str,
+    fault: str | None,
+    workloads: Sequence[str],
+    trust_operator: bool,
+) -> None:
+    """Shows the first platform in full, and then whom each of them leaves trusted."""
+    first, *others = workloads
+    messages = [{"role": "user", "content": prompt}]
+    with _service(backend, model, fault, first, trust_operator) as (client, at_relay, at_model):
+        _heading("1. This device checks the node before it sends anything")
+        reports = {first: client.report()}
+        display.show(reports[first])
+        _require(reports[first])
+        client.headers.update(_APP_HEADERS)
+        _heading("2. It seals the prompt and sends it through the relay")
+        typer.echo(f"Prompt: {display.as_text(prompt)}")
+        for number, piece in enumerate(chat.stream(client, model, messages)):
+            typer.echo(("" if number else "Answer: ") + display.as_text(piece), nl=False)
+        typer.echo()
+
+        _heading("3. What each party saw, recorded on the wire")
+        _compare(last_post(at_relay), last_post(at_model))
+        typer.echo("The app had also set: " + ", ".join(map(": ".join, _APP_HEADERS.items())))
+
+    for workload in others:
+        with _service(backend, model, fault, workload, trust_operator) as (client, *_):
+            reports[workload] = report = client.report()
+            if not report.ok:
+                _heading(f"The same service on {KINDS[workload].title}")
+                display.show(report)
+            _require(report)
+            list(chat.stream(client, model, messages))
+    if others:
+        _heading("4. The same prompt on each platform, and whom it leaves trusted")
+        for workload, report in reports.items():
+            parties = sorted({f"the {reliance.party}" for reliance in report.trusted})
+            trusted = " and ".join(parties) + (" alone" if len(parties) == 1 else "")
+            typer.echo(f"  {KINDS[workload].title:<10}verified and answered; trusts {trusted}")
+        typer.echo("With independent witnesses, which a sandbox lacks, the publisher drops out.")
+
+
+@contextmanager
+def _service(
+    backend: str | None, model: str, fault: str | None, workload: str, trust_operator: bool
+) -> Iterator[tuple[underseal.Client, TcpRecorder, TcpRecorder]]:
+    """Yields a new service's client, and the recorders before its relay and its model."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ["UNDERSEAL_STATE_DIR"] = str(folder)
@@ -31,7 +81,7 @@ def demo(prompt: str, backend: str | None, model: str, fault: str | None) -> Non
             stack.enter_context(TcpRecorder()),
         )
         sandbox = stack.enter_context(
-            Sandbox(backend=at_model.url, model=model, fault=fault, delay=0.02)
+            Sandbox(backend=at_model.url, model=model, fault=fault, workload=workload, delay=0.02)
         )
         if backend is None:
             sandbox.start("model")
@@ -39,27 +89,15 @@ def demo(prompt: str, backend: str | None, model: str, fault: str | None) -> Non
         at_relay.target = sandbox.plan.url("relay")
         service = folder / "service.toml"
         service.write_text(sandbox.service.read_text().replace(at_relay.target, at_relay.url))
+        with underseal.Client(service, trust_operator=trust_operator) as client:
+            yield client, at_relay, at_model
 
-        with underseal.Client(service) as client:
-            _heading("1. This device checks the node before it sends anything")
-            report = client.report()
-            display.show(report)
-            if not report.ok:
-                failed = report.nodes[0].checks[-1].name
-                typer.echo(f"\nRefused: the {failed} check failed, so the prompt was not sent.")
-                raise typer.Exit(1)
-            client.headers.update(_APP_HEADERS)
-            _heading("2. It seals the prompt and sends it through the relay")
-            typer.echo(f"Prompt: {display.as_text(prompt)}")
-            for number, piece in enumerate(
-                chat.stream(client, model, [{"role": "user", "content": prompt}])
-            ):
-                typer.echo(("" if number else "Answer: ") + display.as_text(piece), nl=False)
-            typer.echo()
 
-        _heading("3. What each party saw, recorded on the wire")
-        _compare(last_post(at_relay), last_post(at_model))
-        typer.echo("The app had also set: " + ", ".join(map(": ".join, _APP_HEADERS.items())))
+def _require(report: underseal.Report) -> None:
+    if not report.ok:
+        failed = report.nodes[0].checks[-1].name
+        typer.echo(f"\nRefused: the {failed} check failed, so the prompt was not sent.")
+        raise typer.Exit(1)
 
 
 def _heading(text: str) -> None:

@@ -30,7 +30,14 @@ def demo(
     prompt: Annotated[str, typer.Argument()] = "What is the capital of France?",
     backend: Backend = None,
     model: Model = None,
+    workload: Annotated[
+        list[Workload] | None,
+        typer.Option(help="The platform; secretvm by default. Repeat it to compare them."),
+    ] = None,
     fault: FaultName = None,
+    trust_operator: Annotated[
+        bool, typer.Option("--trust-operator", help="Accept that the operator could read prompts.")
+    ] = False,
 ) -> None:
     """Send one prompt, and show each check and what each party saw."""
     from underseal._cli.chat import require_text
@@ -39,7 +46,10 @@ def demo(
     require_text(prompt)
     if backend and not backend.startswith("http://"):
         raise ConfigError("the demo shows the model's traffic, so --backend must be http://")
-    demo(prompt, backend, _model(backend, model), fault)
+    workloads = list(dict.fromkeys(workload or [Workload.SECRETVM]))
+    for each in workloads:
+        SandboxOptions(workload=each, fault=fault)  # Refuses a fault that it cannot have.
+    demo(prompt, backend, _model(backend, model), fault, workloads, trust_operator)
 
 
 @app.command()

@@ -4,6 +4,7 @@ import pytest
 
 import underseal
 from support.service import CHAT, chat, meddling, prompts
+from underseal_core.errors import ConfigError
 from underseal_sandbox import Sandbox
 from underseal_sandbox.plan import Fault
 
@@ -79,3 +80,42 @@ def test_an_honest_service_passes_every_check(platform, remote_backend):
         assert {check.name for check in report.nodes[0].checks} == {*FAILS.values(), *OTHERS}
         assert "no hardware protection" in report.nodes[0].checks[0].detail
         assert "marmalade" in client.post(CHAT, json=chat("marmalade")).text
+
+
+def test_trust_in_the_operator_accepts_secretvms_unmeasured_boot():
+    with (
+        Sandbox(fault="unmeasured-boot") as sandbox,
+        underseal.Client(sandbox.service, trust_operator=True) as client,
+    ):
+        assert "operator" in {reliance.party for reliance in client.verify().trusted}
+        assert client.post(CHAT, json=chat()).status_code == 200
+
+
+def test_nothing_accepts_a_kept_disk_on_dstack():
+    with (
+        Sandbox(fault="unmeasured-boot", workload="dstack") as sandbox,
+        underseal.Client(sandbox.service, trust_operator=True, trust_publisher=True) as client,
+        pytest.raises(underseal.VerificationError, match="disk key outlives a boot"),
+    ):
+        client.verify()
+
+
+@pytest.mark.parametrize("workload", ["secretvm", "dstack"])
+def test_with_the_operator_untrusted_only_dstack_needs_no_flag(tmp_path, workload):
+    with Sandbox(workload=workload, tokens=True) as sandbox:
+        text = sandbox.service.read_text()
+        service = tmp_path / "service.toml"
+        service.write_text(text.replace("[simulated]", '[simulated]\nuntrusted = ["operator"]'))
+        with underseal.Client(service, api_key=sandbox.api_key) as client:
+            if workload == "secretvm":
+                with pytest.raises(underseal.VerificationError, match="trust_operator"):
+                    client.verify()
+            else:
+                assert "operator" not in {reliance.party for reliance in client.verify().trusted}
+                assert "marmalade" in client.post(CHAT, json=chat("marmalade")).text
+
+
+@pytest.mark.parametrize("fault", sorted(FAILS.keys() - ON_DSTACK))
+def test_a_fault_that_dstack_cannot_have_is_refused(fault):
+    with pytest.raises(ConfigError, match="need the workload secretvm"):
+        Sandbox(fault=fault, workload="dstack")
