@@ -188,3 +188,10 @@ async def test_a_wrong_password_stops_the_start_and_is_not_shown(gateway, server
     with pytest.raises(StateError, match="Authentication") as caught:
         await gateway(server.address.replace(PASSWORD, "letmein"))
     assert "letmein" not in str(caught.value)
+
+
+async def test_a_user_with_an_awkward_password_reaches_the_named_database(gateway, server):
+    server.client.execute_command("ACL", "SETUSER", "node", "on", ">a b/@", "~*", "+@all")
+    redeemer = await gateway(f"valkey://node:a%20b%2F%40@127.0.0.1:{server.port}/3")
+    await redeemer.redeem(header(), live(0))
+    assert list(server.client.info("keyspace")) == ["db3"]
