@@ -11,7 +11,7 @@ from underseal._state.directory import ELSEWHERE
 from underseal_core.errors import TokenError
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys, check_succession
 from underseal_core.tokens import type2
-from underseal_net.storage.record_file import Stored
+from underseal_net.storage.record_file import Stored, locked
 
 _ADVICE = "Delete it to start with an empty wallet."
 _LAG = 86400  # Far more than a verified manifest can be behind the log, or this clock ahead.
@@ -47,7 +47,6 @@ class Wallet:
 
     def __init__(self, directory: Path, keys: TokenKeys, clock: Callable[[], int]) -> None:
         self._file = Stored(directory / "wallet.json", _Contents, _ADVICE, ELSEWHERE)
-        self._fetching = Stored(directory / "fetching", _Contents, _ADVICE, ELSEWHERE)
         self._clock = clock
         self.keys = keys
 
@@ -65,7 +64,7 @@ class Wallet:
 
     def fetching(self) -> AbstractContextManager[None]:
         """Returns the lock to hold from `begin` to `finish`. It never holds up `take`."""
-        return self._fetching.locked()
+        return locked(self._file.path.with_name("fetching"), ELSEWHERE)
 
     def begin(self, key: TokenKey, count: int, account: bytes) -> tuple[type2.Pending, ...]:
         """Returns the batch to ask for: this account's interrupted one, or else a new one."""

@@ -1,13 +1,12 @@
 """A record on disk that several processes share, and whose damage never goes unnoticed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from hashlib import sha256
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from underseal_core.errors import FormatError, StateError
-from underseal_core.schema import from_json, to_json
+from underseal_core.schema import digest, from_json, to_json
 from underseal_net.storage import files
 
 T = TypeVar("T")
@@ -35,7 +34,7 @@ class Stored(Generic[T]):
         except FileNotFoundError:
             return None
         except OSError as error:
-            raise self._unusable(f"cannot read {self.path}: {error.strerror}") from None
+            raise _unusable(f"cannot read {self.path}: {error.strerror}", self._elsewhere) from None
         body = data.partition(b"\n")[0]
         try:
             if data != _with_checksum(body):
@@ -48,29 +47,34 @@ class Stored(Generic[T]):
         try:
             files.write_atomically(self.path, _with_checksum(to_json(record)))
         except StateError as error:
-            raise self._unusable(str(error)) from None
+            raise _unusable(str(error), self._elsewhere) from None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Excludes other threads and processes. The system frees the lock of one that dies."""
-        from filelock import FileLock, Timeout  # It is slow to import, and readers never need it.
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.path, self._elsewhere)
 
-        lock = FileLock(self.path.with_suffix(".lock"), timeout=_LOCK_TIMEOUT, mode=0o600)
-        try:
-            files.make_directory(self.path.parent, 0o700)
-            lock.acquire()
-        except Timeout:
-            raise StateError(f"another process keeps {self.path} locked") from None
-        except OSError as error:
-            raise self._unusable(f"cannot write in {self.path.parent}: {error.strerror}") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
-    def _unusable(self, cause: str) -> StateError:
-        return StateError(f"{cause}. {self._elsewhere}" if self._elsewhere else cause)
+@contextmanager
+def locked(path: Path, elsewhere: str) -> Iterator[None]:
+    """Excludes other threads and processes. The system frees the lock of one that dies."""
+    from filelock import FileLock, Timeout  # It is slow to import, and readers never need it.
+
+    lock = FileLock(path.with_suffix(".lock"), timeout=_LOCK_TIMEOUT, mode=0o600)
+    try:
+        files.make_directory(path.parent, 0o700)
+        lock.acquire()
+    except Timeout:
+        raise StateError(f"another process keeps {path} locked") from None
+    except OSError as error:
+        raise _unusable(f"cannot write in {path.parent}: {error.strerror}", elsewhere) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _unusable(cause: str, elsewhere: str) -> StateError:
+    return StateError(f"{cause}. {elsewhere}" if elsewhere else cause)
 
 
 def _with_checksum(body: bytes) -> bytes:
-    return b"%s\n%s\n" % (body, sha256(body).hexdigest().encode())
+    return b"%s\n%s\n" % (body, digest(body).encode())
