@@ -37,10 +37,11 @@ def inclusion_proofs(leaf_hashes: Sequence[bytes]) -> tuple[bytes, list[tuple[by
     ]
 
 
-def inclusion_proof(index: int, size: int, subtree: Subtree) -> list[bytes]:
+def inclusion_proof(index: int, size: int, subtree: Subtree, width: int = 1) -> list[bytes]:
+    """Returns the path from a leaf, or from the node of `width` leaves that starts at it."""
     path = []
     start, end = 0, size
-    while end - start > 1:
+    while end - start > width:
         middle = split(start, end)
         if index < middle:
             path.append(subtree(middle, end))
@@ -52,19 +53,13 @@ def inclusion_proof(index: int, size: int, subtree: Subtree) -> list[bytes]:
 
 
 def consistency_proof(old_size: int, size: int, subtree: Subtree) -> list[bytes]:
-    path = []
-    start, end = 0, size
-    while 0 < old_size < end:
-        middle = split(start, end)
-        if old_size <= middle:
-            path.append(subtree(middle, end))
-            end = middle
-        else:
-            path.append(subtree(start, middle))
-            start = middle
-    if start:  # Otherwise this is the old root, which the verifier has.
-        path.append(subtree(start, end))
-    return path[::-1]
+    """Returns the old tree's last complete node, and the path from it in the new tree."""
+    if not 0 < old_size < size:
+        return []
+    start = old_size & (old_size - 1)
+    path = inclusion_proof(start, size, subtree, old_size - start)
+    # A node that starts at 0 is the old root, which the verifier has.
+    return [subtree(start, old_size), *path] if start else path
 
 
 def root_from_inclusion(leaf_hash: bytes, index: int, size: int, path: Sequence[bytes]) -> bytes:
