@@ -42,7 +42,7 @@ def _client(package: str, name: str, service: ServicePath, options: Options) -> 
     blocking = not name.startswith("Async")
     sessions = Sessions(service, options, blocking=blocking)
     base = getattr(sdk, f"{name.removeprefix('Async')}Error")
-    # An error that is not the SDK's own would come out as a bare "OwnedConnection error".
+    # An error that is not the SDK's own would come out as a bare "Connection error".
     errors = {"timeout": sdk.APITimeoutError, "broken": sdk.APIConnectionError, "other": base}
     settings = client_settings(http, sessions, errors)
     return getattr(sdk, name)(

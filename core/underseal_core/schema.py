@@ -65,10 +65,7 @@ def from_toml(data: bytes, kind: type[T], source: str) -> T:
         message = printable(str(error))
         problem, _, key = re.sub(r"\\+[AZ]", "", message).partition(" - at `$.")
         place = f"{source}: {key.rstrip('`')}" if key else source
-        raise ConfigError(f"{place}: {problem}{_fix_for(problem)}") from None
+        fix = next((f"; {fix}" for pattern, fix in _FIXES if re.match(pattern, problem)), "")
+        raise ConfigError(f"{place}: {problem}{fix}") from None
     except (ValueError, RecursionError) as error:  # tomllib lets the errors of `int` through.
         raise ConfigError(f"{source}: not valid TOML: {error}") from None
-
-
-def _fix_for(problem: str) -> str:
-    return next((f"; {fix}" for pattern, fix in _FIXES if re.match(pattern, problem)), "")

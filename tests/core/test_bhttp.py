@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support.sealing import cuts, drain, every_split, split
 from underseal_core import bhttp, varint
 from underseal_core.bhttp import RequestDecoder, RequestHead, ResponseDecoder, ResponseHead
+from underseal_core.bhttp.decoder import MAX_FIELDS, MAX_HEAD
 from underseal_core.errors import FormatError, TooLarge, Truncated
 
 FIELDS = (("a", "1"), ("empty", ""), ("a", "caf\xe9 \t2"))
@@ -205,13 +206,13 @@ def test_content_past_the_limit_is_refused_by_its_length(encode, head):
 )
 def test_a_long_head_is_refused_by_its_length(head, start):
     with pytest.raises(TooLarge):
-        decoder_for(head).feed(bytes.fromhex(start) + varint.encode(bhttp.MAX_HEAD + 1))
+        decoder_for(head).feed(bytes.fromhex(start) + varint.encode(MAX_HEAD + 1))
 
 
 @both_forms
 def test_limits_hold_over_the_whole_message(encode):
-    half = "x" * (bhttp.MAX_HEAD // 2)
-    many = (("a", ""),) * bhttp.MAX_FIELDS
+    half = "x" * (MAX_HEAD // 2)
+    many = (("a", ""),) * MAX_FIELDS
     assert decode(RESPONSE, [encode(ResponseHead(200, many))])[0].fields == many
     for head, trailers in [
         (ResponseHead(200, many), TRAILERS),
@@ -224,7 +225,7 @@ def test_limits_hold_over_the_whole_message(encode):
 
 def test_informational_responses_are_bounded():
     with pytest.raises(TooLarge):
-        ResponseDecoder().feed(b"\3" + b"\x40\x64\0" * bhttp.MAX_HEAD)
+        ResponseDecoder().feed(b"\3" + b"\x40\x64\0" * MAX_HEAD)
 
 
 def test_a_decoder_is_dead_after_an_error():

@@ -129,7 +129,7 @@ class Opener(ABC):
 
     def _read(self, data: bytes) -> None:
         if self._last is not None:
-            self._extend_last(self._last, data, 0)
+            self._extend_last(data, 0)
             return
         data = self._pending + data
         offset = 0
@@ -141,7 +141,7 @@ class Opener(ABC):
             self._cipher, offset = started
 
         if not self._chunked:
-            self._begin_last(data, offset)
+            self._extend_last(data, offset)
             return
 
         size = len(data)
@@ -151,7 +151,7 @@ class Opener(ABC):
             except Truncated:
                 break
             if length == 0:
-                self._begin_last(data, start)
+                self._extend_last(data, start)
                 return
             if length <= TAG_SIZE:
                 raise DecryptionError("a chunk before the final one is empty")
@@ -166,15 +166,12 @@ class Opener(ABC):
             self._opened.append(self._open(self._cipher, data[start:offset], b""))
         self._pending = data[offset:]
 
-    def _begin_last(self, data: bytes, start: int) -> None:
-        self._pending = b""
-        self._last = bytearray()
-        self._extend_last(self._last, data, start)
-
-    def _extend_last(self, last: bytearray, data: bytes, start: int) -> None:
-        if self._chunked and len(last) + len(data) - start > _MAX_SEALED_CHUNK:
+    def _extend_last(self, data: bytes, start: int) -> None:
+        if self._last is None:
+            self._pending, self._last = b"", bytearray()
+        if self._chunked and len(self._last) + len(data) - start > _MAX_SEALED_CHUNK:
             raise TooLarge(f"the final chunk holds more than {MAX_CHUNK} bytes")
-        last += memoryview(data)[start:]
+        self._last += memoryview(data)[start:]
 
     def _open(self, cipher: Cipher, ciphertext: bytes, aad: bytes) -> bytes:
         try:
