@@ -11,6 +11,7 @@ from support import wire
 from support.loops import on_both_loops
 from support.wire import CHUNKED, answer, ask, chunk, connect, request
 from underseal_core.ohttp import media
+from underseal_core.protocol.constants import Code
 from underseal_net import sockets
 from underseal_relay import forward
 from underseal_relay.config import RelayConfig, TlsFiles
@@ -237,6 +238,7 @@ async def test_says_whether_a_failed_gateway_may_have_the_request():
         sock.bind(("127.0.0.1", 0))
         found = await failure(f"http://{sockets.address_of(sock)}")
         assert found == (502, "gateway_unreachable", "connection_refused")
+        assert found[1] == Code.GATEWAY_UNREACHABLE  # The client resends on this code.
     async with wire.origin(wire.identity().server) as gateway:
         assert await failure(gateway.url) == (502, "gateway_unreachable", "tls_certificate_error")
     async with wire.origin() as gateway:
