@@ -1,4 +1,4 @@
-"""Writes node/*.yaml: what `underseal-publisher compose` gives, with _BLANKS_ for your values."""
+"""Writes node/*: what `underseal-publisher compose` gives, with _BLANKS_ for your values."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,9 +7,11 @@ from underseal_core.attestation.types import Policy
 from underseal_core.protocol.gateway_config import LogConfig, ModelConfig, TokenConfig
 from underseal_core.protocol.manifest import Backend, Server
 from underseal_core.workload.secretvm.images import TdxImage
-from underseal_publisher.compose import layout
-from underseal_publisher.compose.generate import PROVIDERS, Hosting, generate, node_config
-from underseal_publisher.compose.servers import PROFILES
+from underseal_publisher.compose.common import layout
+from underseal_publisher.compose.common.platform import Hosting
+from underseal_publisher.compose.common.servers import PROFILES
+from underseal_publisher.compose.generate import generate, node_config
+from underseal_publisher.compose.platforms import PROVIDERS
 
 REGISTERS = "_MRTD_", "_RTMR0_", "_RTMR1_", "_RTMR2_"
 
@@ -29,7 +31,7 @@ def template(
     else:
         files = "_WEIGHTS_FILES_\n" if server == "vllm" else None
         url = "https://_WEIGHTS_URL_" + ("/manifests/_TAG_" if server == "ollama" else "")
-        servers = [layout.LocalServer("_SERVER_IMAGE_", url, files)]
+        servers = [layout.LocalServer("_SERVER_IMAGE_", url, files, verity_root="_VERITY_ROOT_")]
         model = ModelConfig("_MODEL_", layout.api_url(1), "_WEIGHTS_SHA256_", server)
     log = LogConfig("https://_LOG_URL_", "_LOG_KEY_")
     config = node_config(PROVIDERS[platform], gpu, log, [model], Policy(), tokens)
@@ -41,6 +43,8 @@ def templates() -> Iterator[tuple[str, bytes]]:
         for server in PROFILES:
             yield f"{platform}-{server}", template(platform, server)
     yield "scrt-tdx-vllm-gpu", template("scrt-tdx", "vllm", gpu=True)
+    yield "dstack-tdx-vllm-gpu", template("dstack-tdx", "vllm", gpu=True)
+    yield "dstack-tdx-llama.cpp-tokens", template("dstack-tdx", "llama.cpp", tokens=TokenConfig())
     sqlite = TokenConfig(layout.SPENT_STORE)
     yield "scrt-tdx-llama.cpp-tokens", template("scrt-tdx", "llama.cpp", tokens=sqlite)
     yield "scrt-tdx-remote", template("scrt-tdx", "vllm", tokens=TokenConfig(), remote=True)
@@ -48,4 +52,5 @@ def templates() -> Iterator[tuple[str, bytes]]:
 
 if __name__ == "__main__":
     for name, text in templates():
-        (Path(__file__).parent / "node" / f"{name}.yaml").write_bytes(text)
+        suffix = "json" if name.startswith("dstack") else "yaml"
+        (Path(__file__).parent / "node" / f"{name}.{suffix}").write_bytes(text)

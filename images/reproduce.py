@@ -11,18 +11,19 @@ from pathlib import Path
 from images import inputs
 from images.inputs import ROOT, Failed, run
 from underseal_core.errors import Error
-from underseal_core.protocol.manifest import Manifest, Release
+from underseal_core.protocol.manifest import Release
 from underseal_core.protocol.service import LogTrust, Service
-from underseal_core.schema import from_json
 from underseal_core.tlog import tiles
 from underseal_core.tlog.policy import Party
 from underseal_core.verify.witnesses import policy_of, quorum
+from underseal_core.workload import kind_of
 from underseal_net.httpx_fetcher import HttpxFetcher
 from underseal_net.remote.log import LogReader
 from underseal_net.storage import files
 from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.platforms import read_registries
 from underseal_publisher.compose.release import recompute
-from underseal_publisher.compose.select_images import read_registries
+from underseal_publisher.log import invariants
 from underseal_publisher.log.service_file import address_of
 
 
@@ -39,7 +40,7 @@ async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, 
         tree = await remote.tree(checkpoint, tiles.above(checkpoint.size - 1, checkpoint.size), {})
         bundle = tiles.last_bundle(checkpoint.size)
         entry = tree.entries(bundle.number, await remote.tile(bundle))[-1]
-        releases = from_json(entry, Manifest, "the manifest").releases
+        releases = invariants.whole_manifest(entry).releases
         for release in releases:
             if name in (release.name, release.compose_sha256):
                 compose = await remote.get(f"compose/{release.compose_sha256}", files.MAX_FILE)
@@ -91,7 +92,7 @@ def main(arguments: Sequence[str]) -> None:
     for image in release.containers:
         if image != plan.gateway_image:
             print(f"not rebuilt: the model server {image}")
-    print("not rebuilt: the firmware and the SecretVM image")
+    print(f"not rebuilt: the firmware and the {kind_of(release).title} image")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from underseal_net.process import command
 from underseal_net.storage.files import load_toml
 
 _DOCTOR = "Take a quote on this VM, verify it, print the hardware id and name any missing grant."
+_CHECK = "Check that a folder holds exactly a model's weights."
 _FETCH = "Fetch a model's weights. Succeeds only if the folder then holds exactly them."
 
 
@@ -24,6 +25,11 @@ def main() -> None:
 
             source = options.server, options.url, options.sha256
             fetch_weights(*source, options.into, options.name, options.files, options.mark_boot)
+        elif options.command == "check-weights":
+            from underseal_gateway.commands.weights import check_weights
+
+            model = options.server, options.sha256
+            check_weights(*model, options.folder, options.name, options.files)
         elif options.command == "doctor":
             from underseal_gateway.commands.doctor import doctor
 
@@ -43,14 +49,17 @@ def _parser() -> command.Parser:
         parser.add_argument(
             "--config", type=Path, metavar="FILE", help=f"Default: the text of {ENV_CONFIG}."
         )
-    add = commands.add_parser("fetch-weights", help=_FETCH, description=_FETCH).add_argument
-    add("--server", required=True, choices=get_args(Server), help="The server that will load them.")
-    add("--url", required=True, help="The GGUF file, the folder or the Ollama manifest.")
-    add("--sha256", required=True, help="The model's weights_sha256.")
-    add("--into", required=True, type=Path, help="A folder that holds nothing else.")
-    add("--name", default="", help="For Ollama: the model, as model:tag.")
-    add("--files", default="", help="For vLLM: the text of the listing.")
-    add("--mark-boot", action="store_true", help="Then leave a file named after this boot.")
+    fetch = commands.add_parser("fetch-weights", help=_FETCH, description=_FETCH).add_argument
+    check = commands.add_parser("check-weights", help=_CHECK, description=_CHECK).add_argument
+    for add in (fetch, check):
+        add("--server", required=True, choices=get_args(Server), help="The server that loads them.")
+        add("--sha256", required=True, help="The model's weights_sha256.")
+        add("--name", default="", help="For Ollama: the model, as model:tag.")
+        add("--files", default="", help="For vLLM: the text of the listing.")
+    check("--folder", required=True, type=Path, help="Where they are.")
+    fetch("--url", required=True, help="The GGUF file, the folder or the Ollama manifest.")
+    fetch("--into", required=True, type=Path, help="A folder that holds nothing else.")
+    fetch("--mark-boot", action="store_true", help="Then leave a file named after this boot.")
     return gateway
 
 

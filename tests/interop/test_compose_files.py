@@ -17,7 +17,9 @@ from underseal_core.protocol.gateway_config import ENV_CONFIG, UNMEASURED
 from underseal_publisher.compose.check import plan_of
 
 COMPOSE = ROOT / "compose"
-NODES = sorted((COMPOSE / "node").iterdir())
+PROGRAM = ROOT / ".cache/docker-compose/bin/docker-compose"
+NODES = sorted(COMPOSE.glob("node/*.yaml"))
+DSTACK = sorted(COMPOSE.glob("node/*.json"))
 NODE = node_compose(server="vllm", gpu=True)
 SAME = "image", "user", "entrypoint", "command", "read_only", "restart", "logging", "attach"
 SAME += "security_opt", "healthcheck", "networks"
@@ -25,8 +27,7 @@ SAME += "security_opt", "healthcheck", "networks"
 
 def config(path, environment=None, *options):
     """What Docker Compose would run. This command needs no Docker engine."""
-    program = ROOT / ".cache/docker-compose/bin/docker-compose"
-    command = [program, "--file", path, *options, "config", "--format=json"]
+    command = [PROGRAM, "--file", path, *options, "config", "--format=json"]
     return json.loads(subprocess.check_output(command, env=environment or {}))
 
 
@@ -62,6 +63,40 @@ def test_compose_runs_what_the_release_check_read(compose, tmp_path):
     gateway, plan = theirs["services"]["gateway"], plan_of(compose, "node.yaml")
     assert gateway["environment"][ENV_CONFIG] == plan.config_text
     assert [(p["published"], p["target"]) for p in gateway["ports"]] == [(str(plan.port), 8443)]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [*map(filled, DSTACK), *awkward_nodes(10, "dstack")],
+    ids=[*(path.stem for path in DSTACK), *range(10)],
+)
+def test_compose_runs_what_was_read_in_a_dstack_document(document, tmp_path):
+    plan, fields = plan_of(document, "app-compose.json"), json.loads(document)
+    compose = f"{fields['docker_compose_file']}\n".encode()
+    ours, theirs = read(compose)["services"], config_of(compose, tmp_path)["services"]
+    assert json.loads(_variables(tmp_path / "compose.yaml")) in ({}, [], None)
+    assert theirs.keys() == ours.keys()
+    for name, service in ours.items():
+        for key in (*SAME, "environment", "network_mode"):
+            assert theirs[name].get(key) == service.get(key)
+    mounts = {
+        name: [(v["type"], v["source"], v["target"], v["read_only"]) for v in service["volumes"]]
+        for name, service in theirs.items()
+    }
+    weights = [("bind", fields["verity_volumes"][0]["target"], "/weights", True)]
+    gateway = [
+        ("bind", "/var/run/dstack.sock", "/var/run/dstack.sock", True),
+        ("bind", "/dstack/.host-shared/.user-config", "/run/user-config", True),
+    ]
+    assert mounts == {"gateway": gateway, "model-1": weights, "weights-1": weights}
+    assert theirs["gateway"]["environment"] == {ENV_CONFIG: plan.config_text}
+    reserved = theirs["model-1"].get("deploy", {}).get("resources", {}).get("reservations")
+    assert bool(reserved) == plan.config.hardware.gpu
+
+
+def _variables(path):
+    command = [PROGRAM, "--file", path, "config", "--variables", "--format=json"]
+    return subprocess.check_output(command, env={})
 
 
 def test_the_env_file_gives_no_secret_or_loader_setting_to_any_container(tmp_path):

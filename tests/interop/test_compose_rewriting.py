@@ -11,7 +11,7 @@ from support.compose import awkward_nodes, filled, node_compose, read
 from support.data import ROOT
 from underseal_core.errors import ConfigError
 from underseal_publisher.compose.check import releasable
-from underseal_publisher.compose.secretvm_yaml import dump
+from underseal_publisher.compose.secretvm.stable_yaml import dump
 
 PIECES = [
     *" \n:#-?,'\"\\|>&*!%@`[]{}~._01aeox=é😀",
@@ -27,7 +27,7 @@ def deployed(files):
 
 
 def test_each_template_is_kept_before_and_after_it_is_filled():
-    paths = sorted((ROOT / "compose" / "node").iterdir())
+    paths = sorted(ROOT.glob("compose/node/*.yaml"))
     files = [path.read_bytes() for path in paths] + [filled(path) for path in paths]
     assert deployed(files) == files
 

@@ -11,11 +11,13 @@ from underseal_core.protocol.gateway_config import (
     ModelConfig,
 )
 from underseal_core.protocol.manifest import Backend
+from underseal_core.workload.dstack.images import DstackImage
 from underseal_core.workload.secretvm.images import SnpImage, TdxImage
-from underseal_publisher.compose import layout, secretvm_yaml
 from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.common import layout
+from underseal_publisher.compose.common.yaml_source import Document
 from underseal_publisher.compose.generate import generate
-from underseal_publisher.compose.yaml_source import Document
+from underseal_publisher.compose.secretvm import stable_yaml
 
 
 def digest(text, algorithm="sha256"):
@@ -25,6 +27,7 @@ def digest(text, algorithm="sha256"):
 COMMIT = digest("commit", "sha1")
 GATEWAY_IMAGE = f"registry.example/underseal-gateway@sha256:{digest('gateway')}"
 SERVER_IMAGE = f"registry.example/server@sha256:{digest('server')}"
+VERITY_ROOT = digest("volume")
 LOG_KEY = "log.example+00000000+AQ=="
 FILES = f"{digest('config')}  config.json\n{digest('tensors')}  model.safetensors\n"
 
@@ -48,6 +51,17 @@ REGISTRY = (
 )
 
 
+def dstack_row(version="0.6.6", shape="small"):
+    registers = (digest(f"{n} {version} {shape}", "sha384") for n in range(4))
+    return DstackImage(version, digest(version), shape, *registers)
+
+
+def _hardware(provider, gpu):
+    return HardwareConfig(
+        provider, None if provider == "dstack" else "https://172.17.0.1:29343", gpu
+    )
+
+
 def node_compose(
     name="smol:135m", server="llama.cpp", provider="tdx-guest", gpu=False, tokens=None, more=()
 ):
@@ -57,17 +71,17 @@ def node_compose(
     config = GatewayConfig(
         version=1,
         listen=layout.LISTEN,
-        hardware=HardwareConfig(provider, "https://172.17.0.1:29343", gpu),
+        hardware=_hardware(provider, gpu),
         log=LogConfig("https://log.example", LOG_KEY),
         models=(model, *more),
         tokens=tokens,
     )
     url = "https://models.example/smol" + ("/manifests/135m" if server == "ollama" else "")
-    local = layout.LocalServer(SERVER_IMAGE, url, files)
+    local = layout.LocalServer(SERVER_IMAGE, url, files, verity_root=VERITY_ROOT)
     return generate(GATEWAY_IMAGE, config, [local] * len(layout.local_models(config)))
 
 
-def awkward_nodes(count):
+def awkward_nodes(count, provider="tdx-guest"):
     """Seeded nodes whose names, addresses and files tempt a dumper to quote or fold."""
     chance = random.Random(1)
     names = "no", "on", "null", "true", "1", "1.5", "1e3", "0x1F", "007", "12:30", "a:", "a/b:c"
@@ -83,9 +97,11 @@ def awkward_nodes(count):
             name, layout.api_url(1), digest(listing) if server == "vllm" else weights, server
         )
         url = f"https://a.example/{chance.choice(ends)}{chance.choice(ends)}"
-        hardware = HardwareConfig("tdx-guest", "https://172.17.0.1:29343", chance.random() < 0.5)
+        hardware = _hardware(provider, chance.random() < 0.5)
         config = GatewayConfig(1, layout.LISTEN, hardware, LogConfig(url, LOG_KEY), (model,))
-        local = layout.LocalServer(SERVER_IMAGE, url, listing if server == "vllm" else None)
+        local = layout.LocalServer(
+            SERVER_IMAGE, url, listing if server == "vllm" else None, verity_root=weights
+        )
         port = chance.choice([22, 443, 65535])
         yield generate(GATEWAY_IMAGE, config, [local], port, chance.randint(1, 8))
 
@@ -102,7 +118,7 @@ def backend_compose(server="llama.cpp", gpu=True):
         del service[key]
     start = service["entrypoint"].index("/bin/sh")
     del service["entrypoint"][start : start + 4]
-    return secretvm_yaml.dump({"services": {"model": service}})
+    return stable_yaml.dump({"services": {"model": service}})
 
 
 def plan_with_backend(compose, *servers, gpu=True):
@@ -131,6 +147,7 @@ def filled(template):
         "LOG_KEY": LOG_KEY,
         "BACKEND_HOST": "backend.example:21434",
         "BACKEND_COMPOSE_SHA256": digest("backend"),
+        "VERITY_ROOT": VERITY_ROOT,
         "BLANK": "blank",
     }
     return re.sub(r"\b_([A-Z0-9_]+)_\b", lambda m: values[m[1]], template.read_text()).encode()

@@ -1,4 +1,4 @@
-"""Fetches a local model's weights and checks them, before its server may start.
+"""Checks a local model's weights, fetching them if need be, before its server may start.
 
 The measured compose file holds one digest per model. It is the SHA-256 of
 - llama.cpp: the GGUF file;
@@ -60,30 +60,56 @@ def fetch_weights(
     mark_boot: bool = False,
 ) -> None:
     """Fetches a model's weights, and succeeds only if the folder then holds exactly them."""
-    if not re.fullmatch(r"[0-9a-f]{64}", sha256):
-        raise ConfigError("--sha256 must be 64 hex digits in lower case")
     require_https(url, "--url")
+    if server == "ollama" and "/manifests/" not in url:
+        raise ConfigError("--url of an Ollama model must end in /manifests/<tag>")
     try:
         into.mkdir(parents=True, exist_ok=True)
         for leftover in (into / PARTIAL, *into.glob(f"{CHECKED}*")):
             leftover.unlink(missing_ok=True)
-        _contents(into)  # Nothing below may follow a link that an earlier boot left.
-        if server == "ollama":
-            manifest = File(_manifest_path(name), url, sha256, MAX_MANIFEST)
-            _ensure(into, manifest)
-            wanted = [manifest, *_blobs(url, (into / manifest.path).read_bytes())]
-        elif server == "vllm":
-            wanted = _listed(url, files, sha256)
-        else:
-            wanted = [File("model.gguf", url, sha256)]
-        _refuse_others(into, [file.path for file in wanted])
-        for file in wanted:
-            _ensure(into, file)
+        _settle(_ensure, server, url, sha256, into, name, files)
         if mark_boot:
             (into / f"{CHECKED}{BOOT_ID.read_text().strip()}").touch()
     except OSError as error:
         raise StateError(f"cannot keep the weights in {into}: {error.strerror}") from None
     print(f"the weights match {sha256}", file=sys.stderr)
+
+
+def check_weights(
+    server: Server, sha256: str, folder: Path, name: str = "", files: str = ""
+) -> None:
+    """Succeeds only if a folder holds exactly a model's weights. It writes and fetches nothing."""
+    try:
+        _settle(_require, server, "", sha256, folder, name, files)
+    except OSError as error:
+        raise StateError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+    print(f"the weights match {sha256}", file=sys.stderr)
+
+
+def _settle(
+    have: Callable[[Path, File], None],
+    server: Server,
+    url: str,
+    sha256: str,
+    folder: Path,
+    name: str,
+    files: str,
+) -> None:
+    """Calls `have` for each file of the weights, and refuses all else in the folder."""
+    if not re.fullmatch(r"[0-9a-f]{64}", sha256):
+        raise ConfigError("--sha256 must be 64 hex digits in lower case")
+    _contents(folder)  # Nothing below may follow a link that was left there.
+    if server == "ollama":
+        manifest = File(_manifest_path(name), url, sha256, MAX_MANIFEST)
+        have(folder, manifest)
+        wanted = [manifest, *_blobs(url, (folder / manifest.path).read_bytes())]
+    elif server == "vllm":
+        wanted = _listed(url, files, sha256)
+    else:
+        wanted = [File("model.gguf", url, sha256)]
+    _refuse_others(folder, [file.path for file in wanted])
+    for file in wanted:
+        have(folder, file)
 
 
 def _listed(url: str, listing: str, sha256: str) -> list[File]:
@@ -110,9 +136,7 @@ def _manifest_path(name: str) -> str:
 
 
 def _blobs(url: str, data: bytes) -> list[File]:
-    repository, found, _ = url.rpartition("/manifests/")
-    if not found:
-        raise ConfigError("--url of an Ollama model must end in /manifests/<tag>")
+    repository = url.rpartition("/manifests/")[0]
     manifest = from_json(data, _OllamaManifest, "the Ollama manifest")
     return [
         File(f"blobs/sha256-{b.digest[7:]}", f"{repository}/blobs/{b.digest}", b.digest[7:], b.size)
@@ -137,12 +161,21 @@ def _refuse_others(directory: Path, paths: Iterable[str]) -> None:
             raise StateError(f"{str(path)!a} is no part of the weights; start with an empty folder")
 
 
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _require(directory: Path, file: File) -> None:
+    if (found := _sha256(directory / file.path)) != file.sha256:
+        raise VerificationError("model", f"{file.path} has SHA-256 {found}, not {file.sha256}")
+
+
 def _ensure(directory: Path, file: File) -> None:
     path, partial = directory / file.path, directory / PARTIAL
     if path.exists():
-        with path.open("rb") as kept:
-            if hashlib.file_digest(kept, "sha256").hexdigest() == file.sha256:
-                return
+        if _sha256(path) == file.sha256:
+            return
         path.unlink()
     # No fsync: what a power cut damages fails the check above at the next boot.
     try:

@@ -13,7 +13,7 @@ from underseal_net import server
 Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The publisher's folder.")]
 Listen = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to serve plain HTTP.")]
 Registry = Annotated[
-    list[Path], typer.Option(metavar="FILE", help="Your copy of a SecretVM registry. Repeatable.")
+    list[Path], typer.Option(metavar="FILE", help="Your own registry of OS images. Repeatable.")
 ]
 HERE = Path()
 

@@ -26,8 +26,9 @@ from underseal_publisher.cli.console import (
     warn,
 )
 from underseal_publisher.compose.cli import check_compose, compose
+from underseal_publisher.compose.dstack.cli import dstack_registry
+from underseal_publisher.compose.platforms import read_registries
 from underseal_publisher.compose.release import release_of
-from underseal_publisher.compose.select_images import read_registries
 from underseal_publisher.log import admission, describe, edits
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.log.server import running
@@ -103,11 +104,12 @@ def init(
 
 app.command()(compose)
 app.command()(check_compose)
+app.command()(dstack_registry)
 
 
 @app.command()
 def release(
-    file: Annotated[Path, Argument(help="The node's compose file.")],
+    file: Annotated[Path, Argument(help="The node's compose file or app-compose.json.")],
     name: Annotated[str, Option(help="What reports and `revoke` call the release.")],
     commit: Annotated[str, Option(help="The full Git id of the gateway image's source.")],
     registry: Registry,
@@ -115,11 +117,11 @@ def release(
     days: Annotated[int, Option(min=1, max=3650, help="How long until it expires.")] = 90,
     image_version: Annotated[
         list[str] | None,
-        Option(metavar="VERSION", help="Of the SecretVM image. Repeatable.  [default: the newest]"),
+        Option(metavar="VERSION", help="Of the OS image. Repeatable.  [default: the newest]"),
     ] = None,
     template: Annotated[
         list[str] | None,
-        Option(metavar="SIZE", help="Of the SecretVM. Repeatable.  [default: any]"),
+        Option(metavar="SIZE", help="The VM's size or shape. Repeatable.  [default: any]"),
     ] = None,
     backend_compose: Annotated[
         list[Path] | None, Option(metavar="FILE", help="The compose file of each remote backend.")

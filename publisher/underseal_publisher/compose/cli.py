@@ -14,15 +14,20 @@ from underseal_core.schema import digest
 from underseal_core.verify.witnesses import policy_of
 from underseal_net.storage.files import load_toml, read
 from underseal_publisher.cli.console import warn
-from underseal_publisher.compose import layout, reasons, secretvm_yaml, select_images
-from underseal_publisher.compose.backend import check_backend
-from underseal_publisher.compose.check import IMAGE, checked, plan_of, releasable
-from underseal_publisher.compose.generate import PROVIDERS, Hosting, generate, node_config
-from underseal_publisher.compose.layout import LocalServer
-from underseal_publisher.compose.servers import PROFILES, allows
-from underseal_publisher.compose.settings import loopback_warnings
-from underseal_publisher.compose.weights_digest import weights_digest
-from underseal_publisher.compose.yaml_source import Document
+from underseal_publisher.compose import platforms
+from underseal_publisher.compose.check import plan_of, releasable, rewritten
+from underseal_publisher.compose.common import layout, reasons
+from underseal_publisher.compose.common.compare import IMAGE
+from underseal_publisher.compose.common.layout import LocalServer
+from underseal_publisher.compose.common.platform import Hosting, Wanted
+from underseal_publisher.compose.common.servers import PROFILES, allows
+from underseal_publisher.compose.common.settings import loopback_warnings
+from underseal_publisher.compose.common.weights_digest import weights_digest
+from underseal_publisher.compose.dstack.node import VERITY_ROOT
+from underseal_publisher.compose.generate import generate, node_config
+from underseal_publisher.compose.platforms import PROVIDERS
+from underseal_publisher.compose.secretvm import select_images
+from underseal_publisher.compose.secretvm.backend import check_backend
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -30,7 +35,7 @@ def _option(metavar: str, help: str) -> Any:
 
 
 def compose(
-    platform: Annotated[Hosting, typer.Option(help="Where the SecretVM runs.")],
+    platform: Annotated[Hosting, typer.Option(help="dstack, or where the SecretVM runs.")],
     server: Annotated[Server, typer.Option(help="The model server.")],
     model: Annotated[str, _option("NAME", "The name that apps ask for.")],
     gateway_image: Annotated[str, _option("IMAGE", "From `make images`, as name@sha256:digest.")],
@@ -40,7 +45,8 @@ def compose(
         Path | None, _option("PATH", "Your copy: a GGUF, a vLLM folder or an Ollama manifest.")
     ] = None,
     weights_sha256: Annotated[str | None, _option("HEX", "Instead of --weights.")] = None,
-    weights_url: Annotated[str | None, _option("URL", "Where the node fetches weights.")] = None,
+    weights_url: Annotated[str | None, _option("URL", "Where a SecretVM fetches them.")] = None,
+    verity_root: Annotated[str | None, _option("HEX", "Of their volume, on dstack.")] = None,
     server_image: Annotated[str | None, _option("IMAGE", "As name@sha256:digest.")] = None,
     tune: Annotated[
         list[str] | None,
@@ -51,7 +57,9 @@ def compose(
     ] = None,
     gpu_count: Annotated[
         int | None,
-        typer.Option(min=1, max=layout.MAX_GPUS, help="Default: tensor-parallel-size, or 1."),
+        typer.Option(
+            min=1, max=layout.MAX_GPUS, help="On SecretVM. Default: tensor-parallel-size, or 1."
+        ),
     ] = None,
     tokens: Annotated[
         Literal["sqlite", "valkey"] | None, typer.Option(help="Require tokens, with this store.")
@@ -67,7 +75,7 @@ def compose(
         list[str] | None, _option("VERSION", "Of its SecretVM image. Default: the newest.")
     ] = None,
 ) -> None:
-    """Print the compose file of a node that serves a model."""
+    """Print a node's measured file: app-compose.json on dstack, else a compose file."""
     for option, image in (("--gateway-image", gateway_image), ("--server-image", server_image)):
         if image is not None and not IMAGE.fullmatch(image):
             raise ConfigError(f"{option} {image!a}: {reasons.NO_DIGEST}")
@@ -87,17 +95,29 @@ def compose(
     node_gpu = bool(kept and kept.config.hardware.gpu)
     local = (server_image, weights_url, tune)
     remote = (backend_url, backend_compose, backend_registry, backend_platform, backend_version)
+    on_dstack = platform == "dstack-tdx"
+    if kept and on_dstack != (kept.config.hardware.provider == "dstack"):
+        raise ConfigError(f"{keep_models} is for another platform, so its models cannot be kept")
+    if backend_platform == "dstack-tdx" or (on_dstack and any(remote)):
+        raise ConfigError("remote backends exist on SecretVM alone, and so do nodes that use them")
+    if on_dstack:
+        _require_dstack_options(server_image, verity_root, weights_url, gpu_count)
+    elif verity_root:
+        raise ConfigError("--verity-root is for dstack; a SecretVM fetches from --weights-url")
     try:
-        if server_image and weights_url and not any(remote):
-            servers.append(LocalServer(server_image, weights_url, listing, _tuning(server, tune)))
+        if server_image and (weights_url or verity_root) and not any(remote):
+            tuning, root = _tuning(server, tune), (verity_root or "").lower()
+            servers.append(LocalServer(server_image, weights_url or "", listing, tuning, root))
             models.append(ModelConfig(model, layout.api_url(len(servers)), sha256, server))
             node_gpu |= bool(gpu)
         elif backend_url and backend_compose and backend_registry and not any(local):
             provider, backend_gpu = PROVIDERS[backend_platform or platform], gpu is not False
             if provider == "sev-guest" and not trust.hardware.snp_floor:
                 raise ConfigError(f"{service}: a backend on SEV-SNP needs hardware.snp_floor")
-            known = select_images.read_registries(backend_registry)
-            images = select_images.select(known, provider, backend_gpu, backend_version or ())
+            known = platforms.read_registries(backend_registry)
+            images = select_images.select(
+                known, Wanted(provider, backend_gpu, backend_version or ())
+            )
             text = read(backend_compose)
             backend = Backend(digest(text), images, backend_gpu)
             models.append(ModelConfig(model, backend_url, sha256, server, ("tee",), (), backend))
@@ -129,19 +149,31 @@ def compose(
 
 
 def check_compose(
-    file: Annotated[Path, typer.Argument(help="A node's compose file.")],
+    file: Annotated[Path, typer.Argument(help="A node's compose file or app-compose.json.")],
     rewrite: Annotated[
-        bool, typer.Option("--rewrite", help="Print the file in the form that SecretVM keeps.")
+        bool, typer.Option("--rewrite", help="Print the file in the form that is released.")
     ] = False,
 ) -> None:
-    """Check a node's compose file, and print its digest."""
+    """Check a node's file, and print its digest."""
     data = read(file)
     if rewrite:
-        checked(document := Document(data, str(file)))
-        data = secretvm_yaml.dump(document.root)
+        data = rewritten(data, str(file))
     for warning in loopback_warnings(releasable(data, str(file))):
         warn(warning)
     sys.stdout.buffer.write(data if rewrite else f"{digest(data)}\n".encode())
+
+
+def _require_dstack_options(
+    server_image: str | None, root: str | None, weights_url: str | None, gpu_count: int | None
+) -> None:
+    if weights_url or not (server_image and root):
+        raise ConfigError("on dstack, give --server-image and --verity-root, and no --weights-url")
+    if not VERITY_ROOT.fullmatch(root.lower()):
+        raise ConfigError("--verity-root is 64 hex digits: the root hash of the weights' volume")
+    if gpu_count:
+        raise ConfigError(
+            "--gpu-count is for SecretVM; on dstack the server gets all the VM's GPUs"
+        )
 
 
 def _tuning(server: Server, settings: list[str] | None) -> dict[str, str | None]:

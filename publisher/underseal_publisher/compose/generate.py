@@ -1,7 +1,7 @@
-"""Writes a node's compose file."""
+"""Writes the file that a node's platform measures."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import tomli_w
@@ -9,21 +9,13 @@ import tomli_w
 from underseal_core.attestation.types import Policy
 from underseal_core.protocol.gateway_config import (
     GatewayConfig,
-    HardwareConfig,
     LogConfig,
     ModelConfig,
     TokenConfig,
 )
-from underseal_publisher.compose import secretvm, secretvm_yaml
-from underseal_publisher.compose.layout import LISTEN, LocalServer, NodePlan
-
-Provider = Literal["tdx-guest", "configfs-tsm", "sev-guest"]
-Hosting = Literal["scrt-tdx", "gcp-tdx", "sev-snp"]
-PROVIDERS: dict[Hosting, Provider] = {
-    "scrt-tdx": "tdx-guest",
-    "gcp-tdx": "configfs-tsm",
-    "sev-snp": "sev-guest",
-}
+from underseal_publisher.compose import platforms
+from underseal_publisher.compose.common.layout import LISTEN, LocalServer, NodePlan
+from underseal_publisher.compose.common.platform import Provider
 
 
 def node_config(
@@ -34,9 +26,7 @@ def node_config(
     policy: Policy,
     tokens: TokenConfig | None = None,
 ) -> GatewayConfig:
-    # On TDX the attest server also tells the dstack app id, which SEV-SNP does not measure.
-    attest_url = secretvm.ATTEST_URL if gpu or provider != "sev-guest" else None
-    hardware = HardwareConfig(provider, attest_url, gpu)
+    hardware = platforms.of_provider(provider).hardware(provider, gpu)
     return GatewayConfig(1, LISTEN, hardware, log, tuple(models), policy, tokens)
 
 
@@ -47,9 +37,9 @@ def generate(
     port: int = 443,
     gpu_count: int = 1,
 ) -> bytes:
-    text = secretvm.CONFIG_HEADER + tomli_w.dumps(_without_none(msgspec.to_builtins(config)))
+    text = tomli_w.dumps(_without_none(msgspec.to_builtins(config)))
     plan = NodePlan(gateway_image, config, text, tuple(servers), port, gpu_count)
-    return secretvm_yaml.dump(secretvm.node(plan))
+    return platforms.of_provider(config.hardware.provider).write(plan)
 
 
 def _without_none(value: Any) -> Any:

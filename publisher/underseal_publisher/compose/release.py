@@ -1,4 +1,4 @@
-"""Makes a release from a compose file and a pinned SecretVM registry."""
+"""Makes a release from a node's file and a pinned registry of its platform's images."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,11 +8,10 @@ import msgspec
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.manifest import Release
 from underseal_core.schema import Label, digest
-from underseal_core.workload.secretvm.images import Image, describe, is_production
-from underseal_publisher.compose import select_images
-from underseal_publisher.compose.check import CONFIG, checked, releasable
-from underseal_publisher.compose.layout import NodePlan
-from underseal_publisher.compose.yaml_source import Document
+from underseal_core.workload import Image, kind_of
+from underseal_publisher.compose import platforms
+from underseal_publisher.compose.common.layout import NodePlan
+from underseal_publisher.compose.common.platform import Wanted
 
 
 def release_of(
@@ -31,10 +30,11 @@ def release_of(
     The release runs on the production images of the gateway's platform that have one of
     `versions` (by default the newest) and one of `templates` (by default any).
     """
-    releasable(compose, source)
-    plan = _plan(compose, source, registry)
+    platform = platforms.of_file(compose)
+    plan = platform.read_new(compose, source)
+    _require_backends(plan, registry, source)
     hardware = plan.config.hardware
-    images = select_images.select(registry, hardware.provider, hardware.gpu, versions, templates)
+    images = platform.select(registry, Wanted(hardware.provider, hardware.gpu, versions, templates))
     return _release(compose, plan, images, name, source_commit, expires)
 
 
@@ -43,32 +43,24 @@ def recompute(compose: bytes, source: str, registry: Sequence[Image], logged: Re
 
     The registry may be a later one than the publisher's, with more rows.
     """
-    plan = _plan(compose, source, registry)
-    provider = plan.config.hardware.provider
-    images = tuple(image for image in logged.images if isinstance(image, Image))
+    platform, images = platforms.of_file(compose), logged.images
+    plan = platform.read(compose, source)
+    if logged.workload != platform.workload:
+        raise ConfigError(f"release {logged.name}: `workload` does not follow from {source}")
+    _require_backends(plan, registry, source)
     for image in images:
-        row = f"release {logged.name}: its image ({describe(image)})"
-        if image not in registry:
-            raise ConfigError(f"{row} is not in the registry")
-        if not select_images.suits(image, provider):
-            raise ConfigError(f"{row} is no production image for provider {provider}")
+        if objection := platform.objection(image, registry, plan.config.hardware.provider):
+            row = kind_of(logged).describe(image)
+            raise ConfigError(f"release {logged.name}: its image ({row}) {objection}")
     release = _release(compose, plan, images, logged.name, logged.source_commit, logged.expires)
     for field in Release.__struct_fields__:
         if getattr(release, field) != getattr(logged, field):
             raise ConfigError(f"release {logged.name}: `{field}` does not follow from {source}")
 
 
-def _plan(compose: bytes, source: str, registry: Sequence[Image]) -> NodePlan:
-    document = Document(compose, source)
-    plan = checked(document)
-    for model in plan.config.models:
-        for image in model.backend.images if model.backend else ():
-            row = f"model {model.name}: its backend's image ({describe(image)})"
-            if image not in registry:
-                raise document.refusal(CONFIG, f"{row} is not in the registry")
-            if not is_production(image):
-                raise document.refusal(CONFIG, f"{row} is a dev image, which admits SSH logins")
-    return plan
+def _require_backends(plan: NodePlan, registry: Sequence[Image], source: str) -> None:
+    if require := platforms.of_provider(plan.config.hardware.provider).require_backends:
+        require(plan, registry, source)
 
 
 def _release(
@@ -89,4 +81,5 @@ def _release(
         models=tuple(model.published() for model in plan.config.models),
         gpu=plan.config.hardware.gpu,
         expires=expires,
+        workload=platforms.of_file(compose).workload,
     )

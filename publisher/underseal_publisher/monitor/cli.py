@@ -11,7 +11,7 @@ from underseal_core.errors import NetworkError
 from underseal_core.protocol.service import Service
 from underseal_net.storage import files
 from underseal_publisher.cli.console import Registry, say, warn
-from underseal_publisher.compose.select_images import read_registries
+from underseal_publisher.compose.platforms import read_registries
 from underseal_publisher.monitor.monitor import Monitor
 
 FOLLOW_INTERVAL = 60

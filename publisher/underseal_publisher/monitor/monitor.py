@@ -27,14 +27,14 @@ from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.tlog.tree import Tree
 from underseal_core.verify.witnesses import policy_of, quorum
-from underseal_core.workload.secretvm.images import Image
+from underseal_core.workload import Image
 from underseal_net.httpx_fetcher import HttpxFetcher
 from underseal_net.remote.log import LogReader, NotFound
 from underseal_net.storage import files
 from underseal_net.storage.record_file import Stored
-from underseal_publisher.compose.backend import check_backend
 from underseal_publisher.compose.check import plan_of
 from underseal_publisher.compose.release import recompute
+from underseal_publisher.compose.secretvm.backend import check_backend
 from underseal_publisher.log import describe, invariants
 from underseal_publisher.log.service_file import address_of
 from underseal_publisher.log.views import view_of

@@ -5,8 +5,9 @@ import yaml
 from fuzz.harness import Target, printable_errors
 from support.compose import backend_compose, node_compose, plan_with_backend
 from underseal_core.protocol.gateway_config import TokenConfig
-from underseal_publisher.compose import backend, check
-from underseal_publisher.compose.yaml_source import Document
+from underseal_publisher.compose import check
+from underseal_publisher.compose.common.yaml_source import Document
+from underseal_publisher.compose.secretvm import backend
 
 target = Target()
 

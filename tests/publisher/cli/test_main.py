@@ -10,6 +10,7 @@ from unittest.mock import AsyncMock, Mock
 import msgspec
 import pytest
 
+from support import dstack_image
 from support.compose import (
     COMMIT,
     GATEWAY_IMAGE,
@@ -33,6 +34,7 @@ COMPOSE = (
     f"--gateway-image {GATEWAY_IMAGE} --weights-sha256 {'0' * 64} --platform"
 )
 LOCAL = f"--server-image {SERVER_IMAGE} --weights-url https://models.test/m"
+DSTACK = f"dstack-tdx --server-image {SERVER_IMAGE} --verity-root {'A' * 64}"
 BACKEND = backend_compose().decode()
 REGISTRIES = "--registry tdx.csv --registry sev.json"
 RELEASE = f"release node.yaml --commit {COMMIT} {REGISTRIES} --name"
@@ -103,6 +105,45 @@ def test_a_release_is_shown_with_what_it_runs(run):
         assert f"containers {GATEWAY_IMAGE}, {SERVER_IMAGE}," in output
         assert f"m (weights {'0' * 64})" in output
         assert f"claimed commit {COMMIT} (not checked)" in output
+
+
+def test_a_dstack_release_from_the_image_to_the_monitor(run, ports):
+    run(INIT)
+    os_image_hash = dstack_image.unpack(Path("image"))
+    Path("8cpu.json").write_text(json.dumps(dstack_image.REGISTERS))
+    make = "dstack-registry 8cpu.json --image image --os-image-hash"
+    assert "sha256sum.txt is not of the image" in run(f"{make} {'0' * 64}", 2)
+    Path("dstack.json").write_text(run(f"{make} {os_image_hash.upper()}"))
+    write_compose(run, f"{DSTACK} --gpu --tune ctx-size=8192")
+    assert run("check-compose node.yaml") == f"{digest(Path('node.yaml').read_text())}\n"
+    assert "no dstack image" in run(f"{RELEASE} v1", 2)
+    released = run(f"{RELEASE} v1 --registry dstack.json")
+    assert "on dstack 0.6.5 8cpu" in released
+    assert "trust_operator" not in released
+
+    with started("serve", ports[0]) as url:
+        monitor = f"monitor --service service.toml --log {url} --registry"
+        assert "(0.6.5 8cpu) is not in the registry" in run(f"{monitor} tdx.csv", 1)
+        assert "ok: 2 entries" in run(f"{monitor} dstack.json")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (f"dstack-tdx {LOCAL}", "--verity-root, and no --weights-url"),
+        (f"{DSTACK} --verity-root 12", "64 hex digits"),
+        (f"{DSTACK} --tokens sqlite", "Use --tokens valkey"),
+        (f"{DSTACK} --gpu --gpu-count 2", "--gpu-count is for SecretVM"),
+        (f"{DSTACK} --keep-models node.yaml", "for another platform"),
+        ("dstack-tdx --backend-url https://b.test", "on SecretVM alone"),
+        ("scrt-tdx --backend-platform dstack-tdx", "on SecretVM alone"),
+        (f"scrt-tdx {LOCAL} --verity-root {'1' * 64}", "is for dstack"),
+    ],
+)
+def test_compose_refuses_an_option_of_the_other_platform(run, options, reason):
+    run(INIT)
+    Path("node.yaml").write_bytes(node_compose())
+    assert reason in run(f"{COMPOSE} {options}", 2)
 
 
 def test_release_says_that_secretvm_needs_trust_in_the_operator(run):

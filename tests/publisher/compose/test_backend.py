@@ -8,9 +8,9 @@ import pytest
 from support.compose import SERVER_IMAGE, backend_compose, node_compose, plan_with_backend, read
 from support.data import ROOT
 from underseal_core.errors import ConfigError
-from underseal_publisher.compose.backend import check_backend
-from underseal_publisher.compose.secretvm_yaml import dump
-from underseal_publisher.compose.servers import PROFILES
+from underseal_publisher.compose.common.servers import PROFILES
+from underseal_publisher.compose.secretvm.backend import check_backend
+from underseal_publisher.compose.secretvm.stable_yaml import dump
 
 BACKEND = f"""\
 services:

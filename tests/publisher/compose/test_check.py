@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from support.compose import FILES, GATEWAY_IMAGE, SERVER_IMAGE, digest, node_compose, read
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.gateway_config import UNMEASURED, ModelConfig, TokenConfig
-from underseal_publisher.compose import layout
 from underseal_publisher.compose.check import plan_of
-from underseal_publisher.compose.reasons import NEVER
-from underseal_publisher.compose.secretvm_yaml import dump
+from underseal_publisher.compose.common import layout
+from underseal_publisher.compose.common.reasons import NEVER
+from underseal_publisher.compose.secretvm.stable_yaml import dump
 
 SQLITE = TokenConfig(layout.SPENT_STORE)
 NODE = node_compose()
@@ -149,7 +149,7 @@ EDITS = [
     ("services.model-1.security_opt", plus("seccomp=unconfined"), "fewest privileges"),
     ("services.model-1.deploy", {"resources": {}}, "hardware.gpu"),
     ("services.model-1.restart", "on-failure", "always comes back"),
-    ("services.model-1.attach", None, "publishes Compose's"),
+    ("services.model-1.attach", None, "can read Compose's"),
     ("services.model-1.healthcheck", None, "unmeasured variables"),
     ("services.model-1.entrypoint", without("-i"), 'lacks ["-i"]'),
     ("services.model-1.entrypoint", lambda old: [*old[:2], "LLAMA_ARG_X=1", *old[2:]], "ARG_X"),

@@ -12,8 +12,8 @@ from underseal_core.workload.secretvm import registry as registries
 from underseal_net.process.command import new_app
 from underseal_publisher.compose import cli
 from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.common.weights_digest import weights_digest
 from underseal_publisher.compose.release import release_of
-from underseal_publisher.compose.weights_digest import weights_digest
 from underseal_publisher.log.publisher import Publisher
 
 app = new_app("")

@@ -24,8 +24,8 @@ from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.protocol.manifest import Backend, Model, Release
 from underseal_core.workload.secretvm import registry as registries
 from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.common.settings import require_policy
 from underseal_publisher.compose.release import recompute, release_of
-from underseal_publisher.compose.settings import require_policy
 
 NODE = node_compose()
 FIRST_LAYOUT = Path(__file__).with_name("first_layout")
@@ -151,7 +151,7 @@ def test_the_newest_rows_of_the_real_registry(provider, gpu, rows):
 
 def test_a_backends_images_are_production_rows_of_the_registry():
     assert release(with_backend(snp_image())).models[1].backend.images == (snp_image(),)
-    with pytest.raises(ConfigError, match=r"node\.yaml:\d+: .* model far: .* not in the registry"):
+    with pytest.raises(ConfigError, match=r"node\.yaml: model far: .* not in the registry"):
         release(with_backend(replace(tdx_image(), rootfs_data=digest("own build"))))
     with pytest.raises(ConfigError, match="dev image"):
         release(with_backend(tdx_image("dev")))

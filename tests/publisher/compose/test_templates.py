@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from support.compose import COMMIT, REGISTRY, filled
+from support.compose import COMMIT, REGISTRY, dstack_row, filled
 from support.data import ROOT
 from underseal_core.errors import ConfigError
 from underseal_publisher.compose.check import plan_of
@@ -26,8 +26,14 @@ def test_a_template_is_released_once_its_blanks_are_filled(path):
     with pytest.raises(ConfigError, match="needs its digest"):
         plan_of(path.read_bytes(), path.name)
     release = release_of(
-        filled(path), path.name, REGISTRY, name="a", source_commit=COMMIT, expires=1
+        filled(path),
+        path.name,
+        [*REGISTRY, dstack_row()],
+        name="a",
+        source_commit=COMMIT,
+        expires=1,
     )
+    assert (release.workload == "dstack") == (path.suffix == ".json")
     assert release.gpu == ("gpu" in path.stem)
     assert release.models[0].shared_cache == ("ollama" in path.stem)
     assert (release.models[0].backend is not None) == ("remote" in path.stem)

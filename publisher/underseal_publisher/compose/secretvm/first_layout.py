@@ -2,20 +2,21 @@
 
 from typing import Any
 
-from underseal_publisher.compose import layout, secretvm
-from underseal_publisher.compose.layout import NodePlan, Tree
-from underseal_publisher.compose.yaml_source import entries
+from underseal_publisher.compose.common import layout
+from underseal_publisher.compose.common.layout import NodePlan, Tree
+from underseal_publisher.compose.common.yaml_source import entries
+from underseal_publisher.compose.secretvm import node
 
 
 def is_first(root: Tree) -> bool:
     """Whether a file has neither of the keys that the present layout has for SecretVM."""
     services: Any = root.get("services")
     keys = {key for _, service in entries(services) for key, _ in entries(service)}
-    return secretvm.SETTINGS_KEY not in root and "env_file" not in keys
+    return node.SETTINGS_KEY not in root and "env_file" not in keys
 
 
-def node(plan: NodePlan) -> Tree:
-    root = secretvm.unshielded(plan)
+def build(plan: NodePlan) -> Tree:
+    root = node.unshielded(plan)
     for number, _, _ in layout.numbered(plan):
         server = root["services"][f"model-{number}"]
         server["restart"] = "on-failure"

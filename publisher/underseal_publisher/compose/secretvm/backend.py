@@ -10,11 +10,12 @@ from typing import Any
 
 from underseal_core.protocol.manifest import Server
 from underseal_core.schema import digest
-from underseal_publisher.compose import backend_server, layout, reasons, secretvm
-from underseal_publisher.compose.check import IMAGE, Problems, differences, refuse
-from underseal_publisher.compose.layout import NodePlan, Tree
-from underseal_publisher.compose.servers import PROFILES
-from underseal_publisher.compose.yaml_source import Document, Place, entries
+from underseal_publisher.compose.common import layout, reasons
+from underseal_publisher.compose.common.compare import IMAGE, Problems, differences, refuse
+from underseal_publisher.compose.common.layout import NodePlan, Tree
+from underseal_publisher.compose.common.servers import PROFILES
+from underseal_publisher.compose.common.yaml_source import Document, Place, entries
+from underseal_publisher.compose.secretvm import backend_server, node
 
 API_KEYS = tuple(profile.api_key for profile in PROFILES.values() if profile.api_key)
 HELPERS = ("proxy", "weights")  # Every service of another name is taken for a model server.
@@ -27,7 +28,7 @@ _SERVICE = {
     *("stop_grace_period", "tmpfs", "ulimits", "user", "volumes", "working_dir"),
 }
 # Only the present rules say what these may hold, so the backend of an outdated file has none.
-_RULED = {secretvm.SETTINGS_KEY, "attach", "devices", "env_file"}
+_RULED = {node.SETTINGS_KEY, "attach", "devices", "env_file"}
 
 
 def check_backend(compose: bytes, source: str, plan: NodePlan) -> None:
@@ -48,8 +49,8 @@ def check_backend(compose: bytes, source: str, plan: NodePlan) -> None:
 
 
 def _unsafe(document: Document, servers: list[Server], gpu: bool) -> Problems:
-    if (key := secretvm.SETTINGS_KEY) in document.root:
-        yield from differences(document.root[key], secretvm.SETTINGS, (key,))
+    if (key := node.SETTINGS_KEY) in document.root:
+        yield from differences(document.root[key], node.SETTINGS, (key,))
     unseen = set(servers)
     for name, service in entries(document.root.get("services")):
         place = ("services", name)
@@ -84,8 +85,8 @@ def _devices(document: Document, service: Place, gpu: bool) -> Problems:
             )
         return
     named = {word if ":" in word else f"{word}:{word}" for word in document.words(place)}
-    if not set(secretvm.gpu_devices(0)) < named <= set(secretvm.gpu_devices(layout.MAX_GPUS)):
-        wanted = ", ".join(device.partition(":")[0] for device in secretvm.gpu_devices(0))
+    if not set(node.gpu_devices(0)) < named <= set(node.gpu_devices(layout.MAX_GPUS)):
+        wanted = ", ".join(device.partition(":")[0] for device in node.gpu_devices(0))
         yield place, f"must be {wanted} and each /dev/nvidiaN: SecretVM grants a GPU no other way"
     if document.get((*service, "deploy", "resources", "reservations", "devices")) is None:
         yield (*service, "deploy"), "must reserve the GPUs, which brings in their driver"
@@ -93,25 +94,25 @@ def _devices(document: Document, service: Place, gpu: bool) -> Problems:
 
 def _shielded(document: Document, service: Tree, place: Place) -> Problems:
     """Checks that a service keeps SecretVM's `env_file` from its program, as a node's do."""
-    wanted = {"env_file": [secretvm.ENV_FILE], "healthcheck": secretvm.NO_HEALTHCHECK}
+    wanted = {"env_file": [node.ENV_FILE], "healthcheck": node.NO_HEALTHCHECK}
     yield from _has(service, wanted, place)
-    nvidia = secretvm.WITH_GPU if "devices" in service else secretvm.WITHOUT_GPU
-    yield from _has(service.get("environment"), secretvm.LOADER | nvidia, (*place, "environment"))
+    nvidia = node.WITH_GPU if "devices" in service else node.WITHOUT_GPU
+    yield from _has(service.get("environment"), node.LOADER | nvidia, (*place, "environment"))
     words = document.words((*place, "entrypoint"))
     if (given := backend_server.assignments(words)) is None:
-        clean = words[: len(secretvm.PYTHON_ENV) + 1] == [*secretvm.PYTHON_ENV, "--"]
+        clean = words[: len(node.PYTHON_ENV) + 1] == [*node.PYTHON_ENV, "--"]
     else:
         # An option of `env` could bring a variable back.
-        program = words[len(secretvm.ENV) + len(given) :]
+        program = words[len(node.ENV) + len(given) :]
         clean = bool(program) and not program[0].startswith("-")
     if not clean:
-        reason = f"with `env_file`, it must be `{' '.join(secretvm.ENV)} NAME=value... PROGRAM...`"
+        reason = f"with `env_file`, it must be `{' '.join(node.ENV)} NAME=value... PROGRAM...`"
         yield (*place, "entrypoint"), f"{reason}, or the host could set any variable"
 
 
 def _unmeasured(value: Any, place: Place, ruled: set[str]) -> Problems:
     match place:
-        case (key,) if key not in _TOP | (ruled & {secretvm.SETTINGS_KEY}):
+        case (key,) if key not in _TOP | (ruled & {node.SETTINGS_KEY}):
             yield place, _unknown(key)
         case ("services", _, key) if key not in _SERVICE | ruled:
             yield place, _unknown(key)
@@ -119,7 +120,7 @@ def _unmeasured(value: Any, place: Place, ruled: set[str]) -> Problems:
             given = backend_server.assignments([str(word) for word in value]) or ()
             keys = {f"{key}=${{{key}}}" for key in API_KEYS}
             for index, word in enumerate(value):
-                if not (index < len(secretvm.ENV) + len(given) and word in given and word in keys):
+                if not (index < len(node.ENV) + len(given) and word in given and word in keys):
                     yield from _unmeasured(word, (*place, index), ruled)
         case ("configs", _, key) if key != "content":
             yield place, "not allowed: only a config's inline `content` is measured"

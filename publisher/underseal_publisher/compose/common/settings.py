@@ -10,8 +10,8 @@ from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.gateway_config import GatewayConfig, ModelConfig
 from underseal_core.urls import host_of, is_loopback
-from underseal_publisher.compose import layout
-from underseal_publisher.compose.servers import PROFILES
+from underseal_publisher.compose.common import layout
+from underseal_publisher.compose.common.servers import PROFILES
 
 
 def problems(config: GatewayConfig) -> Iterator[str]:
@@ -44,7 +44,7 @@ def loopback_warnings(plan: layout.NodePlan) -> Iterator[str]:
     """Warns of each loopback address. Such a file still works for a gateway outside a container."""
     backends = (model.api_url for model in plan.config.models if model.remote)
     for url in (plan.config.log.url, *backends, *(each.weights_url for each in plan.servers)):
-        if is_loopback(host_of(url, url)):
+        if url and is_loopback(host_of(url, url)):
             yield f"{url} is a loopback address, which leads nowhere inside a node's containers"
 
 

@@ -8,10 +8,17 @@ from collections.abc import Iterator
 
 from underseal_core.protocol import gateway_config
 from underseal_core.protocol.gateway_config import GatewayConfig
-from underseal_publisher.compose import fetching, layout
-from underseal_publisher.compose.layout import NodePlan, Tree
-from underseal_publisher.compose.servers import PROFILES
+from underseal_publisher.compose.common import layout
+from underseal_publisher.compose.common.layout import NodePlan, Tree
+from underseal_publisher.compose.common.platform import Hosting, Provider
+from underseal_publisher.compose.common.servers import PROFILES
+from underseal_publisher.compose.secretvm import fetching
 
+HOSTINGS: dict[Hosting, Provider] = {
+    "scrt-tdx": "tdx-guest",
+    "gcp-tdx": "configfs-tsm",
+    "sev-snp": "sev-guest",
+}
 ATTEST_URL = "https://172.17.0.1:29343"  # The VM itself, as its containers see it.
 ENV_FILE = "usr/.env"
 # Of the attest server's pages that can be closed, such as /logs, only the compose file stays open.
@@ -41,7 +48,7 @@ PYTHON_ENV = ["/usr/bin/python3.11", "-ISc", _KEEP]
 _GATEWAY = "/usr/local/bin/underseal-gateway"
 
 
-def node(plan: NodePlan) -> Tree:
+def build(plan: NodePlan) -> Tree:
     """Builds a node's whole compose file."""
     root = unshielded(plan)
     models = {f"model-{number}": model for number, model, _ in layout.numbered(plan)}
@@ -85,6 +92,11 @@ def unshielded(plan: NodePlan) -> Tree:
 
 def problems(config: GatewayConfig) -> Iterator[str]:
     """Yields each setting that a gateway's configuration must not have on this platform."""
+    if config.hardware.provider not in HOSTINGS.values():
+        yield (
+            f'hardware.provider "{config.hardware.provider}" is not of SecretVM; for dstack, give '
+            "the whole app-compose.json"
+        )
     if config.hardware.attest_url not in (None, ATTEST_URL):
         yield (
             f'hardware.attest_url must be "{ATTEST_URL}", the attest server of this VM: '

@@ -1,9 +1,15 @@
 """Weights on an ordinary volume: the step that fetches and checks them, and the wait for it."""
 
+import re
+from dataclasses import replace
+from urllib.parse import urlsplit
+
 from underseal_core.protocol.gateway_config import ModelConfig
-from underseal_publisher.compose import layout
-from underseal_publisher.compose.layout import LocalServer, NodePlan, Tree
-from underseal_publisher.compose.servers import PROFILES, WEIGHTS
+from underseal_core.urls import require_https
+from underseal_publisher.compose.common import choices, layout
+from underseal_publisher.compose.common.layout import LocalServer, NodePlan, Tree
+from underseal_publisher.compose.common.servers import PROFILES, WEIGHTS
+from underseal_publisher.compose.common.yaml_source import Document
 
 # After a reset Docker starts containers by itself and ignores `depends_on`. So a server waits for
 # the file that `fetch-weights --mark-boot` leaves, whose name no earlier boot could have known.
@@ -37,8 +43,17 @@ def add(root: Tree, plan: NodePlan) -> None:
 def _command(model: ModelConfig, server: LocalServer) -> list[str]:
     command = ["fetch-weights", "--server", model.server, "--url", server.weights_url]
     command += ["--sha256", model.weights_sha256, "--into", WEIGHTS]
-    if model.server == "ollama":
-        command += ["--name", model.name]
-    if model.server == "vllm":
-        command += ["--files", server.weights_files or ""]
-    return [*command, "--mark-boot"]
+    return [*command, *layout.weights_arguments(model, server), "--mark-boot"]
+
+
+def read(document: Document, model: ModelConfig, number: int, server: LocalServer) -> LocalServer:
+    """Reads the address of a model's weights from its fetch step."""
+    step = choices.weights_step(number)
+    url = choices.argument(document, step, "--url")
+    try:
+        require_https(url, "--url")
+    except ValueError as error:
+        raise document.refusal(step, str(error)) from None
+    if model.server == "ollama" and not re.search(r"/manifests/[^/]+\Z", urlsplit(url).path):
+        raise document.refusal(step, "--url of an Ollama model must end in /manifests/TAG")
+    return replace(server, weights_url=url)

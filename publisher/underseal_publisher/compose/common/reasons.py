@@ -1,9 +1,12 @@
 """Why a key is refused or required. These only explain: the layout decides."""
 
+from underseal_publisher.compose.common.yaml_source import Place
+
 _OUTSIDE = "brings in content that is not measured"
 _SHARED = "would share a namespace with the VM or another container"
 _CODE = "would change what the pinned image runs"
 
+UNKNOWN = "only known-safe keys are released"
 NO_DIGEST = "an image needs its digest, as in name@sha256:<64 hex digits>"
 LISTED_VARIABLES = "write NAME: value; in a list, a bare name takes its value from the host"
 
@@ -35,18 +38,19 @@ FIXED = {
     "ports": "only the gateway may publish a port, and only its own",
     "devices": "only the gateway gets its provider's device, and only a model server the GPUs",
     "deploy": "only a model server gets GPUs, and only with hardware.gpu, which attests them",
-    "volumes": "no bind mount or writable storage beyond quoting, weights and the spent store",
+    "volumes": "no bind mount or writable storage beyond quotes, secrets, weights and tokens",
     "networks": "a model server is alone with the gateway on an internal network",
+    "network_mode": "only the step that checks a verity volume has it, as none",
     "dns": "a model server must not reach a name server",
-    "logging": "a model server's logs can hold prompts, and SecretVM publishes logs",
+    "logging": "a model server's logs can hold prompts, and the platform can publish logs",
     "read_only": "a container must not keep what it sees",
     "tmpfs": "a container must not keep what it sees",
     "ulimits": "a core dump would hold prompts",
     "command": "other arguments could log prompts, share a cache or load unchecked weights",
     "environment": "other variables could log prompts, load code or come from the host",
     "depends_on": "a model server starts only after its weights are checked",
-    "restart": "a model server always comes back, and the fetch step runs once a boot",
-    "attach": "a model server's output can hold prompts, and SecretVM publishes Compose's",
+    "restart": "a model server always comes back, and the weights' step runs once a boot",
+    "attach": "a model server's output can hold prompts, and the host can read Compose's",
     "entrypoint": "a first program drops unmeasured variables, and waits for checked weights",
     "healthcheck": "it would run other code, or run with unmeasured variables",
     "env_file": "SecretVM gives each service this one file, and no other is known to be safe",
@@ -60,3 +64,8 @@ FIXED = {
 
 def variable(text: str) -> str:
     return f"`{text}` is not allowed: Compose fills in variables from the unmeasured environment."
+
+
+def of_key(place: Place) -> str:
+    key = place[2] if place[0] == "services" and len(place) > 2 else place[0]
+    return FIXED.get(str(key), UNKNOWN)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from underseal_core.protocol.manifest import Server
-from underseal_publisher.compose import fetching, secretvm
-from underseal_publisher.compose.check import Problems
-from underseal_publisher.compose.servers import PROFILES, Options, Profile, allows, is_flag
-from underseal_publisher.compose.yaml_source import Document, Place, entries
+from underseal_publisher.compose.common.compare import Problems
+from underseal_publisher.compose.common.servers import PROFILES, Options, Profile, allows, is_flag
+from underseal_publisher.compose.common.yaml_source import Document, Place, entries
+from underseal_publisher.compose.secretvm import fetching, node
 
 # The place, name and value of a flag or a variable.
 Setting = tuple[Place, str, str | None]
@@ -16,9 +16,9 @@ Setting = tuple[Place, str, str | None]
 
 def assignments(entrypoint: list[str]) -> list[str] | None:
     """The `NAME=value` words after `env -i`, or None if the entry point starts otherwise."""
-    if entrypoint[: len(secretvm.ENV)] != secretvm.ENV:
+    if entrypoint[: len(node.ENV)] != node.ENV:
         return None
-    return list(takewhile(re.compile(r"[A-Za-z_]\w*=").match, entrypoint[len(secretvm.ENV) :]))
+    return list(takewhile(re.compile(r"[A-Za-z_]\w*=").match, entrypoint[len(node.ENV) :]))
 
 
 def problems(document: Document, service: Place, server: Server) -> Problems:
@@ -41,11 +41,11 @@ def problems(document: Document, service: Place, server: Server) -> Problems:
     ]
     unused: list[Setting] = []
     if document.get(entrypoint) is not None:
-        first, start = document.words(entrypoint), len(secretvm.ENV)
+        first, start = document.words(entrypoint), len(node.ENV)
         given = assignments(first)
         programs = list(profile.program), [*fetching.WAITING, *profile.program]
         if given is None or first[start + len(given) :] not in programs:
-            wanted = " ".join((*secretvm.ENV, "NAME=value...", *profile.program))
+            wanted = " ".join((*node.ENV, "NAME=value...", *profile.program))
             yield entrypoint, f"must be absent, or the list `{wanted}`"
             return
         # The server then gets only these, and `environment` may also blank what `env_file` sets.
@@ -71,7 +71,7 @@ def problems(document: Document, service: Place, server: Server) -> Problems:
 
 
 def _patterns(profile: Profile) -> Options:
-    fixed = {**profile.required, **profile.image_environment, **secretvm.WITH_GPU}
+    fixed = {**profile.required, **profile.image_environment, **node.WITH_GPU}
     return {
         **{name: value and re.escape(value) for name, value in fixed.items()},
         **profile.backend,

@@ -11,7 +11,7 @@ from itertools import zip_longest
 from typing import Any
 
 from underseal_core.errors import ConfigError
-from underseal_publisher.compose.yaml_source import Document, Place, entries, spell
+from underseal_publisher.compose.common.yaml_source import Document, Place, entries, spell
 
 _WIDTH = 80
 _LONG_KEY = 58  # After a longer key, a long value moves to the next line.

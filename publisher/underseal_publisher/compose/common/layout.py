@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig, ModelConfig
-from underseal_publisher.compose.servers import PORT, PROFILES, Options, is_flag
+from underseal_publisher.compose.common.servers import PORT, PROFILES, Options, is_flag
 
 Tree = dict[str, Any]
 
@@ -26,9 +26,10 @@ SILENT: Tree = {"attach": False, "logging": {"driver": "none"}}
 @dataclass(frozen=True)
 class LocalServer:
     image: str
-    weights_url: str
+    weights_url: str = ""  # Where a SecretVM fetches the weights.
     weights_files: str | None = None  # vLLM only: the listing whose digest is weights_sha256.
     tuning: Options = field(default_factory=dict)
+    verity_root: str = ""  # Of the volume on which dstack mounts them.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class NodePlan:
     config_text: str
     servers: tuple[LocalServer, ...]  # One for each of the local models, in their order.
     port: int = 443
-    gpu_count: int = 1  # It counts only with hardware.gpu.
+    gpu_count: int = 1  # It counts only on SecretVM, with hardware.gpu.
     outdated: bool = False  # Whether the file has the first layout, which only old logs hold.
 
 
@@ -98,8 +99,15 @@ def confined(image: str, user: str, restart: str) -> Tree:
     }
 
 
+def weights_arguments(model: ModelConfig, server: LocalServer) -> list[str]:
+    """What the step that checks a model's weights needs to know beyond their digest."""
+    if model.server == "ollama":
+        return ["--name", model.name]
+    return ["--files", server.weights_files or ""] if model.server == "vllm" else []
+
+
 def _gateway(plan: NodePlan) -> Tree:
-    # The quote devices belong to root. It keeps no capability.
+    # The quote devices and sockets belong to root. It keeps no capability.
     return confined(plan.gateway_image, "0:0", "on-failure") | {
         "stop_grace_period": "30s",  # It drains for 25.
         "ports": [f"{plan.port}:{GATEWAY_PORT}"],
