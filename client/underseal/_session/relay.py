@@ -96,7 +96,7 @@ class Relay:
     def __init__(self, url: str, runtime: Runtime) -> None:
         self._url = url.rstrip("/") + "/"
         self._host = (b"host", url.split("/")[2].encode())
-        self._runtime = runtime
+        self.runtime = runtime
 
     async def post(self, node: str, sealed: bytes, deadline: float, *, chunked: bool) -> HttpReply:
         length = (b"content-length", b"%d" % len(sealed))
@@ -108,7 +108,7 @@ class Relay:
             extensions=_EXTENSIONS,
         )
         try:
-            reply = await self._runtime.send(request, deadline)
+            reply = await self.runtime.send(request, deadline)
         except FAILURES as error:
             raise _explain(error) from None
         except socks_errors():
