@@ -3,10 +3,10 @@
 import os
 import sys
 from pathlib import Path
-from typing import get_args
+from typing import get_args, get_type_hints
 
 from underseal_core.errors import ConfigError
-from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig
+from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig, HardwareConfig
 from underseal_core.protocol.manifest import Server
 from underseal_core.schema import from_toml
 from underseal_net.process import command
@@ -14,6 +14,8 @@ from underseal_net.storage.files import load_toml
 
 _DOCTOR = "Take a quote on this VM, verify it, print the hardware id and name any missing grant."
 _CHECK = "Check that a folder holds exactly a model's weights."
+_FIRST_VM = "On your own computer: lead through the tests of a first VM, and write their report."
+_PROBE = "In a VM under test: tell anyone what this container sees. The files of first-vm run it."
 _FETCH = "Fetch a model's weights. Succeeds only if the folder then holds exactly them."
 
 
@@ -30,6 +32,17 @@ def main() -> None:
 
             model = options.server, options.sha256
             check_weights(*model, options.folder, options.name, options.files)
+        elif options.command == "first-vm":
+            from underseal_gateway.commands.first_vm.command import first_vm
+
+            vm = options.platform, options.image, options.host, options.no_answer
+            sys.exit(0 if first_vm(options.folder, *vm) else 1)
+        elif options.command == "probe":
+            from underseal_gateway.commands.first_vm import probe
+            from underseal_net import server
+
+            hardware = HardwareConfig(options.provider) if options.provider else None
+            server.run(probe.serve(options.step, hardware))
         elif options.command == "doctor":
             from underseal_gateway.commands.doctor import doctor
 
@@ -60,6 +73,18 @@ def _parser() -> command.Parser:
     fetch("--url", required=True, help="The GGUF file, the folder or the Ollama manifest.")
     fetch("--into", required=True, type=Path, help="A folder that holds nothing else.")
     fetch("--mark-boot", action="store_true", help="Then leave a file named after this boot.")
+
+    add = commands.add_parser("first-vm", help=_FIRST_VM, description=_FIRST_VM).add_argument
+    add("folder", type=Path, help="For the files to deploy, what was seen, and report.txt.")
+    add("--platform", required=True, help="scrt-tdx, gcp-tdx, sev-snp or dstack-tdx.")
+    add("--image", required=True, help="The gateway's image, with its digest.")
+    add("--host", help="The VM's name or address. Give it once you have done the step that is due.")
+    add("--no-answer", action="store_true", help="Record that this step's file did not start.")
+
+    add = commands.add_parser("probe", help=_PROBE, description=_PROBE).add_argument
+    add("--step", required=True, help="The name that it answers with.")
+    providers = get_args(get_type_hints(HardwareConfig)["provider"])
+    add("--provider", choices=providers, help="Take a quote this way, and verify it.")
     return gateway
 
 
