@@ -9,6 +9,7 @@ from underseal_core.bhttp import decoder
 from underseal_core.ohttp import framing
 from underseal_core.protocol import constants
 from underseal_core.verify import node
+from underseal_gateway.backends import slots
 from underseal_gateway.evidence import challenges, keys, quoter
 from underseal_gateway.request import intake, memory, model_answer
 from underseal_net.remote import log
@@ -37,6 +38,7 @@ def test_the_gateways_limits():
         "challenges waiting for a quote": challenges.MAX_WAITING,
         "taking a quote; a challenge may first wait out the one before": quoter.QUOTE_TIMEOUT,
         "fetching a tile of the log for a client": 2 * log.TIMEOUT,
+        "prompts in one server's queue": slots.MAX_QUEUE,
         "a model's silence": model_answer.MAX_SILENCE,
         "an unstreamed or held answer": constants.MAX_WHOLE_ANSWER,
         "a streamed answer": constants.MAX_STREAMED_ANSWER,

@@ -186,7 +186,7 @@ def refusals_in_the_source():
     found = set()
     for path in [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("core/**/*.py")]:
         source = re.sub(r"\w*Code\.([A-Z_]+)", lambda m: f'"{m[1].lower()}"', path.read_text())
-        found |= set(re.findall(r"""\bRefusal\(\s*(\d+),\s*["'](\w+)""", source))
+        found |= set(re.findall(r"""\b(?:Refusal|__init__)\(\s*(\d+),\s*["'](\w+)""", source))
         if "minimal" not in path.relative_to(ROOT).parts:
             continue
         # A rule raises `Unfit` with a code, which becomes a refusal with status 400.

@@ -2,6 +2,7 @@
 
 import fcntl
 import re
+import select
 import socket
 import struct
 import sys
@@ -9,6 +10,8 @@ import termios
 from contextlib import suppress
 
 from underseal_core.errors import ConfigError
+
+BACKLOG = 4096
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9.-]+)):([0-9]{1,5})")
 # Python names only the options in the headers that it was built with, and conda-forge's are old.
@@ -35,7 +38,7 @@ def bind(listen: str, *, reuse_port: bool = False) -> socket.socket:
         return socket.create_server(
             (host, port),
             family=socket.AF_INET6 if ":" in host else socket.AF_INET,
-            backlog=4096,
+            backlog=BACKLOG,
             reuse_port=reuse_port,
             dualstack_ipv6=host == "::",
         )
@@ -77,6 +80,15 @@ def has_unsent(sock: socket.socket) -> bool:
         return any(fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4)))
     except (OSError, ValueError):
         return False
+
+
+def peer_left(sock: socket.socket) -> bool:
+    """Says whether the peer has reset the connection or, on Linux, closed it, without reading."""
+    if sock.fileno() < 0:
+        return False
+    poll = select.poll()
+    poll.register(sock, getattr(select, "POLLRDHUP", 0))  # Errors are always reported.
+    return bool(poll.poll(0))
 
 
 def reset_on_close(sock: socket.socket) -> None:

@@ -65,6 +65,7 @@ class GatewayNode:
                 await self.redeemer.close()
 
     async def attest(self, nonce_root: bytes) -> Callable[[NonceProof], Evidence]:
+        await self.backends.recheck()
         # Nothing is awaited until the statement is made, so keys and backends are of one moment.
         newest, *retiring = self.keys.live
         backends, gpu = self.backends.evidence(), self.attester.gpu

@@ -18,6 +18,7 @@ from underseal_net.process import events
 from underseal_net.upstream.connection import IDLE_TIME
 
 _LIMITS = server.Limits(linger_time=IDLE_TIME + 0.5)  # Longer than our relay keeps one idle.
+DRAIN_TIME = 600.0  # For the prompts that were accepted. The SDKs wait as long by default.
 
 
 class Event(StrEnum):
@@ -26,8 +27,13 @@ class Event(StrEnum):
 
 
 @asynccontextmanager
-async def running(node: GatewayNode, listen: str) -> AsyncIterator[server.Listener]:
-    """Serves while the block runs. If a background task fails, so does the block."""
+async def running(
+    node: GatewayNode, listen: str, drain_time: float = DRAIN_TIME
+) -> AsyncIterator[server.Listener]:
+    """Serves while the block runs. If a background task fails, so does the block.
+
+    Afterwards it goes on listening while answers are under way, for at most `drain_time`.
+    """
     tls = _tls(listen, node.environment)
     endpoint = Endpoint(node)
     try:
@@ -37,6 +43,7 @@ async def running(node: GatewayNode, listen: str) -> AsyncIterator[server.Listen
             maintenance = tasks.create_task(node.maintain())
             async with server.serve(endpoint.handle, sock, tls, limits=_LIMITS) as listener:
                 yield listener
+                await endpoint.admission.drain(drain_time)
             maintenance.cancel()
     finally:
         await node.close()

@@ -21,6 +21,9 @@ from underseal_relay.config import Settings
 from underseal_relay.metrics import ENDING_OF, IN_FLIGHT, Ending
 from underseal_relay.rate import RateTable
 
+# A client's hang-up can be stuck behind an upload that a hung gateway does not read.
+SEND_TIME = 10.0
+
 _INCREMENTAL = ("Incremental", "?1")
 _PRIVATE = {"Cache-Control": "private, no-store"}
 
@@ -52,7 +55,7 @@ _LOOPBACK = ("127.0.0.0/8", "::1")
 
 class Target:
     def __init__(self, url: str, tls: ssl.SSLContext | None) -> None:
-        self.pool = pool.Pool(url, tls=tls)
+        self.pool = pool.Pool(url, tls=tls, send_time=SEND_TIME)
         self.path = urlsplit(url).path or "/"
 
 

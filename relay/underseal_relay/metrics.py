@@ -10,7 +10,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from underseal_core.errors import Refusal
-from underseal_net.server import ServerCode
 
 
 class Ending(IntEnum):
@@ -38,7 +37,7 @@ class Ending(IntEnum):
         return self.name.lower()
 
 
-ENDING_OF = {ending.code: ending for ending in Ending} | {ServerCode.DRAINING: Ending.OVERLOADED}
+ENDING_OF = {ending.code: ending for ending in Ending}
 
 # The other cells of a worker's row.
 IN_FLIGHT, SERVING, RESTARTS, RELOAD_FAILED = range(len(Ending), len(Ending) + 4)

@@ -53,6 +53,8 @@ class SandboxOptions(Record):
     fault: Fault | None = None
     delay: float = 0.0  # The seconds that the stand-in takes for each word.
     workload: Workload = Workload.SECRETVM
+    slots: int = 4096  # The prompts that a model runs at once.
+    own_models: bool = False  # Each node gets a stand-in: "model-1" for "node-1", and so on.
 
     def __post_init__(self) -> None:
         if not 1 <= self.nodes <= MAX_NODES:
@@ -65,6 +67,10 @@ class SandboxOptions(Record):
             raise ConfigError(
                 "SEV-SNP, remote backends and their faults need the workload secretvm"
             )
+        if self.slots < 1:
+            raise ConfigError("a model needs at least one slot")
+        if self.own_models and (self.backend or self.remote):
+            raise ConfigError("own_models cannot go with a backend")
         if self.backend is not None:
             require_local_origin(self.backend)
 
@@ -97,7 +103,8 @@ class Plan(Record):
         """Lists the parties in stages, each of which needs those before it."""
         options = self.options
         optional = {
-            "model": not options.backend,
+            "model": not (options.backend or options.own_models),
+            **{model_of(node): options.own_models for node in self.nodes},
             "backend": options.remote,
             "issuer": options.tokens,
         }
@@ -123,6 +130,11 @@ class Plan(Record):
 
     def gateway_url(self, node: str) -> str:
         return self.url(node) + GATEWAY_PATH
+
+
+def model_of(node: str) -> str:
+    """Names the stand-in that a node has to itself under `own_models`."""
+    return node.replace("node", "model")
 
 
 def require_local_origin(url: str) -> None:

@@ -16,7 +16,7 @@ from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image
 from underseal_sandbox.hardware.dstack import dstack_image
-from underseal_sandbox.plan import Fault, Plan, SandboxOptions
+from underseal_sandbox.plan import Fault, Plan, SandboxOptions, model_of
 from underseal_sandbox.ports import reserved
 
 # Only their digests matter here: nothing in a sandbox runs from a compose file.
@@ -33,6 +33,7 @@ def prepared(folder: Path, options: SandboxOptions) -> Iterator[Plan]:
     """Publishes a service and yields its plan, whose ports are reserved until the block ends."""
     nodes = [f"node-{number + 1}" for number in range(options.nodes)]
     names = ["vendors", "log", "issuer", "model", "backend", "backend-attest", "relay", *nodes]
+    names += map(model_of, nodes if options.own_models else ())
     with ExitStack() as stack:
         ports = {name: stack.enter_context(reserved()) for name in names}
         yield _publish(Plan(options, str(folder), ports))
@@ -105,6 +106,7 @@ def model_config(plan: Plan, compose: bytes = BACKEND_COMPOSE) -> ModelConfig:
     options = plan.options
     # The sandbox never sees a model's weights, so the digest stands for its name alone.
     local = ModelConfig(options.model, plan.model_url, digest(options.model.encode()), "llama.cpp")
+    local = replace(local, parallel=options.slots)
     if not options.remote:
         return local
     return replace(

@@ -15,7 +15,7 @@ from support.compose import LOG_KEY
 from support.data import ROOT
 from support.holding import HoldingContract
 from support.service import Standard, prompts
-from support.tokens import StoreContract, header, live, outcome, prompt_with, token_for
+from support.tokens import StoreContract, header, live, outcome, prompt_with, redeem, token_for
 from underseal_core.errors import ConfigError, StateError
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_gateway.tokens.redeemer import Redeemer
@@ -115,7 +115,7 @@ def test_one_token_sent_100_times_to_two_real_gateways(server, rows, monkeypatch
 async def test_it_holds_no_time_and_no_order(gateway, server):
     redeemer = await gateway()
     for _ in range(12):
-        await redeemer.redeem(header(), live(0))
+        await redeem(redeemer, header(), live(0))
     [name] = server.sets()
     members = server.client.zrange(name, 0, -1, withscores=True)
     assert members == sorted((digest, 0) for digest, _ in members)
@@ -124,7 +124,7 @@ async def test_it_holds_no_time_and_no_order(gateway, server):
 
 async def test_it_fails_closed_and_a_token_stays_spent_after_the_server_is_killed(gateway, server):
     redeemer, spent, fresh = await gateway(), header(), header()
-    await redeemer.redeem(spent, live(0))
+    await redeem(redeemer, spent, live(0))
     server.kill()
     assert await outcome(redeemer, fresh, live(0)) == "tokens_unavailable"
     server.start()
@@ -147,7 +147,7 @@ async def test_a_full_server_refuses(gateway, server):
 
 async def test_a_full_server_still_drops_a_retired_keys_rows(gateway, server, rows):
     redeemer, spent = await gateway(), header(0)
-    await redeemer.redeem(spent, live(0))
+    await redeem(redeemer, spent, live(0))
     server.client.config_set("maxmemory", 1)
     assert await outcome(await gateway(), header(2), live(2, 1)) == "tokens_unavailable"
     assert rows() == 0
@@ -193,5 +193,5 @@ async def test_a_wrong_password_stops_the_start_and_is_not_shown(gateway, server
 async def test_a_user_with_an_awkward_password_reaches_the_named_database(gateway, server):
     server.client.execute_command("ACL", "SETUSER", "node", "on", ">a b/@", "~*", "+@all")
     redeemer = await gateway(f"valkey://node:a%20b%2F%40@127.0.0.1:{server.port}/3")
-    await redeemer.redeem(header(), live(0))
+    await redeem(redeemer, header(), live(0))
     assert list(server.client.info("keyspace")) == ["db3"]

@@ -297,3 +297,41 @@ async def test_plain_http_off_loopback_is_for_the_proxies_alone(monkeypatch):
     async with relay_to("http://127.0.0.1:1", rate=0, trusted_proxies=("127.0.0.2",)) as relay:
         assert await status(relay, source="127.0.0.2") == 404
         assert await status(relay, "127.0.0.2") == 403
+
+
+@pytest.mark.parametrize("how", ["close", "abort"])
+async def test_an_idle_connection_that_the_gateway_ended_costs_no_request(how):
+    async with wire.origin() as gateway, relay_to(gateway.url) as relay:
+        for _ in range(2):
+            client = await connect(relay.url, POST)
+            end = await (await gateway.accept()).message()
+            end.send(SEALED)
+            assert (await client.message()).content == b"answer"
+            client.close()
+            if how == "abort":
+                sockets.reset_on_close(end.writer.get_extra_info("socket"))
+            getattr(end.writer.transport, how)()
+            await end.writer.wait_closed()
+
+
+@pytest.mark.parametrize("size", [6, 30 << 20], ids=["waiting", "uploading"])
+@on_both_loops
+async def test_the_relay_lets_go_of_a_hung_gateway_when_the_client_hangs_up(size, monkeypatch):
+    monkeypatch.setattr(forward, "SEND_TIME", 600)
+    with sockets.bind("127.0.0.1:0") as hung:  # The kernel accepts, as for a stopped process.
+        async with relay_to(f"http://{sockets.address_of(hung)}") as relay:
+            client = await connect(relay.url, request("POST /a", WHOLE, body=bytes(size)))
+            await wire.until(lambda: relay.active)
+            await wire.settled(lambda: 1 + client.writer.transport.get_write_buffer_size())
+            sockets.reset_on_close(client.writer.get_extra_info("socket"))
+            client.writer.transport.abort()
+            await wire.until(lambda: not relay.active)
+
+
+async def test_an_upload_that_a_hung_gateway_does_not_read_fails(monkeypatch):
+    monkeypatch.setattr(forward, "SEND_TIME", 0.1)
+    with sockets.bind("127.0.0.1:0") as hung:
+        async with relay_to(f"http://{sockets.address_of(hung)}") as relay:
+            client = await connect(relay.url, request("POST /a", WHOLE, body=bytes(30 << 20)))
+            assert problem(await client.message())[:2] == (502, "bad_gateway")
+            client.writer.transport.abort()

@@ -1,6 +1,6 @@
 """What every spent store must do for a token that an upload holds."""
 
-from support.tokens import header, live, outcome
+from support.tokens import header, live, outcome, redeem
 from underseal_core.errors import Refusal
 
 
@@ -24,8 +24,8 @@ class HoldingContract:
 
     async def test_a_token_spent_or_retired_elsewhere_cannot_be_held(self, gateway):
         here, elsewhere, token = await gateway(), await gateway(), header(0)
-        await elsewhere.redeem(token, live(1, 0))
+        await redeem(elsewhere, token, live(1, 0))
         assert await held(here, token, live(1, 0)) == "token_spent"
         assert await held(here, header(0), live(1, 0)) == "held"
-        await elsewhere.redeem(header(2), live(2, 1))
+        await redeem(elsewhere, header(2), live(2, 1))
         assert await held(here, token, live(1, 0)) == "token_invalid"

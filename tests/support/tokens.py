@@ -15,6 +15,7 @@ from underseal._state.token_source import TokenSource
 from underseal_core.errors import Refusal
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
+from underseal_gateway.tokens.redeemer import verified
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.issuer.keys import folder
 from underseal_publisher.issuer.signer import BlindSigner, generate
@@ -74,9 +75,13 @@ def prompt_with(token):
     return message(chat(), fields=[("content-type", "application/json"), ("authorization", token)])
 
 
+async def redeem(redeemer, authorization, keys):
+    await redeemer.spend(verified(authorization, keys))
+
+
 async def outcome(redeemer, authorization, keys):
     try:
-        await redeemer.redeem(authorization, keys)
+        await redeem(redeemer, authorization, keys)
     except Refusal as refusal:
         return refusal.code
     return "honoured"
@@ -98,55 +103,55 @@ class StoreContract:
     async def test_each_of_many_at_once_gets_its_own_result(self, gateway):
         redeemer, tokens = await gateway(), [header() for _ in range(20)]
         for token in tokens[::2]:
-            await redeemer.redeem(token, live(0))
+            await redeem(redeemer, token, live(0))
         results = await asyncio.gather(*(outcome(redeemer, t, live(0)) for t in tokens))
         assert results == ["token_spent", "honoured"] * 10
 
     async def test_a_rotation_keeps_the_rows_of_the_key_that_stays(self, gateway):
         redeemer, spent = await gateway(), header(0)
-        await redeemer.redeem(spent, live(0))
+        await redeem(redeemer, spent, live(0))
         assert await outcome(redeemer, spent, live(1, 0)) == "token_spent"
         assert await outcome(redeemer, header(0), live(1, 0)) == "honoured"
 
     async def test_a_retired_key_loses_its_rows(self, gateway, rows):
         redeemer = await gateway()
         for serial in (0, 0, 0, 1):
-            await redeemer.redeem(header(serial), live(1, 0))
+            await redeem(redeemer, header(serial), live(1, 0))
         assert rows() == 4
-        await redeemer.redeem(header(2), live(2, 1))
+        await redeem(redeemer, header(2), live(2, 1))
         assert rows() == 2
 
     async def test_a_lagging_gateway_refuses_a_key_whose_rows_are_gone(self, gateway):
         lagging, ahead, spent = await gateway(), await gateway(), header(0)
-        await lagging.redeem(spent, live(1, 0))
-        await ahead.redeem(header(2), live(2, 1))
+        await redeem(lagging, spent, live(1, 0))
+        await redeem(ahead, header(2), live(2, 1))
         assert await outcome(lagging, spent, live(1, 0)) == "token_invalid"
         assert await outcome(lagging, header(1), live(1, 0)) == "honoured"
 
     async def test_a_lagging_gateway_drops_nothing_newer(self, gateway):
         ahead, spent = await gateway(), header(1)
-        await ahead.redeem(spent, live(1, 0))
-        await (await gateway()).redeem(header(0), live(0))
+        await redeem(ahead, spent, live(1, 0))
+        await redeem((await gateway()), header(0), live(0))
         assert await outcome(ahead, spent, live(1, 0)) == "token_spent"
         assert await outcome(ahead, header(1), live(1, 0)) == "honoured"
 
     async def test_a_retired_key_never_comes_back(self, gateway):
         redeemer, spent = await gateway(), header(0)
-        await redeemer.redeem(spent, live(0))
-        await redeemer.redeem(header(2), live(2, 1))
+        await redeem(redeemer, spent, live(0))
+        await redeem(redeemer, header(2), live(2, 1))
         again = TokenKeys(CHALLENGE, (TokenKey(key(0).spki, key(3).not_before, 3), key(2)))
         assert await outcome(await gateway(), spent, again) == "token_invalid"
 
     async def test_another_service_on_the_store_retires_nothing(self, gateway):
         ours, other = await gateway(), type2.encode_challenge(b"other.example")
-        await ours.redeem(header(0), live(0))
-        await (await gateway()).redeem(header(2, other), live(2, challenge=other))
+        await redeem(ours, header(0), live(0))
+        await redeem((await gateway()), header(2, other), live(2, challenge=other))
         assert await outcome(ours, header(0), live(0)) == "honoured"
 
     async def test_another_log_with_the_same_issuer_retires_nothing(self, gateway):
         ours, theirs = await gateway(), await gateway(log_key="other.example+00000000+Ag==")
-        await ours.redeem(header(0), live(0))
-        await theirs.redeem(header(2), live(2, 1))
+        await redeem(ours, header(0), live(0))
+        await redeem(theirs, header(2), live(2, 1))
         assert await outcome(ours, header(0), live(0)) == "honoured"
 
 

@@ -73,6 +73,8 @@ class ModelConfig(Record):
     extra_fields: tuple[Label, ...] = ()
     backend: Backend | None = None
     attest_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    # How many prompts its server runs at once. Without it, that server's own default.
+    parallel: Annotated[int, Meta(ge=1)] | None = None
 
     def __post_init__(self) -> None:
         host_of(self.api_url, "api_url")

@@ -135,6 +135,10 @@ class Connection(web.RequestHandler):
             return False
         return sockets.has_unsent(self.sock) or self.wire.get_write_buffer_size() > 0
 
+    def left_unseen(self) -> bool:
+        """Whether the peer has hung up behind a body that the handler is not reading."""
+        return not self.body.is_eof() and sockets.peer_left(self.sock)
+
     def retire(self) -> None:
         """Ends an idle connection, flushing what TLS may hold where `has_unsent` cannot see."""
         if self.listener.tls and self.writer and self.writer.output_size > 64 << 10:

@@ -20,7 +20,7 @@ from underseal_net import sockets
 from underseal_net.process.events import ServerEvent, emit
 from underseal_net.process.lifetime import raise_file_limit
 from underseal_net.server.aiohttp_hooks import Connection, abort, connection_of, new_manager
-from underseal_net.server.refusals import BUSY, DRAINING, FAILED, problem
+from underseal_net.server.refusals import BUSY, FAILED, problem
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Refuser = Callable[[Refusal], web.StreamResponse]
@@ -60,7 +60,7 @@ async def serve(
     makes the answer (a 500 unless it raised a `Refusal`); after that, the connection is aborted.
 
     A peer cannot tell if a request that crossed the closing of its connection was run. So while
-    draining, connections used within `linger_time` stay open, and their requests are refused.
+    draining, connections used within `linger_time` stay open, and the handler gets their requests.
     """
     # A request may need a second descriptor, for its upstream.
     most = max(2, min(limits.connections, (raise_file_limit() - 64) // 2))
@@ -113,7 +113,9 @@ class Listener:
         self.draining = True
         self._sweeper.cancel()
         self.loop.remove_reader(self._socket.fileno())
-        self._accept()  # Closing would reset those that the kernel has already accepted.
+        self._accept(
+            sockets.BACKLOG
+        )  # Closing would reset those that the kernel has already accepted.
         self._socket.close()
         deadline = self.loop.time() + seconds
         try:
@@ -136,6 +138,8 @@ class Listener:
         period = min(1.0, self.limits.head_time / 4, self.limits.idle_time / 4)
         self._sweeper = self.loop.call_later(period, self._sweep)
         self.loop.add_reader(self._socket.fileno(), self._accept)
+        for connection in [c for c in self.active if c.left_unseen()]:
+            connection.drop()
         now = self.loop.time()
         for connection in [c for c, since in self.idle.items() if now - since > c.patience]:
             if connection.has_unsent():  # A slow reader; the kernel drops one that has stopped.
@@ -144,8 +148,8 @@ class Listener:
             else:
                 connection.retire()
 
-    def _accept(self) -> None:
-        for _ in range(16):
+    def _accept(self, most: int = 16) -> None:
+        for _ in range(most):
             try:
                 sock = self._socket.accept()[0]
             except OSError as error:
@@ -200,8 +204,6 @@ class Listener:
         connection = connection_of(request)
         if connection not in self.idle:
             raise asyncio.CancelledError  # It was dropped while this request was on its way.
-        if self.draining and self.limits.linger_time:
-            return self.refuse(DRAINING)
         if len(self.active) >= self.limits.requests and not self._make_room():
             return self.refuse(BUSY)
         del self.idle[connection]

@@ -8,7 +8,6 @@ from aiohttp import web
 
 from underseal_core.errors import Refusal
 from underseal_core.ohttp import media
-from underseal_core.protocol.constants import Code
 from underseal_core.schema import to_json
 
 
@@ -17,14 +16,10 @@ class ServerCode(StrEnum):
     REQUEST_TIMEOUT = auto()
     TOO_LARGE = auto()
     OVERLOADED = auto()
-    DRAINING = Code.DRAINING.value
     INTERNAL_ERROR = auto()
 
 
 BUSY = Refusal(503, ServerCode.OVERLOADED, "the server has too many requests in flight")
-DRAINING = Refusal(
-    503, ServerCode.DRAINING, "the server is stopping, and did not read this request"
-)
 MALFORMED = Refusal(
     400, ServerCode.BAD_REQUEST, "the request is not valid HTTP/1.1, or its head too large"
 )

@@ -14,8 +14,8 @@ from underseal_core.errors import NetworkError, TooLarge
 
 MAX_HEAD = 64 << 10
 MAX_UNREAD = 256 << 10
-# Nothing is retried, so a connection must be dropped well before its server would close it.
-# llama.cpp, uvicorn and Node wait five seconds.
+# Not every request may be sent twice, so a connection must be dropped well before its server would
+# close it. llama.cpp, uvicorn and Node wait five seconds.
 IDLE_TIME = 2.0
 
 _KEEP_ALIVE = re.compile(r"\b(timeout|max)=([0-9]{1,9})")
@@ -138,11 +138,15 @@ class UpstreamConnection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, release: Callable[["UpstreamConnection", float], None]) -> None:
+    def __init__(
+        self, release: Callable[["UpstreamConnection", float], None], send_time: float | None
+    ) -> None:
         self.loop = asyncio.get_running_loop()
         self.certificate: bytes | None = None
         self.usable = True
         self.polled = False
+        self.heard = False  # Whether any byte of the latest request's answer has come.
+        self._send_time = send_time
         self._release = release
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._response: Response | None = None
@@ -158,6 +162,7 @@ class UpstreamConnection(asyncio.Protocol):
         self, start: bytes, rest: AsyncIterable[bytes | memoryview] | None
     ) -> Response:
         """Writes a request and waits for the answer's head, which may come before `rest` ends."""
+        self.heard = False
         if not self.usable or self.transport.is_closing():
             raise UpstreamError("connection_terminated", "the server closed the connection")
         response = self._response = Response(self)
@@ -183,12 +188,20 @@ class UpstreamConnection(asyncio.Protocol):
                 if self.transport.is_closing():
                     return
                 self.transport.write(piece)
-                await self._writable.wait()
+                if not self._writable.is_set():
+                    await self._room()
         except Exception as error:
             self._sender = None
             self.fail(error)
         else:
             self._sender = None
+
+    async def _room(self) -> None:
+        try:
+            async with asyncio.timeout(self._send_time):
+                await self._writable.wait()
+        except TimeoutError:
+            raise UpstreamError("connection_terminated", "the server stopped reading") from None
 
     def poll(self) -> None:
         """Takes what the kernel holds. Under TLS only the transport can, so it goes on reading."""
@@ -265,6 +278,7 @@ class UpstreamConnection(asyncio.Protocol):
         if response is None or self._parser is None:
             self.drop()
             return
+        self.heard = True
         # This bounds what httptools buffers unseen: an endless field, trailer or chunk extension.
         self._without_content += len(data)
         try:

@@ -1,6 +1,7 @@
 """A keep-alive HTTP/1.1 client for one origin.
 
-It has no cookies, redirects, proxies, decompression, retries or total timeout.
+It has no cookies, redirects, proxies, decompression or total timeout, and repeats a request only
+if it is told that it may.
 """
 
 import asyncio
@@ -36,6 +37,7 @@ class Pool:
 
     `check_certificate` gets the leaf's DER on each new connection, before a byte is written, and
     raises to refuse it. With `unix_socket`, connections go there and `url` only names the host.
+    `send_time` bounds each wait for the server to take more of a body.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Pool:
         check_certificate: Callable[[bytes], None] | None = None,
         connect_time: float | None = CONNECT_TIME,
         unix_socket: Path | None = None,
+        send_time: float | None = None,
     ) -> None:
         self._host = host_of(url, "an upstream address")
         parts = urlsplit(url)
@@ -58,6 +61,7 @@ class Pool:
         self._check_certificate = check_certificate
         self._connect_time = connect_time
         self._unix_socket = unix_socket
+        self._send_time = send_time
         self._idle: dict[
             UpstreamConnection, float
         ] = {}  # Until when each may be used, newest last.
@@ -70,20 +74,50 @@ class Pool:
         method: str,
         target: str,
         headers: Sequence[tuple[str, str]],
-        body: bytes | AsyncIterable[bytes] = b"",
+        body: bytes | AsyncIterable[bytes] | Callable[[], AsyncIterable[bytes]] = b"",
         *,
         length: int | None = None,
+        resend: bool = False,
     ) -> Response:
         """Sends a request, adding only `Host` and the framing field, and awaits the answer's head.
 
         A streamed body goes in chunks unless its `length` is given. What it raises drops the
         connection and is raised here or, once the head has come, by reading the answer.
+
+        With `resend`, a request that meets the end of an idle connection goes once more, on a new
+        one. The server may then see it twice. Its body is bytes, or a function that streams them.
         """
         head = self._head(method, target, headers)
+        idle = self._take()
+        try:
+            return await self._send(idle or await self._connect(), head, body, length)
+        except UpstreamError as error:
+            if not (resend and idle and not idle.heard):
+                raise
+            try:
+                connection = await self._connect()
+            except UpstreamError:
+                raise error from None  # The first copy may have been seen.
+        return await self._send(connection, head, body, length)
+
+    async def reach(self) -> None:
+        """Makes sure that a connection is open for the next request, or raises as that would."""
+        if self._newest() is None:
+            self._release(await self._connect(), IDLE_TIME)
+
+    async def _send(
+        self,
+        connection: UpstreamConnection,
+        head: str,
+        body: bytes | AsyncIterable[bytes] | Callable[[], AsyncIterable[bytes]],
+        length: int | None,
+    ) -> Response:
+        if callable(body):
+            body = body()
         first = b""
         rest: AsyncIterable[bytes | memoryview] | None = None
         if isinstance(body, (bytes, bytearray)):
-            if body or method != "GET":
+            if body or not head.startswith("GET "):
                 head += f"Content-Length: {len(body)}\r\n"
             if len(body) <= _SLICE // 16:
                 first = body
@@ -95,8 +129,6 @@ class Pool:
         else:
             head += f"Content-Length: {length:d}\r\n"
             rest = _exactly(body, length)
-
-        connection = self._take() or await self._connect()
         return await connection.exchange(f"{head}\r\n".encode("latin-1") + first, rest)
 
     def close(self) -> None:
@@ -123,11 +155,16 @@ class Pool:
         return head
 
     def _take(self) -> UpstreamConnection | None:
+        return self._newest() and self._idle.popitem()[0]
+
+    def _newest(self) -> UpstreamConnection | None:
+        """Returns the newest idle connection that is still good, and drops those after it."""
         while self._idle:
-            connection, until = self._idle.popitem()
-            if connection.usable and connection.loop.time() < until:
+            connection = next(reversed(self._idle))
+            is_open = connection.usable and not connection.transport.is_closing()
+            if is_open and connection.loop.time() < self._idle[connection]:
                 return connection
-            connection.drop()
+            self._idle.popitem()[0].drop()
         return None
 
     def _release(self, connection: UpstreamConnection, seconds: float) -> None:
@@ -147,7 +184,8 @@ class Pool:
         self._reaper = loop.call_later(IDLE_TIME / 4, self._reap) if self._idle else None
 
     async def _connect(self) -> UpstreamConnection:
-        loop, protocol = asyncio.get_running_loop(), partial(UpstreamConnection, self._release)
+        loop = asyncio.get_running_loop()
+        protocol = partial(UpstreamConnection, self._release, self._send_time)
         try:
             async with asyncio.timeout(self._connect_time):
                 transport, connection = await (

@@ -3,6 +3,7 @@
 from enum import Enum
 
 from underseal_core.errors import Refusal
+from underseal_core.protocol.constants import Code
 
 
 class Failure(Enum):
@@ -29,7 +30,11 @@ class Failure(Enum):
         return self in (Failure.HARDWARE, Failure.WORKLOAD, Failure.GPU)
 
     def refusal(self) -> Refusal:
-        return Refusal(503, "backend_unverified", self.value)
+        return Refusal(503, Code.BACKEND_UNVERIFIED, self.value)
+
+
+def model_down() -> Refusal:
+    return Refusal(503, Code.MODEL_DOWN, "the node's model server is down or still loading")
 
 
 class Failed(Exception):

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
-from underseal_core.errors import ConfigError
+from underseal_core.errors import ConfigError, NetworkError
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.urls import host_of, is_loopback
+from underseal_gateway.backends.failure import model_down
+from underseal_gateway.backends.health import Health
 from underseal_net.upstream.pool import Pool, Response
 
 ROUTES = Path("/proc/net/route")
@@ -29,12 +31,25 @@ class LocalBackend:
                 'compose file; for another SecretVM, set tags = ["tee"]'
             )
         self._pool = Pool(model.api_url)
+        self.health = Health(model.api_url, model.server)
+
+    async def reach(self) -> None:
+        await self.health.recheck()
+        if self.health.doubted:
+            raise model_down()
+        try:
+            await self._pool.reach()
+        except NetworkError:
+            self.health.doubted = True  # When it listens again, it may still be loading.
+            raise model_down() from None
 
     async def post(self, path: str, headers: Sequence[tuple[str, str]], body: bytes) -> Response:
-        return await self._pool.request("POST", path, headers, body)
+        async with self.health.unless_hung():
+            return await self._pool.request("POST", path, headers, body, resend=True)
 
     def close(self) -> None:
         self._pool.close()
+        self.health.close()
 
 
 def _on_internal_network(host: str, routes: Path) -> bool:

@@ -17,18 +17,22 @@ from underseal_gateway.backends.local import ROUTES, LocalBackend
 from underseal_gateway.backends.remote.attestation import Appraiser
 from underseal_gateway.backends.remote.machine import RemoteBackend
 from underseal_gateway.backends.remote.status import BackendStatus
+from underseal_gateway.backends.slots import Slots
 from underseal_gateway.evidence.attester import Platform
 from underseal_net.remote.secretvm import PORTS
 from underseal_net.upstream.pool import Response
 
 
 class Upstream(Protocol):
+    async def reach(self) -> None:
+        """Raises `Refusal` unless the server can take a prompt, and a connection to it is open."""
+
     async def post(self, path: str, headers: Sequence[tuple[str, str]], body: bytes) -> Response:
         """Sends a prompt. Raises `NetworkError`, or `Refusal` if the backend has changed."""
 
 
 class Backends:
-    """All the model servers. Calls `on_change` when the models or a backend's quote change."""
+    """All the model servers. Calls `on_change` when a remote one's models or quote change."""
 
     def __init__(
         self,
@@ -47,17 +51,24 @@ class Backends:
         self._local: dict[str, LocalBackend] = {}
         self._remote: dict[str, RemoteBackend] = {}
         self._statuses: list[BackendStatus] = []
+        self.slots: dict[str, Slots] = {}  # By model.
 
+        servers: dict[str, list[ModelConfig]] = {}
         sharing: dict[object, list[ModelConfig]] = {}
         for model in config.models:
             if urlsplit(model.api_url).path not in ("", "/"):
                 raise ConfigError(f"model {model.name}: api_url must have no path, not even /v1")
-            if model.backend is None:
-                self._local[model.name] = LocalBackend(model, routes)
-            else:
+            servers.setdefault(model.api_url.rstrip("/"), []).append(model)
+            if model.backend is not None:
                 machine = replace(model.backend, pins_weights=False)
                 place = (model.api_url.rstrip("/"), model.attest_port, machine)
                 sharing.setdefault(place, []).append(model)
+        for models in servers.values():
+            self.slots |= dict.fromkeys((model.name for model in models), Slots(models))
+            if local := [model for model in models if model.backend is None]:
+                names = (model.name for model in local)
+                self._local |= dict.fromkeys(names, LocalBackend(local[0], routes))
+        self._healths = {backend.health for backend in self._local.values()}
         for models in sharing.values():
             appraiser = Appraiser(models[0], ports, platform, config.policy, clock)
             remote = RemoteBackend(models, appraiser, api_key, on_change, clock)
@@ -65,16 +76,30 @@ class Backends:
             self._statuses.append(BackendStatus(remote, clock))
 
     async def refresh(self) -> None:
-        """Attests each remote backend. One that fails is left out until it passes."""
-        await asyncio.gather(*(status.refresh() for status in self._statuses))
+        """Probes or attests each server. One that fails is left out until it passes."""
+        await asyncio.gather(
+            *(health.refresh() for health in self._healths),
+            *(status.refresh() for status in self._statuses),
+        )
+
+    async def recheck(self) -> None:
+        """Gives each local server that is down a moment to show that it is back."""
+        await asyncio.gather(*(health.recheck() for health in self._healths if not health.up))
+
+    def all_up(self) -> bool:
+        """Whether every model passed its latest scheduled check."""
+        verified = all(entry["status"] == "verified" for entry in self.status())
+        return verified and all(health.up for health in self._healths)
 
     async def maintain(self) -> None:
         async with asyncio.TaskGroup() as group:
+            for health in self._healths:
+                group.create_task(health.watch())
             for status in self._statuses:
                 group.create_task(status.maintain())
             for remote in set(self._remote.values()):
                 group.create_task(remote.watch())
-            await asyncio.Future()  # Also with no remote backend, this never returns.
+            await asyncio.Future()  # This never returns.
 
     def close(self) -> None:
         for backend in (self._local | self._remote).values():
@@ -82,7 +107,8 @@ class Backends:
 
     def models(self) -> tuple[str, ...]:
         stapled = self.evidence()
-        return tuple(name for name in self._names if name in self._local or name in stapled)
+        up = {name for name, backend in self._local.items() if backend.health.up}
+        return tuple(name for name in self._names if name in up or name in stapled)
 
     def evidence(self) -> dict[str, BackendEvidence]:
         return {

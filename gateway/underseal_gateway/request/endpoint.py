@@ -11,6 +11,7 @@ from underseal_core.protocol.constants import GATEWAY_PATH, MAX_SEALED_REQUEST
 from underseal_core.protocol.gateway_config import ENV_RELAY_CREDENTIAL
 from underseal_core.schema import to_json
 from underseal_gateway.node import GatewayNode
+from underseal_gateway.request.admission import Admission
 from underseal_gateway.request.exchange import InnerExchange
 from underseal_gateway.request.intake import Intake
 from underseal_gateway.request.memory import Budget, Share
@@ -27,6 +28,7 @@ class Endpoint:
         self._node = node
         credential = node.environment.get(ENV_RELAY_CREDENTIAL)
         self._authorization = credential and f"Bearer {credential}".encode()
+        self.admission = Admission(node)
         self._budget = Budget()
         self._ticker = Ticker()
 
@@ -50,8 +52,16 @@ class Endpoint:
         if route == ("GET", "/v1/models/attestation"):
             return _clear(200, "application/json", to_json(self._node.backends.status()))
         if route == ("GET", "/healthz"):
-            return _clear(200, "text/plain", b"ok\n")
+            return await self._health()
         raise Refusal(404, "not_found", f"requests are sealed and posted to {GATEWAY_PATH}")
+
+    async def _health(self) -> web.Response:
+        await self._node.backends.recheck()
+        if self.admission.draining:
+            return _clear(503, "text/plain", b"draining\n")
+        if not self._node.backends.all_up():
+            return _clear(503, "text/plain", b"model_down\n")
+        return _clear(200, "text/plain", b"ok\n")
 
     def _require_relay(self, request: web.BaseRequest) -> None:
         if self._authorization:
@@ -78,7 +88,8 @@ class Endpoint:
                 # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.
                 return server.problem(Refusal(400, "bad_encapsulation", str(error)))
             reply = SealedReply(request, opened.response(), chunked, self._ticker)
-            return await InnerExchange(self._node, reply, share).serve(intake.key, inner)
+            exchange = InnerExchange(self._node, self.admission, reply, share)
+            return await exchange.serve(intake.key, inner)
 
 
 def _as_refusal(error: TooLarge | Refusal) -> Refusal:

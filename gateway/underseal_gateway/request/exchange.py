@@ -4,8 +4,7 @@ import asyncio
 import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import NamedTuple
+from contextlib import ExitStack
 
 from aiohttp import web
 
@@ -13,10 +12,12 @@ from underseal_core import bhttp, cover, minimal
 from underseal_core.errors import Refusal
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol import challenge
-from underseal_core.protocol.constants import LOG_PREFIX
+from underseal_core.protocol.constants import LOG_PREFIX, QUEUE_FIELD
 from underseal_core.schema import to_json
 from underseal_core.tokens.headers import www_authenticate
+from underseal_gateway.backends.slots import Busy
 from underseal_gateway.node import GatewayNode
+from underseal_gateway.request.admission import Admission, Prompt
 from underseal_gateway.request.inner import InnerRequest
 from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
@@ -29,19 +30,12 @@ _CHECKER = ThreadPoolExecutor(1, thread_name_prefix="check")
 _JSON = "application/json"
 
 
-class _Prompt(NamedTuple):
-    """All that is kept of a checked request. Parsed, it can be forty times as large."""
-
-    path: str
-    model: str
-    stream: bool
-    fields: bhttp.Fields
-    body: bytes
-
-
 class InnerExchange:
-    def __init__(self, node: GatewayNode, reply: SealedReply, share: Share) -> None:
+    def __init__(
+        self, node: GatewayNode, admission: Admission, reply: SealedReply, share: Share
+    ) -> None:
         self._node = node
+        self._admission = admission
         self._reply = reply
         self._share = share
         self._content = b""
@@ -60,18 +54,20 @@ class InnerExchange:
             mode = cover.requested_mode(head.fields)
             if mode is not None and not reply.chunked:
                 raise Refusal(400, "unknown_cover", "cover needs a chunked request")
-            prompt = await self._check(head)
-            if isinstance(prompt, minimal.Listing):
-                return reply.whole(200, _JSON, minimal.listing(prompt.path, node.models.values()))
-            answer, stream = await self._admit(prompt, head, key), prompt.stream
-            del prompt  # A stream may last an hour, and has no more need of it.
-            with answer:
+            if head.method != "POST":
+                call = minimal.parse(head.method, head.path, head.fields, self._content)
+                if isinstance(call, minimal.Listing):
+                    return reply.whole(200, _JSON, minimal.listing(call.path, node.models.values()))
+            with ExitStack() as held:
                 if mode is not None:
-                    return await reply.covered(answer, mode)
-                if stream and reply.chunked:
+                    return await reply.covered(self._accept(head, key, held), path, mode)
+                answer = await self._accept(head, key, held)
+                if answer.stream and reply.chunked:
                     return await reply.streamed(answer)
                 content = await answer.whole()
-                return reply.whole(answer.status, answer.content_type, content)
+                return reply.whole(answer.status, answer.content_type, content, *answer.fields)
+        except Busy as busy:
+            return reply.refuse(path, busy, (QUEUE_FIELD, str(busy.queue)))
         except Refusal as refusal:
             if refusal.status == 401 and (keys := node.log.manifest.tokens):
                 # This is how a standard Privacy Pass client learns the challenge.
@@ -79,7 +75,13 @@ class InnerExchange:
                 return reply.refuse(path, refusal, ("www-authenticate", offer))
             return reply.refuse(path, refusal)
 
-    async def _check(self, head: bhttp.RequestHead) -> _Prompt | minimal.Listing:
+    async def _accept(
+        self, head: bhttp.RequestHead, key: GatewayKey, held: ExitStack
+    ) -> ModelAnswer:
+        prompt = await self._check(head)
+        return await self._admission.admit(prompt, head.fields, key, self._share, held)
+
+    async def _check(self, head: bhttp.RequestHead) -> Prompt:
         try:
             if len(self._content) <= LARGE:
                 return self._checked(head)
@@ -87,7 +89,7 @@ class InnerExchange:
         finally:
             self._content = b""  # Or the thread's queue would keep it after a hang-up.
 
-    def _checked_apart(self, head: bhttp.RequestHead) -> _Prompt | minimal.Listing:
+    def _checked_apart(self, head: bhttp.RequestHead) -> Prompt:
         try:
             return self._checked(head)
         except Refusal as refusal:
@@ -95,31 +97,14 @@ class InnerExchange:
             bare = copy.copy(refusal)
         raise bare
 
-    def _checked(self, head: bhttp.RequestHead) -> _Prompt | minimal.Listing:
+    def _checked(self, head: bhttp.RequestHead) -> Prompt:
         models, tokens = self._node.models, self._node.config.tokens
         call = minimal.parse(head.method, head.path, head.fields, self._content)
         self._content = b""
-        if isinstance(call, minimal.Listing):
-            return call
+        assert not isinstance(call, minimal.Listing)  # No POST is one.
         if call.model not in models:
             message = f"this node serves no such model; it has {', '.join(models)}"
             raise Refusal(404, "model_not_found", message)
         caps = (tokens.max_output_tokens, tokens.max_request_bytes) if tokens else ()
         fields, body = call.for_backend(models[call.model], *caps)
-        return _Prompt(call.path, call.model, call.stream, fields, body)
-
-    async def _admit(
-        self, prompt: _Prompt, head: bhttp.RequestHead, key: GatewayKey
-    ) -> ModelAnswer:
-        """Checks the key, the token and the backend, in that order and before any work."""
-        node = self._node
-        node.keys.require(key)
-        if node.redeemer:
-            authorization = dict(head.fields).get("authorization")
-            await node.redeemer.redeem(authorization, node.log.manifest.tokens)
-
-        upstream = await node.backends.verified(prompt.model)
-        # If that check found another backend, the keys that stood for the old one have gone.
-        node.keys.require(key)
-        post = partial(upstream.post, prompt.path, prompt.fields, prompt.body)
-        return ModelAnswer(post, prompt.path, prompt.stream, self._share)
+        return Prompt(call.path, call.model, call.stream, fields, body)

@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Self
 
-from underseal_core import minimal
+from underseal_core import bhttp, minimal
 from underseal_core.errors import FormatError, NetworkError, Refusal, TooLarge
 from underseal_core.protocol.constants import MAX_STREAMED_ANSWER, MAX_WHOLE_ANSWER, Code
+from underseal_gateway.backends.failure import model_down
+from underseal_gateway.request import retry_after
 from underseal_gateway.request.memory import Share
-from underseal_net.upstream.pool import Response
+from underseal_net.upstream.pool import Response, UpstreamError
 
 # How long a model may stay silent. An unstreamed call is silent until it is done.
 MAX_SILENCE = 1800.0
@@ -22,16 +24,23 @@ class ModelAnswer:
     """
 
     def __init__(
-        self, post: Callable[[], Awaitable[Response]], path: str, stream: bool, share: Share
+        self,
+        post: Callable[[], Awaitable[Response]],
+        path: str,
+        stream: bool,
+        share: Share,
+        on_done: Callable[[], None],
     ) -> None:
         self.path = path
+        self.stream = stream
         self.status = 0
         self.content_type = ""
+        self.retry_after: int | None = None
         self.done = False
         self.failure: Refusal | None = None
         self.trailing = 0  # Once done, the bytes that the filter kept for the end.
         self._post: Callable[[], Awaitable[Response]] | None = post
-        self._stream = stream
+        self._on_done = on_done  # Frees the model's slot, which cover may outlast.
         self._share = share
         self._response: Response | None = None
         self._size = 0
@@ -46,9 +55,22 @@ class ModelAnswer:
             self._watchdog.cancel()
         if self._response:
             self._response.close()
+        self._on_done()
+
+    @property
+    def fields(self) -> bhttp.Fields:
+        """What passes of the model's head, besides the content type."""
+        return (("retry-after", str(self.retry_after)),) if self.retry_after else ()
 
     async def start(self) -> None:
-        """Sends the prompt, and waits for the answer's head."""
+        """Waits for its turn, sends the prompt, and waits for the answer's head."""
+        try:
+            await self._start()
+        except Refusal:
+            self.__exit__()
+            raise
+
+    async def _start(self) -> None:
         post, self._post = self._post, None
         assert post is not None
         try:
@@ -57,14 +79,17 @@ class ModelAnswer:
         except TimeoutError:
             raise Refusal(504, "backend_timeout", "the model server did not answer") from None
         except NetworkError as error:
-            raise _broken(error) from None
+            unsent = isinstance(error, UpstreamError) and not error.maybe_sent
+            raise (model_down() if unsent else _broken(error)) from None
         self._share.release()
         if response.status < 400 and response.status != 200:  # No redirect reaches a client.
             raise Refusal(502, Code.BACKEND_FAILED, f"the model server answered {response.status}")
         self._filter = minimal.AnswerFilter(
-            self.path, response.status, response.headers.get("content-type"), stream=self._stream
+            self.path, response.status, response.headers.get("content-type"), stream=self.stream
         )
         self.status, self.content_type = response.status, self._filter.content_type
+        if response.status in (429, 503):
+            self.retry_after = retry_after.coarse(response.headers.get("retry-after", ""))
         if not response.done:
             self._watch(response, -1)
 
@@ -94,6 +119,7 @@ class ModelAnswer:
                 raise self.failure
             self._charge(self._size)
             if self._size > MAX_WHOLE_ANSWER:
+                self.__exit__()
                 raise _too_long(MAX_WHOLE_ANSWER)
         return b"".join(parts)
 
@@ -114,6 +140,7 @@ class ModelAnswer:
             return events + self._fail(_broken(error))
         except Refusal as refusal:
             return events + self._fail(refusal)
+        self._on_done()
         self.done, self.trailing = True, len(last) if self._filter.streams else 0
         return events + last
 
@@ -121,6 +148,7 @@ class ModelAnswer:
         """Stops the model, and returns the last events that the client is to get."""
         assert self._response is not None
         self._response.close()
+        self._on_done()
         last = self._filter.salvage()
         if (
             refusal.code != Code.BACKEND_FAILED

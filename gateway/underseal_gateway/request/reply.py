@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Coroutine
 
 from aiohttp import web
 
@@ -19,6 +20,8 @@ from underseal_net import server
 _WHOLE = {"Content-Type": media.RESPONSE, "Cache-Control": "private, no-store"}
 _CHUNKED = {**_WHOLE, "Content-Type": media.CHUNKED_RESPONSE, "Incremental": "?1"}
 _JSON = "application/json"
+
+MAX_QUIET = 0.8  # Seconds from a covered request's last byte to its answer's first.
 
 _QUICK_EVENTS = 8  # In a row, before a model counts as fast.
 _BULK = 32 << 10  # Pieces this large are cheap already.
@@ -52,7 +55,9 @@ class SealedReply:
         """
         await answer.start()
         seal = self._sealer.seal
-        head = bhttp.ResponseHead(answer.status, (("content-type", answer.content_type),))
+        head = bhttp.ResponseHead(
+            answer.status, (("content-type", answer.content_type), *answer.fields)
+        )
         response = await self._begin()
         await response.write(seal(bhttp.encode_head(head), final=False))
         data, quick = b"", 0
@@ -77,11 +82,21 @@ class SealedReply:
         await server.break_off(self._request)  # With no final chunk, no client takes it for whole.
         return response
 
-    async def covered(self, answer: ModelAnswer, mode: cover.Mode) -> web.StreamResponse:
-        """Sends equal frames on the shared ticks, from now until the end of a class."""
+    async def covered(
+        self, accept: Coroutine[None, None, ModelAnswer], path: str, mode: cover.Mode
+    ) -> web.StreamResponse:
+        """Accepts a prompt, and sends equal frames on the shared ticks until the end of a class.
+
+        A quick refusal is raised. If `accept` is slow, cover starts without it, so that a client
+        can take silence for a hung node. A refusal then comes as the answer.
+        """
         shaper, sealer = cover.Shaper(mode), self._sealer
-        filling = asyncio.create_task(_fill(shaper, answer, mode))
+        accepting, filling = asyncio.create_task(accept), None
         try:
+            await asyncio.wait([accepting], timeout=MAX_QUIET)
+            if accepting.done():
+                accepting.result()
+            filling = asyncio.create_task(_fill(shaper, accepting, path, mode))
             if mode is cover.Mode.HOLD:
                 await asyncio.wait([filling], timeout=cover.TICK)
             frames = shaper.tick()
@@ -98,12 +113,14 @@ class SealedReply:
                 await self._ticker.next_tick()
                 # A stream is read once a tick, so a slow reader slows the model.
                 if filling.done() and filling.result() and streaming:
-                    streaming = _feed_new_events(shaper, answer)
+                    streaming = _feed_new_events(shaper, accepting.result())
                 frames = shaper.tick()
             await response.write_eof(sealer.seal(b"", final=True))
             return response
         finally:
-            filling.cancel()
+            accepting.cancel()
+            if filling:
+                filling.cancel()
 
     async def _begin(self) -> web.StreamResponse:
         response = web.StreamResponse(headers=_CHUNKED)
@@ -111,18 +128,21 @@ class SealedReply:
         return response
 
 
-async def _fill(shaper: cover.Shaper, answer: ModelAnswer, mode: cover.Mode) -> bool:
+async def _fill(
+    shaper: cover.Shaper, accepting: Awaitable[ModelAnswer], path: str, mode: cover.Mode
+) -> bool:
     """Gives the shaper all of a held answer, or a stream's head. Returns whether more will come."""
     try:
+        answer = await accepting
         if mode is cover.Mode.STREAM:
             await answer.start()
-            shaper.head(answer.status, answer.content_type)
+            shaper.head(answer.status, answer.content_type, answer.retry_after)
             return True
         content = await answer.whole()
-        shaper.head(answer.status, answer.content_type)
+        shaper.head(answer.status, answer.content_type, answer.retry_after)
     except Refusal as refusal:
-        content = minimal.error_body(answer.path, refusal)
-        shaper.head(refusal.status, _JSON)
+        content = minimal.error_body(path, refusal)
+        shaper.head(refusal.status, _JSON, code=refusal.code)
     shaper.data(content)
     shaper.end()
     return False

@@ -22,7 +22,7 @@ class StoreEvent(StrEnum):
     STORE_RECOVERED = "spent_store_recovered"
 
 
-class _Token(NamedTuple):
+class Token(NamedTuple):
     """A token whose signature is good."""
 
     keys: TokenKeys
@@ -44,8 +44,8 @@ class Redeemer:
     async def close(self) -> None:
         await self._store.close()
 
-    async def redeem(self, authorization: str | None, keys: TokenKeys | None) -> None:
-        await self._require_fresh(_verified(authorization, keys), spend=True)
+    async def spend(self, token: Token) -> None:
+        await self._require_fresh(token, spend=True)
 
     @asynccontextmanager
     async def holding(
@@ -55,7 +55,7 @@ class Redeemer:
 
         So a token vouches for one upload at a time, and is not lost if that upload fails.
         """
-        token = _verified(authorization, keys)
+        token = verified(authorization, keys)
         if token.digest in self._held:
             raise Refusal(401, Code.TOKEN_SPENT, "another request is using this token")
         self._held.add(token.digest)
@@ -65,7 +65,7 @@ class Redeemer:
         finally:
             self._held.remove(token.digest)
 
-    async def _require_fresh(self, token: _Token, *, spend: bool) -> None:
+    async def _require_fresh(self, token: Token, *, spend: bool) -> None:
         keys, ask = token.keys, self._store.spend if spend else self._store.peek
         # Serials count within one log, and the challenge names only the issuer's host.
         scope = sha256(self._log_id + keys.challenge).digest()
@@ -76,7 +76,7 @@ class Redeemer:
             outcome = await ask(scope, token.key, token.digest)
         except StateError:
             self._note(failing=True)
-            raise Refusal(503, "tokens_unavailable", "the spent store does not answer") from None
+            raise Refusal(503, Code.TOKENS_UNAVAILABLE, "the spent store does not answer") from None
         if spend:  # A full store can still be read.
             self._note(failing=False)
         if outcome is TokenState.RETIRED:
@@ -90,13 +90,14 @@ class Redeemer:
             events.emit(StoreEvent.STORE_FAILING if failing else StoreEvent.STORE_RECOVERED)
 
 
-def _verified(authorization: str | None, keys: TokenKeys | None) -> _Token:
+def verified(authorization: str | None, keys: TokenKeys | None) -> Token:
+    """Checks a token's signature, which needs no store."""
     if keys is None:
-        raise Refusal(503, "tokens_unavailable", "this node's manifest has no token keys")
+        raise Refusal(503, Code.TOKENS_UNAVAILABLE, "this node's manifest has no token keys")
     if not authorization:
         raise Refusal(401, "token_required", "this service needs a Privacy Pass token")
     try:
-        return _Token(keys, *type2.verify(headers.token_in(authorization), keys))
+        return Token(keys, *type2.verify(headers.token_in(authorization), keys))
     except FormatError as error:
         raise Refusal(401, "token_invalid", str(error)) from None
 

@@ -11,10 +11,11 @@ from typing import Any
 from aiohttp import web
 
 from underseal_core import minimal
-from underseal_core.errors import Refusal
+from underseal_core.errors import FormatError, Refusal
 from underseal_core.minimal import multipart
 from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.protocol.manifest import Model
+from underseal_core.schema import Record, from_json
 from underseal_sandbox.parties import model_answers
 
 NAME = "stand-in"
@@ -34,19 +35,37 @@ class Received:
     peer: str | None
 
 
+class _Control(Record):
+    delay: float | None = None
+    status: int | None = None
+    retry_after: str | None = None
+
+
 class StandIn:
-    """Serves the stand-in model. Each piece of an answer takes `delay` seconds."""
+    """Serves the stand-in model. Each piece of an answer takes `delay` seconds.
+
+    It runs `slots` prompts at once. Set `status` to have it refuse each prompt, with `retry_after`;
+    at 503 it fails its health check too, as a server that is loading does. From another process,
+    post any of these three as JSON to `/control`.
+    """
 
     NAME = NAME
 
-    def __init__(self, delay: float = 0.0) -> None:
+    def __init__(self, delay: float = 0.0, slots: int = 4096) -> None:
         self.delay = delay
+        self.status = 200
+        self.retry_after: str | None = None
+        self._slots = asyncio.Semaphore(slots)
         self.received: deque[Received] = deque()  # The newest requests, oldest first.
         self.active = 0  # Answers in progress, streamed or not.
         self._recorded_bytes = 0
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         body = await request.content.read()
+        if request.path == "/health":
+            return _json(b"{}", 503 if self.status == 503 else 200)
+        if request.path == "/control":
+            return self._control(body)
         headers = {name.lower(): value for name, value in request.headers.items()}
         self._record(Received(request.method, request.raw_path, headers, body, request.remote))
         self.active += 1
@@ -54,16 +73,33 @@ class StandIn:
             call = minimal.parse(request.method, request.raw_path, list(headers.items()), body)
             if isinstance(call, minimal.Listing):
                 return _json(minimal.listing(call.path, [Model(NAME, "0" * 64, "llama.cpp")]))
+            if self.status != 200:
+                refusal = Refusal(self.status, "stand_in", "the stand-in was told to refuse")
+                response = _json(minimal.error_body(call.path, refusal), self.status)
+                if self.retry_after:
+                    response.headers["Retry-After"] = self.retry_after
+                return response
             route = ROUTES[call.path]
             if route.form:
                 asked = multipart.read(headers["content-type"], body, route.shape.rules)
             else:
                 asked = json.loads(body)
-            return await self._answer(request, call, asked)
+            async with self._slots:
+                return await self._answer(request, call, asked)
         except Refusal as refusal:
             return _json(minimal.error_body(request.path, refusal), refusal.status)
         finally:
             self.active -= 1
+
+    def _control(self, body: bytes) -> web.Response:
+        try:
+            told = from_json(body, _Control, "the stand-in's settings")
+        except FormatError as error:
+            raise Refusal(400, "bad_request", str(error)) from None
+        self.delay = self.delay if told.delay is None else told.delay
+        if told.status:
+            self.status, self.retry_after = told.status, told.retry_after
+        return _json(b"{}")
 
     def _record(self, received: Received) -> None:
         if not self.received:  # A test may have cleared it.

@@ -25,10 +25,11 @@ from underseal_sandbox.hardware.dstack import DstackVm, boot_events, dstack_imag
 from underseal_sandbox.parties import faults
 from underseal_sandbox.parties.dstack import SimulatedAgent
 from underseal_sandbox.parties.secretvm import SimulatedSecretVm
-from underseal_sandbox.plan import Fault, Plan
+from underseal_sandbox.plan import Fault, Plan, model_of
 
 # A gateway on dstack demands a store off its disk. The sandbox never connects to this one.
 _USER_CONFIG = b'version = 1\nspent_store = "valkey://sandbox.invalid"\n'
+_DRAIN_TIME = 25.0  # Less than a real node's, so that a forgotten stream does not hold up a test.
 
 
 @asynccontextmanager
@@ -36,13 +37,16 @@ async def running(plan: Plan, name: str) -> AsyncIterator[GatewayNode]:
     fault, dstack = plan.options.fault, plan.options.workload == "dstack"
     # One file for all nodes, or a token could be spent once at each.
     tokens = TokenConfig(str(plan.path("spent.sqlite"))) if plan.options.tokens else None
+    model = prepare.model_config(plan, prepare.backend_compose(plan))
+    if plan.options.own_models:
+        model = replace(model, api_url=plan.url(model_of(name)))
     async with _booted(plan, name) as (hardware, platform):
         config = GatewayConfig(
             version=1,
             listen=plan.listen(name),
             hardware=hardware,
             log=LogConfig(plan.url("log"), Publisher(plan.path("publisher")).vkey),
-            models=(prepare.model_config(plan, prepare.backend_compose(plan)),),
+            models=(model,),
             policy=prepare.factory_of(plan).policy,
             tokens=TokenConfig() if tokens and dstack else tokens,
         )
@@ -59,7 +63,7 @@ async def running(plan: Plan, name: str) -> AsyncIterator[GatewayNode]:
                 await twin.start()
                 await twin_platform.vendors.aclose()
             node.borrowed = twin.gpu
-        async with serve.running(node, config.listen):
+        async with serve.running(node, config.listen, _DRAIN_TIME):
             yield node
 
 

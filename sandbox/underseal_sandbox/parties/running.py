@@ -27,7 +27,9 @@ def party(plan: Plan, name: str) -> AbstractAsyncContextManager[object]:
             return issuing(Publisher(plan.path("publisher")), plan.listen(name))
     if name in plan.nodes:
         return node.running(plan, name)
-    return {"log": _log, "relay": _relay, "model": _model, "backend": _backend}[name](plan)
+    if name.startswith("model"):
+        return _model(plan, name)
+    return {"log": _log, "relay": _relay, "backend": _backend}[name](plan)
 
 
 def _log(plan: Plan) -> AbstractAsyncContextManager[object]:
@@ -45,9 +47,9 @@ def _relay(plan: Plan) -> AbstractAsyncContextManager[object]:
 
 
 @asynccontextmanager
-async def _model(plan: Plan) -> AsyncIterator[StandIn]:
-    model = StandIn(plan.options.delay)
-    async with server.serve(model.handle, plan.listen("model"), drain_time=0):
+async def _model(plan: Plan, name: str) -> AsyncIterator[StandIn]:
+    model = StandIn(plan.options.delay, plan.options.slots)
+    async with server.serve(model.handle, plan.listen(name), drain_time=0):
         yield model
 
 

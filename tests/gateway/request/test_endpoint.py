@@ -376,7 +376,7 @@ def test_a_model_that_redirects_or_is_down_or_silent_gives_a_sealed_error(shared
         await asyncio.Future()
 
     shared.stop("model")
-    assert standard.ask(message(chat())).code == "backend_failed"
+    assert standard.ask(message(chat())).code == "model_down"
     shared.start("model")
     for model, status in ((redirecting, 502), (falls_silent, 502), (silent, 504)):
         with scripted_model(shared, model):

@@ -9,7 +9,16 @@ import trustme
 from support.compose import LOG_KEY
 from support.holding import HoldingContract
 from support.service import Standard
-from support.tokens import StoreContract, header, live, mint, outcome, prompt_with, token_for
+from support.tokens import (
+    StoreContract,
+    header,
+    live,
+    mint,
+    outcome,
+    prompt_with,
+    redeem,
+    token_for,
+)
 from underseal_core.errors import ConfigError, Refusal, StateError
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.tokens import headers
@@ -61,7 +70,7 @@ async def test_bad_tokens_are_refused_and_leave_no_row(gateway, rows):
         (header(0), None, 503, "tokens_unavailable"),
     ):
         with pytest.raises(Refusal) as caught:
-            await redeemer.redeem(authorization, keys)
+            await redeem(redeemer, authorization, keys)
         assert (caught.value.status, caught.value.code) == (status, code)
         assert "secret" not in caught.value.message
     assert rows() == 0
@@ -71,7 +80,7 @@ async def test_bad_tokens_are_refused_and_leave_no_row(gateway, rows):
 async def test_the_store_is_private_and_holds_no_time_order_or_nonce(gateway, path):
     redeemer, tokens = await gateway(), [mint() for _ in range(12)]
     for token in tokens:
-        await redeemer.redeem(headers.authorization(token), live(0))
+        await redeem(redeemer, headers.authorization(token), live(0))
     spent = query(path, "SELECT * FROM spent")
     assert spent == sorted(spent)
     everything = [value for row in spent + query(path, "SELECT * FROM keys") for value in row]
@@ -95,7 +104,7 @@ async def test_a_failing_store_refuses_and_says_so_once(gateway, path, capsys):
 
 async def test_a_busy_disk_holds_up_neither_the_loop_nor_those_who_stay(gateway, path):
     redeemer = await gateway()
-    await redeemer.redeem(header(), live(0))
+    await redeem(redeemer, header(), live(0))
     with closing(sqlite3.connect(path, isolation_level=None)) as other:
         other.execute("BEGIN EXCLUSIVE")
         tasks = [asyncio.create_task(outcome(redeemer, header(), live(0))) for _ in range(3)]

@@ -311,15 +311,15 @@ async def test_drains(secure):
     await leaving
 
 
-async def test_a_request_that_crosses_a_drain_is_told_that_it_did_not_run():
+async def test_a_request_that_crosses_a_drain_still_reaches_the_handler():
     serving = serve(app := App(), drain_time=600, linger_time=600)
     listener = await serving.__aenter__()
     end = await (await connect(listener.url, ECHO)).message()
     leaving = asyncio.create_task(serving.__aexit__(None, None, None))
     await wire.until(lambda: listener.draining)
     end.send(ECHO)
-    assert b'"draining"' in (await end.message()).content
-    assert (end.status, end.headers["connection"], app.started) == (503, "close", 1)
+    assert (await end.message()).content == b"hello"
+    assert (end.status, end.headers["connection"], app.started) == (200, "close", 2)
     end.close()
     await leaving
 

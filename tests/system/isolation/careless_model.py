@@ -27,6 +27,8 @@ FAILURES = {
 
 
 async def handle(request):
+    if request.path == "/health":
+        return web.Response()
     prompt = json.loads(await request.read())["messages"][0]["content"]
     print(prompt, flush=True)
     with Path(sys.argv[2], "prompts.txt").open("a") as file:

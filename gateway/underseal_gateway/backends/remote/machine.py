@@ -12,7 +12,7 @@ from underseal_gateway.backends.failure import Failed, Failure
 from underseal_gateway.backends.remote import listing
 from underseal_gateway.backends.remote.attestation import Appraiser, Findings
 from underseal_gateway.backends.remote.pinned import Pinned
-from underseal_gateway.backends.remote.single_flight import SingleFlight
+from underseal_gateway.backends.single_flight import SingleFlight
 from underseal_net.remote.secretvm import AttestServer, NotBound, body_of, key_of
 from underseal_net.upstream.connection import IDLE_TIME
 

@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
-from underseal_gateway.backends.failure import Failure
+from underseal_core.errors import NetworkError
+from underseal_gateway.backends.failure import Failure, model_down
 from underseal_net.remote.secretvm import (
     AttestServer,
     NotBound,
@@ -42,12 +43,21 @@ class Pinned:
     async def get(self, path: str) -> bytes:
         return body_of(await self._origin.get(path, self._credential), path)
 
+    async def reach(self) -> None:
+        try:
+            await self._pool.reach()
+        except NotBound:
+            raise Failure.INTERCEPTED.refusal() from None
+        except NetworkError:
+            raise model_down() from None
+
     async def post(self, path: str, headers: Sequence[tuple[str, str]], body: bytes) -> Response:
         self._require_current()
         cleared = False
 
         async def pieces() -> AsyncIterator[bytes]:  # Runs once the connection is there.
             nonlocal cleared
+            cleared = False
             await self._clear()
             cleared = True
             for start in range(0, len(body), _SLICE):
@@ -55,7 +65,9 @@ class Pinned:
 
         fields = [*headers, *self._credential]
         try:
-            response = await self._pool.request("POST", path, fields, pieces(), length=len(body))
+            response = await self._pool.request(
+                "POST", path, fields, pieces, length=len(body), resend=True
+            )
         except NotBound:
             raise Failure.INTERCEPTED.refusal() from None
         if not cleared:  # An answer that did not wait for the prompt may be another boot's too.
