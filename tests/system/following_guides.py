@@ -17,16 +17,19 @@ from pathlib import Path
 import trustme
 from msgspec.structs import replace
 
-from support.compose import COMMIT, GATEWAY_IMAGE, SERVER_IMAGE
+from support import dstack_image
+from support.compose import COMMIT, GATEWAY_IMAGE, SERVER_IMAGE, VERITY_ROOT
 from support.containers import registry_csv
 from support.data import ROOT
 from support.pages import Reader
 from underseal_core.protocol.constants import GATEWAY_PATH
 from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig
 from underseal_core.schema import from_toml
+from underseal_core.workload.dstack.images import DstackImage
 from underseal_gateway import serve
 from underseal_gateway.commands import doctor
 from underseal_gateway.evidence.attester import Platform
+from underseal_gateway.evidence.providers import DstackAgent
 from underseal_gateway.node import GatewayNode
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
@@ -34,6 +37,8 @@ from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_publisher.log import service_file
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.hardware import Factory, Vm, image, vendors
+from underseal_sandbox.hardware.dstack import DstackVm, boot_events
+from underseal_sandbox.parties.dstack import SimulatedAgent
 from underseal_sandbox.parties.model import StandIn
 
 PLACEHOLDERS = {
@@ -45,26 +50,42 @@ PLACEHOLDERS = {
     "DNS:": "IP:",
     "$GATEWAY_IMAGE": GATEWAY_IMAGE,
     "$SERVER_IMAGE": SERVER_IMAGE,
+    "$VERITY_ROOT": VERITY_ROOT,
     "$COMMIT": COMMIT,
     "$RELAY_PID": "$(cat underseal-relay.pid)",
 }
 VENDORS, MODEL = "127.0.0.1:8001", "127.0.0.1:8002"
 ANSWER = "You said: Hello"
 FACTORY, IMAGE = Factory.generate(), image("tdx")
+DSTACK = DstackImage("0.6.5", dstack_image.image_files()[0], "any", **dstack_image.REGISTERS)
 
 
 class Machine:
-    """Stands in for a SecretVM: Compose reads the files, and the gateway runs in this process."""
+    """Stands in for a VM: Compose reads the files, and the gateway runs in this process."""
 
     def __init__(self, name, folder):
         self._name, self._folder = name, folder
         self.running = AsyncExitStack()
 
-    def _boot(self, file):
-        (self._folder / "usr").mkdir(exist_ok=True)
-        shutil.copy(self._folder / f"{self._name}.env", self._folder / "usr/.env")
+    async def _boot(self, file):
+        measured = (self._folder / file).read_bytes()
+        services = Vendors(PoolFetcher(), VendorUrls.under(f"http://{VENDORS}"))
+        if file.endswith(".json"):
+            text, options = json.loads(measured)["docker_compose_file"] + "\n", []
+            vm = DstackVm(FACTORY, self._name, boot_events(measured, gpu=False), DSTACK)
+            agent = SimulatedAgent(vm)
+            await self.running.enter_async_context(agent.running())
+            user_config = self._folder / f"{self._name}.toml"
+            platform = Platform(DstackAgent(agent.socket), services, FACTORY.roots, user_config)
+        else:
+            text, options = measured.decode(), [f"--env-file={self._name}.env"]
+            (self._folder / "usr").mkdir(exist_ok=True)
+            shutil.copy(self._folder / f"{self._name}.env", self._folder / "usr/.env")
+            vm = Vm(FACTORY, "tdx", self._name, measured, image=IMAGE)
+            platform = Platform(vm, services, FACTORY.roots)
+        (self._folder / "booted.yaml").write_text(text)
         compose = ROOT / ".cache/docker-compose/bin/docker-compose"
-        command = [compose, "-f", file, f"--env-file={self._name}.env", "config", "--format=json"]
+        command = [compose, "-f", "booted.yaml", *options, "config", "--format=json"]
         service = json.loads(subprocess.check_output(command, cwd=self._folder))["services"]
         environment = service["gateway"]["environment"]
         config = from_toml(environment[ENV_CONFIG].encode(), GatewayConfig, file)
@@ -73,14 +94,10 @@ class Machine:
             hardware=replace(config.hardware, attest_url=None),
             models=tuple(replace(model, api_url=f"http://{MODEL}") for model in config.models),
         )
-        vm = Vm(FACTORY, "tdx", self._name, (self._folder / file).read_bytes(), image=IMAGE)
-        platform = Platform(
-            vm, Vendors(PoolFetcher(), VendorUrls.under(f"http://{VENDORS}")), FACTORY.roots
-        )
         return service["gateway"]["command"], config, platform, environment
 
     async def hardware_id(self, file):
-        command, config, platform, _ = self._boot(file)
+        command, config, platform, _ = await self._boot(file)
         assert command == ["doctor"]
         with redirect_stdout(io.StringIO()) as log:
             assert await doctor.examine(config, platform)
@@ -88,7 +105,7 @@ class Machine:
 
     async def deploy(self, file):
         await self.running.aclose()
-        _, config, platform, environment = self._boot(file)
+        _, config, platform, environment = await self._boot(file)
         self.node = GatewayNode(config, platform, environment)
         listen = f"{PLACEHOLDERS[f'{self._name}.example']}:443"
         await self.running.enter_async_context(serve.running(self.node, listen))
@@ -125,6 +142,8 @@ async def a_service(reader, app, stack):
     for each in (publisher, operator, relay, app, readme):
         each.variables |= dict.fromkeys(("SSL_CERT_FILE", "CURL_CA_BUNDLE"), str(trusted))
     (publisher.folder / "tdx.csv").write_text(registry_csv(IMAGE))
+    publisher.variables["OS_IMAGE_HASH"] = dstack_image.unpack(publisher.folder / "dstack-0.6.6")
+    (publisher.folder / "cpu8.json").write_text(json.dumps(dstack_image.REGISTERS))
     (operator.folder / "smol.gguf").write_bytes(b"GGUF of a stand-in")
 
     await publisher.run("underseal-publisher init")
@@ -135,18 +154,19 @@ async def a_service(reader, app, stack):
     await relay.run("openssl rand")
     hand(relay, "credential", operator)
 
-    await operator.run("> node.yaml")
+    await operator.run("> app-compose.json")
     await operator.run("openssl req")
     await operator.run("openssl req", instead={"node-1": "node-2"})
-    await operator.run("> doctor.yaml")
-    publisher.variables["HARDWARE_ID_1"] = await one.hardware_id("doctor.yaml")
-    publisher.variables["HARDWARE_ID_2"] = await two.hardware_id("doctor.yaml")
-    hand(operator, "node.yaml", publisher)
+    await operator.run("> doctor.json")
+    publisher.variables["HARDWARE_ID_1"] = await one.hardware_id("doctor.json")
+    publisher.variables["HARDWARE_ID_2"] = await two.hardware_id("doctor.json")
+    hand(operator, "app-compose.json", publisher)
     hand(operator, "node-1.crt node-2.crt", relay)
 
-    await publisher.run("--name v1")
-    await one.deploy("node.yaml")
-    await two.deploy("node.yaml")
+    await publisher.run("dstack-registry")
+    assert "trust_operator" not in await publisher.run("--name v1")
+    await one.deploy("app-compose.json")
+    await two.deploy("app-compose.json")
     await operator.run("/healthz")
     await relay.run("cat > relay.toml")
     for each in (relay, operator, publisher):
@@ -157,14 +177,14 @@ async def a_service(reader, app, stack):
     assert "HTTP/1.1 403" in await operator.shell(stranger)
 
     # An upgrade of node-1. The gateways read the log now, to save waiting for their timers.
-    await operator.run("> node-v2.yaml")
-    hand(operator, "node-v2.yaml", publisher)
+    await operator.run("> app-compose-v2.json")
+    hand(operator, "app-compose-v2.json", publisher)
     await publisher.run("--name v2")
     assert "warning" not in await publisher.run("node remove")
     await one.running.aclose()
     await two.node.log.refresh()
     assert ANSWER in await app.run("chat --service service.toml")
-    await one.deploy("node-v2.yaml")
+    await one.deploy("app-compose-v2.json")
     await publisher.run("node add", last=True)
 
     await publisher.run("revoke v1")
@@ -172,6 +192,15 @@ async def a_service(reader, app, stack):
     report = json.loads(await app.shell("underseal verify --json --service service.toml", 1))
     failed = {n["name"]: [c["name"] for c in n["checks"] if not c["ok"]] for n in report["nodes"]}
     assert failed == {"node-1": [], "node-2": ["release"]}
+
+    # node-2 comes back on SecretVM.
+    await operator.run("> node.yaml", instead={"node-1": "node-2"})
+    assert await two.hardware_id("doctor.yaml") == publisher.variables["HARDWARE_ID_2"]
+    hand(operator, "node.yaml", publisher)
+    assert "trust_operator" in await publisher.run("--name secretvm-1")
+    await two.deploy("node.yaml")
+    await one.node.log.refresh()
+    await app.shell("underseal verify --trust-operator --service service.toml")
 
     await relay.run("kill -HUP")
     await eventually(lambda: relay.shell("curl -s https://127.0.0.1/node-2 | grep unknown_node"))
