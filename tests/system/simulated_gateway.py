@@ -1,7 +1,12 @@
-"""Runs in the gateway's container: its own command, with simulated hardware mounted beside it."""
+"""Runs in the gateway's container: its own command, on the simulated hardware beside this file.
 
+The last argument is the origin of the simulated vendors.
+"""
+
+import ssl
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE))
@@ -12,10 +17,17 @@ from underseal_net.remote.vendors import Vendors, VendorUrls  # noqa: E402
 from underseal_net.upstream.fetcher import PoolFetcher  # noqa: E402
 from underseal_sandbox.hardware import Factory, Vm, image  # noqa: E402
 
-factory = Factory.from_bytes((HERE / "hardware.json").read_bytes())
-vm = Vm(factory, "tdx", "chip", (HERE / "node.yaml").read_bytes(), image=image("tdx", gpu=True))
 vendors = VendorUrls.under(sys.argv.pop())
-attester.real_platform = lambda _: attester.Platform(
-    vm, Vendors(PoolFetcher(), vendors), factory.roots
-)
+
+
+def simulated_platform(hardware):
+    factory = Factory.from_bytes((HERE / "hardware.json").read_bytes())
+    # The file that the VM measured pins this image, so the image cannot hold it.
+    self_signed = ssl._create_unverified_context()
+    with urlopen(f"{hardware.attest_url}/docker-compose", context=self_signed) as compose:
+        vm = Vm(factory, "tdx", "chip", compose.read(), image=image("tdx", gpu=hardware.gpu))
+    return attester.Platform(vm, Vendors(PoolFetcher(), vendors), factory.roots)
+
+
+attester.real_platform = simulated_platform
 __main__.main()
