@@ -10,6 +10,8 @@ services:
     ulimits:
       nofile: 65536
     restart: always
+    # Without it, Docker takes `kill -s HUP` for a stop, and never restarts the relay afterwards.
+    stop_signal: SIGTERM
     stop_grace_period: 30s
     ports:
       # IPv4 only: Docker's proxy would give every IPv6 client one address, and so one rate limit.
