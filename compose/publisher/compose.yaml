@@ -12,10 +12,9 @@ x-publisher: &publisher
     - publisher:/var/lib/underseal
     - ./work:/work:ro
 
+# They publish no port, so other machines reach them only through the web server's TLS.
 x-server: &server
   <<: *publisher
-  # They listen on the web server's loopback, so nothing reaches them without TLS.
-  network_mode: service:web
   restart: always
   stop_grace_period: 30s
 
@@ -27,12 +26,16 @@ services:
 
   log:
     <<: *server
-    command: [serve, --listen, "127.0.0.1:8090"]
+    command: [serve, --listen, "10.213.0.2:8090"]
+    networks:
+      default: {ipv4_address: 10.213.0.2}
 
   issuer:
     <<: *server
     profiles: [tokens]
-    command: [issuer, --listen, "127.0.0.1:8083"]
+    command: [issuer, --listen, "10.213.0.3:8083"]
+    networks:
+      default: {ipv4_address: 10.213.0.3}
 
   # Caddy gets and renews the certificate.
   web:
@@ -44,6 +47,14 @@ services:
     volumes:
       - ./Caddyfile:/etc/caddy/Caddyfile:ro
       - certificates:/data
+
+# The Caddyfile uses addresses. Docker asks the outside about the name of a stopped service, and
+# a false answer would be sent the users' API keys.
+networks:
+  default:
+    ipam:
+      config:
+        - {subnet: 10.213.0.0/28, gateway: 10.213.0.1, ip_range: 10.213.0.8/29}
 
 volumes:
   publisher:

@@ -1,6 +1,7 @@
 """compose/publisher under a real Docker engine, with Debian's Caddy in place of Caddy's image."""
 
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -16,6 +17,7 @@ CADDY = {
 }
 # For the name localhost, Caddy is its own certificate authority.
 CURL = "curl --silent --show-error --fail --insecure --max-time 20"
+PAGES = {"/checkpoint": "log.example", "/.well-known/private-token-issuer-directory": "token-keys"}
 
 
 @pytest.fixture(scope="module")
@@ -31,26 +33,29 @@ def guest(boot, registry, images):
     guest.write("/srv/publisher", files | {".env": variables.encode()})
     guest.run(
         "cd /srv/publisher\n"
-        "docker compose run --rm publisher init --origin log.example --node node-1"
-        " --relay https://relay.example\n"
-        "docker compose up -d"
+        "docker compose run --quiet-pull --rm publisher init --origin log.example --node node-1"
+        " --relay https://relay.example --issuer https://log.example\n"
+        "docker compose run --rm publisher issuer rotate\n"
+        "docker compose --profile tokens up -d --quiet-pull"
     )
-    wait_for_log(guest)
+    assert_served(guest)
     return guest
 
 
-def wait_for_log(guest):
-    checkpoint = f"{CURL} https://localhost/checkpoint"
-    guest.wait("the log", lambda: guest.succeeds(checkpoint))
-    assert guest.run(checkpoint).startswith("log.example\n")
+def assert_served(guest):
+    for path, text in PAGES.items():
+        fetch = f"{CURL} https://localhost{path}"
+        guest.wait(path, partial(guest.succeeds, fetch))
+        assert text in guest.run(fetch)
 
 
-def test_the_log_is_confined_and_published_only_through_the_web_server(guest):
-    log = Container(guest, "underseal-publisher", "log")
-    assert log.confinement() == CONFINED
-    assert not log.inspect()["HostConfig"]["PortBindings"]
+@pytest.mark.parametrize("name", ["log", "issuer"])
+def test_a_server_is_confined_and_publishes_no_port(guest, name):
+    server = Container(guest, "underseal-publisher", name)
+    assert server.confinement() == CONFINED
+    assert not server.inspect()["HostConfig"]["PortBindings"]
 
 
-def test_the_log_is_served_again_after_the_web_server_crashes(guest):
+def test_both_are_served_again_after_the_web_server_crashes(guest):
     Container(guest, "underseal-publisher", "web").crash()
-    wait_for_log(guest)
+    assert_served(guest)
