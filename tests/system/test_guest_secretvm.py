@@ -104,7 +104,7 @@ def test_the_models_lookups_never_leave(node):
 @pytest.mark.parametrize("path", ["/weights/model.gguf", "/weights/adapter.gguf"])
 def test_the_model_cannot_write_the_weights(node, path):
     with pytest.raises(CommandFailed, match="Read-only file system"):
-        node.guest.run(f"docker exec {node.model.name} sh -c 'echo >>{path}'")
+        node.guest.run(f"docker exec {node.model.name} /bin/sh -c 'echo >>{path}'")
 
 
 def test_nothing_that_the_model_prints_is_kept_or_shown(service, node):
@@ -120,6 +120,8 @@ def test_the_model_server_gets_none_of_the_operators_variables(node):
 
     key = node.variables["UNDERSEAL_TLS_KEY"]
     assert key in environment(node.gateway.pid)
+    given = node.model.inspect()["Config"]["Env"]
+    assert {f"{name}={value}" for name, value in secretvm.STRAY.items()} <= set(given)
     seen = environment(node.server())
     assert [name for name, value in node.variables.items() if value in seen] == []
 
@@ -151,7 +153,6 @@ def test_weights_changed_on_disk_are_not_served_after_a_reset(service, node):
     service.weights_withheld.set()
     try:
         node.guest.reset()
-        node.boot()
         node.up()
         node.guest.wait("the check of the weights", service.weights_asked.is_set)
         assert node.server() is None

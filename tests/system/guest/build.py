@@ -13,7 +13,7 @@ from pathlib import Path
 SUITE = "trixie"
 PACKAGES = {
     "emulator": "qemu-system-x86 busybox-static",
-    "caddy": "caddy",
+    "caddy": "base-files caddy",
     "root": """
         base-files base-passwd bash busybox-static coreutils curl dash dnsmasq-base docker-cli
         docker-compose docker.io grep iproute2 iptables kmod libc-bin mount procps sed socat tar

@@ -154,10 +154,12 @@ class Guest:
 
 
 def archive(files):
-    """A tar file. Its members are executable, since some are programs."""
+    """A tar file of executable files. A name that ends in a slash is a folder open to all."""
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
         for name, data in files.items():
             member = tarfile.TarInfo(name)
             member.size, member.mode = len(data), 0o755
+            if name.endswith("/"):
+                member.type, member.mode = tarfile.DIRTYPE, 0o1777
             tar.addfile(member, io.BytesIO(data))
     return buffer.getvalue()

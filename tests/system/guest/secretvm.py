@@ -16,16 +16,25 @@ FOLDER = "/srv/node"
 SERVER = "/app/llama-server"  # As in llama.cpp's own image.
 # What an operator might add to the node's variables. llama.cpp would obey the first.
 STRAY = {"LLAMA_LOG_FILE": "/tmp/prompts", "SOME_TOKEN": "of-another-service"}
+# The quote device, which is only /dev/null here, and the way to the attest server.
+_PLATFORM = f"""
+mknod /dev/tdx_guest c 1 3
+socat TCP-LISTEN:{ATTEST_PORT},fork TCP:{OUTSIDE}:{ATTEST_PORT} &>/dev/null &
+"""
 
 
 def release(service, registry, gateway, scratch):
     """Generates a node's file around the image `gateway`, releases it and returns it."""
     bytecode = gateway_image.bytecode(gateway, scratch)
     simulation = gateway_image.simulation(service.factory, service.authority)
-    server = {name: data for name, data in bytecode.items() if name.startswith("usr/lib/")} | {
-        SERVER[1:]: Path(__file__).with_name("llama_server.py").read_bytes(),
-        **dict.fromkeys(("bin/sh", "usr/bin/env", "usr/bin/sleep"), BUSYBOX.read_bytes()),
-    }
+    server = (
+        {name: data for name, data in bytecode.items() if name.startswith("usr/lib/")}
+        | {
+            "tmp/": b"",  # After a restart, a tmpfs has the mode of the folder under it.
+            SERVER[1:]: Path(__file__).with_name("llama_server.py").read_bytes(),
+            **dict.fromkeys(("bin/sh", "usr/bin/env", "usr/bin/sleep"), BUSYBOX.read_bytes()),
+        }
+    )
     ours = registry.derive("underseal-gateway", gateway, archive(bytecode | simulation))
     theirs = registry.derive("llama.cpp", gateway, archive(server), Entrypoint=[SERVER])
     (service.folder / "model.gguf").write_text(WEIGHTS)
@@ -60,15 +69,9 @@ class Node:
         }
         lines = "".join(f'{name}="{value}"\n' for name, value in self.variables.items()).encode()
         guest.write(FOLDER, {"docker-compose.yaml": compose, ".env": lines, "usr/.env": lines})
-        self.boot()
+        guest.write("/etc", {"rc.local": _PLATFORM.encode()})
+        guest.run("bash -e /etc/rc.local")
         self.up()
-
-    def boot(self):
-        """Adds what the platform's kernel and attest server provide. The device is /dev/null's."""
-        self.guest.run(
-            "mknod /dev/tdx_guest c 1 3\n"
-            f"socat TCP-LISTEN:{ATTEST_PORT},fork TCP:{OUTSIDE}:{ATTEST_PORT} &>/dev/null &"
-        )
 
     def up(self):
         """Runs Compose in the foreground, as the platform does. Anyone may read what it prints."""

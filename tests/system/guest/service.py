@@ -78,7 +78,7 @@ class Service:
             "config/gateways.crt": self.authority.cert_pem.bytes(),
         }
         guest.write("/srv/relay", files)
-        guest.run(f"cd /srv/relay && RELAY_IMAGE={image} docker compose up -d")
+        guest.run(f"cd /srv/relay && RELAY_IMAGE={image} docker compose up -d --quiet-pull")
         return Container(guest, "underseal-relay", "relay")
 
     def publisher(self, words):
