@@ -7,7 +7,8 @@ import pytest
 
 from support.data import ROOT
 from system.guest.containers import CONFINED, Container
-from system.guest.machine import PARTS
+from system.guest.layers import bytecode
+from system.guest.machine import PARTS, archive
 
 pytestmark = pytest.mark.timeout(1800)  # The first test also builds the images and boots.
 
@@ -21,12 +22,13 @@ PAGES = {"/checkpoint": "log.example", "/.well-known/private-token-issuer-direct
 
 
 @pytest.fixture(scope="module")
-def guest(boot, registry, images):
+def guest(boot, registry, images, tmp_path_factory):
     """Follows the publisher's guide."""
     guest, stack = boot("publisher"), ROOT / "compose" / "publisher"
     caddy = subprocess.check_output(["tar", "-cC", PARTS / "caddy", "."])
+    compiled = archive(bytecode(images / "publisher", tmp_path_factory.mktemp("bytecode")))
     variables = (
-        f"PUBLISHER_IMAGE={registry.add(images / 'publisher')}\n"
+        f"PUBLISHER_IMAGE={registry.derive('publisher', images / 'publisher', compiled)}\n"
         f"CADDY_IMAGE={registry.derive('caddy', None, caddy, **CADDY)}\n"
     )
     files = {name: (stack / name).read_bytes() for name in ("compose.yaml", "Caddyfile")}

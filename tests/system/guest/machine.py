@@ -14,7 +14,7 @@ from underseal_sandbox.ports import reserved
 PARTS = ROOT / ".cache" / "guest"
 ADDRESS = "10.0.2.15"
 OUTSIDE = "10.0.2.100"  # Where each name under .example leads.
-PATIENCE = 300  # Seconds. Most steps take under 20 on an idle host.
+PATIENCE = 400  # Seconds, several times what the slowest step needs.
 
 _SHELL = 7000
 _EMULATOR = PARTS / "emulator"
@@ -133,13 +133,13 @@ class Guest:
 
     def wait(self, what, condition):
         """Returns the first true value of `condition()`."""
-        deadline = time.monotonic() + PATIENCE
+        start = time.monotonic()
         while not (value := condition()):
             if self._qemu.poll() is not None:
                 raise ChildProcessError(f"{self.name} stopped while we waited for {what}")
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - start) > PATIENCE:
                 raise TimeoutError(f"{self.name}: waited in vain for {what}")
-            time.sleep(0.5)
+            time.sleep(min(0.5 + waited / 2, 3))  # Each question slows the guest's one processor.
         return value
 
     def diagnosis(self):

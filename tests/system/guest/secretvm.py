@@ -4,7 +4,7 @@ from pathlib import Path
 
 from support.compose import COMMIT
 from support.containers import registry_csv
-from system.guest import gateway_image
+from system.guest import layers
 from system.guest.containers import Container
 from system.guest.machine import ADDRESS, BUSYBOX, OUTSIDE, archive
 from system.guest.service import CREDENTIAL, WEIGHTS, WEIGHTS_URL
@@ -25,8 +25,8 @@ socat TCP-LISTEN:{ATTEST_PORT},fork TCP:{OUTSIDE}:{ATTEST_PORT} &>/dev/null &
 
 def release(service, registry, gateway, scratch):
     """Generates a node's file around the image `gateway`, releases it and returns it."""
-    bytecode = gateway_image.bytecode(gateway, scratch)
-    simulation = gateway_image.simulation(service.factory, service.authority)
+    bytecode = layers.bytecode(gateway, scratch)
+    simulation = layers.simulation(service.factory, service.authority)
     server = (
         {name: data for name, data in bytecode.items() if name.startswith("usr/lib/")}
         | {

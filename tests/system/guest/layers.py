@@ -1,4 +1,4 @@
-"""What a guest needs on top of the gateway's image, so that a node's file can run unchanged."""
+"""Files to put on top of our images, so that compose files can run in a guest unchanged."""
 
 import compileall
 import json
