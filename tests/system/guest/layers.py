@@ -14,7 +14,7 @@ import runpy, sys
 sys.argv.append("https://vendors.example")
 runpy.run_path("/simulated/gateway.py")
 """
-_AUTHORITIES = "usr/local/lib/python3.11/dist-packages/certifi/cacert.pem"
+_AUTHORITIES = ("usr/lib/ssl/cert.pem", "usr/local/lib/python3.11/dist-packages/certifi/cacert.pem")
 
 
 def simulation(factory, authority):
@@ -22,7 +22,7 @@ def simulation(factory, authority):
     sandbox = Path(underseal_sandbox.__file__).parent
     return _files(sandbox, "*.py", "simulated/underseal_sandbox/") | {
         "usr/local/bin/underseal-gateway": _COMMAND,
-        _AUTHORITIES: authority.cert_pem.bytes(),
+        **dict.fromkeys(_AUTHORITIES, authority.cert_pem.bytes()),
         "simulated/gateway.py": (Path(__file__).parents[1] / "simulated_gateway.py").read_bytes(),
         "simulated/hardware.json": factory.to_bytes(),
     }

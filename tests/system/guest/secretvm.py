@@ -16,6 +16,7 @@ FOLDER = "/srv/node"
 SERVER = "/app/llama-server"  # As in llama.cpp's own image.
 # What an operator might add to the node's variables. llama.cpp would obey the first.
 STRAY = {"LLAMA_LOG_FILE": "/tmp/prompts", "SOME_TOKEN": "of-another-service"}
+_ENDED = "Compose has ended"
 # The quote device, which is only /dev/null here, and the way to the attest server.
 _PLATFORM = f"""
 mknod /dev/tdx_guest c 1 3
@@ -75,7 +76,7 @@ class Node:
 
     def up(self):
         """Runs Compose in the foreground, as the platform does. Anyone may read what it prints."""
-        self.guest.run(f"cd {FOLDER}; docker compose up >>up.log 2>&1 &")
+        self.guest.run(f"cd {FOLDER}; (docker compose up || true; echo {_ENDED}) &>>up.log &")
 
     def public_log(self):
         return self.guest.run(f"cat {FOLDER}/up.log")
@@ -87,6 +88,7 @@ class Node:
 
     def wait_until_serving(self):
         def serving():
+            assert _ENDED not in self.public_log()
             listens = "socat -u /dev/null TCP:127.0.0.1:8080"
             return (pid := self.server()) and self.guest.succeeds(
                 f"nsenter --target {pid} --net {listens}\n"
