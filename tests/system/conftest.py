@@ -1,15 +1,31 @@
+import warnings
 from contextlib import ExitStack
 
 import pytest
 
-from system import test_images
+from support.containers import inputs, lock
+from support.data import ROOT
+from system.building import copy_source, make_images
 from system.guest.machine import Guest
 from system.guest.registry import PORT, Registry
 from system.guest.servers import Servers
 
 _guests = []
 
-source = pytest.fixture(scope="session")(test_images.source.__wrapped__)
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A copy of this tree, with every image built."""
+    source = tmp_path_factory.mktemp("source")
+    copy_source(ROOT, source)
+    try:
+        inputs.debs(source / inputs.DEBIAN_LOCK, inputs.CACHE)
+    except inputs.Superseded:
+        # What is tested here holds for any pins, so an update by Debian does not fail it.
+        warnings.warn("Debian has replaced pinned packages: run `make images-lock`", stacklevel=1)
+        lock.lock_debian(source / inputs.DEBIAN_LOCK)
+    make_images(source, " ".join(inputs.COMPONENTS))
+    return source
 
 
 @pytest.fixture(scope="session")

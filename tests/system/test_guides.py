@@ -23,8 +23,8 @@ CANNOT_RUN = {
     "vmm-cli.py": "needs a dstack host",
     "caddy": "needs a public name and a certificate authority",
     "certbot": "needs a public name and a certificate authority",
-    "cd compose/publisher": "needs Docker",
-    "cd compose/relay": "needs Docker",
+    "cd compose/publisher": "needs Docker, so test_guest_publisher.py runs it",
+    "cd compose/relay": "needs Docker, so test_guest_secretvm.py runs it",
     "cd compose/kubernetes": "needs a cluster",
     '{"relay"': "is output, not a command",
 }

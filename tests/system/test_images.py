@@ -3,11 +3,9 @@
 import asyncio
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -17,44 +15,12 @@ from packaging.requirements import Requirement
 from support.compose import GATEWAY_IMAGE, node_compose, tdx_image
 from support.containers import Container, in_namespaces, inputs, lock, registry_csv
 from support.data import ROOT
+from system.building import SOURCES, copy_source, make_images
 from underseal_publisher.compose.release import release_of
 from underseal_publisher.log import edits, server
 from underseal_publisher.log.publisher import Publisher
 
 pytestmark = pytest.mark.timeout(1800)  # The first test also downloads and builds every image.
-
-SOURCES = ["Makefile", "mk", "images", "core", "client", *inputs.COMPONENTS]
-
-
-def copy_source(source, target):
-    target.mkdir(parents=True, exist_ok=True)
-    for name in SOURCES:
-        copy = shutil.copytree if (source / name).is_dir() else shutil.copy
-        copy(source / name, target / name)
-    (target / ".cache").mkdir()
-    inputs.CACHE.mkdir(parents=True, exist_ok=True)
-    (target / ".cache" / "images").symlink_to(inputs.CACHE)
-
-
-def make_images(source, names, **options):
-    command = ["make", "images", f"IMAGES={names}", f"PYTHON={sys.executable}"]
-    subprocess.run(command, cwd=source, check=True, **options)
-    return (source / "dist" / "images.txt").read_text().splitlines()
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    """A copy of this tree, with every image built."""
-    source = tmp_path_factory.mktemp("source")
-    copy_source(ROOT, source)
-    try:
-        inputs.debs(source / inputs.DEBIAN_LOCK, inputs.CACHE)
-    except inputs.Superseded:
-        # What is tested here holds for any pins, so an update by Debian does not fail it.
-        warnings.warn("Debian has replaced pinned packages: run `make images-lock`", stacklevel=1)
-        lock.lock_debian(source / inputs.DEBIAN_LOCK)
-    make_images(source, " ".join(inputs.COMPONENTS))
-    return source
 
 
 def test_another_folder_time_and_umask_give_the_same_digests(source, tmp_path):

@@ -86,6 +86,8 @@ def _show_floor(stapled: Quote) -> None:
             f"{name} = {min(getattr(now, name), getattr(launch, name))}"
             for name in snp_report.TCB_LAYOUT[product]
         )
+        if report.mitigations:
+            levels += f", mitigations = {report.mitigations[0] & report.mitigations[1]:#x}"
         _say("", "snp_floor", f"at most {{ {levels} }}")
 
 

@@ -105,6 +105,16 @@ def test_a_gateway_asks_as_much_of_its_backends_as_clients_ask_of_it(policy, loo
         require_policy(replace(config, policy=policy), clients, "node.yaml")
 
 
+def test_a_larger_mask_of_mitigations_may_still_lack_one():
+    def floor(mask):
+        return Policy(snp_floor={"Genoa": SnpTcb(5, 5, 5, 5, mitigations=mask)})
+
+    config = plan_of(with_backend(tdx_image()), "node.yaml").config
+    require_policy(replace(config, policy=floor(0b11)), floor(0b01), "node.yaml")
+    with pytest.raises(ConfigError, match=r"in snp_floor\.Genoa"):
+        require_policy(replace(config, policy=floor(0b10)), floor(0b01), "node.yaml")
+
+
 @pytest.mark.parametrize(
     ("provider", "gpu", "image"),
     [

@@ -57,7 +57,8 @@ def require_policy(config: GatewayConfig, policy: Policy, source: str) -> None:
     for product, floor in config.policy.snp_floor.items():
         least = policy.snp_floor.get(product)
         levels = zip(astuple(floor), astuple(least or floor), strict=True)
-        if least is None or any(level < wanted for level, wanted in levels):
+        lower = any(level < wanted for level, wanted in levels)
+        if least is None or lower or least.mitigations & ~floor.mitigations:
             looser.append(f"snp_floor.{product}")
     if looser and any(model.remote for model in config.models):
         raise ConfigError(

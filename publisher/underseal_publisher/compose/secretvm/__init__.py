@@ -1,6 +1,6 @@
 """SCRT Labs' SecretVM, which measures a compose file. Remote backends run here alone."""
 
-from underseal_core.protocol.gateway_config import HardwareConfig
+from underseal_core.protocol.gateway_config import SECRETVM_ATTEST_URL, HardwareConfig
 from underseal_core.workload.secretvm import registry
 from underseal_publisher.compose.common.platform import Platform, Provider
 from underseal_publisher.compose.secretvm import file, node, select_images
@@ -9,7 +9,7 @@ from underseal_publisher.compose.secretvm import file, node, select_images
 def _hardware(provider: Provider, gpu: bool) -> HardwareConfig:
     # On TDX the attest server also tells the VM's app id, which SEV-SNP does not measure.
     return HardwareConfig(
-        provider, node.ATTEST_URL if gpu or provider != "sev-guest" else None, gpu
+        provider, SECRETVM_ATTEST_URL if gpu or provider != "sev-guest" else None, gpu
     )
 
 

@@ -7,7 +7,7 @@ only the names that it lists, so each service starts through a first program tha
 from collections.abc import Iterator
 
 from underseal_core.protocol import gateway_config
-from underseal_core.protocol.gateway_config import GatewayConfig
+from underseal_core.protocol.gateway_config import SECRETVM_ATTEST_URL, GatewayConfig
 from underseal_publisher.compose.common import layout
 from underseal_publisher.compose.common.layout import NodePlan, Tree
 from underseal_publisher.compose.common.platform import Hosting, Provider
@@ -19,7 +19,6 @@ HOSTINGS: dict[Hosting, Provider] = {
     "gcp-tdx": "configfs-tsm",
     "sev-snp": "sev-guest",
 }
-ATTEST_URL = "https://172.17.0.1:29343"  # The VM itself, as its containers see it.
 ENV_FILE = "usr/.env"
 # Of the attest server's pages that can be closed, such as /logs, only the compose file stays open.
 SETTINGS_KEY, SETTINGS = "x-secretvm", {"private_mode": True, "endpoints_mask": "01000"}
@@ -97,9 +96,9 @@ def problems(config: GatewayConfig) -> Iterator[str]:
             f'hardware.provider "{config.hardware.provider}" is not of SecretVM; for dstack, give '
             "the whole app-compose.json"
         )
-    if config.hardware.attest_url not in (None, ATTEST_URL):
+    if config.hardware.attest_url not in (None, SECRETVM_ATTEST_URL):
         yield (
-            f'hardware.attest_url must be "{ATTEST_URL}", the attest server of this VM: '
+            f'hardware.attest_url must be "{SECRETVM_ATTEST_URL}", the attest server of this VM: '
             "another would give evidence of another machine's GPUs"
         )
 
