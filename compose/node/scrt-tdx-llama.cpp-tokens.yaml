@@ -12,7 +12,7 @@ services:
     ulimits:
       core: 0
     restart: on-failure
-    stop_grace_period: 30s
+    stop_grace_period: 630s
     ports:
       - 443:8443
     networks:

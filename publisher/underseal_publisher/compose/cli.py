@@ -17,12 +17,14 @@ from underseal_publisher.cli.console import warn
 from underseal_publisher.compose import platforms
 from underseal_publisher.compose.check import plan_of, releasable, rewritten
 from underseal_publisher.compose.common import layout, reasons
+from underseal_publisher.compose.common.choices import backend_parallel
 from underseal_publisher.compose.common.compare import IMAGE
 from underseal_publisher.compose.common.layout import LocalServer
 from underseal_publisher.compose.common.platform import Hosting, Wanted
 from underseal_publisher.compose.common.servers import PROFILES, allows
 from underseal_publisher.compose.common.settings import loopback_warnings
 from underseal_publisher.compose.common.weights_digest import weights_digest
+from underseal_publisher.compose.common.yaml_source import Document
 from underseal_publisher.compose.dstack.node import VERITY_ROOT
 from underseal_publisher.compose.generate import generate, node_config
 from underseal_publisher.compose.platforms import PROVIDERS
@@ -120,7 +122,12 @@ def compose(
             )
             text = read(backend_compose)
             backend = Backend(digest(text), images, backend_gpu)
-            models.append(ModelConfig(model, backend_url, sha256, server, ("tee",), (), backend))
+            parallel = backend_parallel(Document(text, str(backend_compose)), server)
+            models.append(
+                ModelConfig(
+                    model, backend_url, sha256, server, ("tee",), (), backend, None, parallel
+                )
+            )
         else:
             raise ConfigError(
                 "give --server-image and --weights-url for a model on the node, or else "

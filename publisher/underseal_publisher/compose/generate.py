@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import tomli_w
+from msgspec.structs import replace
 
 from underseal_core.attestation.types import Policy
 from underseal_core.protocol.gateway_config import (
@@ -14,8 +15,9 @@ from underseal_core.protocol.gateway_config import (
     TokenConfig,
 )
 from underseal_publisher.compose import platforms
-from underseal_publisher.compose.common.layout import LISTEN, LocalServer, NodePlan
+from underseal_publisher.compose.common.layout import LISTEN, LocalServer, NodePlan, local_models
 from underseal_publisher.compose.common.platform import Provider
+from underseal_publisher.compose.common.servers import parallel_of
 
 
 def node_config(
@@ -37,6 +39,13 @@ def generate(
     port: int = 443,
     gpu_count: int = 1,
 ) -> bytes:
+    # The gateway sends a server no more prompts at once than `parallel`.
+    local = zip(local_models(config), servers, strict=True)
+    tuned = {model.name: parallel_of(server.tuning) for model, server in local}
+    models = (
+        replace(each, parallel=each.parallel or tuned.get(each.name)) for each in config.models
+    )
+    config = replace(config, models=tuple(models))
     text = tomli_w.dumps(_without_none(msgspec.to_builtins(config)))
     plan = NodePlan(gateway_image, config, text, tuple(servers), port, gpu_count)
     return platforms.of_provider(config.hardware.provider).write(plan)

@@ -12,7 +12,9 @@ from underseal_core.workload.secretvm import registry as registries
 from underseal_net.process.command import new_app
 from underseal_publisher.compose import cli
 from underseal_publisher.compose.check import plan_of
+from underseal_publisher.compose.common.choices import backend_parallel
 from underseal_publisher.compose.common.weights_digest import weights_digest
+from underseal_publisher.compose.common.yaml_source import Document
 from underseal_publisher.compose.release import release_of
 from underseal_publisher.log.publisher import Publisher
 
@@ -91,6 +93,7 @@ def test_a_second_model_joins_an_earlier_file(compose, tmp_path):
     plan = plan_of(written, "node.yaml")
     assert [model.name for model in plan.config.models] == ["smol:135m", "b:1b"]
     assert [s.tuning for s in plan.servers] == [{"--parallel": "4"}, {"OLLAMA_NUM_PARALLEL": "2"}]
+    assert [model.parallel for model in plan.config.models] == [4, 2]
     assert plan.config.hardware.gpu
     with pytest.raises(ConfigError, match="same name"):
         compose(**options)
@@ -187,3 +190,9 @@ def test_a_linked_folder_is_part_of_the_weights(tmp_path):
     (tmp_path / "model/pooling").symlink_to(tmp_path / "elsewhere")
     _, listing = weights_digest("vllm", tmp_path / "model")
     assert listing.split()[1::2] == ["config.json", "pooling/config.json"]
+
+
+def test_a_backends_file_says_how_many_prompts_it_runs_at_once():
+    text = b"services:\n  a: {image: x}\n  b: {command: [serve, --max-num-seqs, '64']}\n"
+    found = [backend_parallel(Document(text, "b.yaml"), each) for each in ("vllm", "ollama")]
+    assert found == [64, None]

@@ -6,12 +6,13 @@ from dataclasses import replace
 from itertools import pairwise
 
 from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig, ModelConfig
+from underseal_core.protocol.manifest import Server
 from underseal_core.schema import digest, from_toml
 from underseal_publisher.compose.common import layout, reasons, settings
 from underseal_publisher.compose.common.compare import refuse
 from underseal_publisher.compose.common.layout import LocalServer, NodePlan
-from underseal_publisher.compose.common.servers import PROFILES, Options, allows
-from underseal_publisher.compose.common.yaml_source import Document, Place
+from underseal_publisher.compose.common.servers import PROFILES, Options, allows, parallel_of
+from underseal_publisher.compose.common.yaml_source import Document, Place, entries
 
 _GATEWAY = ("services", "gateway")
 CONFIG = (*_GATEWAY, "environment", ENV_CONFIG)
@@ -46,6 +47,13 @@ def weights_step(number: int) -> Place:
 
 def argument(document: Document, command: Place, flag: str) -> str:
     return dict(pairwise(document.words(command))).get(flag, "")
+
+
+def backend_parallel(document: Document, server: Server) -> int | None:
+    """Returns how many prompts a backend's compose file has its server run at once, if it says."""
+    patterns, services = PROFILES[server].tuning, entries(document.get(("services",)))
+    found = (parallel_of(_tuning(document, ("services", name), patterns)) for name, _ in services)
+    return next(filter(None, found), None)
 
 
 def _server(document: Document, model: ModelConfig, number: int) -> LocalServer:

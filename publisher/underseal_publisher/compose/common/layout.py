@@ -109,7 +109,7 @@ def weights_arguments(model: ModelConfig, server: LocalServer) -> list[str]:
 def _gateway(plan: NodePlan) -> Tree:
     # The quote devices and sockets belong to root. It keeps no capability.
     return confined(plan.gateway_image, "0:0", "on-failure") | {
-        "stop_grace_period": "30s",  # It drains for 25.
+        "stop_grace_period": "630s",  # It drains for 600, and then for 25.
         "ports": [f"{plan.port}:{GATEWAY_PORT}"],
         "networks": {"outside": {}},
         # Compose cannot put an inline `configs` entry into a container whose root is read-only.

@@ -166,3 +166,9 @@ PROFILES: dict[Server, Profile] = {
         api_key=None,
     ),
 }
+
+
+def parallel_of(tuning: Options) -> int | None:
+    """Returns how many prompts a server with this tuning runs at once, unless it is the default."""
+    options = "--parallel", "--max-num-seqs", "OLLAMA_NUM_PARALLEL"
+    return max(int(tuning.get(option) or 0) for option in options) or None

@@ -17,6 +17,7 @@ def is_first(root: Tree) -> bool:
 
 def build(plan: NodePlan) -> Tree:
     root = node.unshielded(plan)
+    root["services"]["gateway"]["stop_grace_period"] = "30s"
     for number, _, _ in layout.numbered(plan):
         server = root["services"][f"model-{number}"]
         server["restart"] = "on-failure"
