@@ -270,7 +270,8 @@ class AnswerFilter:
         if self._whole:
             return not self._reported
         # Anthropic's SDKs go by the name, and skip an event that has none.
-        return self._path == "/v1/messages" and (not name or kind not in (b"", b'"%b"' % name))
+        named = self._path == "/v1/messages" and self._separator == b"\n\n"
+        return named and (not name or kind not in (b"", b'"%b"' % name))
 
     def _report(self, name: bytes, kind: bytes, has_error: bool) -> None:
         """Ends the stream at an error event, and fails it if the SDK would skip that event."""
