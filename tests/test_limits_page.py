@@ -4,7 +4,7 @@ import re
 
 from support.data import ROOT
 from underseal import _options
-from underseal._session import relay, session, verification
+from underseal._session import challenge, relay, session, verification
 from underseal_core.bhttp import decoder
 from underseal_core.ohttp import framing
 from underseal_core.protocol import constants
@@ -55,7 +55,7 @@ def test_the_clients_limits():
         "silence from the relay": relay.SILENCE_TIMEOUT,
         "a whole challenge": verification.CHALLENGE_TIMEOUT,
         "evidence, or a tile of the log": constants.MAX_EVIDENCE,
-        "rounds of fetching tiles": verification._MAX_TILE_ROUNDS,
+        "rounds of fetching tiles": challenge._MAX_TILE_ROUNDS,
         "age of verified evidence": node.MAX_EVIDENCE_AGE,
         "waiting for an answer, or its next data": _options.DEFAULT_TIMEOUT,
         "an unstreamed answer, with its filler": 2 * constants.MAX_WHOLE_ANSWER,

@@ -68,7 +68,7 @@ async def test_a_request_that_waits_for_anothers_challenge_still_heeds_a_revocat
             go_on.wait(60)
         return node
 
-    monkeypatch.setattr(verifier, "admit", pause_once)
+    monkeypatch.setattr("underseal._session.challenge.admit", pause_once)
     async with underseal.AsyncClient(sandbox.service) as client:
         first = asyncio.create_task(client.post(CHAT, json=chat()))
         await wire.until(admitted.is_set)
