@@ -3,7 +3,7 @@
 import json
 
 from fuzz.harness import Target, printable_errors
-from support.compose import dstack_row, node_compose
+from support.compose import dstack_row, node_compose, read
 from support.dstack_image import REGISTERS, image_files, listed
 from underseal_publisher.compose.dstack import app_compose, os_image, registry
 
@@ -22,7 +22,12 @@ def document(data):
     """Whatever can be rewritten is then released, and means the same."""
     written = app_compose.rewrite(data, "file")
     app_compose.read(written, "file")
-    assert json.loads(written) == json.loads(data)
+    assert meaning(written) == meaning(data)
+
+
+def meaning(data):
+    root = json.loads(data)
+    return root, read(f"{root.pop('docker_compose_file')}\n".encode())
 
 
 @target.parser(lambda: [registry.dump([dstack_row()])])

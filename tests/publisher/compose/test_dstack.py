@@ -130,6 +130,24 @@ def test_the_compose_text_is_held_to_its_layout(old, new, reason):
     assert re.match(rf"file: docker_compose_file:\d+: .*{reason}", refusal(edited))
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("    image: ", "    # image: honest\n    image: "),
+        ("    image: ", "    'image': "),
+        ("    image: ", "    image:\n      "),
+        ("\n", "\r\n"),
+        ("name: underseal", "\ufeffname: underseal"),
+    ],
+    ids=["comment", "quoted key", "next line", "crlf", "bom"],
+)
+def test_the_compose_text_has_one_spelling_so_that_no_image_hides_from_a_reader(old, new):
+    document = DOCUMENT | {"docker_compose_file": TEXT.replace(old, new)}
+    edited = f"{json.dumps(document, indent=2, ensure_ascii=False)}\n".encode()
+    assert re.match(r"file: docker_compose_file:\d+: .*mislead a reader", refusal(edited))
+    assert rewritten(edited, "file") == NODE
+
+
 def test_the_text_is_read_with_the_line_break_that_dstack_adds():
     last = TEXT.replace("name: underseal\n", "") + "name: |\n  underseal"
     assert r'not "underseal\n"' in refusal(saved(DOCUMENT | {"docker_compose_file": last}))

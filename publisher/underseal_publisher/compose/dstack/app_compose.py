@@ -5,12 +5,18 @@ import re
 import yaml
 from yaml.emitter import ScalarAnalysis
 
+from underseal_core.errors import ConfigError
 from underseal_publisher.compose.common import reasons
 from underseal_publisher.compose.common.compare import differences, refuse
 from underseal_publisher.compose.common.layout import NodePlan, Tree
 from underseal_publisher.compose.common.yaml_source import Document, Place
 from underseal_publisher.compose.dstack import node
-from underseal_publisher.compose.dstack.json_source import JsonDocument, dump
+from underseal_publisher.compose.dstack.json_source import (
+    REWRITE_HINT,
+    JsonDocument,
+    dump,
+    first_difference,
+)
 
 _TEXT = "docker_compose_file"
 _KEPT_DISK = "a disk key that outlives a boot lets earlier software leave code on the disk"
@@ -41,21 +47,33 @@ _WHY = {
 
 
 def write(plan: NodePlan) -> bytes:
-    text = yaml.dump(
-        node.build(plan), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20
-    )
-    return dump(_document(plan, text))
+    return dump(_document(plan, _spelled(node.build(plan))))
 
 
 def read(data: bytes, source: str) -> NodePlan:
-    plan = _checked(document := JsonDocument(data, source))
+    """Takes one spelling alone: a comment could show a reader another image than the VM runs."""
+    plan, text = _checked(document := JsonDocument(data, source))
     document.require_canonical()
+    if number := first_difference(_unquoted(document.root[_TEXT]), _unquoted(text)):
+        raise ConfigError(
+            f"{source}: {_TEXT}:{number}: not allowed: a comment, or other spacing or quotes than "
+            f"`compose` writes, could mislead a reader\n{REWRITE_HINT}"
+        )
     return plan
 
 
 def rewrite(data: bytes, source: str) -> bytes:
-    _checked(document := JsonDocument(data, source))
-    return dump(document.root)
+    _, text = _checked(document := JsonDocument(data, source))
+    return dump(document.root | {_TEXT: text})
+
+
+def _spelled(root: Tree) -> str:
+    return yaml.dump(root, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+
+def _unquoted(text: str) -> bytes:
+    """Drops the quotes around values. They hide nothing, and a template's blanks have them."""
+    return re.sub(r"(?m)^( *(?:- )?(?:[\w.-]+: )?)'(.*)'$", r"\1\2", text).encode()
 
 
 def _document(plan: NodePlan, text: str) -> Tree:
@@ -87,15 +105,16 @@ def _document(plan: NodePlan, text: str) -> Tree:
     }
 
 
-def _checked(document: JsonDocument) -> NodePlan:
+def _checked(document: JsonDocument) -> tuple[NodePlan, str]:
+    """Returns the plan, and the compose text as `write` would spell it."""
     if not isinstance(text := document.root.get(_TEXT), str):
         reason = "is missing or not text; `underseal-publisher compose` writes a node's file"
         raise document.refusal((_TEXT,), reason)
     # Compose gets the text from `jq -r`, which adds a line break.
-    compose = f"{text}\n".encode(errors="surrogatepass")
-    plan = node.checked(Document(compose, f"{document.source}: {_TEXT}"))
+    compose = Document(f"{text}\n".encode(errors="surrogatepass"), f"{document.source}: {_TEXT}")
+    plan = node.checked(compose)
     refuse(document, differences(document.root, _document(plan, text), (), _why))
-    return plan
+    return plan, _spelled(compose.root)
 
 
 def _why(place: Place) -> str:

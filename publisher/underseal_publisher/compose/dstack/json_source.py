@@ -18,10 +18,19 @@ from underseal_publisher.compose.common.yaml_source import Place, entries, spell
 
 MAX_SIZE = 2 * yaml_source.MAX_SIZE  # Room for the escapes in the largest compose text.
 _MAX_DEPTH = 4
+REWRITE_HINT = (
+    "hint: `underseal-publisher check-compose --rewrite` prints the one form that is released"
+)
 
 
 def dump(root: dict[str, Any]) -> bytes:
     return f"{json.dumps(root, indent=2, ensure_ascii=False)}\n".encode()
+
+
+def first_difference(found: bytes, wanted: bytes) -> int | None:
+    """Returns the number of the first line that differs."""
+    lines = zip_longest(found.splitlines(True), wanted.splitlines(True))
+    return next((number for number, (one, other) in enumerate(lines, 1) if one != other), None)
 
 
 class JsonDocument:
@@ -44,14 +53,11 @@ class JsonDocument:
         return ConfigError(f"{self.source}: {printable(spell(place))}: {reason}")
 
     def require_canonical(self) -> None:
-        lines = zip_longest(self._data.splitlines(True), dump(self.root).splitlines(True))
-        for number, (found, wanted) in enumerate(lines, 1):
-            if found != wanted:
-                raise ConfigError(
-                    f"{self.source}:{number}: not allowed: {_difference(found or b'')}\n"
-                    "hint: `underseal-publisher check-compose --rewrite` prints the one form "
-                    "that is released"
-                )
+        if number := first_difference(self._data, dump(self.root)):
+            line = b"".join(self._data.splitlines(True)[number - 1 : number])
+            raise ConfigError(
+                f"{self.source}:{number}: not allowed: {_difference(line)}\n{REWRITE_HINT}"
+            )
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         counts = Counter(key for key, _ in pairs)
