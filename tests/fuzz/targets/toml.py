@@ -37,7 +37,9 @@ GATEWAY = GatewayConfig(
     listen="0.0.0.0:443",
     hardware=HardwareConfig("tdx-guest", "https://vm.test", True),
     log=LogConfig("https://log.test", LOG_KEY),
-    models=(ModelConfig("m", "https://m.test", digest("m"), "vllm", ("tee",), ("e",), BACKEND, 1),),
+    models=(
+        ModelConfig("m", "https://m.test", digest("m"), "vllm", ("tee",), ("e",), BACKEND, 1, 4),
+    ),
     tokens=TokenConfig("spent.db"),
 )
 RELAY = RelayConfig(
