@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterator
-from contextlib import closing
 from functools import partial
 
 import httpx
@@ -26,17 +25,16 @@ def tokens(rig: Rig) -> Iterator[Row]:
         assert keys is not None
         settings = ConnectionSettings(httpx.create_ssl_context(), None)
         account = Issuer(plan.url("issuer"), plan.api_key, lambda: settings)
-        count = BATCH * rig.scaled(16)
+        count = BATCH * rig.scaled(4)
 
         def life() -> tuple[float, ...]:
-            with closing(TokenSource(account, rig.folder())) as s:
-                before, fetched, taken = cpu(issuer), count + BATCH, []  # So no refill starts.
-                fetching = own_cpu(lambda: s.fill(keys, fetched)) / fetched
-                issuing = (cpu(issuer) - before) / fetched
-                taking = own_cpu(lambda: taken.append(s.take(keys)), count)
+            source, before, taken = TokenSource(account, rig.folder()), cpu(issuer), []
+            fetching = own_cpu(lambda: source.fill(keys, count)) / count
+            issuing = (cpu(issuer) - before) / count
+            taking = own_cpu(lambda: taken.append(source.take(keys)), count)
             paid = sealed(gateway_of(service), SMALL, count, CONNECTIONS, tokens=taken)()
             free = sealed(gateway_of(rig.service), SMALL, count, CONNECTIONS)()
-            return issuing, fetching, taking, paid, free, own_cpu(sign, BATCH)
+            return issuing, fetching, taking, paid, free, own_cpu(sign, 32)
 
         key = rsa.generate_private_key(65537, KEY_BITS)
         sign = partial(key.sign, b"", padding.PKCS1v15(), hashes.SHA384())

@@ -15,6 +15,7 @@ class Options(TypedDict, total=False):
     hold: bool  # Hold streams back whole, so that the relay sees no pace at all.
     trust_operator: bool  # Accept a service whose operator could read prompts, such as a SecretVM.
     trust_publisher: bool  # Accept a log that its publisher could fork unseen.
+    trust_issuer: bool  # Keep no wallet, and fetch one token just before each prompt.
     witnesses: Sequence[str]  # The keys of witnesses that the app knows to be independent.
     allow_simulated: bool  # Accept simulated hardware behind a relay that is not on loopback.
     allow_shared_cache: bool  # Accept a model server that shares its prompt cache between users.

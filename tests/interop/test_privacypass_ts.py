@@ -2,7 +2,6 @@
 
 import asyncio
 import subprocess
-from contextlib import closing
 
 import httpx
 
@@ -42,13 +41,12 @@ async def test_their_client_gets_tokens_that_our_gateway_honours(tmp_path):
 async def test_our_client_gets_tokens_from_their_issuer(tmp_path, monkeypatch):
     # Their issuer needs a fifth of a second for each token.
     monkeypatch.setattr("underseal._state.token_source.BATCH", 3)
-    monkeypatch.setattr("underseal._state.token_source.LOW", 0)
     with subprocess.Popen([*PEER, "issuer"], stdout=subprocess.PIPE, text=True) as peer:
         try:
             url, spki = peer.stdout.readline().split()
             keys = TokenKeys(CHALLENGE, (TokenKey(bytes.fromhex(spki), 0),))
-            with closing(token_source(url, "any", tmp_path)) as source:
-                tokens = [source.take(keys) for _ in range(3)]
+            source = token_source(url, "any", tmp_path)
+            tokens = [source.take(keys) for _ in range(3)]
             forged = headers.authorization(headers.token_in(tokens[0])[:98] + bytes(256))
             statuses = [
                 httpx.get(

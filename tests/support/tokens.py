@@ -4,7 +4,6 @@ import asyncio
 import ssl
 import time
 from collections import Counter
-from contextlib import closing
 from functools import cache
 from typing import NamedTuple
 
@@ -67,8 +66,8 @@ def token_source(url, api_key, directory):
 
 def token_for(plan):
     """An Authorization value from a sandbox's issuer."""
-    with closing(token_source(plan.url("issuer"), plan.api_key, plan.path("wallet"))) as source:
-        return source.take(Publisher(plan.path("publisher")).manifest().tokens)
+    source = token_source(plan.url("issuer"), plan.api_key, None)
+    return source.take(Publisher(plan.path("publisher")).manifest().tokens)
 
 
 def prompt_with(token):
@@ -175,3 +174,8 @@ def challenges_in(www_authenticate: str) -> list[Challenge]:
 def add_account(publisher, name, quota, days=None):
     with Accounts(folder(publisher)) as accounts:
         return accounts.add(name, quota, days)
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.01)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import sys
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +29,10 @@ TrustOperator = Annotated[
 TrustPublisher = Annotated[
     bool, typer.Option("--trust-publisher", help="Accept a log with no independent witness.")
 ]
+TrustIssuer = Annotated[
+    bool,
+    typer.Option("--trust-issuer", help="Keep no wallet: fetch a token just before each prompt."),
+]
 Witnesses = Annotated[
     list[str] | None,
     typer.Option("--witness", metavar="VKEY", help="A witness that is independent. Repeatable."),
@@ -52,13 +55,18 @@ def chat(
     hold: Hold = False,
     trust_operator: TrustOperator = False,
     trust_publisher: TrustPublisher = False,
+    trust_issuer: TrustIssuer = False,
     witness: Witnesses = None,
     allow_simulated: AllowSimulated = False,
     allow_shared_cache: AllowSharedCache = False,
 ) -> None:
     """Send a sealed prompt and print the answer. With no prompt, hold a conversation."""
     options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
-    options |= {"hold": hold, "allow_shared_cache": allow_shared_cache}
+    options |= {
+        "hold": hold,
+        "allow_shared_cache": allow_shared_cache,
+        "trust_issuer": trust_issuer,
+    }
     with Client(service, **options) as client:
         if prompt in ("-", None) and sys.stdin is None:
             raise ConfigError("standard input is closed; give the prompt as an argument")
@@ -86,7 +94,8 @@ def verify(
 ) -> None:
     """Run every check on every node. Exit with 1 if one fails."""
     options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
-    with Client(service, **options) as client:
+    # It sends no prompt, so it fills no wallet.
+    with Client(service, **options | {"trust_issuer": True}) as client:
         report = client.report()
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(report), indent=2))
@@ -107,6 +116,7 @@ def proxy(
     hold: Hold = False,
     trust_operator: TrustOperator = False,
     trust_publisher: TrustPublisher = False,
+    trust_issuer: TrustIssuer = False,
     witness: Witnesses = None,
     allow_simulated: AllowSimulated = False,
     allow_shared_cache: AllowSharedCache = False,
@@ -117,7 +127,11 @@ def proxy(
     from underseal._cli.proxy.run import until_stopped
 
     options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
-    options |= {"hold": hold, "allow_shared_cache": allow_shared_cache}
+    options |= {
+        "hold": hold,
+        "allow_shared_cache": allow_shared_cache,
+        "trust_issuer": trust_issuer,
+    }
     client = AsyncClient(service, **options)
     asyncio.run(until_stopped(client, listen))
 
@@ -136,20 +150,23 @@ def tokens(
     witness: Witnesses = None,
     allow_simulated: AllowSimulated = False,
 ) -> None:
-    """Show the wallet of Privacy Pass tokens, or fill it well before they are needed."""
+    """Show the wallet of Privacy Pass tokens, with no network, or fill it ahead of need."""
     from underseal._state.token_source import TokenSource
 
+    source = TokenSource.of(load_toml(service, Service), {})
+    if not fill:
+        display.show_wallet(source.balance())
+        return
     options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
-    with closing(TokenSource.of(load_toml(service, Service), {})) as source:
-        with Client(service, **options) as client:
-            keys = client.manifest().tokens
-        if keys is None:
-            raise TokenError("this service's manifest has no token keys")
-        try:
-            if fill:
-                source.fill(keys, fill)
-        finally:
-            typer.echo(f"Tokens in the wallet: {source.count(keys):,}")
+    # This client gets no wallet, so that it fetches nothing and hides no error by itself.
+    with Client(service, **options | {"trust_issuer": True}) as client:
+        keys = client.manifest().tokens
+    if keys is None:
+        raise TokenError("this service's manifest has no token keys")
+    try:
+        source.fill(keys, fill)
+    finally:
+        display.show_wallet(source.balance(keys))
 
 
 def _trusting(operator: bool, publisher: bool, vkeys: list[str] | None, simulated: bool) -> Options:

@@ -8,7 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from underseal._io.runtime import Runtime
+from msgspec.structs import replace
+
+from underseal._io.blocking import complete
+from underseal._io.runtime import Blocking, Runtime
 from underseal._io.settings import ConnectionSettings
 from underseal._options import Options
 from underseal._report import CheckResult, Report
@@ -18,6 +21,8 @@ from underseal._session.selection import Selector
 from underseal._session.standing import Incident, Lag, Standing
 from underseal._session.trust import trust_of
 from underseal._session.verification import LONG_AGO, NO_DEADLINE, NodeCache
+from underseal._state.history import History
+from underseal._state.refill import Refill, RefillThread
 from underseal._state.token_source import TokenSource
 from underseal_core import bhttp, cover, minimal
 from underseal_core.errors import (
@@ -32,9 +37,11 @@ from underseal_core.errors import (
 from underseal_core.protocol.constants import MAX_STREAMED_ANSWER, MAX_WHOLE_ANSWER, Code
 from underseal_core.protocol.manifest import Manifest
 from underseal_core.protocol.service import Service
+from underseal_core.protocol.token_keys import TokenKeys
 from underseal_core.verify.node import VerifiedNode
 
 RESTART_WAIT = 5.0  # How long a node that is down gets to come back before its prompt fails.
+_KEYS_WAIT = 15.0
 
 
 class LocalAnswer(NamedTuple):
@@ -59,6 +66,11 @@ class Session:
         shared_cache = options.get("allow_shared_cache", False)
         self._selector = Selector(self._nodes, self._standing, shared_cache)
         self._tokens = TokenSource.of(service, options) if service.issuer else None
+        self._refill = None
+        if self._tokens and self._tokens.can_fill:
+            self._refill = RefillThread(
+                Refill(self._tokens, partial(_token_keys, service, options))
+            )
 
     async def request(
         self, method: str, target: str, fields: bhttp.Fields, body: bytes, timeout: float
@@ -97,8 +109,8 @@ class Session:
 
     async def close(self) -> None:
         await self._runtime.close()
-        if self._tokens:
-            await self._runtime.call(self._tokens.close)
+        if self._refill:
+            await self._runtime.call(self._refill.close)
 
     async def _deliver(
         self, node: VerifiedNode, call: minimal.Call, timeout: float, deadline: float
@@ -184,3 +196,15 @@ class Session:
             elif attempt.began >= failed_at:
                 raise error
             since = failed_at
+
+
+def _token_keys(service: Service, options: Options) -> TokenKeys | None:
+    """Returns the stored manifest's token keys while it is fresh, or else verifies a node."""
+    if (head := History(service.log).newest()) and time.time() <= head.expires:
+        return head.manifest.tokens
+    # A session of its own, since the app's may belong to an event loop.
+    session = Session(replace(service, issuer=None), Blocking, options)
+    try:
+        return complete(session.manifest(time.monotonic() + _KEYS_WAIT)).tokens
+    finally:
+        complete(session.close())

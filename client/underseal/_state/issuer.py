@@ -26,8 +26,13 @@ class Issuer:
         self, url: str, api_key: str | None, settings: Callable[[], ConnectionSettings]
     ) -> None:
         self._url = url.rstrip("/") + issuance.REQUEST_PATH
+        self.name = f"the token issuer at {self._url.split('/')[2]}"
         self._api_key = (api_key or "").strip()
         self._settings = settings  # Made late, as the trust store is slow to load.
+
+    @property
+    def has_api_key(self) -> bool:
+        return bool(self._api_key)
 
     def account(self) -> bytes:
         """Returns a name for the API key that may be stored. Raises if there is no key to send."""
@@ -38,21 +43,21 @@ class Issuer:
         return sha256(f"{self._url} {self._api_key}".encode()).digest()
 
     def issue(self, key: TokenKey, pending: Sequence[Pending]) -> list[bytes]:
-        """Returns at least one verified token; fewer than asked for when the quota ends."""
+        """Returns at least one verified token; perhaps fewer than were asked for."""
         status, body = complete(self._post(batch.encode_request([one.request for one in pending])))
         if status == 401:
-            raise TokenError("the token issuer does not accept this API key")
+            raise TokenError(f"{self.name} does not accept this API key")
         if status == 429 and problem_in(body).code == issuance.QUOTA_EXHAUSTED:
             raise QuotaExhausted("this account has used up its quota of tokens")
         if status not in (200, 206):
-            raise TokenError(f"the token issuer answered with status {status}")
+            raise TokenError(f"{self.name} answered with status {status}")
         try:
             signatures = zip(pending, batch.decode_response(body, len(pending)), strict=True)
             tokens = [one.finalize(key, signature) for one, signature in signatures if signature]
         except FormatError as error:
-            raise TokenError(f"the token issuer's answer is unusable: {error}") from None
+            raise TokenError(f"the answer of {self.name} is unusable: {error}") from None
         if not tokens:
-            raise TokenError("the token issuer refused every request in the batch")
+            raise TokenError(f"{self.name} refused every request in the batch")
         return tokens
 
     async def _post(self, content: bytes) -> tuple[int, bytes]:
@@ -70,13 +75,13 @@ class Issuer:
             reply = await runtime.send(request, deadline)
             body = await reply.read_past(batch.MAX_SIZE, deadline)
         except socks_errors():
-            raise TokenError("cannot reach the token issuer: the SOCKS proxy failed") from None
+            raise TokenError(f"cannot reach {self.name}: the SOCKS proxy failed") from None
         except TIMEOUTS:
-            raise TokenError(f"the token issuer did not answer within {_TIMEOUT} seconds") from None
+            raise TokenError(f"{self.name} did not answer within {_TIMEOUT} seconds") from None
         except FAILURES as error:
-            raise TokenError(f"the token issuer did not answer ({type(error).__name__})") from None
+            raise TokenError(f"{self.name} did not answer ({type(error).__name__})") from None
         finally:
             await runtime.close()
         if len(body) > batch.MAX_SIZE:
-            raise TokenError("the token issuer's answer is too long")
+            raise TokenError(f"the answer of {self.name} is too long")
         return reply.status, body

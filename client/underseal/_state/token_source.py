@@ -1,11 +1,8 @@
-"""Hands out tokens from the wallet, and keeps the wallet filled ahead of need."""
+"""Hands out tokens from the wallet, and fetches them into it."""
 
 import os
-import secrets
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -14,45 +11,40 @@ from underseal._io.settings import ConnectionSettings
 from underseal._options import Options
 from underseal._state.directory import name_of, state_directory
 from underseal._state.issuer import Issuer
-from underseal._state.wallet import Wallet
-from underseal_core.errors import ConfigError, Error, FormatError, TokenError
+from underseal._state.wallet import SPACING, Balance, Wallet, balance_in
+from underseal_core.errors import ConfigError, FormatError, QuotaExhausted, TokenError
 from underseal_core.protocol import token_keys
 from underseal_core.protocol.service import Service
-from underseal_core.protocol.token_keys import TokenKey, TokenKeys
+from underseal_core.protocol.token_keys import TokenKeys
 from underseal_core.tokens import headers, type2
 
-BATCH = 32  # The same for everyone, so that the size of a request tells the issuer nothing.
+BATCH = SPACING  # The same for everyone, and it lasts until a rest may be cut short again.
 MAX_TOKENS = 1024
 
-# Below LOW a refill waits a random while, so that its time does not point to one prompt.
-LOW, URGENT = 24, 8
-_DELAY = (1, 120)
-_PAUSE_AFTER_FAILURE = 60
+
+class ShortBatch(TokenError):
+    """The issuer held tokens back, though the quota had not ended."""
 
 
 @dataclass
 class _Process:
-    """One process's locks and refill thread, which a child must not inherit across a fork."""
+    """One process's locks, which a child must not inherit across a fork."""
 
     # Threads queue here, since the wallet's file locks can only be polled.
     taking: threading.Lock = field(default_factory=threading.Lock)
     fetching: threading.Lock = field(default_factory=threading.Lock)
-    hurry: threading.Event = field(default_factory=threading.Event)
-    refill: threading.Thread | None = None
     failure: tuple[float, TokenError] | None = None  # Of the last fetch, with its time.
-
-    @property
-    def paused(self) -> bool:
-        failure = self.failure
-        return failure is not None and time.monotonic() < failure[0] + _PAUSE_AFTER_FAILURE
 
 
 class TokenSource:
-    def __init__(self, issuer: Issuer, directory: Path) -> None:
+    """Gives each prompt a token. With no directory it keeps none, and fetches each as needed."""
+
+    def __init__(self, issuer: Issuer, directory: Path | None) -> None:
         self._issuer = issuer
         self._directory = directory
         self._processes: dict[int, _Process] = {}
-        self._closed = False
+        self.taken = 0
+        self.complaint: TokenError | None = None  # From the background, for the next prompt.
 
     @classmethod
     def of(cls, service: Service, options: Options) -> Self:
@@ -60,99 +52,119 @@ class TokenSource:
             raise ConfigError("the service file names no token issuer")
         api_key = options.get("api_key") or os.environ.get("UNDERSEAL_API_KEY")
         issuer = Issuer(url, api_key, lambda: ConnectionSettings.to(url, options))
+        if options.get("trust_issuer"):
+            return cls(issuer, None)
         return cls(issuer, state_directory() / "tokens" / name_of(service.log))
+
+    @property
+    def can_fill(self) -> bool:
+        return self._directory is not None and self._issuer.has_api_key
 
     def take(self, keys: TokenKeys) -> str:
         """Returns an Authorization value that no thread or process has had before."""
-        wallet = self._wallet(keys)
-        while (token := self._take(wallet, keys.assured(_now()))) is None:
-            # The older key may have been retired by now, so its tokens are the last resort.
-            if self._process().paused and (token := self._take(wallet, keys.keys)):
-                break
-            try:
-                self._fill(wallet, 1)
-            except TokenError:
-                if not wallet.count(keys.keys):
-                    raise
-        return headers.authorization(token)
+        return headers.authorization(self._take(keys) if self._directory else self._fetch_one(keys))
 
-    def count(self, keys: TokenKeys) -> int:
-        return self._wallet(keys).count(keys.assured(_now()))
+    def balance(self, keys: TokenKeys | None = None) -> Balance:
+        """Counts the wallet's tokens by a manifest's keys, or else by those that it last saw."""
+        return self._wallet(keys).balance() if keys else balance_in(self._folder(), _now())
 
     def fill(self, keys: TokenKeys, count: int) -> None:
         """Fetches batches until the wallet holds `count` tokens. Those that came are kept."""
         if count > MAX_TOKENS:
             raise ConfigError(f"a wallet is filled to at most {MAX_TOKENS:,} tokens")
-        self._fill(self._wallet(keys), count)
+        while self.fetch(keys, count):
+            pass
 
-    def close(self) -> None:
-        """Waits for an urgent refill, so that a short-lived program leaves tokens for the next."""
-        process = self._process()
-        with process.taking:
-            self._closed = True
-            process.hurry.set()
-        if process.refill:
-            process.refill.join()
+    def may_fetch(self, keys: TokenKeys) -> bool:
+        return self._wallet(keys).may_fetch()
+
+    def fetch(self, keys: TokenKeys, count: int) -> bool:
+        """Fetches a batch if the wallet holds fewer than `count` tokens. Says if it did."""
+        wallet, process, began = self._wallet(keys), self._process(), time.monotonic()
+        with process.fetching, wallet.fetching():
+            if wallet.balance().tokens >= count:
+                return False
+            if process.failure and process.failure[0] > began:
+                error = process.failure[1]  # Those who waited for one fetch share its end.
+                raise type(error)(*error.args)
+            try:
+                self._fetch_batch(wallet)
+            except TokenError as error:
+                process.failure = time.monotonic(), error
+                raise
+            return True
+
+    def _take(self, keys: TokenKeys) -> bytes:
+        wallet, process = self._wallet(keys), self._process()
+        while True:
+            with process.taking:
+                complaint, self.complaint = self.complaint, None
+                if complaint:
+                    raise complaint
+                if token := wallet.take():
+                    self.taken += 1
+                    return token
+            try:
+                self.fetch(keys, 1)
+            except TokenError as error:
+                if isinstance(error, ShortBatch) or not (token := wallet.take_old()):
+                    raise
+                return token
+
+    def _fetch_one(self, keys: TokenKeys) -> bytes:
+        _check(keys)
+        self._issuer.account()  # Raises if there is no API key to send.
+        key = keys.current(_now())
+        return self._issuer.issue(key, [type2.begin(key, keys.challenge)])[0]
+
+    def _fetch_batch(self, wallet: Wallet) -> None:
+        """Fetches a whole batch or a quota's last. The next answer tells which a short one was."""
+        signed, asked = self._ask(wallet)
+        if signed == BATCH:
+            return
+        try:
+            self._ask(wallet)  # Also after the smaller batch that an older wallet had pending.
+        except QuotaExhausted:
+            return
+        except TokenError:
+            pass
+        if signed < asked:
+            raise ShortBatch(
+                f"{self._issuer.name} signed only {signed} of {asked} tokens, though the quota had "
+                "not ended. An issuer that keeps a wallet low may be trying to mark prompts"
+            )
+
+    def _ask(self, wallet: Wallet) -> tuple[int, int]:
+        key = wallet.keys.current(_now())
+        pending = wallet.begin(key, BATCH, self._issuer.account())
+        try:
+            tokens = self._issuer.issue(key, pending)
+        except QuotaExhausted:
+            wallet.note_end_of_quota()
+            raise
+        wallet.finish(key, tokens)
+        return len(tokens), len(pending)
 
     def _process(self) -> _Process:
         pid = os.getpid()
         return self._processes.get(pid) or self._processes.setdefault(pid, _Process())
 
+    def _folder(self) -> Path:
+        assert self._directory is not None
+        return self._directory
+
     def _wallet(self, keys: TokenKeys) -> Wallet:
-        token_keys.check(keys, _now())
-        try:
-            for key in keys.keys:
-                type2.decode_key(key.spki)
-        except FormatError as error:
-            raise TokenError(f"the manifest is wrong: {error}") from None
-        return Wallet(self._directory, keys, _now)
+        _check(keys)
+        return Wallet(self._folder(), keys, _now)
 
-    def _take(self, wallet: Wallet, keys: Sequence[TokenKey]) -> bytes | None:
-        process = self._process()
-        with process.taking:
-            if (taken := wallet.take(keys)) is None:
-                return None
-            token, left = taken
-            if left < LOW and not (process.paused or self._closed):
-                if not (process.refill and process.refill.is_alive()):
-                    process.hurry.clear()
-                    # A daemon: a fetch that exit cuts short is resumed by the next one.
-                    process.refill = threading.Thread(
-                        target=self._refill,
-                        args=(wallet, process),
-                        name="token-refill",
-                        daemon=True,
-                    )
-                    process.refill.start()
-                if left < URGENT:
-                    process.hurry.set()
-            return token
 
-    def _refill(self, wallet: Wallet, process: _Process) -> None:
-        process.hurry.wait(secrets.SystemRandom().uniform(*_DELAY))
-        # If this goes on failing, the `take` that finds the wallet empty says why.
-        with suppress(Error):
-            self._fill(wallet, URGENT if self._closed else LOW)
-
-    def _fill(self, wallet: Wallet, count: int) -> None:
-        process, began = self._process(), time.monotonic()
-        while True:
-            with process.fetching, wallet.fetching():
-                now = _now()
-                if wallet.count(wallet.keys.assured(now)) >= count:
-                    return
-                if process.failure and process.failure[0] > began:
-                    error = process.failure[1]  # Those who waited for one fetch share its end.
-                    raise type(error)(*error.args)
-                key = wallet.keys.current(now)
-                try:
-                    pending = wallet.begin(key, BATCH, self._issuer.account())
-                    tokens = self._issuer.issue(key, pending)
-                except TokenError as error:
-                    process.failure = time.monotonic(), error
-                    raise
-                process.failure = None
-                wallet.finish(key, tokens)
+def _check(keys: TokenKeys) -> None:
+    token_keys.check(keys, _now())
+    try:
+        for key in keys.keys:
+            type2.decode_key(key.spki)
+    except FormatError as error:
+        raise TokenError(f"the manifest is wrong: {error}") from None
 
 
 def _now() -> int:

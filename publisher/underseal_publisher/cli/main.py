@@ -1,7 +1,7 @@
 """`underseal-publisher`."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -218,12 +218,13 @@ app.command()(monitor)
 
 
 def _publish(
-    publisher: Publisher, change: Callable[[Manifest], Manifest], composes: Iterable[bytes] = ()
+    publisher: Publisher, change: Callable[[Manifest], Manifest], composes: Sequence[bytes] = ()
 ) -> None:
     lines: list[str] = []
 
     def described(before: Manifest) -> Manifest:
         after = change(before)
+        admission.require_one_spent_store(publisher, before, after, composes)
         lines.extend(describe.changes(before, after))
         return after
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from underseal_core.errors import ConfigError
-from underseal_core.protocol.manifest import Release
+from underseal_core.protocol.manifest import Manifest, Release
 from underseal_core.schema import digest
 from underseal_publisher.compose.check import plan_of
 from underseal_publisher.compose.common.settings import loopback_warnings, require_policy
@@ -55,3 +55,24 @@ def admit(
             "so it will be refused; use `node add NAME HARDWARE_ID --backend HARDWARE_ID`"
         )
     return warnings
+
+
+def require_one_spent_store(
+    publisher: Publisher, before: Manifest, after: Manifest, composes: Sequence[bytes]
+) -> None:
+    """Refuses a new release or node that would let a token be spent at several nodes.
+
+    Any other change passes, so that a log which already has the fault can be repaired.
+    """
+    if len(after.nodes) < 2:
+        return
+    given = {digest(text): text for text in composes}
+    for release in after.releases:
+        if release not in before.releases or len(after.nodes) > len(before.nodes):
+            text = given.get(release.compose_sha256) or publisher.compose(release.compose_sha256)
+            config = plan_of(text, f"release {release.name}").config
+            if problem := invariants.split_spent_store(release, config, len(after.nodes)):
+                raise ConfigError(
+                    f"{problem}\nhint: a fleet needs a compose file written with "
+                    "`--tokens valkey`, and every release with SQLite revoked"
+                )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Set
 from msgspec import Struct
 
 from underseal_core.errors import ConfigError, FormatError
+from underseal_core.protocol.gateway_config import GatewayConfig
 from underseal_core.protocol.manifest import Manifest, Release
 from underseal_core.schema import Label, from_json, to_json
 from underseal_core.workload import DEFAULT, KINDS
@@ -64,6 +65,16 @@ def require_log(followed: str, vkey: str, source: str) -> None:
     """Requires a gateway to follow this log, as it takes its token keys from the one it follows."""
     if followed != vkey:
         raise ConfigError(f"{source}: the gateway's log.key is not this log's, {vkey}")
+
+
+def split_spent_store(release: Release, config: GatewayConfig, nodes: int) -> str | None:
+    """Objects to a spent store on each node's own disk, where there is more than one node."""
+    if nodes > 1 and config.tokens and config.tokens.sqlite:
+        return (
+            f"release {release.name} keeps spent tokens in SQLite on each node, so with "
+            f"{nodes:,} nodes one token buys {nodes:,} answers"
+        )
+    return None
 
 
 def backend_composes(release: Release) -> list[str]:

@@ -148,6 +148,10 @@ class Publisher:
     def manifest(self) -> Manifest:
         return _manifest(self._ledger.tip())
 
+    def compose(self, sha256: str) -> bytes:
+        """Returns a compose file that was published."""
+        return files.read(self._ledger.compose_path(sha256))
+
     def update(
         self, change: Callable[[Manifest], Manifest], composes: Iterable[bytes] = ()
     ) -> Manifest:

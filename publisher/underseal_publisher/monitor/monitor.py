@@ -16,6 +16,7 @@ from underseal_core.errors import (
     VerificationError,
 )
 from underseal_core.protocol.fork import Fork
+from underseal_core.protocol.gateway_config import GatewayConfig
 from underseal_core.protocol.manifest import Manifest, Release
 from underseal_core.protocol.service import LogTrust
 from underseal_core.protocol.token_keys import TokenKeys, check_succession
@@ -219,6 +220,7 @@ class Monitor:
         past, clean, findings = state.audited, state.audited, 0
         not_before = state.clean_at - self._trust.max_age - _LAG
         judged: set[Release] = set()
+        configs: dict[Release, GatewayConfig] = {}
         async for entry in _entries(remote, checkpoint, past.size):
             try:
                 manifest = invariants.whole_manifest(entry)
@@ -235,27 +237,34 @@ class Monitor:
                 for release in manifest.releases:
                     if release not in judged:
                         judged.add(release)
-                        problems += await self._problems(remote, release)
+                        try:
+                            configs[release] = await self._checked(remote, release)
+                        except (ConfigError, FormatError, NotFound) as error:
+                            problems.append(str(error))
                 for problem in problems:
                     self._say(f"entry {past.size}: FINDING: {problem}")
                 findings += len(problems)
+                # No finding: it costs the operator money, and exposes no user.
+                for release in configs.keys() & manifest.releases:
+                    if split := invariants.split_spent_store(
+                        release, configs[release], len(manifest.nodes)
+                    ):
+                        self._say(f"entry {past.size}: warning: {split}")
             past = past.then(manifest)
             if not findings:
                 clean = past
         return clean, findings
 
-    async def _problems(self, remote: LogReader, release: Release) -> list[str]:
-        try:
-            text = await _compose(remote, release.compose_sha256)
-            source = f"compose/{release.compose_sha256}"
-            recompute(text, source, self._registry, release)
-            plan = plan_of(text, source)
-            invariants.require_log(plan.config.log.key, self._policy.logs[0].key.vkey, source)
-            for sha256 in invariants.backend_composes(release):
-                check_backend(await _compose(remote, sha256), f"compose/{sha256}", plan)
-        except (ConfigError, FormatError, NotFound) as error:
-            return [str(error)]
-        return []
+    async def _checked(self, remote: LogReader, release: Release) -> GatewayConfig:
+        """Checks a release against its compose files, and returns its gateway's configuration."""
+        text = await _compose(remote, release.compose_sha256)
+        source = f"compose/{release.compose_sha256}"
+        recompute(text, source, self._registry, release)
+        plan = plan_of(text, source)
+        invariants.require_log(plan.config.log.key, self._policy.logs[0].key.vkey, source)
+        for sha256 in invariants.backend_composes(release):
+            check_backend(await _compose(remote, sha256), f"compose/{sha256}", plan)
+        return plan.config
 
 
 async def _entries(remote: LogReader, checkpoint: Checkpoint, start: int) -> AsyncIterator[bytes]:

@@ -1,18 +1,32 @@
 """Tokens from the command line to the gateway, in a whole service."""
 
 import asyncio
+import gc
 import json
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
 import underseal
 from support.service import CHAT, Standard, chat, key_problem, meddling, message, prompts, serving
-from support.tokens import add_account, challenges_in, header, prompt_with, token_for
+from support.tokens import add_account, challenges_in, header, prompt_with, token_for, until
 from underseal._cli.main import app
+from underseal._session import session
+from underseal._state.history import History
 from underseal_core.errors import ConfigError, QuotaExhausted
 from underseal_core.protocol.gateway_config import TokenConfig
+from underseal_core.protocol.service import Service
 from underseal_core.tokens import headers
+from underseal_net.storage.files import load_toml
+from underseal_publisher.issuer.accounts import Accounts
+from underseal_publisher.issuer.keys import folder
 from underseal_sandbox import Sandbox
 
 
@@ -29,7 +43,7 @@ def tokens(sandbox, *arguments):
 def test_a_filled_wallet_serves_prompts_without_the_issuer(paid, monkeypatch):
     assert tokens(paid).stdout == "Tokens in the wallet: 0\n"
     monkeypatch.setenv("UNDERSEAL_API_KEY", paid.api_key)
-    assert tokens(paid, "--fill", "40").stdout == "Tokens in the wallet: 64\n"
+    assert tokens(paid, "--fill", "140").stdout == "Tokens in the wallet: 256\n"
     before = len(prompts(paid))
     paid.stop("issuer")
     try:
@@ -38,10 +52,107 @@ def test_a_filled_wallet_serves_prompts_without_the_issuer(paid, monkeypatch):
     finally:
         paid.start("issuer")
     assert len(prompts(paid)) == before + 3
-    assert tokens(paid).stdout == "Tokens in the wallet: 61\n"
+    assert tokens(paid).stdout == "Tokens in the wallet: 253\n"
     for seen in paid.parties["model"].received:
         assert "PrivateToken" not in repr(seen)
         assert paid.api_key not in repr(seen)
+
+
+def test_the_wallet_is_shown_with_no_network(paid, monkeypatch):
+    monkeypatch.setenv("UNDERSEAL_API_KEY", paid.api_key)
+    tokens(paid, "--fill", "1")
+    with meddling(paid) as relay:
+        assert tokens(relay).stdout == "Tokens in the wallet: 128\n"
+        assert not relay.posts
+
+
+def left(sandbox, name):
+    with Accounts(folder(sandbox.publisher)) as accounts:
+        return next(one.left for one in accounts.list(int(time.time())) if one.name == name)
+
+
+def refilling():
+    return [thread for thread in threading.enumerate() if thread.name == "refill"]
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_client_fills_its_wallet_when_it_is_made_and_stops_when_closed(paid, blocking):
+    before = refilling()
+    client = (underseal.Client if blocking else underseal.AsyncClient)(
+        paid.service, api_key=paid.api_key
+    )
+    [thread] = set(refilling()) - set(before)
+    until(lambda: tokens(paid).stdout == "Tokens in the wallet: 128\n")
+    client.close() if blocking else asyncio.run(client.aclose())
+    assert not thread.is_alive()
+
+
+def test_the_stored_manifest_gives_the_keys_only_while_it_is_fresh(paid, monkeypatch):
+    with meddling(paid) as relay:
+        service = load_toml(relay.service, Service)
+        assert session._token_keys(service, {}) == paid.publisher.manifest().tokens
+        relay.posts.clear()
+        assert session._token_keys(service, {})
+        assert not relay.posts
+        stale = replace(History(service.log).newest(), expires=0)
+        monkeypatch.setattr(session, "History", lambda _: SimpleNamespace(newest=lambda: stale))
+        assert session._token_keys(service, {})
+        assert relay.posts
+
+
+def test_a_client_that_is_dropped_stops_refilling(paid):
+    before = refilling()
+    client = underseal.Client(paid.service, api_key=paid.api_key)
+    [thread] = set(refilling()) - set(before)
+    del client
+    gc.collect()
+    thread.join(60)
+    assert not thread.is_alive()
+
+
+def test_an_issuer_that_calls_each_batch_the_last_gets_one_prompt_near_a_fetch(paid):
+    key, answered = add_account(paid.publisher, "starved", 0), 0
+    for quota in range(1, 5):
+        with Accounts(folder(paid.publisher)) as accounts:
+            accounts.set_quota("starved", quota)
+        with underseal.Client(paid.service, api_key=key) as client, suppress(underseal.TokenError):
+            answered += client.post(CHAT, json=chat()).status_code == 200
+    assert (answered, left(paid, "starved")) == (1, 3)
+
+
+def test_programs_with_no_lasting_state_can_waste_no_token(paid, monkeypatch, tmp_path):
+    monkeypatch.setenv("UNDERSEAL_API_KEY", add_account(paid.publisher, "stateless", 500))
+    for run in "ab":
+        monkeypatch.setenv("UNDERSEAL_STATE_DIR", str(tmp_path / run))
+        command = ["chat", "--service", str(paid.service), "--trust-issuer", "fig"]
+        assert "fig" in CliRunner().invoke(app, command).stdout
+    assert left(paid, "stateless") == 498
+
+
+# Forks while its fetch is stuck, and exits without closing. The child then sends a prompt.
+DAEMONIZE = """
+import os, sys, threading, underseal
+from underseal._state.issuer import Issuer
+
+parent, stuck, issue = os.getpid(), threading.Event(), Issuer.issue
+def hang(*arguments):
+    if os.getpid() == parent:
+        stuck.set()
+        threading.Event().wait()
+    return issue(*arguments)
+Issuer.issue = hang
+
+client = underseal.Client(sys.argv[1], api_key=sys.argv[2])
+stuck.wait()
+if not os.fork():
+    with client:
+        print(client.post(sys.argv[3], content=sys.argv[4]).status_code)
+"""
+
+
+def test_a_refill_keeps_no_process_alive_and_leaves_its_child_working(paid):
+    arguments = paid.service, paid.api_key, CHAT, json.dumps(chat())
+    assert subprocess.check_output([sys.executable, "-c", DAEMONIZE, *arguments]) == b"200\n"
 
 
 def test_a_quota_that_ends_keeps_what_it_gave(paid, monkeypatch):

@@ -6,7 +6,8 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
+from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from types import SimpleNamespace
@@ -14,12 +15,13 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from support.tokens import CHALLENGE, EPOCH, key, live, sign, token_source
+from support.tokens import CHALLENGE, EPOCH, key, live, mint, sign, token_source, until
 from underseal._state import token_source as source_module
-from underseal._state.token_source import BATCH, LOW, URGENT
+from underseal._state.token_source import BATCH, ShortBatch
+from underseal._state.wallet import REST
 from underseal_core.errors import ConfigError, QuotaExhausted, StateError, TokenError
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
-from underseal_core.schema import to_json
+from underseal_core.schema import digest, to_json
 from underseal_core.tokens import batch, headers, type2
 
 
@@ -70,24 +72,20 @@ def issuer():
 
 @pytest.fixture
 def new_source(issuer, tmp_path):
-    with ExitStack() as stack:
-        yield lambda api_key="secret": stack.enter_context(
-            closing(token_source(issuer.url, api_key, tmp_path / "tokens"))
-        )
+    return lambda api_key="secret": token_source(issuer.url, api_key, tmp_path / "tokens")
 
 
 @pytest.fixture
-def no_refill(monkeypatch):
-    monkeypatch.setattr(source_module, "LOW", 0)
+def after_a_rest(monkeypatch):
+    def wait():
+        later = source_module._now() + REST[1]
+        monkeypatch.setattr(source_module, "_now", lambda: later)
+
+    return wait
 
 
 def signer_of(authorization, keys):
     return type2.verify(headers.token_in(authorization), keys)[0].serial
-
-
-def until(condition):
-    while not condition():
-        time.sleep(0.01)
 
 
 def test_the_issuer_sees_one_fixed_batch_and_nothing_of_the_device(issuer, new_source):
@@ -116,52 +114,73 @@ def test_a_filled_wallet_needs_no_request_and_no_api_key(issuer, new_source, tmp
         assert path.is_dir() or b"secret" not in path.read_bytes()
 
 
-def test_a_refill_waits_a_while_unless_it_is_urgent(issuer, new_source, monkeypatch):
-    monkeypatch.setattr(source_module, "_DELAY", (600, 600))
-    source = new_source()
-    for _ in range(BATCH - URGENT):
-        source.take(live(0))
-    assert len(issuer.seen) == 1
-    source.take(live(0))
-    until(lambda: source.count(live(0)) == URGENT - 1 + BATCH)
-
-    monkeypatch.setattr(source_module, "_DELAY", (0, 0))
-    source = new_source()
-    for _ in range(URGENT + BATCH - LOW):
-        source.take(live(0))
-    until(lambda: source.count(live(0)) == LOW - 1 + BATCH)
-
-
-def test_short_lived_programs_never_find_the_wallet_empty(issuer, new_source):
-    for _ in range(BATCH + 1):
-        source = new_source()
-        source.take(live(0))
-        source.close()
-        assert source.count(live(0)) >= URGENT
-    assert len(issuer.seen) == 2
-
-
-def test_a_slow_refill_holds_up_no_prompt(issuer, new_source):
+def test_a_slow_fetch_holds_up_no_prompt(issuer, new_source):
     source, release = new_source(), threading.Event()
     source.fill(live(0), 1)
     issuer.answer = lambda requests: release.wait() and issuer.honestly(requests)
-    try:
-        for _ in range(BATCH - 2):
-            source.take(live(0))
-        until(lambda: len(issuer.seen) == 2)
-        assert source.take(live(0))
-    finally:
-        release.set()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(source.fill, live(0), 2 * BATCH)
+            until(lambda: len(issuer.seen) == 2)
+            assert source.take(live(0))
+        finally:
+            release.set()
 
 
-def test_all_of_a_quota_is_spent_and_then_the_error_is_clear(issuer, new_source):
-    issuer.quota, source = BATCH + 5, new_source()
-    assert len({source.take(live(0)) for _ in range(BATCH + 5)}) == BATCH + 5
+def test_all_of_a_small_quota_is_spent_and_the_next_rests_first(issuer, new_source, after_a_rest):
+    issuer.quota = 5
+    assert len({new_source().take(live(0)) for _ in range(5)}) == 5
     with pytest.raises(QuotaExhausted, match="quota"):
-        source.take(live(0))
-    assert len(issuer.seen) <= 4
+        new_source().take(live(0))
+    after_a_rest()
+    issuer.quota = 5
+    for _ in range(3):
+        with pytest.raises(TokenError, match=r"rests for up to \d+ min"):
+            new_source().take(live(0))
+    after_a_rest()
+    assert len({new_source().take(live(0)) for _ in range(5)}) == 5
+    assert len(issuer.seen) == 4
+
+
+@pytest.mark.parametrize("then", [None, (500, b""), (429, b"slow down")])
+def test_a_short_batch_that_is_not_the_last_names_the_issuer(issuer, new_source, then):
+    def stingily(requests):
+        issuer.quota = 1
+        return then if then and len(issuer.seen) > 1 else issuer.honestly(requests)
+
+    issuer.answer = stingily
+    with pytest.raises(ShortBatch, match=f"127.0.0.1:{issuer.server_port} signed only 1 of 128"):
+        new_source().take(live(0))
+    assert new_source().balance().tokens == (1 if then else 2)
+
+
+def test_a_clock_that_is_set_back_does_not_stretch_a_rest(issuer, new_source, monkeypatch):
     issuer.quota = 1
-    assert source.take(live(0))
+    new_source().take(live(0))
+    issuer.quota = 1
+    new_source().fill(live(0), 1)
+    monkeypatch.setattr(source_module, "_now", lambda: int(time.time()) - 3600)
+    assert new_source().take(live(0))
+
+
+def test_with_no_wallet_each_prompt_fetches_just_its_own_token(issuer):
+    issuer.quota, source = 3, token_source(issuer.url, "secret", None)
+    assert {signer_of(source.take(live(0)), live(0)) for _ in range(3)} == {0}
+    with pytest.raises(QuotaExhausted):
+        source.take(live(0))
+
+
+def test_a_wallet_of_version_1_opens_whole(issuer, new_source, tmp_path):
+    held, pending = [mint(), mint()], [type2.begin(key(0), CHALLENGE) for _ in range(32)]
+    account = sha256(f"{issuer.url}/token-request secret".encode()).digest()
+    purse = {"key": key(0), "tokens": b"".join(held), "pending": pending, "account": account}
+    body = to_json({"version": 1, "keys": live(0), "since": EPOCH, "purses": [purse]})
+    (tmp_path / "tokens").mkdir()
+    (tmp_path / "tokens/wallet.json").write_bytes(b"%s\n%s\n" % (body, digest(body).encode()))
+    source = new_source()
+    assert [headers.token_in(source.take(live(0))) for _ in held] == held
+    assert headers.token_in(source.take(live(0))).startswith(pending[0].input)
+    assert source.balance().tokens == 31 + BATCH
 
 
 def test_a_lost_answer_is_asked_for_again_as_it_was(issuer, new_source):
@@ -187,8 +206,8 @@ def test_an_unanswered_batch_is_shown_to_no_other_account(issuer, new_source):
 
 def test_tokens_outlive_a_change_of_the_issuers_address(new_source, tmp_path):
     new_source().fill(live(0), 1)
-    with closing(token_source("https://moved.invalid", None, tmp_path / "tokens")) as source:
-        assert signer_of(source.take(live(0)), live(0)) == 0
+    source = token_source("https://moved.invalid", None, tmp_path / "tokens")
+    assert signer_of(source.take(live(0)), live(0)) == 0
 
 
 @pytest.mark.parametrize("start", [b"", b"HTTP/1.1 200 OK\r\nX: ", b"HTTP/1.1 200 OK\r\n\r\n"])
@@ -241,8 +260,8 @@ def test_bad_answers_leave_the_wallet_empty(issuer, new_source, answer, why):
     issuer.answer, source = answer, new_source()
     with pytest.raises(TokenError, match=why) as caught:
         source.take(live(0))
-    assert type(caught.value) is TokenError
-    assert (len(issuer.seen), source.count(live(0))) == (1, 0)
+    assert (type(caught.value), f":{issuer.server_port}" in str(caught.value)) == (TokenError, True)
+    assert (len(issuer.seen), source.balance().tokens) == (1, 0)
 
 
 @pytest.mark.parametrize("api_key", ["sec ret", "secret\nx: y", "sécret"])
@@ -278,17 +297,17 @@ def test_keys_that_do_not_follow_the_wallets_are_refused(
     new_source().fill(live(0), 1)
     with pytest.raises(TokenError, match=why):
         new_source().take(later())
-    assert (len(issuer.seen), new_source().count(live(0))) == (1, BATCH)
+    assert (len(issuer.seen), new_source().balance().tokens) == (1, BATCH)
 
 
-@pytest.mark.usefixtures("no_refill")
 def test_a_device_may_miss_rotations(new_source, monkeypatch):
     for keys in (live(0), live(2, 1)):
         monkeypatch.setattr(source_module, "_now", lambda keys=keys: keys.keys[0].not_before)
+        new_source().fill(keys, 1)
+        monkeypatch.setattr(source_module, "_now", lambda k=keys: k.keys[0].not_before + REST[1])
         assert signer_of(new_source().take(keys), keys) == keys.keys[0].serial
 
 
-@pytest.mark.usefixtures("no_refill")
 def test_through_a_rotation_only_tokens_that_every_node_takes_are_spent(
     issuer, new_source, monkeypatch, tmp_path
 ):
@@ -306,17 +325,19 @@ def test_through_a_rotation_only_tokens_that_every_node_takes_are_spent(
     # A process with an older manifest leaves the newer tokens alone.
     assert signer_of(source.take(live(0)), keys) == 0
     at(start + MIN_LIFETIME)  # Some nodes may have retired the old key.
+    assert source.balance() == (BATCH, BATCH - 3)
     assert {signer_of(source.take(keys), keys) for _ in range(BATCH)} == {1}
 
     issuer.quota = 0
     assert [signer_of(source.take(keys), keys) for _ in range(2)] == [0, 0]
-    assert len(issuer.seen) == 3
+    assert len(issuer.seen) == 3  # The second prompt must not be beside a fetch too.
+    at(start + MIN_LIFETIME + REST[1])
     with pytest.raises(QuotaExhausted):
         source.take(live(2, 1))
     assert to_json(key(0)) not in (tmp_path / "tokens" / "wallet.json").read_bytes()
 
 
-def test_threads_share_one_fetch_and_no_token(issuer, new_source, no_refill):
+def test_threads_share_one_fetch_and_no_token(issuer, new_source):
     sources = [new_source(), new_source()]
     with ThreadPoolExecutor(8) as threads:
         taken = set(threads.map(lambda source: source.take(live(0)), sources * (BATCH // 2)))
@@ -372,7 +393,7 @@ os.waitpid(child, 0) if child else os._exit(0)
 
 
 def test_no_token_is_handed_out_twice_across_forks_and_kills(issuer, new_source, tmp_path):
-    total, taken = 4 * BATCH, []
+    total, taken = BATCH, []
     new_source().fill(live(0), total)
     command = [sys.executable, "-c", TAKE, issuer.url, tmp_path / "tokens", to_json(live(0))]
     for killed in (True, True, False):

@@ -21,6 +21,7 @@ from support.compose import (
     node_compose,
 )
 from underseal_core.errors import NetworkError, VerificationError
+from underseal_core.protocol.manifest import Node
 from underseal_core.workload.secretvm.images import SnpImage, TdxImage
 from underseal_publisher.__main__ import main
 from underseal_publisher.cli.console import say
@@ -190,6 +191,28 @@ def test_tokens_in_the_file_and_keys_in_the_manifest_go_together(run):
     assert warning in run(f"{RELEASE} free")
     write_compose(run, f"scrt-tdx {LOCAL} --tokens sqlite")
     assert "warning" not in run(f"{RELEASE} paid")
+
+
+def test_a_spent_store_on_each_node_is_refused_in_either_order(run):
+    run(f"{INIT} --issuer https://issuer.test")
+    run("issuer rotate")
+    second, refusal = f"node add b {'b' * 32}", "with 2 nodes one token buys 2 answers"
+    run(second)
+    write_compose(run, f"scrt-tdx {LOCAL} --tokens sqlite")
+    assert refusal in run(f"{RELEASE} alone", 2)
+    run("node remove b")
+    run(f"{RELEASE} alone")
+    assert refusal in run(second, 2)
+    assert [node.name for node in Publisher(Path()).manifest().nodes] == ["a"]
+
+    # A log that already has the fault can still be repaired.
+    more = (Node("b", "b" * 32), Node("c", "c" * 32))
+    Publisher(Path()).update(lambda m: msgspec.structs.replace(m, nodes=m.nodes + more))
+    run("node remove c")
+    write_compose(run, f"scrt-tdx {LOCAL} --tokens valkey")
+    run(f"{RELEASE} shared")
+    run("revoke alone")
+    run(f"node add c {'c' * 32}")
 
 
 @pytest.mark.parametrize("option", ["--log-url", "--weights-url", "--backend-url"])

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from support.compose import COMMIT, LOG_KEY, REGISTRY, backend_compose, node_compose, tdx_image
 from support.tlog import LOG, NOW, ORIGIN, TRUST, WITNESSES, MemoryLog, entry, filler, hosting
 from underseal_core.errors import ConfigError, NetworkError, StateError, VerificationError
-from underseal_core.protocol.gateway_config import ModelConfig
+from underseal_core.protocol.gateway_config import ModelConfig, TokenConfig
 from underseal_core.protocol.manifest import Backend, Manifest, Node
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import note
 from underseal_core.tlog.keys import KeyType, Signer
+from underseal_publisher.compose.common import layout
 from underseal_publisher.compose.release import release_of
 from underseal_publisher.monitor.monitor import Monitor
 
@@ -100,6 +101,17 @@ async def test_it_tells_what_each_manifest_changed_once(world):
         "entry 2: - release v1, co",
         "ok: 3 entries on one hist",
     ]
+
+
+async def test_it_warns_of_a_spent_store_on_each_of_several_nodes(world):
+    text = node_compose(tokens=TokenConfig(layout.SPENT_STORE))
+    text = text.replace(LOG_KEY.encode(), LOG.verifier.vkey.encode())
+    paid = release_of(text, "compose", REGISTRY, name="paid", source_commit=COMMIT, expires=NOW)
+    nodes = Node("n1", "1" * 32), Node("n2", "2" * 32)
+    entries = [manifest(RELEASE, paid, nodes=nodes[:count]) for count in (1, 2)]
+    await world.check(entries, {f"compose/{digest(text)}": text})
+    [warning] = (line for line in world.said if "SQLite" in line)
+    assert warning.startswith("entry 1: warning: release paid ")
 
 
 async def test_it_tells_when_a_node_gets_a_backend(world):
