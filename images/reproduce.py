@@ -23,7 +23,7 @@ from underseal_net.storage import files
 from underseal_publisher.compose.check import plan_of
 from underseal_publisher.compose.platforms import read_registries
 from underseal_publisher.compose.release import recompute
-from underseal_publisher.log import invariants
+from underseal_publisher.log import entries
 from underseal_publisher.log.service_file import address_of
 
 
@@ -40,7 +40,8 @@ async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, 
         tree = await remote.tree(checkpoint, tiles.above(checkpoint.size - 1, checkpoint.size), {})
         bundle = tiles.last_bundle(checkpoint.size)
         entry = tree.entries(bundle.number, await remote.tile(bundle))[-1]
-        releases = invariants.whole_manifest(entry).releases
+        parsed = entries.read(entry)
+        releases = (parsed.manifest() if isinstance(parsed, entries.EntryV1) else parsed).releases
         for release in releases:
             if name in (release.name, release.compose_sha256):
                 compose = await remote.get(f"compose/{release.compose_sha256}", files.MAX_FILE)

@@ -7,7 +7,7 @@ from underseal import _options
 from underseal._session import challenge, relay, session, verification
 from underseal_core.bhttp import decoder
 from underseal_core.ohttp import framing
-from underseal_core.protocol import constants
+from underseal_core.protocol import constants, manifest
 from underseal_core.verify import node
 from underseal_gateway.backends import slots
 from underseal_gateway.evidence import challenges, keys, quoter
@@ -55,6 +55,7 @@ def test_the_clients_limits():
         "silence from the relay": relay.SILENCE_TIMEOUT,
         "a whole challenge": verification.CHALLENGE_TIMEOUT,
         "evidence, or a tile of the log": constants.MAX_EVIDENCE,
+        "a roster": manifest.MAX_ROSTER,
         "rounds of fetching tiles": challenge._MAX_TILE_ROUNDS,
         "age of verified evidence": node.MAX_EVIDENCE_AGE,
         "waiting for an answer, or its next data": _options.DEFAULT_TIMEOUT,

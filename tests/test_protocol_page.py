@@ -20,18 +20,19 @@ from underseal_core.attestation import snp, snp_report, types
 from underseal_core.cover import padding
 from underseal_core.errors import Check, FormatError, VerificationError
 from underseal_core.ohttp import exchange, framing, hpke, keyconfig, media
-from underseal_core.protocol import challenge, constants
+from underseal_core.protocol import challenge, constants, parcel
 from underseal_core.protocol.evidence import (
+    MAX_STAPLED_ROSTER,
     Evidence,
     LogEvidence,
     NonceProof,
     Statement,
     statement_binding,
 )
-from underseal_core.protocol.manifest import HardwareId, Manifest
+from underseal_core.protocol.manifest import MAX_ROSTER, Entry, HardwareId, Roster
 from underseal_core.protocol.service import Service
 from underseal_core.tlog import merkle
-from underseal_core.verify import log, witnesses
+from underseal_core.verify import log, twins, witnesses
 from underseal_core.verify import node as verifier
 from underseal_core.verify.trust import Trust
 from underseal_core.workload.secretvm import measure
@@ -117,7 +118,7 @@ def field_table(record, records):
 
 def test_every_record_has_its_table():
     records, tables = {}, {}
-    for root in (Evidence, Statement, Manifest, Service):
+    for root in (parcel.Parcel, Statement, Entry, Roster, Service):
         notation(inspect.type_info(root), records)
     while unvisited := records.keys() - tables.keys():
         record = records[name := unvisited.pop()]
@@ -162,6 +163,12 @@ PHRASES = [
     f"at most {framing.MAX_CHUNK:,} bytes of plaintext",
     f"a sealed request is at most {constants.MAX_SEALED_REQUEST >> 20} MiB",
     f"Read at most {constants.MAX_EVIDENCE >> 20} MiB",
+    f"a `Parcel` of at most {constants.MAX_EVIDENCE >> 20} MiB",
+    f"a `Roster` of at most {MAX_ROSTER >> 20} MiB",
+    f"staples it up to {MAX_STAPLED_ROSTER >> 10} KiB",
+    f"follow it: {challenge.VERSION}, the protocol's version",
+    f"differ by at most {twins.MAX_DISAGREEMENT:g} second",
+    f"than {1 + twins.DRIFT:g} times the longer reading, plus {twins.SLACK:g} seconds",
     f"The first class is {padding.FLOOR:,} bytes",
     f"t ≤ now + {witnesses.CLOCK_SKEW}`",
     f"- {verifier.MAX_EVIDENCE_AGE:,} seconds after the check",
@@ -295,7 +302,10 @@ def verify(given, passed=lambda *_: None):
     history = History(service.log)
     for seen in msgspec.convert(given["seen"], list[LogEvidence]):
         history.observe(log.verify(seen, service.log, now), {})
-    evidence, nonce = json.dumps(given["evidence"]).encode(), unhex(given["nonce"])
+    try:
+        evidence, nonce = msgspec.convert(given["evidence"], Evidence), unhex(given["nonce"])
+    except msgspec.ValidationError as error:
+        raise VerificationError("hardware", str(error)) from None
     appraisal = verifier.appraise(evidence, nonce, service, now, passed, Trust())
     newest = history.observe(appraisal.head, {})
     passed("consistency", "")
@@ -310,7 +320,7 @@ def failed_check(given):
     return None
 
 
-EVIDENCE = ["evidence-tdx", "evidence-snp"]
+EVIDENCE = ["evidence-tdx", "evidence-snp", "evidence-dstack"]
 CASES = [(name, case) for name in EVIDENCE for case in vector(name)["cases"]]
 
 
@@ -334,6 +344,24 @@ def test_edited_evidence(name, case):
     assert failed_check(edited(vector(name)["input"], case["edits"])) == case["check"]
 
 
+@pytest.mark.parametrize("name", EVIDENCE)
+def test_the_parcels(name):
+    given = vector(name)
+    evidence, parts = parcel.unpack(unhex(given["parcel"]), {})
+    assert evidence == msgspec.convert(given["input"]["evidence"], Evidence)
+    assert parcel.unpack(unhex(given["brief_parcel"]), parts) == (evidence, parts)
+    with pytest.raises(parcel.MissingPart):
+        parcel.unpack(unhex(given["brief_parcel"]), {})
+
+
+@pytest.mark.parametrize("given", vector("twins"), ids=lambda given: given["name"])
+def test_twins(given):
+    rest = {"attested": {"statement": b"", "quote": b""}}
+    sightings = [each | rest | {"run": each["run"].encode()} for each in given["sightings"]]
+    found = twins.find("", msgspec.convert(sightings, list[twins.Sighting]))
+    assert (found and found.runs) == given["runs"]
+
+
 def test_each_check_has_a_case():
     assert {case["check"] for _, case in CASES} == {*get_args(Check), None}
 
@@ -343,7 +371,7 @@ def test_the_script_still_makes_the_vectors():
     made = json.loads(schema.to_json(made))
     assert made.keys() == {path.stem for path in DOCS.glob("vectors/*.json")}
     # The others hold random keys or the shaper's pacing.
-    for name in ("binding", "size-classes", "request-table"):
+    for name in ("binding", "size-classes", "request-table", "twins"):
         assert made[name] == vector(name)
     for name in EVIDENCE:
         assert failed_check(made[name]["input"]) is None

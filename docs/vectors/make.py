@@ -14,9 +14,10 @@ from underseal_core.cover import padding
 from underseal_core.cover.coding import ABORT, DATA, END, HEAD, RECORD, encode_head
 from underseal_core.minimal.export import request_table
 from underseal_core.ohttp import exchange, hpke, keyconfig
-from underseal_core.protocol import challenge
+from underseal_core.protocol import challenge, parcel
 from underseal_core.protocol.constants import AUTHORITY, MAX_EVIDENCE, MAX_SEALED_REQUEST
 from underseal_core.protocol.evidence import LogEvidence, NonceProof, Statement, statement_binding
+from underseal_core.protocol.manifest import read, roster_path
 from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import merkle, note, proof, tiles
 from underseal_publisher.log.publisher import Publisher
@@ -41,7 +42,9 @@ def challenge_vector():
 def binding_vector():
     key = keyconfig.GatewayKey.from_private_bytes(1, hpke.X25519, bytes(range(32)))
     keys = keyconfig.encode_list([key.config])
-    statement = to_json(Statement(1, keys, 1800000000, (), ("model",), {}, None))
+    statement = to_json(
+        Statement(2, keys, 1800000000, (), ("model",), {}, None, bytes(range(16)), 5)
+    )
     trees = []
     for size in (1, 2, 3, 7):
         root, paths = merkle.inclusion_proofs([merkle.leaf_hash(n) for n in NONCES[:size]])
@@ -192,7 +195,8 @@ def head_of(folder, index=-1):
     entry = tiles.entries((folder / tiles.last_bundle(size).path).read_bytes())[index]
     path = merkle.inclusion_proofs(tiles.hashes(hashes))[1][index]
     included = proof.Proof(index % size, path, checkpoint)
-    return LogEvidence(entry, included.encode(), {tile.path: hashes})
+    roster = (folder / roster_path(read(entry).roster)).read_bytes()
+    return LogEvidence(entry, included.encode(), {tile.path: hashes}, roster)
 
 
 def tdx_cases(sandbox, evidence, now):
@@ -208,6 +212,8 @@ def tdx_cases(sandbox, evidence, now):
         lambda manifest: replace(manifest, nodes=()),
     )
     (no_nodes,) = branch(sandbox, lambda manifest: replace(manifest, nodes=()))
+    (node,) = sandbox.publisher.manifest().nodes
+    (other_model,) = branch(sandbox, lambda m: replace(m, nodes=(replace(node, models=("m",)),)))
     (renamed,) = branch(sandbox, with_release(name="renamed"))
     (expired,) = branch(sandbox, with_release(expires=now))
     (no_models,) = branch(sandbox, with_release(models=()))
@@ -221,7 +227,7 @@ def tdx_cases(sandbox, evidence, now):
         case("the vendors' real roots", "hardware", put("service simulated", None)),
         case("simulated, far away", "hardware", put("service relay", "https://relay.example")),
         case("a stricter policy", "hardware", put("service hardware tdx_statuses", [])),
-        case("an unknown version", "hardware", put("evidence version", 2)),
+        case("an unknown version", "hardware", put("evidence version", 1)),
         case("an unknown key", "hardware", put("evidence more", 1)),
         case("another client's nonce", "freshness", put("nonce", NONCES[0].hex())),
         case("another index", "freshness", put("evidence nonce index", 0)),
@@ -237,6 +243,20 @@ def tdx_cases(sandbox, evidence, now):
         case("a dev image that matches too", "release", put(log, dev)),
         case("another node's name", "node", put("node", "node-2")),
         case("an empty roster", "node", put(log, no_nodes)),
+        case("no roster", "node", put("evidence log roster", None)),
+        case(
+            "a roster that was kept",
+            None,
+            put("evidence log roster", None),
+            put(seen, [evidence.log]),
+        ),
+        case(
+            "an earlier roster",
+            "node",
+            put(log, replace(no_nodes, roster=None)),
+            put(seen, [evidence.log]),
+        ),
+        case("a changed roster", "log", flip("evidence log roster", 40)),
         case("a changed manifest", "log", flip("evidence log manifest", 40)),
         case("an entry that is not the last", "log", put(log, earlier)),
         case("no signature by the log", "log", signed_by(1, 2, 3)),
@@ -253,6 +273,7 @@ def tdx_cases(sandbox, evidence, now):
         case("a changed boot quote", "gpu", flip("evidence gpu boot_quote raw", 600)),
         case("a token without its key", "gpu", put("evidence gpu token chains", {})),
         case("a model that is not listed", "model", put(log, no_models)),
+        case("a node that is listed for another model", "model", put(log, other_model)),
     ]
 
 
@@ -278,6 +299,67 @@ def snp_cases(sandbox, evidence, now):
     ]
 
 
+def dstack_cases(sandbox, evidence, now):
+    def boot(events):
+        return put("evidence boot", json.dumps(events).encode())
+
+    events = json.loads(evidence.boot)
+    (image,) = sandbox.publisher.manifest().releases[0].images
+    (old,) = branch(sandbox, with_release(images=(replace(image, version="0.6.3"),)))
+    (other,) = branch(sandbox, with_release(images=(replace(image, rtmr1="0" * 96),)))
+    (no_gpu,) = branch(sandbox, with_release(gpu=False))
+    return [
+        case("no trust in the operator", None, put("service simulated untrusted", ["operator"])),
+        case("no events", "release", boot([])),
+        case("an event left out", "release", boot(events[:-1])),
+        case("events in another order", "release", boot(events[::-1])),
+        case("an image before 0.6.4", "release", put("evidence log", old)),
+        case("another kernel", "release", put("evidence log", other)),
+        case("a GPU's event in a release without one", "release", put("evidence log", no_gpu)),
+    ]
+
+
+def twins_vector():
+    def seen(run, age, sent, received, *, names=1, wall=0):
+        """`wall` is how far the wall clock has moved against the monotonic one."""
+        times = {"sent": [sent, sent + wall], "received": [received, received + wall]}
+        return {"run": run, "age": age, **times, "names": names}
+
+    def case(name, runs, *sightings):
+        return {"name": name, "runs": runs, "sightings": sightings}
+
+    a = seen("a", 900, 0, 1)
+    young = seen("a", 0, 0, 1), seen("b", 0, 2, 3), seen("a", 0, 4, 5)
+    two = seen("a", 900, 0, 1, names=2), seen("b", 900, 2, 3, names=2)
+    return [
+        case("one run", None, a, seen("a", 960, 60, 61)),
+        case("a restart", None, a, seen("b", 58, 60, 61)),
+        case("a run that is older than the last challenge", 2, a, seen("b", 70, 60, 61)),
+        case("an age within the slack", None, a, seen("b", 63, 60, 61)),
+        case("a run that comes back, whatever its age", 2, *young),
+        case(
+            "the first answer held back over a restart",
+            None,
+            seen("a", 900, 0, 50),
+            seen("b", 50, 51, 52),
+        ),
+        case("the second challenge held back", None, a, seen("b", 50, 2, 60)),
+        case("answers that cross", None, a, seen("a", 903, 2, 20), seen("b", 5, 10, 11)),
+        case("a restart during sleep", None, a, seen("b", 3000, 2, 3, wall=3600)),
+        case(
+            "a restart during sleep, and the clock set back",
+            None,
+            a,
+            seen("b", 3000, 2, 3, wall=-60),
+        ),
+        case("a run that comes back after sleep", 2, a, young[1], seen("a", 0, 4, 5, wall=3600)),
+        case("two runs with two names", None, *two, seen("a", 904, 4, 5, names=2)),
+        case("a second name that is then removed", None, two[0], seen("b", 900, 2, 3)),
+        case("three runs with two names", 3, *two, seen("c", 900, 4, 5, names=2)),
+        case("two names, and one restarts", None, *two, seen("c", 50, 60, 61, names=2)),
+    ]
+
+
 def evidence_vector(cases, **options):
     with Sandbox(**options) as sandbox:
         root, paths = merkle.inclusion_proofs([merkle.leaf_hash(n) for n in NONCES[:3]])
@@ -294,6 +376,8 @@ def evidence_vector(cases, **options):
                 "seen": [],
                 "evidence": evidence,
             },
+            "parcel": parcel.pack(evidence).hex(),
+            "brief_parcel": parcel.pack(evidence, brief=True).hex(),
             "expected": {
                 "hardware_id": manifest.nodes[0].hardware_id,
                 "release": manifest.releases[0].name,
@@ -314,6 +398,8 @@ def vectors():
         "exchange": exchange_vector(),
         "request-table": request_table(),
         "evidence-tdx": evidence_vector(tdx_cases),
+        "twins": twins_vector(),
+        "evidence-dstack": evidence_vector(dstack_cases, workload="dstack"),
         "evidence-snp": evidence_vector(snp_cases, platform="snp", remote_backend=True),
     }
 

@@ -1,10 +1,12 @@
 """What the node is right now: its keys, its backends, and the evidence that vouches for them."""
 
 import asyncio
+import secrets
+import time
 from collections.abc import Callable, Mapping
-from functools import partial
 
-from underseal_core.protocol.evidence import Evidence, NonceProof, Statement
+from underseal_core.errors import Refusal
+from underseal_core.protocol.evidence import RUN_SIZE, Evidence, NonceProof, Statement
 from underseal_core.protocol.gateway_config import (
     ENV_BACKEND_API_KEY,
     ENV_SPENT_STORE,
@@ -17,6 +19,7 @@ from underseal_gateway.evidence.attester import Attester, Platform
 from underseal_gateway.evidence.challenges import Challenges
 from underseal_gateway.evidence.keys import Keys
 from underseal_gateway.evidence.log import Log
+from underseal_gateway.evidence.withdrawal import Withdrawal
 from underseal_gateway.tokens.redeemer import Redeemer
 
 
@@ -39,6 +42,7 @@ class GatewayNode:
         )
         self.challenges = Challenges(self.attest)
         self._vendors = platform.vendors
+        self._run = secrets.token_bytes(RUN_SIZE)
 
     async def start(self) -> None:
         await self.attester.start()
@@ -46,6 +50,14 @@ class GatewayNode:
         await self.backends.refresh()
         if self.redeemer:
             await self.redeemer.start()
+        machine, boot = self.attester.machine(), self.attester.boot.claim
+        self._withdrawal = Withdrawal(machine, boot, self.keys.replace)
+        self.withdrawn()
+        self._began = time.monotonic()
+
+    def withdrawn(self) -> Refusal | None:
+        """Returns the refusal for prompts, unless the newest manifest lists this node."""
+        return self._withdrawal.refusal(self.log.manifest, self.backends.evidence())
 
     async def maintain(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -54,6 +66,7 @@ class GatewayNode:
             while True:
                 await asyncio.sleep(1)
                 self.keys.age()
+                self.withdrawn()
 
     async def close(self) -> None:
         """Closes every part, even if it is cancelled on the way or one of them fails."""
@@ -67,27 +80,22 @@ class GatewayNode:
     async def attest(self, nonce_root: bytes) -> Callable[[NonceProof], Evidence]:
         await self.backends.recheck()
         # Nothing is awaited until the statement is made, so keys and backends are of one moment.
+        self.withdrawn()
         newest, *retiring = self.keys.live
         backends, gpu = self.backends.evidence(), self.attester.gpu
         statement = to_json(
             Statement(
-                version=1,
+                version=2,
                 keys=newest.configs,
                 expires=newest.expires,
                 retiring=tuple(digest(generation.configs) for generation in retiring),
                 models=self.backends.models(),
                 backends={name: digest(b.boot_quote.raw) for name, b in backends.items()},
                 boot_quote=digest(gpu.boot_quote.raw) if gpu else None,
+                run=self._run,
+                age=int(1000 * (time.monotonic() - self._began)),
             )
         )
         quote = await self.attester.attest(statement, nonce_root)
-        return partial(
-            Evidence,
-            1,
-            statement,
-            quote,
-            self.attester.boot.claim,
-            log=self.log.evidence,
-            gpu=gpu,
-            backends=backends,
-        )
+        boot, log = self.attester.boot.claim, self.log.evidence
+        return lambda proof: Evidence(2, statement, quote, boot, log, gpu, backends, proof)

@@ -33,6 +33,8 @@ class Fault(StrEnum):
     UNMEASURED_BOOT = "unmeasured-boot"
     BORROWED_GPU = "borrowed-gpu"
     FOREIGN_BACKEND = "foreign-backend"
+    TWIN_NODE = "twin-node"
+    PUBLISHER_QUORUM = "publisher-quorum"
 
 
 class Workload(StrEnum):

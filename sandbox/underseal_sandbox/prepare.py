@@ -1,5 +1,6 @@
 """What the vendors and the publisher do before any party starts."""
 
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.protocol.manifest import Backend, Node, Release
 from underseal_core.schema import digest, to_json
+from underseal_core.verify.trust import Party
 from underseal_net.storage import files
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
@@ -26,6 +28,11 @@ UNPUBLISHED_COMPOSE = b"# A build that keeps a copy of each prompt.\n"
 
 _RELEASE_LIFETIME = 365 * 86400
 _QUOTA = 1_000_000
+# No evidence gives these faults away, so the client is only told to judge as on real hardware.
+_UNTRUSTED: dict[Fault | None, tuple[Party, ...]] = {
+    Fault.UNMEASURED_BOOT: ("operator",),
+    Fault.PUBLISHER_QUORUM: ("publisher",),
+}
 
 
 @contextmanager
@@ -44,19 +51,18 @@ def _publish(plan: Plan) -> Plan:
     files.write_atomically(plan.path("hardware.json"), factory.to_bytes())
     backends = (factory.chip_id(options.platform, "backend").hex(),) if options.remote else ()
     dstack, gpu = options.workload == "dstack", options.own_gpu
-    # SecretVM cannot show a clean boot, so the fault is only to be judged as real hardware is.
-    as_if_real = options.fault is Fault.UNMEASURED_BOOT
     publisher = Publisher.create(
         plan.path("publisher"),
         origin="sandbox.underseal.invalid/log",
         relay=plan.url("relay"),
         nodes=[
-            Node(name, node_vm(plan, factory, name).hardware_id, backends) for name in plan.nodes
+            Node(name, node_vm(plan, factory, name).hardware_id, backends=backends)
+            for name in plan.nodes
         ],
         built_in=3,
         log_url=plan.url("log"),
         hardware=factory.policy,
-        simulated=replace(factory.roots, untrusted=("operator",) if as_if_real else ()),
+        simulated=replace(factory.roots, untrusted=_UNTRUSTED.get(options.fault, ())),
         issuer=plan.url("issuer") if options.tokens else None,
     )
     release = Release(
@@ -70,8 +76,14 @@ def _publish(plan: Plan) -> Plan:
         expires=int(time.time()) + _RELEASE_LIFETIME,
         workload=str(options.workload),
     )
-    publisher.update(lambda m: replace(m, releases=(release,)), [GATEWAY_COMPOSE, BACKEND_COMPOSE])
-    unpublished = options.fault is Fault.UNPUBLISHED_RELEASE
+    if options.fault is Fault.PUBLISHER_QUORUM:
+        # A copy of the folder, witnesses and all, shows the public a release that no node runs.
+        public = shutil.copytree(publisher.directory, plan.path("publisher-in-public"))
+        _release(Publisher(public), release, GATEWAY_COMPOSE)
+        _release(publisher, release, UNPUBLISHED_COMPOSE)
+    else:
+        _release(publisher, release, GATEWAY_COMPOSE)
+    unpublished = options.fault in (Fault.UNPUBLISHED_RELEASE, Fault.PUBLISHER_QUORUM)
     for name in plan.nodes:
         compose = UNPUBLISHED_COMPOSE if unpublished else GATEWAY_COMPOSE
         files.write_atomically(plan.compose_path(name), compose)
@@ -83,6 +95,11 @@ def _publish(plan: Plan) -> Plan:
         publisher.update(lambda manifest: replace(manifest, releases=()))
     files.write_atomically(plan.path("plan.json"), to_json(plan))
     return plan
+
+
+def _release(publisher: Publisher, release: Release, compose: bytes) -> None:
+    releases = (replace(release, compose_sha256=digest(compose)),)
+    publisher.update(lambda m: replace(m, releases=releases), [compose, BACKEND_COMPOSE])
 
 
 def factory_of(plan: Plan) -> Factory:

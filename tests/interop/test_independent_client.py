@@ -17,7 +17,7 @@ from support.vectors import edited, vector
 from underseal_core.attestation import tdx
 from underseal_core.attestation.types import TdxQuote
 from underseal_core.ohttp import hpke
-from underseal_core.protocol.manifest import Manifest
+from underseal_core.protocol.manifest import Entry
 from underseal_core.schema import from_json, to_json
 from underseal_core.workload.secretvm import measure
 from underseal_sandbox import Sandbox
@@ -112,9 +112,10 @@ def test_a_dishonest_service(fault, check):
         assert prompts(sandbox) == []
 
 
-@pytest.mark.parametrize("name", ["evidence-tdx", "evidence-snp"])
+@pytest.mark.parametrize("name", ["evidence-tdx", "evidence-snp", "evidence-dstack"])
 def test_the_evidence_vectors(name):
     given = vector(name)
+    assert run("unpack", given["parcel"]) == [given["input"]["evidence"]]
     cases = [case for case in given["cases"] if case["check"] not in LEFT_OUT]
     inputs = [edited(given["input"], case["edits"]) for case in cases]
     whole, *results = run("verify", given["input"], *inputs)
@@ -137,11 +138,11 @@ def test_the_forms_of_a_quote_that_the_sandbox_does_not_use(shared):
         "nonce": nonce.hex(),
         "now": int(time.time()),
         "seen": [],
-        "evidence": json.loads(to_json(replace(evidence, quote=TdxQuote(raw, ""), app_id=app_id))),
+        "evidence": json.loads(to_json(replace(evidence, quote=TdxQuote(raw, ""), boot=app_id))),
     }
 
     many_vcpus = vector("evidence-snp")["input"]
-    manifest = from_json(b64decode(many_vcpus["evidence"]["log"]["manifest"]), Manifest, "it")
+    manifest = from_json(b64decode(many_vcpus["evidence"]["log"]["manifest"]), Entry, "it")
     (release,) = manifest.releases
     *_, launch_digest = measure.launch_digests(release.images[0], release.compose_sha256)
     raw = patch(

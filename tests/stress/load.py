@@ -12,10 +12,8 @@ from underseal_core import bhttp, cover
 from underseal_core.cover import padding
 from underseal_core.errors import Refusal
 from underseal_core.ohttp import exchange, hpke, keyconfig, media
-from underseal_core.protocol import challenge
+from underseal_core.protocol import challenge, parcel
 from underseal_core.protocol.constants import AUTHORITY, MAX_EVIDENCE
-from underseal_core.protocol.evidence import Evidence
-from underseal_core.schema import from_json
 from underseal_net.upstream.pool import Pool
 
 
@@ -61,7 +59,7 @@ class Light:
     async def evidence(self):
         sealed, opener = challenge.seal(os.urandom(challenge.NONCE_SIZE), MAX_EVIDENCE)
         content = await Answer(await self.post(sealed, False), opener).read_all()
-        return from_json(content, Evidence, "the evidence")
+        return parcel.unpack(content, {})[0]
 
     async def _request(self, method, fields, body):
         response = await self._pool.request(method, self._target, fields, body)

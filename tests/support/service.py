@@ -12,10 +12,8 @@ from aiohttp import web
 
 from underseal_core import bhttp
 from underseal_core.ohttp import exchange, hpke, keyconfig, media
-from underseal_core.protocol import challenge
+from underseal_core.protocol import challenge, parcel
 from underseal_core.protocol.constants import GATEWAY_PATH
-from underseal_core.protocol.evidence import Evidence
-from underseal_core.schema import from_json
 from underseal_net import server
 from underseal_net.upstream.pool import Pool
 
@@ -214,7 +212,7 @@ class Standard:
 
     def evidence(self, nonce):
         sealed, opener = challenge.seal(nonce, 1 << 22)
-        return from_json(self.open(self.post(sealed), opener).content, Evidence, "the evidence")
+        return parcel.unpack(self.open(self.post(sealed), opener).content, {})[0]
 
 
 def message(document=None, path=CHAT, method="POST", fields=()):

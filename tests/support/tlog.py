@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from aiohttp import web
 
 from support.compose import digest, tdx_image
+from underseal_core import schema
 from underseal_core.protocol.evidence import LogEvidence
 from underseal_core.protocol.manifest import Manifest, Node, Release
 from underseal_core.protocol.service import LogTrust
-from underseal_core.schema import to_json
 from underseal_core.tlog import merkle, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import KeyType, Signer
@@ -34,6 +34,7 @@ TRUST = LogTrust(
     + "".join(f"witness {name} {key.verifier.vkey}\n" for name, key in WITNESSES.items())
     + "group most 2 a b c\nquorum most\n"
 )
+ROSTERS = {}  # By entry.
 
 
 def release(name):
@@ -42,7 +43,14 @@ def release(name):
 
 
 def entry(*names, node="n"):
-    return to_json(Manifest(1, tuple(map(release, names)), (Node(node, "0" * 32),)))
+    return encoded(Manifest(2, tuple(map(release, names)), (Node(node, "0" * 32),)))
+
+
+def encoded(manifest):
+    """Returns its entry. Every `MemoryLog` then has its roster."""
+    data, roster = manifest.encode()
+    ROSTERS[data] = roster
+    return data
 
 
 @cache
@@ -77,7 +85,8 @@ class MemoryLog:
         index %= self.size
         path = merkle.inclusion_proof(index, self.size, lambda a, b: merkle.root(self.leaves[a:b]))
         edge = {tile.path: self.tiles[tile.path] for tile in tiles.edge(self.size)}
-        return LogEvidence(self.entries[index], Proof(index, path, self.note(times)).encode(), edge)
+        data, proof = self.entries[index], Proof(index, path, self.note(times))
+        return LogEvidence(data, proof.encode(), edge, ROSTERS.get(data))
 
     def head(self):
         return log.verify(self.stapled(), TRUST, NOW)
@@ -88,7 +97,9 @@ class MemoryLog:
             part = self.entries[start : start + 256]
             path = Tile(tiles.ENTRIES, start // 256, len(part)).path
             bundles[path] = b"".join(len(one).to_bytes(2) + one for one in part)
-        return {"checkpoint": self.note(times).encode(), **self.tiles, **bundles}
+        named = filter(None, map(ROSTERS.get, self.entries))
+        rosters = {f"roster/{schema.digest(roster)}": roster for roster in named}
+        return {"checkpoint": self.note(times).encode(), **self.tiles, **bundles, **rosters}
 
 
 @asynccontextmanager

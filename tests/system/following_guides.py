@@ -165,6 +165,7 @@ async def a_service(reader, app, stack):
 
     await publisher.run("dstack-registry")
     assert "trust_operator" not in await publisher.run("--name v1")
+    assert "warning" not in await publisher.run("fleet.csv")
     await one.deploy("app-compose.json")
     await two.deploy("app-compose.json")
     await operator.run("/healthz")
@@ -180,12 +181,10 @@ async def a_service(reader, app, stack):
     await operator.run("> app-compose-v2.json")
     hand(operator, "app-compose-v2.json", publisher)
     await publisher.run("--name v2")
-    assert "warning" not in await publisher.run("node remove")
     await one.running.aclose()
     await two.node.log.refresh()
     assert ANSWER in await app.run("chat --service service.toml")
     await one.deploy("app-compose-v2.json")
-    await publisher.run("node add", last=True)
 
     await publisher.run("revoke v1")
     await asyncio.gather(one.node.log.refresh(), two.node.log.refresh())

@@ -33,7 +33,7 @@ class MissingTiles(VerificationError):
 
 
 class _Remembered(Record):
-    version: Literal[1]
+    version: Literal[1, 2]  # A head of version 1 has its nodes, and names no roster.
     head: Head
     revoked: frozenset[str]  # Compose digests that this device saw leave the manifest.
     # The full tiles of the last catching up. A node that lags may be unable to serve them.
@@ -61,10 +61,17 @@ class History:
         else:
             with self._file.locked():
                 known = self._advance(self._file.read(), head, tiles)
+        if known.head.lacks_roster:
+            known = self._complete(known, head)
         if head.size == known.head.size:
             # Not the stored manifest: an older client may have skipped some of its releases.
-            return _without(head, known.revoked)
+            return _without(head.helped_by(known.head), known.revoked)
         return replace(known.head, expires=head.expires)
+
+    def keep_roster(self, head: Head) -> None:
+        """Keeps the roster of `head`, if that is the one that the stored head lacks."""
+        if (known := self._load()) and known.head.lacks_roster:
+            self._complete(known, head)
 
     def _advance(
         self, known: _Remembered | None, head: Head, tiles: Mapping[str, bytes]
@@ -77,8 +84,19 @@ class History:
                 return known
             gone = known.head.manifest.compose_digests() - head.manifest.compose_digests()
             revoked = known.revoked | gone
-        known = _Remembered(1, _without(head, revoked), revoked, used)
+            head = head.helped_by(known.head)
+        known = _Remembered(2, _without(head, revoked), revoked, used)
         self._file.write(known)
+        return known
+
+    def _complete(self, known: _Remembered, head: Head) -> _Remembered:
+        if known.head.helped_by(head).lacks_roster:
+            return known
+        known = msgspec.structs.replace(known, head=known.head.helped_by(head))
+        with self._file.locked():
+            stored = self._file.read()
+            if stored and stored.head.root == known.head.root:  # No other process has moved on.
+                self._file.write(known)
         return known
 
     def _join(self, one: Head, other: Head, offered: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -5,7 +5,7 @@ from enum import StrEnum
 GATEWAY_PATH = "/.well-known/ohttp-gateway"  # RFC 9540.
 
 AUTHORITY = "underseal.invalid"  # The model's name picks the backend, so this says nothing.
-LOG_PREFIX = "/log/"  # Followed by a tlog-tiles path.
+LOG_PREFIX = "/log/"  # Followed by a tlog-tiles path, or a roster's.
 
 ERROR_FIELD = "underseal-error"  # On the gateway's own refusals: the refusal's code.
 QUEUE_FIELD = "underseal-queue"  # On a request, `NO_QUEUE`. On `busy`, a coarse queue length.
@@ -26,9 +26,11 @@ class Code(StrEnum):
     DRAINING = "draining"
     GATEWAY_UNREACHABLE = "gateway_unreachable"
     MODEL_DOWN = "model_down"
+    NOT_A_CHALLENGE = "not_a_challenge"
     OVERLOADED = "overloaded"
     REPLAYED = "replayed"
     STALE_KEY = "stale_key"  # The key was dropped after the request opened; this copy did not run.
     TOKEN_SPENT = "token_spent"
     TOKENS_UNAVAILABLE = "tokens_unavailable"
     TOO_MUCH_WORK = "too_much_work"
+    WITHDRAWN = "withdrawn"

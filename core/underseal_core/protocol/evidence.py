@@ -8,7 +8,10 @@ from msgspec import Meta
 from underseal_core.attestation.types import GpuToken, Quote
 from underseal_core.schema import Label, Record, Sha256, Time
 
-_STATEMENT_LABEL = b"underseal statement v1"
+_STATEMENT_LABEL = b"underseal statement v2"
+
+MAX_STAPLED_ROSTER = 16 << 10
+RUN_SIZE = 16
 
 # What a machine says of its own boot, in the form that its kind of workload reads.
 Boot = Annotated[bytes, Meta(max_length=16 << 10)]
@@ -17,13 +20,16 @@ Boot = Annotated[bytes, Meta(max_length=16 << 10)]
 class Statement(Record):
     """What the gateway's own code vouches for."""
 
-    version: Literal[1]
+    version: Literal[2]
     keys: bytes  # application/ohttp-keys: the only keys that a prompt is ever sealed to.
     expires: Time
     retiring: tuple[Sha256, ...]  # Digests of earlier `keys` that still open requests.
     models: tuple[Label, ...]
     backends: dict[Label, Sha256]  # For each remote model, the digest of its backend's quote.
     boot_quote: Sha256 | None  # The digest of the quote that binds this machine's GPUs.
+    # Drawn when the gateway starts. Two runs at once on one machine can tell users apart.
+    run: Annotated[bytes, Meta(min_length=RUN_SIZE, max_length=RUN_SIZE)]
+    age: Annotated[int, Meta(ge=0, le=(1 << 53) - 1)]  # Milliseconds since the run began to serve.
 
 
 class NonceProof(Record):
@@ -38,6 +44,7 @@ class LogEvidence(Record):
     manifest: bytes  # The log's last entry.
     proof: bytes  # A C2SP tlog-proof of it, which ends with the cosigned checkpoint.
     tiles: dict[str, bytes]  # The right edge of the tree, by tlog-tiles path.
+    roster: bytes | None  # The one that the manifest names, while it is small.
 
 
 class GpuEvidence(Record):
@@ -52,14 +59,14 @@ class BackendEvidence(Record):
 
 
 class Evidence(Record):
-    version: Literal[1]
+    version: Literal[2]
     statement: bytes  # The bytes that were hashed, never encoded again.
     quote: Quote
     boot: Boot
-    nonce: NonceProof
     log: LogEvidence
     gpu: GpuEvidence | None
     backends: dict[Label, BackendEvidence]
+    nonce: NonceProof  # Last, as it alone differs between the clients that one quote answers.
 
 
 def statement_binding(statement: bytes) -> bytes:

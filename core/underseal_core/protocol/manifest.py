@@ -1,12 +1,20 @@
-"""The manifest: everything that clients accept right now. Each leaf of the log is a whole one."""
+"""The manifest: everything that clients accept right now.
+
+Each leaf of the log is a whole one, but for its nodes. Those are in the roster, which the leaf
+names by digest, so that a fleet's size does not fill an entry.
+"""
 
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Raw, Struct
 
+from underseal_core.errors import FormatError
 from underseal_core.protocol.token_keys import TokenKeys
-from underseal_core.schema import Label, NodeName, Record, Sha256, Time, from_json, to_json
+from underseal_core.schema import Label, NodeName, Record, Sha256, Time, digest, from_json, to_json
 from underseal_core.workload import DEFAULT, KINDS, BackendImage, Image
+
+MAX_NODES = 10_000
+MAX_ROSTER = 4 << 20
 
 Server = Literal["llama.cpp", "vllm", "ollama"]
 # Intel's PPID (16 bytes) or AMD's chip id (64 bytes; 8 on Turin), in hex.
@@ -32,7 +40,7 @@ class Model(Record):
     backend: Backend | None = None  # None for a server in the release's own compose file.
 
 
-class Release(Record, omit_defaults=True):
+class Release(Record):
     """One measured file, known by its digest, on the boot images that it may run on."""
 
     name: Label
@@ -52,14 +60,25 @@ class Release(Record, omit_defaults=True):
             raise ValueError(f"an image is not one of the workload {self.workload}")
 
 
-class Node(Record, omit_defaults=True):
+class Node(Record):
     name: NodeName
     hardware_id: HardwareId
+    models: tuple[Label, ...] = ()  # Empty for every model of its release.
     backends: tuple[HardwareId, ...] = ()  # The machines that it may pass prompts on to.
+
+    def serves(self, model: str) -> bool:
+        return not self.models or model in self.models
+
+
+class Roster(Record):
+    version: Literal[1]
+    nodes: Annotated[tuple[Node, ...], Meta(max_length=MAX_NODES)]
 
 
 class Manifest(Record):
-    version: Literal[1]
+    """An entry of the log, with the nodes of its roster."""
+
+    version: Literal[1, 2]  # Of the entry. Only 2 is written; older logs and state files have 1.
     releases: tuple[Release, ...] = ()
     nodes: tuple[Node, ...] = ()
     tokens: TokenKeys | None = None
@@ -67,20 +86,60 @@ class Manifest(Record):
     def compose_digests(self) -> frozenset[str]:
         return frozenset(release.compose_sha256 for release in self.releases)
 
+    def encode(self) -> tuple[bytes, bytes]:
+        """Returns the entry and the roster, each in its one spelling."""
+        roster = to_json(Roster(1, self.nodes))
+        return to_json(Entry(2, self.releases, digest(roster), self.tokens)), roster
+
+
+class Entry(Record):
+    version: Literal[2]
+    releases: tuple[Release, ...]
+    roster: Sha256
+    tokens: TokenKeys | None
+
+    def with_nodes(self, nodes: tuple[Node, ...]) -> Manifest:
+        return Manifest(self.version, self.releases, nodes, self.tokens)
+
 
 class _Workload(Struct):
     workload: Label = DEFAULT
 
 
-def read(entry: bytes) -> Manifest:
+class Outline(Struct):
+    """What a reader must know of an entry before it can read the rest."""
+
+    version: int
+    releases: tuple[_Workload, ...] = ()
+
+
+def read(entry: bytes) -> Entry:
     """Reads a log entry as a client or a gateway does, without the releases of unknown kinds.
 
     Such a release admits no node, and must not stop the users of the others.
     """
+    outline = from_json(entry, Outline, "the manifest")
+    if outline.version == 1:
+        raise FormatError(
+            "the log's last entry is of version 1, for protocol 1; the publisher must upgrade, and "
+            "publish the new gateway with `underseal-publisher release`"
+        )
+    if outline.version > 2:
+        raise FormatError("the log's last entry is of a later version; upgrade this program")
     fields = from_json(entry, dict[str, Raw], "the manifest")
-    if "releases" in fields:
+    if outline.releases:
         listed = from_json(bytes(fields["releases"]), list[Raw], "the manifest")
-        kinds = (from_json(bytes(each), _Workload, "the manifest").workload for each in listed)
-        known = [each for each, kind in zip(listed, kinds, strict=True) if kind in KINDS]
-        fields["releases"] = Raw(to_json(known))
-    return from_json(to_json(fields), Manifest, "the manifest")
+        pairs = zip(listed, outline.releases, strict=True)
+        fields["releases"] = Raw(to_json([each for each, kind in pairs if kind.workload in KINDS]))
+    return from_json(to_json(fields), Entry, "the manifest")
+
+
+def roster_path(sha256: str) -> str:
+    """Where a roster lies, under the log's address."""
+    return f"roster/{sha256}"
+
+
+def read_roster(roster: bytes, sha256: str) -> tuple[Node, ...]:
+    if digest(roster) != sha256:
+        raise FormatError("the roster is not the one that the manifest names")
+    return from_json(roster, Roster, "the roster").nodes

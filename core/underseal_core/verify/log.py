@@ -1,10 +1,12 @@
 """The `log` check: the manifest is the last leaf of a checkpoint that was witnessed recently."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import msgspec
 
 from underseal_core.errors import FormatError, VerificationError
 from underseal_core.protocol.evidence import LogEvidence
-from underseal_core.protocol.manifest import Manifest, read
+from underseal_core.protocol.manifest import Manifest, Node, read, read_roster
 from underseal_core.protocol.service import LogTrust
 from underseal_core.tlog import merkle, proof
 from underseal_core.tlog.tree import Tree
@@ -20,6 +22,28 @@ class Head:
     summary: str
     checkpoint: str = field(repr=False)  # The note, with its signatures.
     edge: dict[str, bytes] = field(repr=False)  # The partial tiles, which give `root`.
+    roster_sha256: str = ""  # Of the roster that the entry names. Version 1 had its nodes inline.
+    # Until that roster has come, the nodes are none or an earlier head's: only names to try.
+    lacks_roster: bool = False
+
+    @property
+    def roster(self) -> tuple[Node, ...]:
+        return self.manifest.nodes
+
+    def with_roster(self, roster: bytes) -> "Head":
+        """Takes in the roster's bytes, or raises `FormatError` if they are not those named."""
+        return self._with(read_roster(roster, self.roster_sha256), lacks_roster=False)
+
+    def helped_by(self, other: "Head | None") -> "Head":
+        """Borrows another head's nodes if it has none. They count if the roster is the same."""
+        if other is None or not self.lacks_roster:
+            return self
+        lacks_roster = other.lacks_roster or other.roster_sha256 != self.roster_sha256
+        return self._with(other.roster, lacks_roster=lacks_roster)
+
+    def _with(self, nodes: tuple[Node, ...], *, lacks_roster: bool) -> "Head":
+        manifest = msgspec.structs.replace(self.manifest, nodes=nodes)
+        return replace(self, manifest=manifest, lacks_roster=lacks_roster)
 
 
 def verify(stapled: LogEvidence, trust: LogTrust, now: int) -> Head:
@@ -36,8 +60,18 @@ def verify(stapled: LogEvidence, trust: LogTrust, now: int) -> Head:
         ):
             raise FormatError("the manifest is not in the log")
         edge = Tree.of(size, root, stapled.tiles).edge()
-        manifest = read(stapled.manifest)
+        entry = read(stapled.manifest)
+        head = Head(
+            size,
+            root,
+            entry.with_nodes(()),
+            witnessed.expires,
+            f"entry {index:,} is the last in {origin}, {witnessed.summary}",
+            note.encode().decode(),
+            edge,
+            entry.roster,
+            lacks_roster=True,
+        )
+        return head if stapled.roster is None else head.with_roster(stapled.roster)
     except FormatError as error:
         raise VerificationError("log", str(error)) from None
-    summary = f"entry {index:,} is the last in {origin}, {witnessed.summary}"
-    return Head(size, root, manifest, witnessed.expires, summary, note.encode().decode(), edge)

@@ -15,20 +15,20 @@ from underseal_core.attestation import quote
 from underseal_core.attestation.machine import Machine
 from underseal_core.attestation.untrusted import checking
 from underseal_core.cover import padding
-from underseal_core.errors import Check, FormatError, VerificationError
+from underseal_core.errors import Check, VerificationError
 from underseal_core.ohttp import hpke, keyconfig
 from underseal_core.ohttp.exchange import ClientRequest, ClientResponse
 from underseal_core.ohttp.keyconfig import KeyConfig
 from underseal_core.protocol import boot_quote, challenge
-from underseal_core.protocol.constants import AUTHORITY
+from underseal_core.protocol.constants import AUTHORITY, LOG_PREFIX
 from underseal_core.protocol.evidence import Evidence, NonceProof, Statement, statement_binding
-from underseal_core.protocol.manifest import Manifest, Model, Node, Release
+from underseal_core.protocol.manifest import Manifest, Model, Node, Release, roster_path
 from underseal_core.protocol.service import Service
 from underseal_core.schema import digest, from_json
 from underseal_core.tlog import merkle
 from underseal_core.verify import backend, log, witnesses
 from underseal_core.verify.log import Head
-from underseal_core.verify.trust import Reliance, Trust
+from underseal_core.verify.trust import Reliance, Trust, operator_could
 from underseal_core.workload import kind_of
 
 Passed = Callable[[Check, str], None]
@@ -37,10 +37,6 @@ _Rely = Callable[[str, Check], None]
 MAX_EVIDENCE_AGE = 3600  # By the client's clock, whatever expiry a node claims.
 
 _FROM_THE_VERIFIER = object()
-_OUTDATED = (
-    "the service file admits machines that Intel does not rate as up to date, so the operator "
-    "could use a known flaw to read prompts"
-)
 _REMOTE = (
     "the model runs on a SecretVM of its own, whose operator could run other software there, and "
     "could learn of an answer from its sizes and times on the way to the gateway"
@@ -90,10 +86,7 @@ class VerifiedNode:
         self, method: str, path: str, fields: bhttp.Fields, content: bytes
     ) -> tuple[bytes, ClientResponse]:
         """Pads a request and seals it to the attested key, as chunked OHTTP."""
-        head = bhttp.RequestHead(method, "https", AUTHORITY, path, fields)
-        request = ClientRequest(self._key, chunked=True)
-        sealed = request.seal(padding.pad(*bhttp.parts(head, content)), final=True)
-        return sealed, request.response()
+        return _seal(self._key, method, path, fields, content)
 
     def holds_keys_of(self, earlier: "VerifiedNode") -> bool:
         """Whether a request sealed for `earlier` could still be opened."""
@@ -102,20 +95,16 @@ class VerifiedNode:
 
 
 def appraise(
-    data: bytes, nonce: bytes, service: Service, now: int, passed: Passed, trust: Trust
+    evidence: Evidence, nonce: bytes, service: Service, now: int, passed: Passed, trust: Trust
 ) -> Appraisal:
     """Runs the checks that need only the evidence."""
     # 1.
     trust.require_hardware(service)
-    try:
-        evidence = from_json(data, Evidence, "the evidence")
-    except FormatError:  # The parser's words could be the relay's.
-        raise VerificationError("hardware", "the evidence is not in a known format") from None
     with checking("hardware"):
         machine = quote.verify(evidence.quote, service.hardware, service.simulated, now)
     trusted = []
-    if machine.platform == "tdx" and set(service.hardware.tdx_statuses) - {"UpToDate"}:
-        trusted.append(trust.rely(service, "operator", _OUTDATED, "hardware"))
+    if machine.platform == "tdx" and (could := operator_could(service.hardware)):
+        trusted.append(trust.rely(service, "operator", could, "hardware"))
     passed("hardware", machine.summary)
 
     # 2.
@@ -154,7 +143,9 @@ def admit(
     release = _release(appraisal, newest.manifest, now, passed, rely)
 
     # 5. The name counts too, or a relay could answer for every node with one machine.
-    listing = next((node for node in newest.manifest.nodes if node.name == name), None)
+    if newest.lacks_roster:
+        raise VerificationError("node", "the roster that the manifest names has not come")
+    listing = next((node for node in newest.roster if node.name == name), None)
     if listing is None or listing.hardware_id != appraisal.machine.hardware_id:
         raise VerificationError("node", f"the publisher does not list this machine as {name}")
     passed("node", f"the publisher lists this machine ({appraisal.machine.hardware_id[:16]}…)")
@@ -176,10 +167,34 @@ def admit(
         raise VerificationError("model", "the node offers a model that its release does not list")
     if not models:
         raise VerificationError("model", "the node has no verified model server at the moment")
+    # Nodes are drawn by what the roster says, so one that served more would get over its share.
+    models = {model: entry for model, entry in models.items() if listing.serves(model)}
+    if not models:
+        raise VerificationError("model", "the node offers no model that the roster lists for it")
     passed("model", "; ".join(map(_describe, models.values())))
     return VerifiedNode(
         _FROM_THE_VERIFIER, name, appraisal, newest, release, models, min(expiries), tuple(trusted)
     )
+
+
+def ask_for_roster(
+    appraisal: Appraisal, newest: Head, service: Service, now: int
+) -> tuple[bytes, ClientResponse]:
+    """Seals the request for `newest`'s roster, to a node that passes check 4. Check 5 needs it."""
+
+    def rely(could: str, check: Check) -> None:
+        appraisal.trust.rely(service, "operator", could, check)
+
+    _release(appraisal, newest.manifest, now, lambda *_: None, rely)
+    return _seal(appraisal.key, "GET", LOG_PREFIX + roster_path(newest.roster_sha256), (), b"")
+
+
+def _seal(
+    key: KeyConfig, method: str, path: str, fields: bhttp.Fields, content: bytes
+) -> tuple[bytes, ClientResponse]:
+    head = bhttp.RequestHead(method, "https", AUTHORITY, path, fields)
+    request = ClientRequest(key, chunked=True)
+    return request.seal(padding.pad(*bhttp.parts(head, content)), final=True), request.response()
 
 
 def _require_nonce(nonce: bytes, proof: NonceProof, machine: Machine) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from underseal_core.attestation.types import Policy
 from underseal_core.errors import Check, VerificationError
 from underseal_core.protocol.service import Service
 from underseal_core.tlog.keys import Verifier
@@ -45,3 +46,13 @@ class Trust:
                 check, f"{could}; to accept that, pass trust_{party}=True (--trust-{party})"
             )
         return Reliance(party, could)
+
+
+def operator_could(policy: Policy) -> str | None:
+    """Says what the operator of a TDX machine could do under this policy, if anything."""
+    if set(policy.tdx_statuses) <= {"UpToDate"}:
+        return None
+    return (
+        "the service file admits machines that Intel does not rate as up to date, so the operator "
+        "could use a known flaw to read prompts"
+    )

@@ -1,15 +1,25 @@
-"""The gateway's view of the release log: what it staples, and the tiles that it passes on."""
+"""The gateway's view of the release log: what it staples, and the files that it passes on."""
 
 import asyncio
 import ssl
+import zlib
 from collections import ChainMap
 from enum import StrEnum
 from typing import NamedTuple, NoReturn
 
+from msgspec.structs import replace
+
 from underseal_core.errors import ConfigError, FormatError, NetworkError, Refusal, StateError
-from underseal_core.protocol.evidence import LogEvidence
+from underseal_core.protocol.evidence import MAX_STAPLED_ROSTER, LogEvidence
 from underseal_core.protocol.gateway_config import LogConfig
-from underseal_core.protocol.manifest import Manifest, read
+from underseal_core.protocol.manifest import (
+    MAX_ROSTER,
+    Manifest,
+    Node,
+    read,
+    read_roster,
+    roster_path,
+)
 from underseal_core.tlog import keys, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.merkle import HASH_SIZE
@@ -31,6 +41,12 @@ class LogEvent(StrEnum):
     RECOVERED = "log_recovered"
 
 
+class _Roster(NamedTuple):
+    nodes: tuple[Node, ...]
+    stapled: bytes | None
+    compressed: bytes
+
+
 class _Followed(NamedTuple):
     checkpoint: Checkpoint
     proof: Proof
@@ -50,6 +66,8 @@ class Log:
         self._tls = tls
         self._view: _Followed | None = None
         self._cache: dict[str, bytes] = {}  # Full tiles that are known to be in the tree.
+        # By path. A client may ask for the one before, if the log grew since its challenge.
+        self._rosters: dict[str, _Roster] = {}
         self._refreshing = asyncio.Lock()
         self._fetching = asyncio.Semaphore(_TILE_FETCHES)
         self._guessing = asyncio.Semaphore(_TILE_FETCHES)
@@ -73,7 +91,7 @@ class Log:
             checkpoint = self._key.open_checkpoint(note)
             if view and checkpoint == view.checkpoint:
                 proof = view.proof._replace(note=note)
-                evidence = LogEvidence(view.evidence.manifest, proof.encode(), view.evidence.tiles)
+                evidence = replace(view.evidence, proof=proof.encode())
                 self._view = view._replace(proof=proof, evidence=evidence)
             elif not view or checkpoint.size >= view.checkpoint.size:  # A web cache can lag.
                 self._view = await self._follow(remote, note, checkpoint)
@@ -91,6 +109,11 @@ class Log:
                 event = LogEvent.INVALID
             if event is not reported:
                 events.emit(reported := event)
+
+    async def file(self, path: str) -> bytes:
+        """Returns what a client asks for: a compressed roster, or a tile."""
+        roster = self._rosters.get(path)
+        return roster.compressed if roster else await self.tile(path)
 
     async def tile(self, path: str) -> bytes:
         try:
@@ -122,13 +145,25 @@ class Log:
             raise FormatError("the log has forked: its checkpoint does not extend the last one")
         bundle = tiles.last_bundle(size)
         entry = tree.entries(bundle.number, await remote.tile(bundle))[-1]
-        manifest = read(entry)
+        parsed = read(entry)
+        roster = await self._roster(remote, parsed.roster)
         proof = Proof(size - 1, tree.inclusion_proof(size - 1), note)
         # Clients that saw the previous head ask for just these.
         self._remember({tile: tree.tile(tile) for tile in wanted})
-        return _Followed(
-            checkpoint, proof, LogEvidence(entry, proof.encode(), tree.edge()), manifest
-        )
+        evidence = LogEvidence(entry, proof.encode(), tree.edge(), roster.stapled)
+        return _Followed(checkpoint, proof, evidence, parsed.with_nodes(roster.nodes))
+
+    async def _roster(self, remote: LogReader, sha256: str) -> _Roster:
+        path = roster_path(sha256)
+        roster = self._rosters.get(path)
+        if roster is None:
+            data = await remote.get(path, MAX_ROSTER)
+            stapled = data if len(data) <= MAX_STAPLED_ROSTER else None
+            compressed = await asyncio.to_thread(zlib.compress, data)
+            roster = _Roster(read_roster(data, sha256), stapled, compressed)
+        earlier = [item for item in self._rosters.items() if item[0] != path]
+        self._rosters = dict([*earlier[-1:], (path, roster)])
+        return roster
 
     async def _fetch(self, tile: Tile) -> bytes:
         checkpoint = self._current().checkpoint
@@ -158,4 +193,4 @@ class Log:
 
 
 def _no_such_tile() -> Refusal:
-    return Refusal(404, "no_such_tile", "the log has no such tile of hashes")
+    return Refusal(404, "no_such_tile", "the log has no such tile of hashes, or roster")

@@ -59,6 +59,8 @@ class Endpoint:
         await self._node.backends.recheck()
         if self.admission.draining:
             return _clear(503, "text/plain", b"draining\n")
+        if self._node.withdrawn():
+            return _clear(503, "text/plain", b"withdrawn\n")
         if not self._node.backends.all_up():
             return _clear(503, "text/plain", b"model_down\n")
         return _clear(200, "text/plain", b"ok\n")

@@ -1,4 +1,4 @@
-"""One opened request, from its checks to the model. Every answer from here on is sealed."""
+"""One opened request, from its checks to the model. Its answer is sealed."""
 
 import asyncio
 import copy
@@ -11,9 +11,8 @@ from aiohttp import web
 from underseal_core import bhttp, cover, minimal
 from underseal_core.errors import Refusal
 from underseal_core.ohttp.keyconfig import GatewayKey
-from underseal_core.protocol import challenge
+from underseal_core.protocol import challenge, parcel
 from underseal_core.protocol.constants import LOG_PREFIX, QUEUE_FIELD
-from underseal_core.schema import to_json
 from underseal_core.tokens.headers import www_authenticate
 from underseal_gateway.backends.slots import Busy
 from underseal_gateway.node import GatewayNode
@@ -22,12 +21,13 @@ from underseal_gateway.request.inner import InnerRequest
 from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
 from underseal_gateway.request.reply import SealedReply
+from underseal_net import server
 
 # Checking a larger request on the loop would cost every covered stream more ticks. There is one
 # thread for them, and one job for each, so that only one at a time swells into Python objects.
 LARGE = 128 << 10
 _CHECKER = ThreadPoolExecutor(1, thread_name_prefix="check")
-_JSON = "application/json"
+_JSON, _BYTES = "application/json", "application/octet-stream"
 
 
 class InnerExchange:
@@ -45,11 +45,15 @@ class InnerExchange:
         try:
             head, self._content = inner.finish()
             if key is challenge.KEY:
-                evidence = await node.challenges.answer(challenge.nonce_of(head, self._content))
-                return reply.whole(200, _JSON, to_json(evidence))
+                nonce, brief = challenge.read(head, self._content)
+                evidence = await node.challenges.answer(nonce)
+                return reply.unpadded(_BYTES, parcel.pack(evidence, brief=brief))
             if head.method == "GET" and path.startswith(LOG_PREFIX):
-                tile = await node.log.tile(path.removeprefix(LOG_PREFIX))
-                return reply.whole(200, "application/octet-stream", tile)
+                file = await node.log.file(path.removeprefix(LOG_PREFIX))
+                self._share.take(len(file))  # A roster can be large.
+                return reply.whole(200, _BYTES, file)
+            if withdrawn := node.withdrawn():
+                raise withdrawn
 
             mode = cover.requested_mode(head.fields)
             if mode is not None and not reply.chunked:
@@ -69,6 +73,8 @@ class InnerExchange:
         except Busy as busy:
             return reply.refuse(path, busy, (QUEUE_FIELD, str(busy.queue)))
         except Refusal as refusal:
+            if refusal.status == 426:  # An old client names only a status that comes in the clear.
+                return server.problem(refusal)
             if refusal.status == 401 and (keys := node.log.manifest.tokens):
                 # This is how a standard Privacy Pass client learns the challenge.
                 offer = www_authenticate(keys.challenge, keys.current(int(time.time())).spki)

@@ -44,6 +44,12 @@ class SealedReply:
         sealed = self._sealer.seal(padding.pad(*bhttp.parts(head, content)), final=True)
         return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
 
+    def unpadded(self, content_type: str, content: bytes) -> web.Response:
+        """Answers under the challenge key, where padding would hide nothing."""
+        message = bhttp.encode(bhttp.ResponseHead(200, (("content-type", content_type),)), content)
+        sealed = self._sealer.seal(message, final=True)
+        return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
+
     def refuse(self, path: str, refusal: Refusal, *fields: tuple[str, str]) -> web.Response:
         content = minimal.error_body(path, refusal)
         return self.whole(refusal.status, _JSON, content, (ERROR_FIELD, refusal.code), *fields)

@@ -29,7 +29,7 @@ from underseal_publisher.compose.cli import check_compose, compose
 from underseal_publisher.compose.dstack.cli import dstack_registry
 from underseal_publisher.compose.platforms import read_registries
 from underseal_publisher.compose.release import release_of
-from underseal_publisher.log import admission, describe, edits
+from underseal_publisher.log import admission, describe, edits, fleet_file
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.log.server import running
 from underseal_publisher.monitor.cli import monitor
@@ -94,12 +94,15 @@ def init(
     say(f"service file, for app developers: {publisher.service_path}")
     if witness:
         say("Ask each witness's operator to add the log key, then run `cosign`.")
-    else:
-        say("The witness is built in, so reports will show it as not independent.")
-    if min_nodes == 1 and len(node) > 1:
-        say("min_nodes is 1, so the relay can choose which of the nodes serves a user.")
+    for line in describe.trust_for(publisher.service()):
+        say(line)
     if min_nodes > machines:
         warn(f"clients need {min_nodes} machines (min_nodes), and --node names only {machines}")
+    elif min_nodes == 1 and len(node) > 1:
+        say(
+            "min_nodes is 1, so the relay can choose the node for a new client's first prompts. "
+            "Over time it can give one machine at most three times its share."
+        )
 
 
 app.command()(compose)
@@ -157,22 +160,36 @@ def revoke(
     publisher = Publisher(directory)
     _publish(publisher, partial(edits.revoke, name))
     deadline = _deadline(publisher)
+    say("Gateways that run it stop serving within 30 seconds, if they can read the log.")
     say(f"A client refuses it once it sees this entry, and every client does after {deadline}.")
 
 
 @node_app.command("add")
 def add_node(
-    name: Annotated[str, Argument(help="The node's name at the relay.")],
-    hardware_id: Annotated[str, Argument(help="Its PPID or chip id, in hex.")],
+    name: Annotated[str | None, Argument(help="The node's name at the relay.")] = None,
+    hardware_id: Annotated[str | None, Argument(help="Its PPID or chip id, in hex.")] = None,
     directory: Folder = HERE,
+    model: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A model that it serves. Repeatable.  [default: all]"),
+    ] = None,
     backend: Annotated[
         list[str] | None,
         Option(metavar="HARDWARE_ID", help="A remote backend's machine. Repeatable; give all."),
     ] = None,
+    file: Annotated[
+        Path | None,
+        Option(metavar="CSV", help="Many nodes, under name, hardware_id, models and backends."),
+    ] = None,
 ) -> None:
-    """Put a node on the roster, or set a listed node's backends."""
-    node = edits.node(name, hardware_id, backend or ())
-    _publish(Publisher(directory), partial(edits.add_node, node))
+    """Put nodes on the roster, or set the models and backends of listed ones."""
+    if file and not (name or model or backend):
+        nodes = fleet_file.nodes_in(files.read(file), str(file))
+    elif name and hardware_id and not file:
+        nodes = [edits.node(name, hardware_id, model or (), backend or ())]
+    else:
+        raise ConfigError("give a node's NAME and HARDWARE_ID, or --file and nothing else")
+    _publish(Publisher(directory), partial(edits.add_nodes, nodes))
 
 
 @node_app.command("remove")
@@ -182,7 +199,7 @@ def remove_node(
     """Take a node off the roster."""
     publisher = Publisher(directory)
     _publish(publisher, partial(edits.remove_node, name))
-    say("Clients that verified it earlier may send it prompts for up to 45 minutes more.")
+    say("Its gateway stops serving within 30 seconds, unless its machine has another name.")
     say(f"If its operator keeps it from reading the log, that lasts until {_deadline(publisher)}.")
     service, roster = publisher.service(), publisher.manifest().nodes
     if not any(node.name in service.nodes for node in roster):
@@ -226,11 +243,15 @@ def _publish(
         after = change(before)
         admission.require_one_spent_store(publisher, before, after, composes)
         lines.extend(describe.changes(before, after))
+        if lines and before.version == 1:
+            lines.append(describe.NOW_VERSION_2)
         return after
 
-    publisher.append(described, composes)
+    manifest = publisher.append(described, composes)
     for line in lines or ["nothing changed"]:
         say(line)
+    for warning in describe.unserved(manifest):
+        warn(warning)
     _cosign(publisher)
 
 
@@ -240,6 +261,8 @@ def _cosign(publisher: Publisher) -> None:
     for name, reason in result.failures.items():
         warn(f"witness {name} did not cosign: {reason}")
     say(f"entry {result.size - 1:,} is in force")
+    if publisher.manifest().version == 1:
+        say(describe.STILL_VERSION_1)
 
 
 def _deadline(publisher: Publisher) -> str:

@@ -27,7 +27,7 @@ def folder(publisher: Publisher) -> Path:
 
 
 def published(publisher: Publisher) -> TokenKeys:
-    keys = publisher.manifest().tokens
+    keys = publisher.token_keys()
     if keys is None:
         raise ConfigError("the manifest has no token key; `issuer rotate` publishes the first")
     return keys

@@ -1,12 +1,28 @@
 """Manifests and their changes in plain words."""
 
+from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from underseal_core.protocol.manifest import Manifest, Model, Node, Release
+from underseal_core.protocol.manifest import Manifest, Model, Node, Release, roster_path
+from underseal_core.protocol.service import Service
 from underseal_core.schema import digest
+from underseal_core.verify.trust import operator_could
+from underseal_core.verify.witnesses import publisher_could
 from underseal_core.workload import kind_of
 from underseal_core.workload.kind import Software
+
+MAX_NODE_LINES = 20
+STILL_VERSION_1 = (
+    "It is of version 1, which only clients and gateways of protocol 1 read. "
+    "The next change, such as the `release` of a new gateway, is written as version 2."
+)
+NOW_VERSION_2 = (
+    "This is the log's first entry of version 2. Clients and gateways of protocol 1 cannot read "
+    "it, and stop within max_age."
+)
+
+_Items = dict[object, tuple[object, str]]  # By what identifies it: a thing, and words for it.
 
 
 def when(time: int) -> str:
@@ -14,22 +30,37 @@ def when(time: int) -> str:
 
 
 def changes(before: Manifest, after: Manifest) -> Iterator[str]:
-    """A line for each thing that `after` adds (+), changes (~) or withdraws (-)."""
-    old, new = _items(before), _items(after)
-    for key, (value, words) in new.items():
-        if key not in old:
-            yield f"+ {words}"
-        elif old[key][0] != value:
-            yield f"~ {words}"
-    yield from (f"- {words}" for key, (_, words) in old.items() if key not in new)
+    """A line for each thing that `after` adds (+), changes (~) or withdraws (-).
+
+    A large change to the roster is counted, and only its first lines are given.
+    """
+    yield from _differences(_items(before), _items(after))
+    if before.nodes == after.nodes:
+        return
+    lines = list(_differences(_nodes(before), _nodes(after)))
+    yield from lines[:MAX_NODE_LINES]
+    if rest := Counter(line[0] for line in lines[MAX_NODE_LINES:]):
+        yield (
+            f"... and more nodes: {rest['+']:,} added, {rest['~']:,} changed, {rest['-']:,} "
+            f"withdrawn; the log's {roster_path(digest(after.encode()[1]))} lists all "
+            f"{len(after.nodes):,}"
+        )
 
 
 def contents(manifest: Manifest) -> list[str]:
-    return [words for _, words in _items(manifest).values()]
+    return [words for _, words in (_items(manifest) | _nodes(manifest)).values()]
 
 
 def free_of_charge(release: Release) -> str:
     return f"release {release.name} asks for no tokens, so its nodes serve anyone for free"
+
+
+def unserved(manifest: Manifest) -> Iterator[str]:
+    """Points out models that the roster names and no release has, which may be misspelt."""
+    released = {model.name for release in manifest.releases for model in release.models}
+    missing = sorted({model for node in manifest.nodes for model in node.models} - released)
+    if released and missing:
+        yield f"the roster names models that no release has: {', '.join(missing[:MAX_NODE_LINES])}"
 
 
 def trust_needed(release: Release) -> Iterator[str]:
@@ -41,12 +72,33 @@ def trust_needed(release: Release) -> Iterator[str]:
             yield f"Apps must pass trust_operator=True (--trust-operator) to use it: {could}."
 
 
-def _items(manifest: Manifest) -> dict[object, tuple[object, str]]:
-    items: dict[object, tuple[object, str]] = {}
+def trust_for(service: Service) -> Iterator[str]:
+    """Says whom apps must trust under this service file, whatever is released."""
+    for party, could in (
+        ("publisher", publisher_could(service.log)),
+        ("operator", operator_could(service.hardware)),
+    ):
+        if could:
+            yield f"Apps must pass trust_{party}=True (--trust-{party}): {could}."
+
+
+def _differences(old: _Items, new: _Items) -> Iterator[str]:
+    for key, (value, words) in new.items():
+        if key not in old:
+            yield f"+ {words}"
+        elif old[key][0] != value:
+            yield f"~ {words}"
+    yield from (f"- {words}" for key, (_, words) in old.items() if key not in new)
+
+
+def _nodes(manifest: Manifest) -> _Items:
+    return {(node.name, node.hardware_id): (node, _node(node)) for node in manifest.nodes}
+
+
+def _items(manifest: Manifest) -> _Items:
+    items: _Items = {}
     for release in manifest.releases:
         items[release.compose_sha256] = release, _release(release)
-    for node in manifest.nodes:
-        items[node.name, node.hardware_id] = node, _node(node)
     if tokens := manifest.tokens:
         items["challenge"] = tokens.challenge, f"token challenge {digest(tokens.challenge)}"
         for key in tokens.keys:
@@ -56,7 +108,8 @@ def _items(manifest: Manifest) -> dict[object, tuple[object, str]]:
 
 def _node(node: Node) -> str:
     backends = f", with backends on {', '.join(node.backends)}" if node.backends else ""
-    return f"node {node.name} on hardware {node.hardware_id}{backends}"
+    models = f", serving {', '.join(node.models)}" if node.models else ""
+    return f"node {node.name} on hardware {node.hardware_id}{models}{backends}"
 
 
 def _model(model: Model) -> str:

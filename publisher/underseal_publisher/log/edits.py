@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.manifest import HardwareId, Manifest, Node, Release
-from underseal_core.schema import NodeName
+from underseal_core.schema import Label, NodeName
 
 
 def add_release(release: Release, manifest: Manifest) -> Manifest:
@@ -26,14 +26,16 @@ def revoke(name: str, manifest: Manifest) -> Manifest:
     return replace(manifest, releases=kept)
 
 
-def add_node(node: Node, manifest: Manifest) -> Manifest:
-    """Adds a node, or replaces the backends of one that is listed on the same hardware."""
-    listed = next((other for other in manifest.nodes if other.name == node.name), None)
-    if listed is None:
-        return replace(manifest, nodes=(*manifest.nodes, node))
-    if listed.hardware_id != node.hardware_id:
-        raise ConfigError(f"node {node.name} is on the roster with other hardware; remove it first")
-    return replace(manifest, nodes=tuple(node if n is listed else n for n in manifest.nodes))
+def add_nodes(nodes: Iterable[Node], manifest: Manifest) -> Manifest:
+    """Adds nodes, or replaces the models and backends of those listed on the same hardware."""
+    listed = {node.name: node for node in manifest.nodes}
+    for node in nodes:
+        if listed.get(node.name, node).hardware_id != node.hardware_id:
+            raise ConfigError(
+                f"node {node.name} is on the roster with other hardware; remove it first"
+            )
+        listed[node.name] = node
+    return replace(manifest, nodes=tuple(listed.values()))
 
 
 def remove_node(name: str, manifest: Manifest) -> Manifest:
@@ -48,9 +50,16 @@ def node_name(name: str) -> str:
     return _checked(name, NodeName, f"{rule}, and starts with a letter or digit")
 
 
-def node(name: str, hardware_id: str, backends: Iterable[str] = ()) -> Node:
-    machines = tuple(sorted(set(map(_hardware_id, backends))))
-    return Node(node_name(name), _hardware_id(hardware_id), machines)
+def node(
+    name: str, hardware_id: str, models: Iterable[str] = (), backends: Iterable[str] = ()
+) -> Node:
+    rule = "a model's name is up to 200 printable ASCII characters, with no space"
+    return Node(
+        node_name(name),
+        _hardware_id(hardware_id),
+        tuple(sorted({_checked(model, Label, rule) for model in models})),
+        tuple(sorted(set(map(_hardware_id, backends)))),
+    )
 
 
 def _hardware_id(text: str) -> str:
@@ -67,7 +76,8 @@ def _checked(value: str, kind: object, rule: str) -> str:
 
 
 def _not_listed(what: str, name: str, names: list[str]) -> ConfigError:
+    some = ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if names[20:] else "")
     return ConfigError(
-        f"the newest manifest has no {what} {name!a}; it has {', '.join(names) or 'none'}\n"
+        f"the newest manifest has no {what} {name!a}; it has {some or 'none'}\n"
         "hint: if it was withdrawn already, `cosign` tells whether that is in force"
     )

@@ -3,43 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Set
 
-from msgspec import Struct
-
-from underseal_core.errors import ConfigError, FormatError
+from underseal_core.errors import ConfigError
 from underseal_core.protocol.gateway_config import GatewayConfig
 from underseal_core.protocol.manifest import Manifest, Release
-from underseal_core.schema import Label, from_json, to_json
-from underseal_core.workload import DEFAULT, KINDS
+from underseal_core.schema import Record, to_json
 
 
-class _Kind(Struct):
-    workload: Label = DEFAULT
-
-
-class _Kinds(Struct):
-    releases: tuple[_Kind, ...] = ()
-
-
-def whole_manifest(entry: bytes) -> Manifest:
-    """Reads an entry, and refuses a release of an unknown kind.
-
-    A client skips it. A publisher that did would revoke it, and a monitor would not judge it.
-    """
-    for release in from_json(entry, _Kinds, "the manifest").releases:
-        if release.workload not in KINDS:
-            raise FormatError(
-                f"the manifest has a release for the platform {release.workload}, and this version "
-                f"knows only {' and '.join(KINDS)}; upgrade underseal-publisher"
-            )
-    return from_json(entry, Manifest, "the manifest")
-
-
-def ambiguities(entry: bytes, manifest: Manifest) -> Iterator[str]:
-    """Objects to an entry that is not canonical JSON, which parsers could read differently."""
-    if entry != to_json(manifest):
+def ambiguities(data: bytes, record: Record, what: str) -> Iterator[str]:
+    """Objects to bytes that are not canonical JSON, which parsers could read differently."""
+    if data != to_json(record):
         yield (
-            "the entry is not the canonical JSON of its manifest, so another program could read "
-            "it differently; it may repeat a key"
+            f"{what} is not in canonical JSON, so another program could read it differently; "
+            "it may repeat a key"
         )
 
 

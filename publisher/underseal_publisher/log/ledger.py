@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from underseal_core.errors import FormatError, StateError
+from underseal_core.errors import ConfigError, FormatError, StateError
+from underseal_core.protocol.manifest import MAX_ROSTER, Node, read_roster, roster_path
 from underseal_core.schema import Record, digest
 from underseal_core.tlog import checkpoint, note, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
@@ -44,7 +45,7 @@ class Tip(Record):
 
 
 class Ledger:
-    """Reads and writes the log's files. Hold `locked` for all but `tip` and `served`."""
+    """Reads and writes the log's files. Hold `locked` for all but `tip`, `nodes` and `served`."""
 
     def __init__(self, public: Path, private: Path) -> None:
         self.public = public
@@ -64,10 +65,11 @@ class Ledger:
             return None  # The next cosigning writes it again.
         return served
 
-    def start(self, signer: Signer, entry: bytes) -> None:
+    def start(self, signer: Signer, entry: bytes, roster: bytes) -> None:
         with self._state.locked():
             if self._state.read() is not None:
                 raise StateError(f"{self._state.path} already holds a log")
+            self.add_roster(roster)
             self._commit(signer, 0, entry, frozenset())
 
     @contextmanager
@@ -107,6 +109,20 @@ class Ledger:
 
     def add_compose(self, compose: bytes) -> None:
         files.write_atomically(self.compose_path(digest(compose)), compose, _PUBLIC)
+
+    def add_roster(self, roster: bytes) -> None:
+        path = self.public / roster_path(digest(roster))
+        if not path.exists() or path.read_bytes() != roster:
+            files.write_atomically(path, roster, _PUBLIC)
+
+    def nodes(self, sha256: str) -> tuple[Node, ...]:
+        path = self.public / roster_path(sha256)
+        try:
+            return read_roster(files.read(path, MAX_ROSTER), sha256)
+        except (ConfigError, FormatError) as error:
+            raise StateError(
+                f"{path} is missing or damaged ({error}). Restore it from any copy of the log."
+            ) from None
 
     def compose_path(self, sha256: str) -> Path:
         return self.public / "compose" / sha256

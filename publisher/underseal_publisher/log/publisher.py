@@ -1,21 +1,32 @@
 """A publisher's folder: its keys, its log and its service file.
 
 service.toml    for app developers; the publisher reads its witnesses from it too
-log/            public: the checkpoint, the tiles and the compose files
+log/            public: the checkpoint, the tiles, the rosters and the compose files
 private/        the log's key, its last append, and the built-in witnesses
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from underseal_core.attestation.types import Policy, SimulatedRoots
 from underseal_core.errors import ConfigError, Error, FormatError, NetworkError, StateError
-from underseal_core.protocol.manifest import Manifest, Node
+from underseal_core.protocol.manifest import (
+    MAX_NODES,
+    MAX_ROSTER,
+    Entry,
+    Manifest,
+    Node,
+    read_roster,
+)
 from underseal_core.protocol.service import DEFAULT_MAX_AGE, LogTrust, Service
-from underseal_core.schema import digest, from_json, from_toml, to_json
+from underseal_core.protocol.token_keys import TokenKeys
+from underseal_core.schema import digest, from_json, from_toml
 from underseal_core.tlog import checkpoint, keys
 from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.tlog.note import Note
@@ -23,7 +34,7 @@ from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import MAX_ENTRY
 from underseal_core.verify.witnesses import policy_of, quorum
 from underseal_net.storage import files
-from underseal_publisher.log import invariants, service_file
+from underseal_publisher.log import entries, invariants, service_file
 from underseal_publisher.log.cosigning import Round, wait_for
 from underseal_publisher.log.describe import when
 from underseal_publisher.log.ledger import Ledger, Tip
@@ -121,16 +132,16 @@ class Publisher:
         )
         trust = LogTrust(policy, max_age, tuple(key.verifier.name for key in own))
         names = tuple(node if isinstance(node, str) else node.name for node in nodes)
-        for repeated in (name for name in names if names.count(name) > 1):
+        for repeated in (name for name, count in Counter(names).items() if count > 1):
             raise ConfigError(f"node {repeated} is named twice")
         service = Service(1, relay, names, trust, min_nodes, hardware, issuer, simulated)
         text = service_file.render(service)
         policy_of(from_toml(text, Service, "the service file").log)
-        roster = tuple(node for node in nodes if isinstance(node, Node))
-        entry = _entry(Manifest(1, nodes=roster), frozenset())
+        listed = tuple(node for node in nodes if isinstance(node, Node))
+        entry, roster = _encode(Manifest(2, nodes=listed), frozenset())
 
         private = directory / "private"
-        Ledger(directory / "log", private).start(signer, entry)
+        Ledger(directory / "log", private).start(signer, entry, roster)
         files.write_atomically(private / "log.key", f"{signer.private_key()}\n".encode())
         for number, key in enumerate(own, 1):
             Witness.with_key(private / f"witness-{number}", key).add_log(signer.verifier.vkey)
@@ -146,7 +157,11 @@ class Publisher:
         return service
 
     def manifest(self) -> Manifest:
-        return _manifest(self._ledger.tip())
+        return self._manifest(self._ledger.tip())
+
+    def token_keys(self) -> TokenKeys | None:
+        """Returns the manifest's token keys, without the cost of reading a large roster."""
+        return entries.read(self._ledger.tip().entry).tokens
 
     def compose(self, sha256: str) -> bytes:
         """Returns a compose file that was published."""
@@ -168,16 +183,18 @@ class Publisher:
         self.require_newest()
         by_digest = {digest(compose): compose for compose in composes}
         with self._ledger.locked() as tip:
-            before = _manifest(tip)
+            before = self._manifest(tip)
             after = change(before)
-            entry = _entry(after, tip.revoked)
+            entry, roster = _encode(after, tip.revoked)
             # Only for new releases: a file that was lost must not hold up a withdrawal.
             for missing in after.compose_digests() - before.compose_digests() - by_digest.keys():
                 if not self._ledger.compose_path(missing).exists():
                     raise ConfigError(f"the compose file {missing} must be published with it")
             for compose in by_digest.values():
                 self._ledger.add_compose(compose)
-            if entry != tip.entry:
+            if after != before:
+                self._ledger.add_roster(roster)
+                after = replace(after, version=2)
                 revoked = invariants.revoked_after(before, after, tip.revoked)
                 self._ledger.append(self._signer, tip, entry, revoked)
         return after
@@ -226,6 +243,12 @@ class Publisher:
             self._ledger.serve(cosigned)
         return Cosigning(tree.size, failures, expires is not None, expires)
 
+    def _manifest(self, tip: Tip) -> Manifest:
+        entry = entries.read(tip.entry)
+        if isinstance(entry, Entry):
+            return entry.with_nodes(self._ledger.nodes(entry.roster))
+        return entry.manifest()
+
     def _built_in(self) -> tuple[dict[keys.Verifier, Witness], dict[str, str]]:
         """Returns the built-in witnesses that work, and why each of the others does not."""
         working, damaged = {}, {}
@@ -246,14 +269,15 @@ def _external(witness: tuple[str, str]) -> Party:
         raise ConfigError(f"the key of the witness at {url!a}: {error}") from None
 
 
-def _manifest(tip: Tip) -> Manifest:
-    return invariants.whole_manifest(tip.entry)
-
-
-def _entry(manifest: Manifest, revoked: frozenset[str]) -> bytes:
-    entry = to_json(manifest)
-    try:
-        from_json(entry, Manifest, "the new manifest")  # One that clients cannot read stops them.
+def _encode(manifest: Manifest, revoked: frozenset[str]) -> tuple[bytes, bytes]:
+    entry, roster = manifest.encode()
+    if len(manifest.nodes) > MAX_NODES or len(roster) > MAX_ROSTER:
+        raise ConfigError(
+            f"the roster would have {len(manifest.nodes):,} nodes in {len(roster):,} bytes, and "
+            f"clients take {MAX_NODES:,} nodes in {MAX_ROSTER:,} bytes"
+        )
+    try:  # What clients cannot read stops them.
+        read_roster(roster, from_json(entry, Entry, "the new manifest").roster)
     except FormatError as error:
         raise ConfigError(str(error)) from None
     for breach in invariants.breaches(manifest, revoked):
@@ -263,7 +287,7 @@ def _entry(manifest: Manifest, revoked: frozenset[str]) -> bytes:
             f"the manifest would be {len(entry):,} bytes, and the log takes {MAX_ENTRY:,}; "
             "revoke releases that no node runs, or name fewer OS images"
         )
-    return entry
+    return entry, roster
 
 
 def _holds(key: keys.Verifier, note: Note) -> bool:

@@ -81,7 +81,7 @@ async def _serve_file(folder: Path, request: web.BaseRequest) -> web.StreamRespo
     try:
         if path == "checkpoint":  # It is replaced while it is read, so it is read in one go.
             return web.Response(body=(folder / path).read_bytes(), headers=_FRESH)
-        if not re.fullmatch("compose/[0-9a-f]{64}", path):
+        if not re.fullmatch("(compose|roster)/[0-9a-f]{64}", path):
             Tile.parse(path)
         (folder / path).stat()
     except (FormatError, FileNotFoundError):

@@ -17,7 +17,16 @@ from underseal_core.errors import (
 )
 from underseal_core.protocol.fork import Fork
 from underseal_core.protocol.gateway_config import GatewayConfig
-from underseal_core.protocol.manifest import Manifest, Release
+from underseal_core.protocol.manifest import (
+    MAX_ROSTER,
+    Entry,
+    Manifest,
+    Node,
+    Release,
+    Roster,
+    read_roster,
+    roster_path,
+)
 from underseal_core.protocol.service import LogTrust
 from underseal_core.protocol.token_keys import TokenKeys, check_succession
 from underseal_core.schema import Record, digest, to_json
@@ -36,7 +45,7 @@ from underseal_net.storage.record_file import Stored
 from underseal_publisher.compose.check import plan_of
 from underseal_publisher.compose.release import recompute
 from underseal_publisher.compose.secretvm.backend import check_backend
-from underseal_publisher.log import describe, invariants
+from underseal_publisher.log import describe, entries, invariants
 from underseal_publisher.log.service_file import address_of
 from underseal_publisher.log.views import view_of
 
@@ -71,7 +80,7 @@ class _Audited(Record):
 
 
 class _MonitorState(Record):
-    version: Literal[1]
+    version: Literal[1, 2]  # In version 1, so is the manifest.
     largest: str  # The largest checkpoint that was seen anywhere.
     served_size: int
     audited: _Audited  # Up to the first finding, so that every run reports it again.
@@ -82,6 +91,32 @@ class _Sighting(NamedTuple):
     source: str
     note: Note
     checkpoint: Checkpoint
+
+
+class _ManifestReader:
+    """Joins entries to their rosters. It fetches a roster once while entries go on naming it."""
+
+    def __init__(self, remote: LogReader) -> None:
+        self._remote = remote
+        self._sound: dict[str, tuple[Node, ...]] = {}
+
+    async def read(self, data: bytes, before: Manifest) -> tuple[Manifest, list[str]]:
+        """Returns the manifest, and what is wrong with its form."""
+        entry = entries.read(data)
+        problems = list(invariants.ambiguities(data, entry, "the entry"))
+        if not isinstance(entry, Entry):
+            return entry.manifest(), problems
+        if entry.roster in self._sound:
+            return entry.with_nodes(self._sound[entry.roster]), problems
+        try:
+            roster = await self._remote.get(roster_path(entry.roster), MAX_ROSTER)
+            nodes = read_roster(roster, entry.roster)
+        except (FormatError, NotFound) as error:
+            # Its releases are judged all the same.
+            return entry.with_nodes(before.nodes), [*problems, str(error)]
+        unsound = list(invariants.ambiguities(roster, Roster(1, nodes), "the roster"))
+        self._sound = {} if unsound else {entry.roster: nodes}
+        return entry.with_nodes(nodes), problems + unsound
 
 
 class Monitor:
@@ -133,10 +168,10 @@ class Monitor:
                     f"the log has rolled back from {state.served_size:,} entries "
                     f"to {served.checkpoint.size:,}",
                 )
-            audited = state.audited if state else _Audited(0, Manifest(1), frozenset(), None)
+            audited = state.audited if state else _Audited(0, Manifest(2), frozenset(), None)
             clean_at = state.clean_at if state else 0
             signed = largest.note.encode().decode()
-            state = _MonitorState(1, signed, served.checkpoint.size, audited, clean_at)
+            state = _MonitorState(2, signed, served.checkpoint.size, audited, clean_at)
             self._try_to_keep(state)
             if self._since > (in_force := max(served.checkpoint.size - 1, 0)):
                 raise ConfigError(
@@ -221,11 +256,11 @@ class Monitor:
         not_before = state.clean_at - self._trust.max_age - _LAG
         judged: set[Release] = set()
         configs: dict[Release, GatewayConfig] = {}
+        reader = _ManifestReader(remote)
         async for entry in _entries(remote, checkpoint, past.size):
             try:
-                manifest = invariants.whole_manifest(entry)
-                problems = [
-                    *invariants.ambiguities(entry, manifest),
+                manifest, problems = await reader.read(entry, past.manifest)
+                problems += [
                     *invariants.breaches(manifest, past.revoked),
                     *past.key_problems(manifest, now, not_before),
                 ]

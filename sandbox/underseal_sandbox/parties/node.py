@@ -1,7 +1,7 @@
 """A real gateway in a simulated VM, on either platform."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from msgspec.structs import replace
 
@@ -16,16 +16,18 @@ from underseal_gateway.evidence.attester import Attester, Platform
 from underseal_gateway.evidence.providers import DstackAgent, QuoteProvider
 from underseal_gateway.node import GatewayNode
 from underseal_gateway.tokens.redeemer import Redeemer
+from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_net.storage import files
 from underseal_net.upstream.fetcher import PoolFetcher
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox import prepare
 from underseal_sandbox.hardware.dstack import DstackVm, boot_events, dstack_image
-from underseal_sandbox.parties import faults
+from underseal_sandbox.parties import faults, twins
 from underseal_sandbox.parties.dstack import SimulatedAgent
 from underseal_sandbox.parties.secretvm import SimulatedSecretVm
 from underseal_sandbox.plan import Fault, Plan, model_of
+from underseal_sandbox.ports import reserved
 
 # A gateway on dstack demands a store off its disk. The sandbox never connects to this one.
 _USER_CONFIG = b'version = 1\nspent_store = "valkey://sandbox.invalid"\n'
@@ -34,6 +36,20 @@ _DRAIN_TIME = 25.0  # Less than a real node's, so that a forgotten stream does n
 
 @asynccontextmanager
 async def running(plan: Plan, name: str) -> AsyncIterator[GatewayNode]:
+    if plan.options.fault is not Fault.TWIN_NODE:
+        async with _gateway(plan, name, plan.listen(name)) as node:
+            yield node
+        return
+    async with AsyncExitStack() as stack:
+        addresses = [f"127.0.0.1:{stack.enter_context(reserved())}" for _ in range(twins.COPIES)]
+        copies = [await stack.enter_async_context(_gateway(plan, name, at)) for at in addresses]
+        host = twins.TwinHost([f"http://{address}" for address in addresses])
+        async with server.serve(host.handle, plan.listen(name), drain_time=0):
+            yield copies[0]
+
+
+@asynccontextmanager
+async def _gateway(plan: Plan, name: str, listen: str) -> AsyncIterator[GatewayNode]:
     fault, dstack = plan.options.fault, plan.options.workload == "dstack"
     # One file for all nodes, or a token could be spent once at each.
     tokens = TokenConfig(str(plan.path("spent.sqlite"))) if plan.options.tokens else None
@@ -43,7 +59,7 @@ async def running(plan: Plan, name: str) -> AsyncIterator[GatewayNode]:
     async with _booted(plan, name) as (hardware, platform):
         config = GatewayConfig(
             version=1,
-            listen=plan.listen(name),
+            listen=listen,
             hardware=hardware,
             log=LogConfig(plan.url("log"), Publisher(plan.path("publisher")).vkey),
             models=(model,),

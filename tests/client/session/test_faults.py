@@ -21,6 +21,7 @@ FAILS = {
     "unwitnessed-log": "log",
     "stale-checkpoint": "log",
     "bad-gpu": "gpu",
+    "publisher-quorum": "log",
     "unmeasured-boot": "release",
     "borrowed-gpu": "gpu",
     "foreign-backend": "backend",
@@ -42,7 +43,7 @@ PLATFORMS = {"tdx": {}, "snp": {"platform": "snp"}, "dstack": {"workload": "dsta
 @pytest.mark.parametrize(
     ("platform", "fault"),
     [
-        *(("tdx", f.value) for f in Fault),
+        *(("tdx", f.value) for f in Fault if f != Fault.TWIN_NODE),
         *(("snp", f) for f in ON_SNP),
         *(("dstack", f) for f in ON_DSTACK),
     ],

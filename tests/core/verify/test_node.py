@@ -4,6 +4,7 @@ import dataclasses
 import os
 import random
 import time
+import zlib
 from typing import get_args
 
 import pytest
@@ -13,9 +14,9 @@ from support.service import Standard
 from underseal_core.attestation import nvidia, tdx
 from underseal_core.attestation.types import Policy, TdxStatus
 from underseal_core.dates import rfc3339
-from underseal_core.errors import VerificationError
+from underseal_core.errors import FormatError, VerificationError
 from underseal_core.ohttp import hpke, keyconfig
-from underseal_core.protocol import challenge
+from underseal_core.protocol import challenge, parcel
 from underseal_core.protocol.evidence import GpuEvidence, NonceProof, Statement, statement_binding
 from underseal_core.protocol.manifest import Node
 from underseal_core.schema import digest, from_json, to_json
@@ -58,9 +59,9 @@ class Case:
 
     def verify(self, data=None, name="node-1", allow_simulated=False, trust=()):
         self.passed = passed = {}
-        data = data or to_json(self.evidence)
+        evidence, _ = parcel.unpack(data or parcel.pack(self.evidence), {})
         appraisal = verifier.appraise(
-            data,
+            evidence,
             self.nonce,
             self.service,
             self.now,
@@ -166,6 +167,17 @@ def test_a_node_must_serve_listed_models_only(case, models):
     case.fails("model")
 
 
+def test_a_node_is_used_only_for_the_models_of_its_roster_entry(case):
+    (node,), (model,) = case.manifest.nodes, case.manifest.releases[0].models
+    case.release(models=(model, replace(model, name="other")))
+    case.restate(models=("stand-in", "other"))
+    assert list(case.verify().models) == ["stand-in", "other"]
+    case.manifest = replace(case.manifest, nodes=(replace(node, models=("other", "third")),))
+    assert list(case.verify().models) == ["other"]
+    case.restate(models=("stand-in",))
+    case.fails("model", "no model that the roster lists")
+
+
 def test_a_missing_gpu_is_refused(case):
     case.evidence = replace(case.evidence, gpu=None)
     case.fails("gpu", "vouches for none")
@@ -229,7 +241,7 @@ def test_a_remote_backend_needs_the_evidence_that_the_gateway_vouched_for(remote
 def test_a_remote_backend_must_be_on_the_roster_for_this_node(remote):
     (node,) = remote.manifest.nodes
     assert node.backends
-    other = Node("node-2", "0" * 32, node.backends)
+    other = Node("node-2", "0" * 32, backends=node.backends)
     remote.manifest = replace(remote.manifest, nodes=(replace(node, backends=()), other))
     remote.fails("backend", "does not list the machine behind stand-in")
 
@@ -284,14 +296,14 @@ def test_verification_lasts_until_the_first_thing_expires(case):
 
 
 def test_damaged_evidence_fails_a_check_or_changes_nothing_that_matters(case):
-    data, generator = to_json(case.evidence), random.Random(1)
+    data, generator = zlib.decompress(parcel.pack(case.evidence)), random.Random(1)
     genuine = case.verify()
     for _ in range(150):
         damaged = bytearray(data)
         damaged[generator.randrange(len(data))] = generator.choice(b'"{}\\\xff0Aa')
         try:
-            node = case.verify(bytes(damaged))
-        except VerificationError:
+            node = case.verify(zlib.compress(damaged, 0))
+        except (FormatError, VerificationError):
             continue
         assert node.holds_keys_of(genuine)
         assert (node.hardware_id, node.release) == (genuine.hardware_id, genuine.release)

@@ -17,7 +17,7 @@ from underseal._state.wallet import Wallet
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.protocol.manifest import Manifest
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
-from underseal_core.schema import digest, to_json
+from underseal_core.schema import digest
 from underseal_core.tokens import type2
 from underseal_core.verify import log as head
 from underseal_gateway.backends.failure import Failed
@@ -85,7 +85,7 @@ def body_of(file):
 
 @cache
 def verified(size):
-    log = MemoryLog([to_json(Manifest(1))] * size)
+    log = MemoryLog([Manifest(2).encode()[0]] * size)
     return head.verify(log.stapled({"a": NOW, "b": NOW}), TRUST, NOW)
 
 

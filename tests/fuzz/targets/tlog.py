@@ -37,7 +37,9 @@ def inclusion(data):
     parsed = proof.parse(data)
     with no_error():
         assert proof.parse(parsed.encode()) == parsed
-    found = head.verify(LogEvidence(STAPLED.manifest, data, STAPLED.tiles), TRUST, NOW)
+    found = head.verify(
+        LogEvidence(STAPLED.manifest, data, STAPLED.tiles, STAPLED.roster), TRUST, NOW
+    )
     assert found.root == GROWN.root
 
 

@@ -90,7 +90,7 @@ async def test_the_first_half_of_report_data_is_always_a_labelled_hash(mock, pla
     await attester.start()
     stapled = await attester.attest(statement, ROOT)
     machine = quote.verify(stapled, factory().policy, factory().roots, mock.now)
-    assert machine.report_data == sha256(b"underseal statement v1" + statement).digest() + ROOT
+    assert machine.report_data == sha256(b"underseal statement v2" + statement).digest() + ROOT
     assert (attester.boot.claim, attester.gpu) == (b"", None)
     with pytest.raises(ValueError, match="32 bytes"):
         await attester.attest(statement, bytes(64))

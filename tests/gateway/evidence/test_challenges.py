@@ -9,10 +9,8 @@ from underseal_core import bhttp
 from underseal_core.attestation import tdx
 from underseal_core.errors import NetworkError, Refusal
 from underseal_core.ohttp import media
-from underseal_core.protocol import challenge
+from underseal_core.protocol import challenge, parcel
 from underseal_core.protocol.constants import GATEWAY_PATH
-from underseal_core.protocol.evidence import Evidence
-from underseal_core.schema import from_json
 from underseal_core.tlog import merkle
 from underseal_gateway.evidence import challenges
 from underseal_net.process import lifetime
@@ -61,7 +59,7 @@ async def test_a_thousand_challenges_to_slow_hardware_take_two_quotes_at_most(sh
     assert len(quoted) <= 2
     for nonce, (_, opener), answer in zip(nonces, requests, answers, strict=True):
         content = bhttp.ResponseDecoder().feed(opener.feed(answer) + opener.finish())
-        evidence = from_json(content, Evidence, "the evidence")
+        evidence = parcel.unpack(content, {})[0]
         proof, leaf = evidence.nonce, merkle.leaf_hash(nonce)
         root = merkle.root_from_inclusion(leaf, proof.index, proof.size, proof.path)
         assert root == tdx.parse(evidence.quote.raw).report_data[32:]

@@ -18,6 +18,7 @@ const sha384 = (...parts) =>
   createHash("sha384")
     .update(join(...parts))
     .digest();
+// Bytes are base64 in JSON, and as they are in MessagePack.
 const unbase64 = (text) => Buffer.from(text, "base64");
 const zeros = (count) => Buffer.alloc(count);
 
@@ -60,14 +61,55 @@ function read(quote) {
   };
 }
 
+const event = (name, value) => sha384([1, 0, 0, 8], `:${name}:`, value);
+
+function replays(measurements, image, values) {
+  const rtmr3 = values.reduce((r, v) => sha384(r, v), zeros(48)).toString("hex");
+  return `${measurements}` === `${[image.mrtd, image.rtmr0, image.rtmr1, image.rtmr2, rtmr3]}`;
+}
+
+const eventsIn = (boot) => JSON.parse(boot).map(([name, value]) => [name, unbase64(value)]);
+
+function dstackMatches(measurements, image, compose, boot) {
+  const events = eventsIn(boot);
+  const values = events.map(([name, value]) => event(name, value));
+  const named = values.some((value) => value.equals(event("compose-hash", unhex(compose))));
+  return named && replays(measurements, image, values);
+}
+
+function requireSoundBoot(boot, { compose_sha256: compose, gpu }, images) {
+  const sound = [
+    ["system-preparing", ""],
+    ["app-id", unhex(compose).subarray(0, 20)],
+    ["compose-hash", unhex(compose)],
+    ["gpu-policy-hash", sha256("{}")],
+    ["instance-id", ""],
+    ["boot-mr-done", ""],
+    ["key-provider", '{"name":"none","id":""}'],
+    ["storage-fs", "zfs"],
+    ["storage-encrypted", "1"],
+    ["system-ready", ""],
+  ];
+  const events = eventsIn(boot);
+  const at = (wanted) => events.findIndex(([name]) => name === wanted);
+  if (gpu) {
+    demand(0 <= at("gpu-attestation") && at("gpu-attestation") < at("storage-fs"), "no GPU event");
+    events.splice(at("gpu-attestation"), 1);
+  }
+  const [seen, wanted] = [events, sound].map((list) => join(...list.map((e) => event(...e))));
+  demand(seen.equals(wanted), "not a sound boot");
+  for (const { version } of images) {
+    const recent = version.localeCompare("0.6.4", "en", { numeric: true }) >= 0;
+    demand(/^\d+\.\d+\.\d+$/.test(version) && recent, "an old image");
+  }
+}
+
 function tdxMatches(measurements, image, compose, appId) {
   const [composeHash, rootfs] = [compose, image.rootfs_data].map(unhex);
-  const event = (name, value) => sha384([1, 0, 0, 8], `:${name}:`, value);
   const values = appId.length
     ? [event("app-id", appId), event("compose-hash", composeHash), event("os-image-hash", rootfs)]
     : [join(composeHash, zeros(16)), join(rootfs, zeros(16))];
-  const rtmr3 = values.reduce((r, v) => sha384(r, v), zeros(48)).toString("hex");
-  return `${measurements}` === `${[image.mrtd, image.rtmr0, image.rtmr1, image.rtmr2, rtmr3]}`;
+  return replays(measurements, image, values);
 }
 
 function littleEndian(size, number) {
@@ -218,7 +260,11 @@ function headOf(log, { policy, max_age: maxAge = 3600 }, now) {
   const included = rootFromPath(sha256([0], entry), head.size - 1, head.size, path.map(unbase64));
   demand(included.equals(head.root), "not in the log");
   demand(rootFromTiles(head, head.size).equals(head.root), "wrong tiles");
-  return { ...head, manifest: JSON.parse(entry) };
+  const manifest = JSON.parse(entry);
+  demand(manifest.version === 2, "another version of the manifest");
+  const roster = log.roster && unbase64(log.roster);
+  demand(!roster || sha256(roster).toString("hex") === manifest.roster, "another roster");
+  return { ...head, manifest, nodes: roster && JSON.parse(roster).nodes };
 }
 
 function decidingManifest([stored, ...later]) {
@@ -248,7 +294,7 @@ export function verify({ service, node, nonce, now, seen, evidence }) {
 
   const [statement, key] = checking("key", () => {
     const bytes = unbase64(evidence.statement);
-    demand(sha256("underseal statement v1", bytes).equals(reportData.subarray(0, 32)), "not bound");
+    demand(sha256("underseal statement v2", bytes).equals(reportData.subarray(0, 32)), "not bound");
     const parsed = JSON.parse(bytes);
     const keys = KeyConfig.parseMultiple(unbase64(parsed.keys));
     demand(keys.length, "no key");
@@ -262,32 +308,35 @@ export function verify({ service, node, nonce, now, seen, evidence }) {
   const manifest = checking("consistency", () => decidingManifest(heads));
 
   const { platform } = evidence.quote;
-  const matches = platform === "tdx" ? tdxMatches : snpMatches;
+  const boot = unbase64(evidence.boot);
+  const matchers =
+    platform === "tdx" ? { tdx: tdxMatches, "dstack-tdx": dstackMatches } : { snp: snpMatches };
   const matching = ({ images, compose_sha256: compose }) =>
-    images.filter(
-      (image) =>
-        image.platform === platform &&
-        matches(measurements, image, compose, unbase64(evidence.boot)),
-    );
+    images.filter((image) => matchers[image.platform]?.(measurements, image, compose, boot));
   const [release] = manifest.releases
     .filter((r) => matching(r).length)
     .sort((a, b) => b.expires - a.expires);
   demand(release, "no release matches", "release");
-  for (const words of matching(release).map((image) => image.vm_type.split(/[-_]/))) {
-    demand(words.includes("prod") && !words.includes("dev"), "not a production image", "release");
-  }
   demand(now < release.expires, "the release has expired", "release");
-  // This client knows only SecretVM, and trusts its operator only on simulated hardware.
-  demand(!service.simulated?.untrusted?.includes("operator"), "needs the operator", "release");
+  if (release.workload === "dstack") {
+    checking("release", () => requireSoundBoot(boot, release, matching(release)));
+  } else {
+    for (const words of matching(release).map((image) => image.vm_type.split(/[-_]/))) {
+      demand(words.includes("prod") && !words.includes("dev"), "not a production image", "release");
+    }
+    // This client trusts an operator only on simulated hardware.
+    demand(!service.simulated?.untrusted?.includes("operator"), "needs the operator", "release");
+  }
 
-  const listed = manifest.nodes.some(
-    (entry) => entry.name === node && entry.hardware_id === hardwareId,
-  );
-  demand(listed, "not on the roster", "node");
+  const { nodes } = heads.find((h) => h.nodes && h.manifest.roster === manifest.roster) ?? {};
+  const listed = nodes?.find((entry) => entry.name === node);
+  demand(listed?.hardware_id === hardwareId, "not on the roster", "node");
 
-  const models = statement.models.map((name) =>
+  const offered = statement.models.map((name) =>
     release.models.find((model) => model.name === name),
   );
-  demand(models.length && models.every(Boolean), "no model, or one that is not listed", "model");
+  demand(offered.every(Boolean), "a model that is not listed", "model");
+  const models = offered.filter(({ name }) => !listed.models.length || listed.models.includes(name));
+  demand(models.length, "no model", "model");
   return { hardwareId, release, models, key };
 }

@@ -2,7 +2,8 @@
 //
 // THIS IS A TEST OF THAT PAGE, NOT A CLIENT TO USE. It does not verify the vendors' signatures, so it
 // believes any quote. It also leaves out checks 8 and 9, the strict parsing of records, ML-DSA-44,
-// fetching tiles, tokens, node choice and resending, and `fetch` adds outer fields of its own.
+// brief challenges, fetching tiles and rosters, twins, tokens, node choice and resending, and
+// `fetch` adds outer fields of its own.
 //
 // Its input is a JSON array of calls, each [name, argument] for a function of CALLS. Its output is
 // the array of their results, with {check, error} for each that failed.
@@ -11,6 +12,7 @@ import { json } from "node:stream/consumers";
 import { BHttpDecoder, BHttpEncoder } from "bhttp-ts";
 import { ChunkedOHTTPClient, frameChunk, OHTTPClient, parseFramedChunk } from "ohttp-ts";
 import { demand, join, sha256, unhex, verify } from "./independent-checks.mjs";
+import { unpack } from "./independent-parcel.mjs";
 import { suite } from "./suites.mjs";
 
 const COVER = "underseal-cover-v2";
@@ -48,7 +50,7 @@ async function post(service, node, headers, body, expected) {
 }
 
 async function challenge(service, node, nonce) {
-  const request = await innerRequest("/challenge", {}, nonce);
+  const request = await innerRequest("/challenge", {}, join(nonce, [2, 0]));
   const { encapsulatedRequest, context } = await clientFor(OHTTPClient, challengeKey()).encapsulate(
     request,
   );
@@ -56,7 +58,7 @@ async function challenge(service, node, nonce) {
   const sealed = await post(service, node, headers, encapsulatedRequest, "message/ohttp-res");
   const response = new BHttpDecoder().decodeResponse(await context.decryptResponse(sealed));
   demand(response.status === 200, "the challenge was refused");
-  return response.json();
+  return unpack(Buffer.from(await response.arrayBuffer()));
 }
 
 function sizeClass(size) {
@@ -135,9 +137,17 @@ async function chat({ service, node, path, document }) {
   return answerIn(await exchange(service, node, key, request));
 }
 
+function inBase64(value) {
+  if (Buffer.isBuffer(value)) return value.toString("base64");
+  if (Array.isArray(value)) return value.map(inBase64);
+  if (value === null || typeof value !== "object") return value;
+  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, inBase64(item)]));
+}
+
 const CALLS = {
   chat,
   sizeClass,
+  unpack: (parcel) => inBase64(unpack(unhex(parcel))),
   uncover: (response) => answerIn(unhex(response)),
   verify(input) {
     const { hardwareId, release, models, key } = verify({ ...input, nonce: unhex(input.nonce) });

@@ -20,8 +20,10 @@ from support.compose import (
     digest,
     node_compose,
 )
+from support.data import ROOT
 from underseal_core.errors import NetworkError, VerificationError
 from underseal_core.protocol.manifest import Node
+from underseal_core.verify import witnesses
 from underseal_core.workload.secretvm.images import SnpImage, TdxImage
 from underseal_publisher.__main__ import main
 from underseal_publisher.cli.console import say
@@ -260,7 +262,7 @@ def test_a_release_from_init_to_revocation(run, ports):
 
 
 def test_the_roster(run):
-    assert "not independent" in run(INIT)
+    assert "trust_publisher" in run(INIT)
     before = Path("service.toml").read_bytes()
     assert "nothing changed" in run(f"node add a {'a' * 32}")
     assert "other hardware" in run(f"node add a {'b' * 32}", 2)
@@ -345,3 +347,40 @@ def test_following_outlasts_a_short_outage_but_not_a_finding_or_a_long_one(run, 
 def test_text_from_a_log_stays_text(capsys):
     say("a\x1b[2J\nb\u202e")
     assert capsys.readouterr().out == "a\\x1b[2J\\nb\\u202e\n"
+
+
+def test_a_fleet_joins_in_one_entry(run):
+    run(INIT)
+    rows = "".join(f"n{n},{n:0128x},m{n % 3}\n" for n in range(5000))
+    Path("fleet.csv").write_text(f"name,hardware_id,models\n{rows}")
+    output = run("node add --file fleet.csv")
+    assert "4,980 added" in output
+    assert "entry 1 is in force" in output
+    assert len(output.splitlines()) == 22
+    assert "~ node n1" in run(f"node add n1 {1:0128x} --model b --model a")
+    assert Publisher(Path()).manifest().nodes[2].models == ("a", "b")
+    assert len(run("node remove nobody", 2)) < 400
+
+    Path("fleet.csv").write_text(f"name,hardware_id\nnew,{'1' * 32}\nn7,{'2' * 32}\n")
+    assert "n7 is on the roster with other hardware" in run("node add --file fleet.csv", 2)
+    assert len(Publisher(Path()).manifest().nodes) == 5001
+    for line in ("node add", "node add x", "node add --file fleet.csv --model m"):
+        assert "or --file and nothing else" in run(line, 2)
+
+
+def test_init_says_what_apps_must_accept(run):
+    assert "trust_publisher=True" in (output := run(f"{INIT} --dir own"))
+    assert "trust_operator" not in output
+    Path("old.toml").write_text('tdx_statuses = ["UpToDate", "OutOfDate"]')
+    assert "trust_operator=True" in run(f"{INIT} --dir old --hardware old.toml")
+    with reserved() as port:
+        public = " ".join(f"--witness '{key} http://127.0.0.1:{port}'" for key in witnesses.PUBLIC)
+        assert "trust_" not in run(f"{INIT} --dir public {public}")
+        assert "over a day" in run(f"{INIT} --dir slow {public} --max-age 90000")
+
+
+def test_the_first_change_to_a_log_of_version_1_says_what_it_means(run):
+    shutil.copytree(ROOT / "tests/stored/10234b1/publisher", "old")
+    assert "It is of version 1" in run("cosign --dir old")
+    assert "first entry of version 2" in run("node remove two --dir old")
+    assert "version" not in run("cosign --dir old")

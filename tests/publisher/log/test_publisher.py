@@ -24,7 +24,7 @@ from support.tlog import LOG, WITNESSES, MemoryLog, filler, hosting, release
 from underseal_core.attestation.types import Policy, SimulatedRoots, SnpTcb
 from underseal_core.errors import ConfigError, StateError
 from underseal_core.protocol.gateway_config import LogConfig
-from underseal_core.protocol.manifest import Manifest, Node
+from underseal_core.protocol.manifest import Entry, Manifest, Node
 from underseal_core.schema import digest, from_json
 from underseal_core.tlog import checkpoint, tiles
 from underseal_core.tlog.keys import KeyType
@@ -69,7 +69,7 @@ def entries_of(publisher):
     log = MemoryLog(tiles.entries(files[tiles.last_bundle(size).path]))
     assert (log.size, log.root) == (size, root)
     assert log.tiles.items() <= files.items()
-    return [from_json(entry, Manifest, "entry") for entry in log.entries]
+    return [from_json(entry, Entry, "entry") for entry in log.entries]
 
 
 def names(manifest):
@@ -174,14 +174,16 @@ def test_a_revoked_release_cannot_be_added_again(publisher):
         ({"releases": (release("a"), replace(release("a"), name="b"))}, "listed twice"),
         ({"nodes": (Node("a", "0" * 32), Node("a", "1" * 32))}, "listed twice"),
         ({"nodes": (Node("a/b", "0" * 32),)}, "malformed"),
-        ({"nodes": tuple(Node(f"n{n}", "0" * 128) for n in range(500))}, "65,535"),
+        ({"releases": (replace(release("a"), source_commit="0" * 65536),)}, "65,535"),
+        ({"nodes": tuple(Node(f"n{n}", "0" * 16) for n in range(10_001))}, "take 10,000 nodes"),
+        ({"nodes": (Node("a", "0" * 16, ("m" * 200,) * 21_000),)}, "4,194,304 bytes"),
     ],
 )
 def test_a_bad_manifest_changes_nothing(publisher, fields, reason):
     before = public_files(publisher)
     with pytest.raises(ConfigError, match=reason):
         publisher.update(partial(replace, **fields), [b"a"])
-    assert (public_files(publisher), publisher.manifest()) == (before, Manifest(1))
+    assert (public_files(publisher), publisher.manifest()) == (before, Manifest(2))
 
 
 def test_a_repeated_change_appends_once(publisher):
@@ -193,7 +195,7 @@ def test_the_service_file_must_be_this_logs(publisher):
     edit_service(publisher, publisher.vkey, LOG.verifier.vkey)
     with pytest.raises(ConfigError, match="does not name this log's key"):
         add(publisher, "one")
-    assert publisher.manifest() == Manifest(1)
+    assert publisher.manifest() == Manifest(2)
 
 
 @pytest.mark.parametrize("path", ["tile/0/000.p/2", "tile/entries/000.p/2"])
@@ -248,7 +250,7 @@ async def test_an_old_backup_is_refused_by_what_a_witness_has_seen(tmp_path):
         await asyncio.to_thread(add, publisher, "one")
         with pytest.raises(StateError, match="old backup"):
             await asyncio.to_thread(add, backup, "two")
-    assert backup.manifest() == Manifest(1)
+    assert backup.manifest() == Manifest(2)
 
 
 @pytest.mark.parametrize("shown", [503, b"<html>", pytest.param(FOREIGN, id="foreign")])
@@ -285,7 +287,8 @@ def test_a_publisher_killed_at_any_step_loses_nothing_and_never_forks(
         assert size_in_force(publisher) == len(entries)
         after = public_files(publisher)
         assert all(after.get(path, data) == data for path, data in seen.items() if "/" in path)
-        assert all(f"compose/{sha256}" in after for sha256 in entries[-1].compose_digests())
+        assert all(f"compose/{each.compose_sha256}" in after for each in entries[-1].releases)
+        assert f"roster/{entries[-1].roster}" in after
         if not killed:
             break
     assert outcomes == sorted(outcomes)
@@ -296,7 +299,7 @@ def test_a_publisher_killed_at_any_step_loses_nothing_and_never_forks(
 def test_partial_tiles_go_once_the_full_one_is_in_force(almost_full, tmp_path):
     publisher = Publisher(shutil.copytree(almost_full.directory, tmp_path / "copy"))
     grow(publisher, [256, 257])
-    assert sorted(public_files(publisher)) == [
+    assert sorted(path for path in public_files(publisher) if "roster" not in path) == [
         "checkpoint",
         "tile/0/000",
         "tile/0/001.p/1",
@@ -469,6 +472,15 @@ def test_a_lost_compose_file_holds_up_no_withdrawal(tmp_path):
     (publisher.log_directory / "compose" / digest(b"two")).unlink()
     revoke(publisher, "one")
     publisher.update(partial(edits.remove_node, "n"))
-    assert publisher.manifest() == Manifest(1, (release("two"),))
+    assert publisher.manifest() == Manifest(2, (release("two"),))
     with pytest.raises(ConfigError, match="must be published with it"):
         publisher.update(partial(edits.add_release, release("three")))
+
+
+def test_a_lost_roster_is_named_and_nothing_is_signed(tmp_path):
+    publisher = create(tmp_path, nodes=[Node("n", "0" * 32)])
+    (path,) = (publisher.log_directory / "roster").iterdir()
+    path.write_bytes(path.read_bytes().replace(b'"n"', b'"m"'))
+    with pytest.raises(StateError, match=f"{path.name} is missing or damaged"):
+        add(publisher, "one")
+    assert size_in_force(publisher) == 1

@@ -8,10 +8,21 @@ import pytest
 from msgspec.structs import replace
 
 from support.compose import COMMIT, LOG_KEY, REGISTRY, backend_compose, node_compose, tdx_image
-from support.tlog import LOG, NOW, ORIGIN, TRUST, WITNESSES, MemoryLog, entry, filler, hosting
+from support.tlog import (
+    LOG,
+    NOW,
+    ORIGIN,
+    TRUST,
+    WITNESSES,
+    MemoryLog,
+    encoded,
+    entry,
+    filler,
+    hosting,
+)
 from underseal_core.errors import ConfigError, NetworkError, StateError, VerificationError
 from underseal_core.protocol.gateway_config import ModelConfig, TokenConfig
-from underseal_core.protocol.manifest import Backend, Manifest, Node
+from underseal_core.protocol.manifest import Backend, Entry, Manifest, Node
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import note
@@ -46,7 +57,7 @@ DAY, WEEK = 86400, MIN_LIFETIME
 
 
 def manifest(*releases, **fields):
-    return to_json(Manifest(1, releases, **fields))
+    return encoded(Manifest(2, releases, **fields))
 
 
 def with_key(spki):
@@ -115,7 +126,7 @@ async def test_it_warns_of_a_spent_store_on_each_of_several_nodes(world):
 
 
 async def test_it_tells_when_a_node_gets_a_backend(world):
-    nodes = Node("n1", "1" * 32), Node("n1", "1" * 32, ("2" * 32,))
+    nodes = Node("n1", "1" * 32), Node("n1", "1" * 32, backends=("2" * 32,))
     await world.check([manifest(nodes=(node,)) for node in nodes])
     assert f"entry 1: ~ node n1 on hardware {'1' * 32}, with backends on {'2' * 32}" in world.said
 
@@ -170,15 +181,15 @@ async def test_a_finding_fails_every_run_even_once_withdrawn(world, entries, fil
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        (b'"nodes":', b'"nodes":[{"name":"spy","hardware_id":"0000000000000000"}],"nodes":'),
-        (b'"nodes":', b'"n\\u006fdes":[],"nodes":'),
+        (b'"roster":', b'"roster":"%b","roster":' % (b"0" * 64)),
+        (b'"releases":', b'"rele\\u0061ses":[],"releases":'),
         (b'"serial":', b'"serial":1,"serial":'),
         (b'"a2V5cw=="', b'"a2V5cx=="'),
     ],
 )
 async def test_an_entry_that_could_be_read_in_two_ways_is_a_finding(world, old, new):
     plain = with_key(b"keys")
-    assert from_json(plain.replace(old, new), Manifest, "") == from_json(plain, Manifest, "")
+    assert from_json(plain.replace(old, new), Entry, "") == from_json(plain, Entry, "")
     with pytest.raises(VerificationError, match="findings: 1, the first in entry 1"):
         await world.check([plain, plain.replace(old, new)])
     assert "canonical JSON" in world.said[-1]
@@ -325,3 +336,54 @@ async def test_an_outage_skips_no_entry(world):
         await world.check([manifest(RELEASE)], {f"compose/{digest(COMPOSE)}": 503})
     await world.check([manifest(RELEASE)])
     assert f"compose/{digest(COMPOSE)}" in world.asked
+
+
+async def test_a_large_change_is_counted_and_a_roster_is_fetched_once(world):
+    nodes = tuple(Node(f"n{n}", f"{n:032x}") for n in range(5000))
+    await world.check(
+        [manifest(nodes=nodes), manifest(RELEASE, nodes=nodes), manifest(RELEASE, nodes=nodes[1:])]
+    )
+    lines = [line for line in world.said if line.startswith("entry")]
+    assert len(lines) == 23
+    assert "4,980 added, 0 changed, 0 withdrawn; the log's roster/" in lines[20]
+    assert lines[22] == f"entry 2: - node n0 on hardware {'0' * 32}"
+    assert sum(path.startswith("roster/") for path in world.asked) == 2
+
+
+SPY = b'{"name":"spy","hardware_id":"0000000000000000","models":[],"backends":[]}'
+EMPTY = b'{"version":1,"nodes":[]}'
+
+
+@pytest.mark.parametrize(
+    ("named", "served", "finding"),
+    [
+        (EMPTY, 404, "answered 404"),
+        (EMPTY, EMPTY + b" ", "not the one that the manifest names"),
+        (b'{"version":1,"nodes":[%b],"nodes":[]}' % SPY, None, "roster is not in canonical JSON"),
+        (b'{"version":1,"nodes":[%b,%b]}' % (SPY, SPY), None, "listed twice"),
+        (b'{"version":2,"nodes":[]}', None, "malformed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_bad_roster_is_a_finding_and_hides_no_release(world, named, served, finding):
+    logged = to_json(Entry(2, (RELEASE,), digest(named), None))
+    with pytest.raises(VerificationError, match="findings: 1, the first in entry 0"):
+        await world.check([logged], {f"roster/{digest(named)}": served or named})
+    assert finding in world.said[-1]
+    assert any("+ release v1" in line for line in world.said)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"nodes": [{"name": "n", "hardware_id": "0" * 32, "backends": []}]},
+        {"releases": [RELEASE]},
+        {"roster": "0" * 64},
+    ],
+    ids=["backends", "workload", "roster"],
+)
+async def test_an_entry_of_version_1_has_none_of_the_later_fields(world, fields):
+    plain = {"version": 1, "releases": [], "nodes": [], "tokens": None}
+    with pytest.raises(VerificationError, match="findings: 1, the first in entry 1"):
+        await world.check([to_json(plain), to_json(plain | fields)])
+    assert "unknown field" in world.said[-1]
