@@ -122,7 +122,7 @@ async def test_the_monitor_remembers_the_revocation(stored, publisher):
             await Monitor(trust, listener.url, REGISTRY, stored / "monitor", said.append).check(
                 time.time
             )
-    assert "was revoked" in said[-1]
+    assert any("FINDING" in line and "was revoked" in line for line in said)
 
 
 async def test_the_client_catches_up_and_a_revoked_release_stays_revoked(stored, publisher):

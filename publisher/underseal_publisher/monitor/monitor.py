@@ -269,11 +269,15 @@ class Monitor:
             for change in describe.changes(past.manifest, manifest):
                 self._say(f"entry {past.size}: {change}")
             if past.size >= self._since:
+                if past.size and manifest.version < past.manifest.version:
+                    problems.append("an entry of version 1 follows one of version 2")
+                carried = past.manifest.compose_digests()
                 for release in manifest.releases:
                     if release not in judged:
                         judged.add(release)
+                        old = manifest.version == 1 or release.compose_sha256 in carried
                         try:
-                            configs[release] = await self._checked(remote, release)
+                            configs[release] = await self._checked(remote, release, old)
                         except (ConfigError, FormatError, NotFound) as error:
                             problems.append(str(error))
                 for problem in problems:
@@ -290,12 +294,14 @@ class Monitor:
                 clean = past
         return clean, findings
 
-    async def _checked(self, remote: LogReader, release: Release) -> GatewayConfig:
+    async def _checked(self, remote: LogReader, release: Release, old: bool) -> GatewayConfig:
         """Checks a release against its compose files, and returns its gateway's configuration."""
         text = await _compose(remote, release.compose_sha256)
         source = f"compose/{release.compose_sha256}"
         recompute(text, source, self._registry, release)
         plan = plan_of(text, source)
+        if plan.outdated and not old:  # Its backends would get weaker checks.
+            raise ConfigError(f"{source} has the first layout, which only version 1 entries add")
         invariants.require_log(plan.config.log.key, self._policy.logs[0].key.vkey, source)
         for sha256 in invariants.backend_composes(release):
             check_backend(await _compose(remote, sha256), f"compose/{sha256}", plan)

@@ -1,13 +1,23 @@
 import errno
 import json
 import os
+import shutil
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
-from support.compose import COMMIT, LOG_KEY, REGISTRY, backend_compose, node_compose, tdx_image
+from support.compose import (
+    COMMIT,
+    LOG_KEY,
+    REGISTRY,
+    backend_compose,
+    filled,
+    node_compose,
+    tdx_image,
+)
+from support.data import ROOT
 from support.tlog import (
     LOG,
     NOW,
@@ -129,6 +139,22 @@ async def test_it_tells_when_a_node_gets_a_backend(world):
     nodes = Node("n1", "1" * 32), Node("n1", "1" * 32, backends=("2" * 32,))
     await world.check([manifest(nodes=(node,)) for node in nodes])
     assert f"entry 1: ~ node n1 on hardware {'1' * 32}, with backends on {'2' * 32}" in world.said
+
+
+async def test_only_a_log_that_is_still_of_version_1_may_add_the_first_layout(world):
+    old = filled(ROOT / "tests/publisher/compose/first_layout/gcp-tdx-llama.cpp.yaml")
+    old = old.replace(LOG_KEY.encode(), LOG.verifier.vkey.encode())
+    new = filled(ROOT / "compose/node/gcp-tdx-llama.cpp.yaml")
+    same = release_of(new, "compose", REGISTRY, name="v1", source_commit=COMMIT, expires=NOW)
+    release, files = replace(same, compose_sha256=digest(old)), {f"compose/{digest(old)}": old}
+    first = to_json(Manifest(1, (release,))).replace(b',"workload":"secretvm"', b"")
+    await world.check([first], files)
+    await world.check([first, manifest(release)], files)
+    for added, finding in ((manifest(release), "has the first layout"), (first, "follows one of")):
+        shutil.rmtree(world.state)
+        with pytest.raises(VerificationError, match="findings: 1, the first in entry 1"):
+            await world.check([manifest(), added], files)
+        assert finding in world.said[-1]
 
 
 async def test_a_release_of_an_unknown_kind_is_a_finding(world):
