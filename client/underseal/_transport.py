@@ -17,6 +17,7 @@ from underseal_core.errors import ConfigError, Error
 from underseal_core.protocol.constants import AUTHORITY
 
 if TYPE_CHECKING:
+    from underseal._session.floats import FloatAnswer
     from underseal._session.response import NodeAnswer
     from underseal._session.session import Session
 
@@ -64,7 +65,9 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
     from underseal._session.session import LocalAnswer
 
     class Body(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[name-defined, misc]
-        def __init__(self, answer: "NodeAnswer", translate: Callable[[Error], Exception]) -> None:
+        def __init__(
+            self, answer: "NodeAnswer | FloatAnswer", translate: Callable[[Error], Exception]
+        ) -> None:
             self._answer = answer
             self._translate = translate
 

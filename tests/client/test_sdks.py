@@ -124,7 +124,7 @@ def test_tool_calls_and_structured_output(shared):
     assert message.parsed == message.tool_calls[0].function.parsed_arguments == place
     assert answer.system_fingerprint is None
     assert asked[0]["tools"] == tools
-    assert asked[2]["messages"][-1] == result
+    assert asked[2]["messages"][-1] == result | {"tool_call_id": "call00001"}
 
 
 def test_anthropics_tool_runner_falls_back_to_whole_conversations(shared):

@@ -15,6 +15,7 @@ from underseal._io.runtime import Blocking, Runtime
 from underseal._io.settings import ConnectionSettings
 from underseal._options import Options
 from underseal._report import CheckResult, Report
+from underseal._session.floats import FloatAnswer
 from underseal._session.relay import KeyRejected, NodeDown, Relay, SealedResponse
 from underseal._session.response import NodeAnswer
 from underseal._session.selection import Selector
@@ -74,7 +75,7 @@ class Session:
 
     async def request(
         self, method: str, target: str, fields: bhttp.Fields, body: bytes, timeout: float
-    ) -> NodeAnswer | LocalAnswer:
+    ) -> NodeAnswer | FloatAnswer | LocalAnswer:
         deadline = time.monotonic() + timeout
         try:
             call = minimal.parse(method, target, fields, body)
@@ -83,7 +84,8 @@ class Session:
                 models = {m.name: m for r in releases if r.expires > time.time() for m in r.models}
                 return LocalAnswer(200, minimal.listing(call.path, models.values()))
             node = await self._selector.node(call.model, deadline)
-            return await self._deliver(node, call, timeout, deadline)
+            answer = await self._deliver(node, call, timeout, deadline)
+            return FloatAnswer(answer) if call.wants_floats and answer.status == 200 else answer
         except Refusal as refusal:
             return LocalAnswer(
                 refusal.status, minimal.error_body(target.partition("?")[0], refusal)

@@ -6,5 +6,15 @@ The client applies the rules in `table` before it seals, and the gateway applies
 from underseal_core.minimal.answer_filter import AnswerFilter
 from underseal_core.minimal.local_answers import error_body, listing
 from underseal_core.minimal.request import MAX_REQUEST_BYTES, Call, Listing, parse
+from underseal_core.minimal.vectors import as_floats
 
-__all__ = ["MAX_REQUEST_BYTES", "AnswerFilter", "Call", "Listing", "error_body", "listing", "parse"]
+__all__ = [
+    "MAX_REQUEST_BYTES",
+    "AnswerFilter",
+    "Call",
+    "Listing",
+    "as_floats",
+    "error_body",
+    "listing",
+    "parse",
+]

@@ -32,7 +32,7 @@ def request_table() -> dict[str, Any]:
         return value.decode() if isinstance(value, bytes) else value
 
     return {
-        "version": 1,
+        "version": 2,
         "routes": written(msgspec.to_builtins(routes.ROUTES, builtin_types=[bytes])),
         "parts": parts,
         "guarded": sorted(routes.GUARDED),

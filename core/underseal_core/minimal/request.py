@@ -42,9 +42,17 @@ class Call:
     stream: bool
     _document: dict[str, Any] = field(repr=False)
 
+    @property
+    def wants_floats(self) -> bool:
+        """Whether `minimal` asks for base64 in the app's place, so the answer needs `as_floats`."""
+        return ROUTES[self.path].packs and self._document.get("encoding_format") in (None, "float")
+
     def minimal(self, model: Model) -> tuple[Fields, bytes]:
         """Returns the header fields and body that the client seals. No header is the app's."""
-        return self._write(self._checked(model))
+        checked = self._checked(model)
+        if self.wants_floats:
+            checked["encoding_format"] = "base64"
+        return self._write(checked)
 
     def for_backend(
         self, model: Model, max_output_tokens: int | None = None, max_bytes: int | None = None
@@ -72,9 +80,10 @@ class Call:
     def _checked(self, model: Model) -> dict[str, Any]:
         route = ROUTES[self.path]
         try:
-            checked = _release_shape(self.path, model.extra_fields).apply(self._document)
+            fields = _release_shape(self.path, model.extra_fields).apply(self._document)
         except rules.Unfit as unfit:
             raise _refusal(unfit) from None
+        checked: dict[str, Any] = route.whole.apply(fields)
         checked.update(route.forced)
         if route.streams is not None:
             checked["stream"] = self.stream
@@ -136,7 +145,10 @@ def _release_shape(path: str, extra_fields: tuple[str, ...]) -> rules.Shape:
         and name.lower() not in shape.rules
         and name.lower() not in GUARDED
     }
-    return rules.Shape({**extra, **shape.rules}, nullable=shape.nullable)
+    merged = {**extra, **shape.rules}
+    for name in extra_fields:
+        merged |= ROUTES[path].extras.get(name, {})
+    return rules.Shape(merged, nullable=shape.nullable)
 
 
 def _refusal(unfit: rules.Unfit) -> FieldRefusal:

@@ -26,6 +26,7 @@ AWAY = "https://tracker.invalid/a.png"
 OWN = {"user": "u", "url": AWAY, "cache_control": None, "type": "image_url", "Model": {"uuid": 1}}
 FUNCTION = {"name": "f", "description": "d", "parameters": OWN, "strict": True}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+ID = "call00001"
 RICH = {
     CHAT: {
         "messages": [
@@ -34,26 +35,32 @@ RICH = {
                 "role": "assistant",
                 "content": None,
                 "reasoning_content": "hm",
-                "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}],
+                "tool_calls": [
+                    {"id": ID, "type": "function", "function": {"name": "f", "arguments": "{}"}}
+                ],
             },
-            {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": AWAY}]},
+            {"role": "tool", "tool_call_id": ID, "content": [{"type": "text", "text": AWAY}] * 2},
         ],
         "tools": [{"type": "function", "function": FUNCTION}],
         "tool_choice": "required",
         "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": OWN}},
         "reasoning_effort": "low",
         "chat_template_kwargs": {"enable_thinking": False},
-        "stop": ["\n"],
+        "stop": ["\n", "."],
         "top_p": 0.95,
         "seed": 2**63 - 1,
     },
     "/v1/completions": {"prompt": [[1, 2], [3]], "max_tokens": None, "logprobs": 2},
-    "/v1/embeddings": {"input": ["a", "b"], "dimensions": 8},
+    "/v1/embeddings": {"input": ["a", "b"], "dimensions": 8, "encoding_format": "base64"},
     "/v1/responses": {
         "input": [
-            {"role": "user", "content": [{"type": "input_image", "image_url": PIXEL}]},
-            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
-            {"type": "function_call_output", "call_id": "1", "output": "ok"},
+            {
+                "type": "message",
+                "role": "user",
+                "content": [{"type": "input_image", "image_url": PIXEL}],
+            },
+            {"type": "function_call", "call_id": ID, "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": ID, "output": "ok"},
         ],
         "tools": [
             {"type": "function", **FUNCTION, "output_schema": OWN},
@@ -63,9 +70,9 @@ RICH = {
         "reasoning": {"effort": "low"},
     },
     "/v1/messages": {
-        "system": [{"type": "text", "text": "s"}],
+        "system": [{"type": "text", "text": "s"}] * 2,
         "messages": [
-            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "input": OWN}]},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": ID, "input": OWN}]},
             {"role": "user", "content": [{"type": "tool_result", "content": [IMAGE]}]},
         ],
         "tools": [{"name": "f", "input_schema": OWN}],
@@ -78,7 +85,10 @@ RICH = {
     "/api/chat": {
         "messages": [
             {"role": "user", "content": "c", "images": ["AAAA"]},
-            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": OWN}}]},
+            {
+                "role": "assistant",
+                "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": OWN}}],
+            },
         ],
         "format": OWN,
         "think": True,
@@ -510,7 +520,7 @@ def chat_limit(tokens):
         ("/api/generate", {}, {"options": {"num_predict": 100}}),
         ("/api/chat", {"options": {"num_predict": -2}}, {"options": {"num_predict": 100}}),
         ("/api/chat", {"options": {"num_predict": 0}}, {"options": {"num_predict": 1}}),
-        ("/v1/embeddings", {"input": "a"}, {}),
+        ("/v1/embeddings", {"input": "a", "encoding_format": "base64"}, {}),
     ],
 )
 def test_the_cap_bounds_all_the_output(path, body, expected):

@@ -7,6 +7,7 @@ their own use (`parsed`, `annotations`, `index`) is dropped, not refused.
 from . import rules
 from .grammars import schema
 from .rules import ByType, Each, Refuse, Rule, Rules, Shape, TextOr, data, drop, flag, same, text
+from .spellings import Arguments, ChatTurns, Filled, Numbered, Plain, UserTurn, Usual
 
 STORED = Refuse("it needs something stored, and this service stores nothing")
 FETCHED = Refuse("nothing is fetched, so media must be inline")
@@ -19,7 +20,7 @@ _DATA_URL = rules.Media(
 )
 INLINE = rules.Media(_DATA_URL.head, bare=True)
 _EXTENSIONS = "pdf txt md csv tsv json xml html rtf odt doc docx ppt pptx xls xlsx"
-_MEDIA = TextOr(Shape({"url": _DATA_URL, "detail": text}), string=_DATA_URL)
+_MEDIA = TextOr(Shape({"url": _DATA_URL, "detail": Usual(text, ("auto",))}), string=_DATA_URL)
 _INPUT_AUDIO = Shape({"data": INLINE, "format": text})
 _FILE: Rules = {
     "file_data": INLINE,
@@ -32,16 +33,15 @@ _CUSTOM_TOOL: Rules = {"name": text, "description": text, "format": data}
 
 # Chat Completions.
 
-FUNCTION = Shape(_FUNCTION_FIELDS, keep_order=True)
-CHAT_TOOL = ByType(
+FUNCTION = Shape(_FUNCTION_FIELDS)
+_CHAT_TOOL = ByType(
     {
         "function": {"function": FUNCTION},
-        "custom": {"custom": Shape(_CUSTOM_TOOL, keep_order=True)},
+        "custom": {"custom": Shape(_CUSTOM_TOOL)},
     },
     common=CACHE_HINTS,
-    default="function",
-    keep_order=True,
 )
+CHAT_TOOLS = Usual(Each(Filled(_CHAT_TOOL, {"type": "function"})), ([],))
 _CHAT_PART = ByType(
     {
         "text": {"text": text},
@@ -57,7 +57,9 @@ _CHAT_PART = ByType(
     common={**CACHE_HINTS, "id": drop, "index": drop},
 )
 CHAT_CONTENT = TextOr(Each(TextOr(_CHAT_PART)))
-_FUNCTION_CALL = Shape({"name": text, "arguments": data, "parsed_arguments": drop, "index": drop})
+_FUNCTION_CALL = Shape(
+    {"name": text, "arguments": Arguments(data), "parsed_arguments": drop, "index": drop}
+)
 _TOOL_CALL = Shape(
     {
         **same(text, "id type"),
@@ -66,17 +68,24 @@ _TOOL_CALL = Shape(
         "index": drop,
     }
 )
-CHAT_MESSAGE = Shape(
+_TOOL_CALLS = Usual(Each(Filled(_TOOL_CALL, {"type": "function"})), ([],))
+_CHAT_MESSAGE = Shape(
     {
         **same(text, "role name refusal reasoning reasoning_content tool_call_id"),
-        "content": CHAT_CONTENT,
-        "tool_calls": Each(_TOOL_CALL),
+        "content": Plain(CHAT_CONTENT, "text"),
+        "tool_calls": _TOOL_CALLS,
         "function_call": _FUNCTION_CALL,
         "audio": STORED,
         **same(drop, "annotations parsed provider_specific_fields"),
         **CACHE_HINTS,
     },
     nullable=("content",),
+)
+_CHAT_TURNS = Numbered(Each(_CHAT_MESSAGE), "tool_call_id", "tool_calls", ("id",))
+# A tool's message names the tool, which servers look up. Any other names a person or an agent.
+CHAT_MESSAGES = ChatTurns(_CHAT_TURNS, ("tool", "function"))
+NAMED_MESSAGES = ChatTurns(
+    _CHAT_TURNS, ("tool", "function", "system", "developer", "user", "assistant")
 )
 
 # Responses.
@@ -95,19 +104,20 @@ _RESPONSE_PART = ByType(
     common=CACHE_HINTS,
 )
 _RESPONSE_CONTENT = TextOr(Each(_RESPONSE_PART))
-_CALL: Rules = {"call_id": text, "name": text, "namespace": text, "caller": drop}
-RESPONSE_ITEM = ByType(
+_RESPONSE_TEXT = Plain(_RESPONSE_CONTENT, "input_text")
+_CALL: Rules = {**same(text, "call_id name namespace"), **same(drop, "caller id status")}
+_RESPONSE_ITEM = ByType(
     {
-        "message": {"role": text, "content": _RESPONSE_CONTENT, "phase": text},
+        "message": {"role": text, "content": _RESPONSE_TEXT, "phase": text},
         "reasoning": {**same(_RESPONSE_CONTENT, "summary content"), "encrypted_content": text},
-        "function_call": {**_CALL, "arguments": text, "parsed_arguments": drop},
-        "function_call_output": {**_CALL, "output": _RESPONSE_CONTENT},
+        "function_call": {**_CALL, "arguments": Arguments(text), "parsed_arguments": drop},
+        "function_call_output": {**_CALL, "output": _RESPONSE_TEXT},
         "custom_tool_call": {**_CALL, "input": text},
-        "custom_tool_call_output": {**_CALL, "output": _RESPONSE_CONTENT},
+        "custom_tool_call_output": {**_CALL, "output": _RESPONSE_TEXT},
     },
     common={"id": text, "status": text},
-    default="message",
 )
+RESPONSE_INPUT = UserTurn(Numbered(Each(Filled(_RESPONSE_ITEM, {"type": "message"})), "call_id"))
 _TOOL_USE: Rules = {
     "defer_loading": flag,
     "allowed_callers": Refuse("only the model itself can call a tool", harmless=(["direct"],)),
@@ -116,8 +126,8 @@ _APP_TOOLS: dict[str, Rules] = {
     "function": {**_FUNCTION_FIELDS, **_TOOL_USE, "output_schema": data},
     "custom": {**_CUSTOM_TOOL, **_TOOL_USE},
 }
-_NAMESPACE = {**same(text, "name description"), "tools": Each(ByType(_APP_TOOLS, keep_order=True))}
-RESPONSE_TOOL = ByType({**_APP_TOOLS, "namespace": _NAMESPACE}, keep_order=True)
+_NAMESPACE = {**same(text, "name description"), "tools": Each(ByType(_APP_TOOLS))}
+RESPONSE_TOOL = ByType({**_APP_TOOLS, "namespace": _NAMESPACE})
 
 # Messages.
 
@@ -151,12 +161,18 @@ _MESSAGE_BLOCKS: dict[str, Rules] = {
     "thinking": {"thinking": text, "signature": text},
     "redacted_thinking": {"data": text},
     "tool_use": {"id": text, "name": text, "input": data, "caller": drop},
-    "tool_result": {"tool_use_id": text, "content": _blocks(_RESULT_BLOCKS), "is_error": flag},
+    "tool_result": {
+        "tool_use_id": text,
+        "content": Plain(_blocks(_RESULT_BLOCKS), "text"),
+        "is_error": Usual(flag, (False,)),
+    },
 }
-ANTHROPIC_MESSAGE = Shape({"role": text, "content": _blocks(_MESSAGE_BLOCKS)})
-ANTHROPIC_TOOL = ByType(
+_ANTHROPIC_MESSAGE = Shape({"role": text, "content": Plain(_blocks(_MESSAGE_BLOCKS), "text")})
+ANTHROPIC_MESSAGES = Numbered(Each(_ANTHROPIC_MESSAGE), "", "content", ("id", "tool_use_id"))
+_ANTHROPIC_TOOL = ByType(
     {
         "custom": {
+            "type": drop,
             **same(text, "name description"),
             "input_schema": schema,
             "input_examples": data,
@@ -165,19 +181,20 @@ ANTHROPIC_TOOL = ByType(
         }
     },
     common=CACHE_HINTS,
-    default="custom",
-    keep_order=True,
 )
+ANTHROPIC_TOOLS = Usual(Each(Filled(_ANTHROPIC_TOOL, {"type": "custom"})), ([],))
 
 # Ollama.
 
-OLLAMA_MESSAGE = Shape(
+_OLLAMA_MESSAGE = Shape(
     {
-        **same(text, "role content thinking tool_name tool_call_id name"),
-        "images": Each(INLINE),
-        "tool_calls": Each(_TOOL_CALL),
+        **same(Usual(text, ("",)), "role content thinking tool_name tool_call_id"),
+        "images": Usual(Each(INLINE), ([],)),
+        "tool_calls": _TOOL_CALLS,
+        "name": drop,  # Ollama's own messages have no such field.
     }
 )
+OLLAMA_MESSAGES = Numbered(Each(_OLLAMA_MESSAGE), "tool_call_id", "tool_calls", ("id",))
 
 # Reranking and scoring: texts, or vLLM's objects with media.
 

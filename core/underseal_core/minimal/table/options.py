@@ -6,14 +6,17 @@ The APIs reuse these names with small differences, so each object takes the keys
 from .content import FUNCTION
 from .grammars import grammar, schema
 from .rules import Each, Rules, Shape, TextOr, data, flag, integer, same, text
+from .spellings import Usual
 
 _CHOSEN_TOOL = {**same(text, "type name"), "function": FUNCTION, "custom": Shape({"name": text})}
 _ALLOWED: Rules = {"mode": text, "tools": Each(Shape(_CHOSEN_TOOL))}
 _CHOICE: Rules = {"allowed_tools": Shape(_ALLOWED), "disable_parallel_tool_use": flag}
-TOOL_CHOICE = TextOr(Shape({**_CHOSEN_TOOL, **_ALLOWED, **_CHOICE}))
+TOOL_CHOICE = Usual(
+    TextOr(Shape({**_CHOSEN_TOOL, **_ALLOWED, **_CHOICE})), ("auto", {"type": "auto"})
+)
 
 _NAMED_SCHEMA: Rules = {"name": text, "description": text, "schema": schema, "strict": flag}
-FORMAT = Shape(
+_ANY_FORMAT = Shape(
     {
         "type": text,
         **_NAMED_SCHEMA,
@@ -21,7 +24,8 @@ FORMAT = Shape(
         **same(data, "structures triggers format"),  # vLLM's structural tags.
     }
 )
-TEXT_OPTIONS = Shape({"format": FORMAT, "verbosity": text})
+FORMAT = Usual(_ANY_FORMAT, ({"type": "text"},))
+TEXT_OPTIONS = Usual(Shape({"format": FORMAT, "verbosity": text}), ({},))
 OUTPUT_CONFIG = Shape({"format": FORMAT, "effort": text})
 STRUCTURED_OUTPUTS = Shape(
     {

@@ -12,6 +12,7 @@ from . import content, options, rules
 from .content import STORED
 from .grammars import grammar, schema
 from .rules import Each, Refuse, Rules, Shape, TextOr, drop, flag, integer, number, same, text
+from .spellings import Instructions, Plain, Usual
 
 
 class Route(Record, dict=True):
@@ -25,6 +26,9 @@ class Route(Record, dict=True):
     ends: tuple[bytes, ...] = ()  # The events that end a stream.
     form: bool = False  # multipart/form-data, not JSON.
     paired: tuple[str, ...] = ()  # A lone one of these is read again with each item of another.
+    whole: rules.Rule = rules.data  # For the request as one, after its fields.
+    extras: Mapping[str, Rules] = field(default_factory=dict)  # What an `extra_fields` name sets.
+    packs: bool = False  # A client asks for vectors in base64, and unpacks them if the app did not.
 
     @cached_property
     def shape(self) -> Shape:
@@ -73,7 +77,8 @@ GUARDED = frozenset(
 
 # llama.cpp allocates as much as this or `repeat_last_n` says. OpenAI and vLLM stop at 20 too.
 _LOGPROBS = rules.Integer((0, 20))
-_PROMPTS = rules.Prompts()
+_PROMPTS = Plain(rules.Prompts())
+_OFF = Usual(flag, (False,))
 _SAMPLING: Rules = {
     **same(number, "temperature top_p min_p typical_p frequency_penalty presence_penalty"),
     **same(number, "repetition_penalty repeat_penalty mirostat_tau mirostat_eta"),
@@ -93,30 +98,33 @@ _TEMPLATE_OPTIONS: Rules = {
 }
 _STREAM: Rules = {
     "stream": flag,
-    "stream_options": Shape(
-        {"include_usage": flag, "continuous_usage_stats": flag, "include_obfuscation": drop}
+    "stream_options": Usual(
+        Shape({**same(_OFF, "include_usage continuous_usage_stats"), "include_obfuscation": drop}),
+        ({},),
     ),
 }
 _COMPLETING: Rules = {
     **same(integer, "max_tokens min_tokens"),
     **same(flag, "echo ignore_eos skip_special_tokens include_stop_str_in_output"),
-    "logit_bias": rules.data,
+    "logit_bias": Usual(rules.data, ({},)),
     "json_schema": schema,
     "response_format": options.FORMAT,
     "structured_outputs": options.STRUCTURED_OUTPUTS,
     "grammar": grammar,
     "stop_token_ids": rules.tokens,
-    "n": rules.count,
+    "stop": Usual(Plain(Each(text)), ([],)),
+    "n": Usual(rules.count, (1,)),
 }
 _CHAT: Rules = {
     **same(options.TOOL_CHOICE, "tool_choice function_call"),
-    **same(flag, "logprobs parallel_tool_calls include_reasoning"),
+    "logprobs": _OFF,
+    **same(flag, "parallel_tool_calls include_reasoning"),
     **same(flag, "add_generation_prompt continue_final_message"),
     **same(integer, "max_completion_tokens thinking_token_budget"),
     **same(text, "reasoning_effort reasoning_format verbosity"),
-    "messages": Each(content.CHAT_MESSAGE),
+    "messages": content.CHAT_MESSAGES,
     "top_logprobs": _LOGPROBS,
-    "tools": Each(content.CHAT_TOOL),
+    "tools": content.CHAT_TOOLS,
     "functions": Each(content.FUNCTION),
     "reasoning": options.REASONING,
     "prediction": Shape({"type": text, "content": content.CHAT_CONTENT}),
@@ -124,19 +132,20 @@ _CHAT: Rules = {
 }
 _COMPLETIONS = {"prompt": _PROMPTS, "suffix": text, "best_of": rules.count, "logprobs": _LOGPROBS}
 _EMBEDDING: Rules = {"input": _PROMPTS, "dimensions": rules.count}
-_POOLING: Rules = {"encoding_format": text, "truncate_prompt_tokens": integer}
+_POOLING: Rules = {"encoding_format": Usual(text, ("float",)), "truncate_prompt_tokens": integer}
 _RERANK = {**same(integer, "top_n truncate_prompt_tokens"), "return_documents": flag}
 _RESPONSES: Rules = {
     **same(integer, "max_output_tokens max_tool_calls"),
-    **same(text, "instructions truncation"),
-    "input": TextOr(Each(content.RESPONSE_ITEM)),
-    "tools": Each(content.RESPONSE_TOOL),
+    "instructions": text,
+    "truncation": Usual(text, ("disabled",)),
+    "input": content.RESPONSE_INPUT,
+    "tools": Usual(Each(content.RESPONSE_TOOL), ([],)),
     "tool_choice": options.TOOL_CHOICE,
     "text": options.TEXT_OPTIONS,
     "reasoning": options.REASONING,
     "parallel_tool_calls": flag,
     "top_logprobs": _LOGPROBS,
-    "include": Each(text),
+    "include": Usual(Each(text), ([],)),
     "prompt": STORED,
 }
 _MESSAGES: Rules = {
@@ -145,9 +154,9 @@ _MESSAGES: Rules = {
     "thinking": options.THINKING,
     "output_config": options.OUTPUT_CONFIG,
     "output_format": options.FORMAT,
-    "messages": Each(content.ANTHROPIC_MESSAGE),
-    "system": content.TEXT_BLOCKS,
-    "tools": Each(content.ANTHROPIC_TOOL),
+    "messages": content.ANTHROPIC_MESSAGES,
+    "system": Plain(content.TEXT_BLOCKS, "text"),
+    "tools": content.ANTHROPIC_TOOLS,
     "speed": Refuse("there is one speed", harmless=("standard",)),
     "context_management": Refuse(
         "the server does not edit a conversation",
@@ -162,12 +171,15 @@ _AUDIO: Rules = {
     "seed": integer,
     "stream": flag,
 }
-_OLLAMA_OPTIONS = Shape(
-    {
-        **_SAMPLING,
-        **same(integer, "num_predict num_keep"),
-        **same(_RELOAD, "num_ctx num_batch num_gpu main_gpu num_thread use_mmap"),
-    }
+_OLLAMA_OPTIONS = Usual(
+    Shape(
+        {
+            **_SAMPLING,
+            **same(integer, "num_predict num_keep"),
+            **same(_RELOAD, "num_ctx num_batch num_gpu main_gpu num_thread use_mmap"),
+        }
+    ),
+    ({},),
 )
 _OLLAMA: Rules = {
     **same(flag, "stream logprobs truncate"),
@@ -197,6 +209,7 @@ def _ollama_route(own: Rules) -> Route:
 ROUTES: dict[str, Route] = {
     "/v1/chat/completions": Route(
         [EVERYWHERE, _SAMPLING, _STREAM, _COMPLETING, _TEMPLATE_OPTIONS, _CHAT],
+        extras={"messages.name": {"messages": content.NAMED_MESSAGES}},
         forced={"store": False},
         limits=("max_completion_tokens", "max_tokens"),
         streams=False,
@@ -209,16 +222,22 @@ ROUTES: dict[str, Route] = {
         streams=False,
         ends=(b"[DONE]",),
     ),
-    "/v1/embeddings": Route([EVERYWHERE, _EMBEDDING, _POOLING]),
+    "/v1/embeddings": Route([EVERYWHERE, _EMBEDDING, _POOLING], packs=True),
     "/v1/responses": Route(
         [EVERYWHERE, _SAMPLING, _STREAM, _TEMPLATE_OPTIONS, _RESPONSES],
+        whole=Instructions(),
         forced={"store": False},
         limits=("max_output_tokens",),
         streams=False,
         ends=(b'"response.completed"', b'"response.incomplete"', b'"response.failed"'),
     ),
     "/v1/messages": Route(
-        [EVERYWHERE, _MESSAGES, _MESSAGES_SAMPLING, {"stop_sequences": Each(text), "stream": flag}],
+        [
+            EVERYWHERE,
+            _MESSAGES,
+            _MESSAGES_SAMPLING,
+            {"stop_sequences": Usual(Each(text), ([],)), "stream": flag},
+        ],
         limits=("max_tokens",),
         streams=False,
         ends=(b'"message_stop"',),
@@ -236,9 +255,7 @@ ROUTES: dict[str, Route] = {
         [EVERYWHERE, same(content.SCORED, "text_1 text_2 queries documents"), _POOLING],
         paired=("text_1", "text_2", "queries", "documents"),
     ),
-    "/api/chat": _ollama_route(
-        {"messages": Each(content.OLLAMA_MESSAGE), "tools": Each(content.CHAT_TOOL)}
-    ),
+    "/api/chat": _ollama_route({"messages": content.OLLAMA_MESSAGES, "tools": content.CHAT_TOOLS}),
     "/api/generate": _ollama_route(
         {
             **same(text, "prompt suffix system"),

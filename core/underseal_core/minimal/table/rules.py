@@ -189,7 +189,6 @@ class Shape(Rule, tag="shape"):
     """Takes an object of the API. Its keys leave sorted, and a null counts as an absent key."""
 
     rules: Rules
-    keep_order: bool = False  # For objects that a chat template prints into the prompt.
     nullable: tuple[str, ...] = ()  # The keys for which a null means something.
 
     def apply(self, value: Any) -> dict[str, Any]:
@@ -198,7 +197,7 @@ class Shape(Rule, tag="shape"):
         rules = self.rules
         kept: dict[str, Any] = {}
         try:
-            for name in value if self.keep_order else sorted(value):
+            for name in sorted(value):
                 if (item := value[name]) is None:
                     if name in self.nullable:
                         kept[name] = None
@@ -217,19 +216,17 @@ class ByType(Rule, tag="by_type", dict=True):
 
     kinds: Mapping[str, Rules]
     common: Rules = field(default_factory=dict)
-    default: str | None = None
-    keep_order: bool = False
     code: str = "unsupported_field"  # For a type that is not listed.
 
     @cached_property
     def _shapes(self) -> dict[str, Shape]:
         common = {"type": text, **self.common}
-        return {kind: Shape({**common, **own}, self.keep_order) for kind, own in self.kinds.items()}
+        return {kind: Shape({**common, **own}) for kind, own in self.kinds.items()}
 
     def apply(self, value: Any) -> dict[str, Any]:
         if type(value) is not dict:
             raise Unfit("must be an object")
-        kind = self.default if value.get("type") is None else value["type"]
+        kind = value.get("type")
         if type(kind) is not str or kind not in self.kinds:
             raise Unfit(f"must be one of: {', '.join(self.kinds)}", self.code, "type")
         return self._shapes[kind].apply(value)
