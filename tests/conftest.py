@@ -23,6 +23,12 @@ def private_state(tmp_path, monkeypatch):
     monkeypatch.delenv("UNDERSEAL_API_KEY", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def no_random_challenges(monkeypatch):
+    """Tests count what crosses the relay, so a client challenges at random only if they ask."""
+    monkeypatch.setattr("underseal._session.ahead.MEAN_WAIT", 1e8)
+
+
 def pytest_sessionfinish(session):
     # A skip in CI means that vectors or a peer went missing.
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")

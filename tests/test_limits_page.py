@@ -4,7 +4,7 @@ import re
 
 from support.data import ROOT
 from underseal import _options
-from underseal._session import challenge, relay, session, verification
+from underseal._session import challenge, relay, selection, verification
 from underseal_core.bhttp import decoder
 from underseal_core.ohttp import framing
 from underseal_core.protocol import constants, manifest
@@ -61,5 +61,7 @@ def test_the_clients_limits():
         "waiting for an answer, or its next data": _options.DEFAULT_TIMEOUT,
         "an unstreamed answer, with its filler": 2 * constants.MAX_WHOLE_ANSWER,
         "a streamed answer, with its filler": 2 * constants.MAX_STREAMED_ANSWER,
-        "waiting for a prompt's node to restart": session.RESTART_WAIT,
+        "waiting for a relay that is down": relay.OUTAGE,
+        "silence before an answer begins": relay.HUNG,
+        "waiting for a service's only node to restart": selection.RESTART_WAIT,
     }

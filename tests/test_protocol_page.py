@@ -13,10 +13,11 @@ from msgspec import inspect
 from support import sealing
 from support.data import ROOT
 from support.vectors import edited, vector
-from underseal._session import session, standing, verification
+from underseal._session import relay, selection, verification
 from underseal._state.history import History
 from underseal_core import bhttp, cover, schema, workload
 from underseal_core.attestation import snp, snp_report, types
+from underseal_core.choice import credit, fleet
 from underseal_core.cover import padding
 from underseal_core.errors import Check, FormatError, VerificationError
 from underseal_core.ohttp import exchange, framing, hpke, keyconfig, media
@@ -174,9 +175,11 @@ PHRASES = [
     f"- {verifier.MAX_EVIDENCE_AGE:,} seconds after the check",
     f"Stop using it {verification.MARGIN} seconds before",
     f"every {keys.ROTATE_AFTER // 60} minutes and drops each set after {keys.LIFETIME // 60}.",
-    f"failed in the last {standing.BACK_OFF:g} seconds",
-    f"does not count for {standing.BACK_OFF:g} seconds",
-    f"it gets {session.RESTART_WAIT:g} seconds",
+    f"set aside for {fleet.FIRST_BACK_OFF} seconds",
+    f"its ceiling of {credit.CEILING // credit.UNIT}",
+    f"The first lasts {credit.FIRST_PAUSE} seconds",
+    f"or {relay.HUNG:g} seconds of silence",
+    f"it gets {selection.RESTART_WAIT:g} seconds",
     f"any of the first {measure.MAX_VCPUS}.",
     f"report, of {snp_report.SIZE:,} bytes",
     f"`{snp.CHIP_ID_OID}` in `vcek`",

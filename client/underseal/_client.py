@@ -1,6 +1,6 @@
 """httpx clients whose every request is sealed to a verified node."""
 
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Unpack, cast
 
 import httpx
 
@@ -27,8 +27,13 @@ class _SealedClient:
         self.simulated = self._sessions.service.simulated is not None
         super().__init__(**client_settings(httpx, self._sessions, _ERRORS) | {"timeout": timeout})
 
+    @property
+    def _seconds(self) -> float:
+        seconds = cast(httpx.Client, self).timeout.read
+        return float("inf") if seconds is None else seconds
+
     async def _verify(self) -> Report:
-        report, failure = await self._sessions.current().report()
+        report, failure = await self._sessions.current().report(self._seconds)
         if failure:
             raise failure
         return report
@@ -41,11 +46,11 @@ class Client(_SealedClient, httpx.Client):
 
     def report(self) -> Report:
         """Challenges every node, and puts a failure in the report instead of raising it."""
-        return complete(self._sessions.current().report())[0]
+        return complete(self._sessions.current().report(self._seconds))[0]
 
     def manifest(self) -> "Manifest":
         """Returns the newest verified manifest."""
-        return complete(self._sessions.current().manifest())
+        return complete(self._sessions.current().manifest(self._seconds))
 
 
 class AsyncClient(_SealedClient, httpx.AsyncClient):
@@ -53,7 +58,7 @@ class AsyncClient(_SealedClient, httpx.AsyncClient):
         return await self._verify()
 
     async def report(self) -> Report:
-        return (await self._sessions.current().report())[0]
+        return (await self._sessions.current().report(self._seconds))[0]
 
     async def manifest(self) -> "Manifest":
-        return await self._sessions.current().manifest()
+        return await self._sessions.current().manifest(self._seconds)

@@ -1,6 +1,6 @@
 """What was checked on each node, and what came of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from underseal_core.errors import Check
@@ -23,13 +23,15 @@ class NodeReport:
     name: str
     checks: tuple[CheckResult, ...]  # They stop at the first that fails.
     trusted: tuple["Reliance", ...] = ()  # Who could defeat them, and was accepted by the app.
+    unreachable: str | None = None  # Why no evidence came, in which case nothing was checked.
 
     @property
     def ok(self) -> bool:
-        return all(check.ok for check in self.checks)
+        return self.unreachable is None and all(check.ok for check in self.checks)
 
     def failing(self, failed: CheckResult) -> "NodeReport":
-        return NodeReport(self.name, (*(c for c in self.checks if c.name != failed.name), failed))
+        others = (check for check in self.checks if check.name != failed.name)
+        return replace(self, checks=(*others, failed))
 
 
 @dataclass(frozen=True)

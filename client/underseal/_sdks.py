@@ -48,7 +48,7 @@ def _client(package: str, name: str, service: ServicePath, options: Options) -> 
     return getattr(sdk, name)(
         # Without a key of its own, the SDK takes the user's real one from the environment.
         api_key="underseal",
-        # A retry draws a new node, which would let a relay fail prompts until it liked the node.
+        # The transport retries by itself, and knows when that could run a prompt twice.
         max_retries=0,
         http_client=(http.Client if blocking else http.AsyncClient)(**settings),
         **_SETTINGS[package],

@@ -115,10 +115,12 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
             stream = Body(answer, lambda error: as_library_error(error, request, **self._errors))
             headers = {
                 "content-type": answer.content_type,
-                # From this device's own verification: no header of the node's is passed on.
+                # From this device's own verification: the node cannot choose them.
                 "underseal-node": answer.node.name,
                 "underseal-release": answer.node.release.name,
             }
+            if answer.retry_after is not None:
+                headers["retry-after"] = str(answer.retry_after)
             return http.Response(answer.status, headers=headers, stream=stream)
 
     class Transport(Shared, http.BaseTransport):  # type: ignore[name-defined, misc]

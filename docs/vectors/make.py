@@ -1,6 +1,7 @@
 """Writes the test vectors beside this file. docs/protocol.md says how to read them."""
 
 import json
+import runpy
 import shutil
 import time
 import tomllib
@@ -389,12 +390,72 @@ def evidence_vector(cases, **options):
         }
 
 
+def choice_vector():
+    play = runpy.run_path(str(Path(__file__).parents[2] / "tests/support/choosing.py"))["play"]
+
+    def prompt(number, at, *words):
+        steps = [word.partition(":") for word in ("begin", *words)]
+        return [
+            {"at": at, "do": do, "prompt": number, **({"why": why} if why else {})}
+            for do, _, why in steps
+        ]
+
+    def case(name, machines, steps, min_nodes=1):
+        script = {"name": name, "machines": machines, "min_nodes": min_nodes, "steps": steps}
+        return script | {"steps": play(script)}
+
+    first, again = "draw:first", ("fail", "draw:failed")
+    whole, lost = "end:answered", "end:lost"
+    drain = [first, *again * 10, lost]
+    return [
+        case("one machine is free", 1, prompt(0, 0, first, *again, lost)),
+        case("a purse pays for a retry", 12, prompt(0, 0, first, *again, whole)),
+        case("every machine fails", 3, prompt(0, 0, first, *again * 3, lost)),
+        case("the relay fails as a whole", 12, prompt(0, 0, first, "end:excused")),
+        case(
+            "a machine comes back",
+            3,
+            [
+                *prompt(0, 0, first, *again, whole),
+                *prompt(1, 9, first, whole),
+                *prompt(2, 10, first, whole),
+            ],
+        ),
+        case(
+            "the pause doubles, and a clock set back restarts it",
+            12,
+            [
+                *prompt(0, 1000, *drain),
+                *prompt(1, 1009, first, lost),
+                *prompt(2, 1010, first, *again * 8, lost),
+                *prompt(3, 0, first, lost),
+                *prompt(4, 20, first, whole),
+            ],
+        ),
+        case("busy keeps half", 3000, prompt(0, 0, first, *["draw:busy"] * 11, whole)),
+        case("a refusal keeps a third", 3000, prompt(0, 0, first, *["draw:declined"] * 14, whole)),
+        case(
+            "a rolling restart with min_nodes 2",
+            3,
+            [step for n in range(3) for step in prompt(n, 2 * n, first, *again, whole)],
+            min_nodes=2,
+        ),
+        case("no draw among fewer than min_nodes", 3, prompt(0, 0, first, *again * 2, lost), 2),
+        case(
+            "purses are pooled",
+            3,
+            [*prompt(0, 0, first), *prompt(1, 0, first, *again, whole), *prompt(0, 0, whole)[1:]],
+        ),
+    ]
+
+
 def vectors():
     return {
         "challenge": challenge_vector(),
         "binding": binding_vector(),
         "size-classes": size_vector(),
         "cover": cover_vector(),
+        "choice": choice_vector(),
         "exchange": exchange_vector(),
         "request-table": request_table(),
         "evidence-tdx": evidence_vector(tdx_cases),

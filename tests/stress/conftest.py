@@ -37,17 +37,20 @@ def report(request):
 
 @pytest.fixture
 def deploy(tmp_path):
-    """Whatever else a test shows, no prompt may run twice and no server may hit a fault."""
+    """Whatever else a test shows, no server may hit a fault and no prompt may run twice.
+
+    `reruns` is for a test that breaks a node or the relay under a prompt, which is then sent again.
+    """
     raise_file_limit()
     with ExitStack() as stack:
 
-        def start(**options):
+        def start(reruns=False, **options):
             service = stack.enter_context(Deployment(tmp_path, "stress.model", **options))
-            stack.callback(check, service)
+            stack.callback(check, service, reruns)
             return service
 
-        def check(service):
-            assert not ran_twice(service)
+        def check(service, reruns):
+            assert reruns or not ran_twice(service)
             for name in ["relay", *service.plan.nodes]:
                 assert not {b"internal_error", b"crashed"} & set(service.output(name).split())
 

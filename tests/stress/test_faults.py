@@ -94,11 +94,12 @@ async def survive_kills(service, victims, report):
 
 async def test_killing_a_node_the_relay_or_the_model(deploy, size, report):
     victims = ["node-1", "node-2", "relay", "model"] * size(1, 3)
-    await survive_kills(deploy(nodes=2), victims, report)
+    await survive_kills(deploy(nodes=2, reruns=True), victims, report)
 
 
 async def test_killing_a_remote_backend(deploy, size, report):
-    await survive_kills(deploy(nodes=2, remote_backend=True), ["backend"] * size(1, 3), report)
+    service = deploy(nodes=2, remote_backend=True, reruns=True)
+    await survive_kills(service, ["backend"] * size(1, 3), report)
 
 
 async def test_killing_the_log_server_or_a_witness(deploy, size, report):

@@ -123,6 +123,8 @@ class Meddler:
         return [post for post in self.posts if post.is_challenge]
 
     async def handle(self, request):
+        if request.method == "GET":  # The client asks whether the relay is there.
+            return web.Response(status=404)
         headers = {name.lower(): value for name, value in request.headers.items()}
         post = Post(request.path[1:], headers, await request.content.read())
         self.posts.append(post)

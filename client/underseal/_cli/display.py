@@ -28,6 +28,9 @@ def show(report: Report) -> None:
         typer.secho(NO_PROTECTION, fg="yellow", bold=True)
     for node in report.nodes:
         print_checks(f"node {node.name}", map(astuple, node.checks), mark_width=7)
+        if node.unreachable:
+            text = f"UNREACHABLE: {as_text(node.unreachable)}"
+            typer.secho(textwrap.indent(textwrap.fill(text, _width() - 2), "  "), fg="red")
     for reliance in report.trusted:
         text = f"The {reliance.party} is trusted: {reliance.could}."
         typer.secho(textwrap.fill(text, _width(), subsequent_indent="  "), fg="yellow")

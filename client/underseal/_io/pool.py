@@ -23,6 +23,11 @@ _IDLE_TIME = 5.0
 TIMEOUTS = (TimeoutError, httpcore.TimeoutException)
 # OSError is for the TLS errors that httpcore's async streams let through.
 FAILURES = (*TIMEOUTS, OSError, httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError)
+_RESET = (httpcore.ReadError, httpcore.WriteError, httpcore.RemoteProtocolError)
+
+
+class Interrupted(Exception):
+    """The connections were interrupted, so the work that uses them must end."""
 
 
 class HttpReply(NamedTuple):
@@ -50,6 +55,7 @@ class OwnedConnection(Protocol):
 
     async def send(self, request: httpcore.Request) -> _Started: ...
     async def cut(self) -> None: ...
+    def interrupt(self) -> None: ...
 
 
 class BlockingConnection:
@@ -73,6 +79,9 @@ class BlockingConnection:
         if self._backend.stream:
             self._backend.stream.close()
 
+    def interrupt(self) -> None:
+        self._backend.interrupt()
+
 
 class AsyncConnection:
     def __init__(self, **settings: Any) -> None:
@@ -88,6 +97,9 @@ class AsyncConnection:
         if self._backend.stream:
             await self._backend.stream.aclose()
 
+    def interrupt(self) -> None:
+        pass  # A task is cancelled instead.
+
 
 class Connections:
     """Lends a connection to each exchange, and keeps some for the next. Threads may share it."""
@@ -96,6 +108,7 @@ class Connections:
 
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
+        self._interrupted = False
         self._lock = threading.Lock()  # Never held across a wait.
         self._all: WeakSet[OwnedConnection] = WeakSet()
         self._idle: deque[tuple[float, OwnedConnection]] = deque()  # With its expiry, oldest first.
@@ -103,13 +116,7 @@ class Connections:
     async def send(self, request: httpcore.Request, deadline: float) -> HttpReply:
         while expired := self._expired():
             await expired.cut()
-        connection = self._take()
-        try:
-            sockets.until(deadline)
-            started = await connection.send(request)
-        except BaseException:
-            await connection.cut()
-            raise
+        connection, started = await self._start(request, deadline)
         whole = closed = False
 
         async def read(deadline: float) -> bytes:
@@ -141,17 +148,48 @@ class Connections:
                     cuts.push_async_callback(connection.cut)
                 self._idle.clear()
 
+    def interrupt(self) -> None:
+        """Fails every exchange of other threads, now and from now on."""
+        with self._lock:
+            self._interrupted = True
+            for connection in self._all:
+                connection.interrupt()
+
+    def expire_idle(self) -> None:
+        """Gives up the idle connections, since whatever broke one may have broken them all."""
+        with self._lock:
+            self._idle = deque((0.0, connection) for _, connection in self._idle)
+
+    async def _start(
+        self, request: httpcore.Request, deadline: float
+    ) -> tuple[OwnedConnection, _Started]:
+        connection, reused = self._take(reuse=True)
+        while True:
+            try:
+                sockets.until(deadline)
+                return connection, await connection.send(request)
+            except BaseException as error:
+                await connection.cut()
+                self.expire_idle()
+                if not (reused and isinstance(error, _RESET)):
+                    raise
+            # A NAT or the peer dropped it while it was idle. A gateway refuses a second copy.
+            connection, reused = self._take(reuse=False)
+
     def _expired(self) -> OwnedConnection | None:
         with self._lock:
             if self._idle and self._idle[0][0] < time.monotonic():
                 return self._idle.popleft()[1]
         return None
 
-    def _take(self) -> OwnedConnection:
+    def _take(self, *, reuse: bool) -> tuple[OwnedConnection, bool]:
         with self._lock:
-            connection = self._idle.pop()[1] if self._idle else self._connection(**self._settings)
+            if self._interrupted:
+                raise Interrupted("the client was closed")
+            reused = reuse and bool(self._idle)
+            connection = self._idle.pop()[1] if reused else self._connection(**self._settings)
             self._all.add(connection)
-        return connection
+        return connection, reused
 
     def _keep(self, connection: OwnedConnection) -> bool:
         with self._lock:

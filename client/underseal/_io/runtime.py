@@ -10,15 +10,18 @@ read would not do: a relay could send a byte, or a 1xx head, just often enough.
 import math
 import threading
 import time
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Protocol, TypeVar
 
 import anyio
 import httpcore
 
+from underseal._io.blocking import complete
 from underseal._io.pool import AsyncConnection, BlockingConnection, Connections, HttpReply
 
 T = TypeVar("T")
+Worker = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Lock(Protocol):
@@ -31,7 +34,35 @@ class Runtime(Protocol):
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T: ...
     async def sleep(self, seconds: float) -> None: ...
     def lock(self) -> Lock: ...
+    async def together(self, worker: Worker, copies: int) -> None: ...
+    def expire_idle(self) -> None: ...
     async def close(self) -> None: ...
+
+
+async def side_by_side(
+    runtime: Runtime, job: Callable[[T], Coroutine[Any, Any, None]], items: Iterable[T], width: int
+) -> None:
+    """Runs `job` on each item, `width` at a time. After an error none starts, and it is raised."""
+    waiting = deque(items)
+    errors: list[Exception] = []
+
+    async def work() -> None:
+        while not errors:
+            try:
+                item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                await job(item)
+            except Exception as error:
+                errors.append(error)
+
+    try:
+        await (runtime.together(work, min(width, len(waiting))) if len(waiting) > 1 else work())
+    finally:
+        waiting.clear()
+    if errors:
+        raise errors[0]
 
 
 class Blocking(Connections):
@@ -46,6 +77,17 @@ class Blocking(Connections):
     def lock(self) -> Lock:
         return _ThreadLock()
 
+    async def together(self, worker: Worker, copies: int) -> None:
+        # Daemons, so that Ctrl-C or the program's end need not wait for a silent node.
+        threads = [
+            threading.Thread(target=lambda: complete(worker()), name="underseal-ask", daemon=True)
+            for _ in range(copies)
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
 
 class Suspending(Connections):
     _connection = AsyncConnection
@@ -59,6 +101,11 @@ class Suspending(Connections):
 
     def lock(self) -> Lock:
         return _TaskLock()
+
+    async def together(self, worker: Worker, copies: int) -> None:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(copies):
+                tasks.start_soon(worker)
 
 
 class _ThreadLock:

@@ -3,6 +3,7 @@
 Small writes are gathered until the next read, so that a request's head and body leave together.
 """
 
+import socket
 import ssl
 import threading
 import time
@@ -32,12 +33,22 @@ def _left(timeout: float | None) -> float:
 
 class BlockingBackend(httpcore.SyncBackend):
     stream: httpcore.NetworkStream | None = None  # The latest.
+    _interrupted = False
 
     def connect_tcp(
         self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
     ) -> httpcore.NetworkStream:
         self.stream = _Blocking(super().connect_tcp(host, port, _left(timeout), *args, **kwargs))
+        if self._interrupted:
+            self.interrupt()
         return self.stream
+
+    def interrupt(self) -> None:
+        """Wakes another thread that waits on the socket, which closing it would not."""
+        self._interrupted = True
+        if self.stream:
+            with suppress(OSError):  # Not TLS's own shutdown, which is not safe across threads.
+                socket.socket.shutdown(self.stream.get_extra_info("socket"), socket.SHUT_RDWR)
 
 
 class AsyncBackend(httpcore.AnyIOBackend):

@@ -8,7 +8,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
 
-from underseal._session.relay import Relay, SealedResponse
+from underseal._session.relay import Relay, RelayDown, SealedResponse
 from underseal._state.history import History, MissingTiles
 from underseal._state.twins import TwinWatch
 from underseal_core.attestation.types import Quote
@@ -187,6 +187,8 @@ async def _tile(relay: Relay, node: VerifiedNode, path: str, deadline: float) ->
     request = node.seal("GET", LOG_PREFIX + path, (), b"")
     try:
         return await _fetch(relay, node.name, request, "a tile of the log", deadline)
+    except RelayDown:
+        raise
     except (NetworkError, FormatError) as error:
         raise VerificationError("consistency", f"the proof is incomplete: {error}") from None
 

@@ -4,20 +4,22 @@ import time
 from collections.abc import Callable
 
 from underseal._session.holdback import Holdback
-from underseal._session.relay import SealedResponse
-from underseal._session.standing import Incident, Lag
+from underseal._session.lag import Lag
+from underseal._session.relay import SealedResponse, silent, whole_number
 from underseal_core import cover
+from underseal_core.choice import Ending
 from underseal_core.errors import Error, FormatError, Timeout, Truncated
-from underseal_core.protocol.constants import ERROR_FIELD
+from underseal_core.protocol.constants import ERROR_FIELD, QUEUE_FIELD
 from underseal_core.verify.node import VerifiedNode
 
 _SLOWEST_LINK = 4096  # Bytes a second.
+_LONGEST_ERROR = 1 << 20
 
 
 class NodeAnswer:
     """Gives what was authenticated before a fault, and then raises the fault.
 
-    `record` is told of each failure that the relay may have caused.
+    `ending` says what became of it, as far as is known, and `when_over` is told the last word.
     """
 
     def __init__(
@@ -27,13 +29,12 @@ class NodeAnswer:
         sealed: SealedResponse,
         lag: Lag,
         timeout: float,
-        record: Callable[[Incident], None],
     ) -> None:
         self.node = node
         self._path = path
         self._sealed = sealed
         self._timeout = timeout
-        self._record = record
+        self._over: Callable[[Ending], None] | None = None
         self._lag = lag
         self._deadline = 0.0
         self._unshaper: cover.Unshaper | None = None
@@ -44,15 +45,38 @@ class NodeAnswer:
         self._closed = False
         self.status = 0
         self.content_type = ""
-        self.refusal: str | None = None
+        self.code: str | None = None  # Of the gateway's own error.
+        self.retry_after: int | None = None
+        self.queue = 0  # With `busy`.
+        self.ending = Ending.EXCUSED
 
-    async def start(self, deadline: float) -> None:
-        """Reads until the status is known."""
-        self._deadline = deadline
+    @property
+    def accepted(self) -> bool:
+        """Whether the gateway took the request on, and so spent its token."""
+        return self._unshaper is not None
+
+    async def start(self, deadline: float, first: float, patience: float) -> None:
+        """Reads until the status is known. The first bytes are due at `first`."""
+        due = first
         while not (self.status or self._fault):
+            self._deadline = min(deadline, due)
             await self._step()
+            due = max(time.monotonic() + patience, 0 if self._sealed.head else first)
+        if isinstance(self._fault, Timeout) and time.monotonic() < deadline:
+            raise silent(self.node.name)
         if self._fault and not self._unread:
             raise self._fault
+
+    async def preload(self, deadline: float) -> None:
+        """Reads an error to its end, so that it can wait for the app while others are tried."""
+        self._deadline = deadline
+        while not (self._whole or self._fault) and len(self._unread) < _LONGEST_ERROR:
+            await self._step()
+
+    def when_over(self, over: Callable[[Ending], None]) -> None:
+        self._over = over
+        if self._closed and (self._whole or self._fault):
+            self._tell()
 
     async def read(self) -> bytes:
         """Returns the next bytes, or none once the final chunk has opened."""
@@ -72,8 +96,8 @@ class NodeAnswer:
         if self._closed or (self._ended and self._lag.waiting):  # That reader goes on to the end.
             return
         self._closed = True
-        if self._lag.stalled and not self._ended:
-            self._record(Incident.STALLED)
+        if not (self._ended or self._fault):
+            self.ending = Ending.LOST if self._lag.stalled else Ending.ANSWERED
         self._renew()
         while self._ended and not self._whole:
             await self._step()
@@ -96,8 +120,10 @@ class NodeAnswer:
             self._lag.got(len(content))
             self._uncover(content)
         except BaseException as error:
-            if (self._ended or not self._closed) and self._may_be_the_relays(error):
-                self._record(Incident.of(error))
+            if self._may_be_the_relays(error):
+                self.ending = Ending.LOST if self._ended or not self._closed else self.ending
+            elif self._sealed.head:
+                self.ending = Ending.ANSWERED
             if not isinstance(error, Error):
                 await self._hang_up()
                 raise
@@ -106,6 +132,8 @@ class NodeAnswer:
                 self._offer(self._unshaper.salvage(), last=True)
         else:
             self._whole = self._sealed.done
+            if self._whole:
+                self.ending = Ending.ANSWERED
             if self._ended:  # A long answer's filler can outlast the app's timeout.
                 self._deadline += len(content) / _SLOWEST_LINK
         if self._whole or self._fault:
@@ -121,14 +149,22 @@ class NodeAnswer:
 
     async def _hang_up(self) -> None:
         self._closed = True
+        self._tell()
         await self._sealed.close()
+
+    def _tell(self) -> None:
+        over, self._over = self._over, None
+        if over:
+            over(self.ending)
 
     def _uncover(self, content: bytes) -> None:
         if not (self.status or self._unshaper) and (head := self._sealed.head):
             fields = dict(head.fields)
             if "content-encoding" not in fields:
                 self.status, self.content_type = head.status, fields.get("content-type", "")
-                self.refusal = fields.get(ERROR_FIELD)
+                self.code = fields.get(ERROR_FIELD)
+                self.retry_after = whole_number(fields.get("retry-after", ""))
+                self.queue = whole_number(fields.get(QUEUE_FIELD, "")) or 0
             elif fields["content-encoding"] == cover.CODING:
                 self._unshaper = cover.Unshaper()
             else:
@@ -144,6 +180,7 @@ class NodeAnswer:
     def _offer(self, data: bytes, *, last: bool) -> None:
         if not self._holdback and self._unshaper and (head := self._unshaper.head):
             self.status, self.content_type = head.status, head.content_type
+            self.code, self.retry_after = head.code, head.retry_after
             self._holdback = Holdback(self._path, head.status, head.content_type)
         if self._holdback and data:
             self._unread += (self._holdback.feed_last if last else self._holdback.feed)(data)

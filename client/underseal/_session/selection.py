@@ -1,123 +1,287 @@
-"""Choosing the node for a request, so that a relay cannot steer a user to one of its choice.
+"""One prompt's draws: the state machine chooses, and challenges find out whether it chose well."""
 
-A relay can fail whichever nodes it likes. The client therefore draws among at least `min_nodes`
-machines that passed, and only after they have: no one of them gets a prompt with a chance above
-one in `min_nodes`.
-"""
-
-import secrets
 import time
-from collections.abc import Callable
+from contextlib import suppress
 
-from underseal._session.standing import Standing
-from underseal._session.verification import LONG_AGO, NO_DEADLINE, ChallengeResult, NodeCache
-from underseal_core.errors import Error, VerificationError
+from underseal._session.relay import NodeDown, Silent
+from underseal._session.roster import Candidates, Roster, listed, shuffled, too_few
+from underseal._session.survey import any_node
+from underseal._session.verification import AT_ONCE, LONG_AGO, Verifier, clearest
+from underseal_core.choice import Ending, Need, Stop, Turn
+from underseal_core.choice.credit import CEILING, UNIT
+from underseal_core.errors import Error, StateError, VerificationError
 from underseal_core.verify.log import Head
 from underseal_core.verify.node import VerifiedNode
 
 # A model is called unknown only on evidence this recent, as it may have just been published.
 RECENT = 30.0
+RESTART_WAIT = 5.0  # How long a service's only machine gets to come back.
 
 
-class Selector:
-    def __init__(self, nodes: NodeCache, standing: Standing, allow_shared_cache: bool) -> None:
-        self._nodes = nodes
-        self._needed = nodes.service.min_nodes
-        self._allow_shared_cache = allow_shared_cache
-        self._standing = standing
+class Selection:
+    def __init__(self, roster: Roster, verifier: Verifier, model: str, deadline: float) -> None:
+        self._roster = roster
+        self._verifier = verifier
+        self._cache = verifier.cache
+        self._model = model
+        self._deadline = deadline
+        self._needed = verifier.cache.service.min_nodes
+        self._candidates = Candidates([], 1)
+        self._turn: Turn | None = None
+        self._errors: list[Error] = []
+        self._failed: set[str] = set()  # The names that failed this prompt.
+        self._siblings: list[str] = []  # Other names of the machine that was drawn last.
+        self.drawn: str | None = None  # The name being tried.
 
-    async def node(self, model: str | None, deadline: float) -> VerifiedNode:
-        """Draws uniformly among the nodes that pass every check and serve `model`, if given."""
+    @property
+    def alone(self) -> bool:
+        """Whether no other node could serve."""
+        return len(self._candidates.machine_of) == 1
+
+    @property
+    def troubled(self) -> bool:
+        """Whether a node has failed this prompt, other than by its own sealed word."""
+        return bool(self._errors)
+
+    async def first(self, kept: str | None) -> VerifiedNode:
+        """Returns the first node to send to. `kept` is this prompt's draw from an earlier call."""
+        newest = self._cache.history.newest()
+        if newest and listed(newest) and not newest.lacks_roster:
+            self._candidates = await self._candidates_now(newest)
+            await self._look_first()
+            self._begin()
+            drawn = self._adopt(kept) if kept else None
+        else:
+            drawn = await self._start()
+        node = await self._next(Need.FIRST, drawn)
+        assert node is not None
+        return node
+
+    async def another(self, need: Need) -> VerifiedNode | None:
+        """Returns another node. Only a draw that the prompt can do without may give none."""
+        return await self._next(need, None)
+
+    async def again(self, name: str, since: float = LONG_AGO) -> VerifiedNode | Error:
+        """Verifies a node that is drawn already."""
+        began, silences = time.monotonic(), 0
+        while True:
+            result = (await self._verifier.check(name, since, self._deadline)).result
+            if isinstance(result, VerifiedNode) and not self._roster.serves(result, self._model):
+                if since == LONG_AGO:  # It may have only just got its model.
+                    since = began - RECENT
+                    continue
+                return VerificationError("model", f"node {name} does not serve {self._model!a}")
+            silences += isinstance(result, Silent)
+            down = isinstance(result, NodeDown) and time.monotonic() < began + RESTART_WAIT
+            if not (self.alone and (down or (isinstance(result, Silent) and silences < 3))):
+                return result
+            await self._verifier.relay.runtime.sleep(0.25)
+
+    def failed(self, name: str, error: Error | None, *, absent: bool = True) -> None:
+        """Notes that a node failed. Its machine is set aside once all its names have."""
+        self._failed.add(name)
+        if error:
+            self._errors.append(error)
+            self._roster.cause = str(error)
+        machine = self._candidates.machine_of.get(name)
+        if machine is not None and self._failed.issuperset(self._candidates.groups[machine]):
+            self._roster.fail(self._candidates, machine, absent=absent)
+
+    def end(self, ending: Ending, answered_by: str | None = None) -> None:
+        # An answer is not thrown away for this. The next draw on the credit reports it.
+        with self._roster.lock, suppress(StateError):
+            if (machine := self._candidates.machine_of.get(answered_by or "")) is not None:
+                self._candidates.fleet.answered(machine)
+            if self._turn:
+                self._roster.choice.end(self._turn, ending, _now())
+
+    def _begin(self) -> Turn:
+        with self._roster.lock:
+            self._turn = self._roster.choice.begin(self._candidates.fleet, _now())
+        return self._turn
+
+    async def _candidates_now(self, newest: Head) -> Candidates:
+        with suppress(VerificationError):
+            return self._roster.candidates(newest, self._model)
+        node = await any_node(self._verifier, time.monotonic() - RECENT, self._deadline)
+        return self._roster.candidates(self._cache.history.newest() or node.head, self._model)
+
+    async def _start(self) -> str | None:
+        """Draws among the service file's names. That stands if it is cheap, once N is known."""
+        names = sorted(set(self._cache.service.nodes))
+        asked = shuffled(names, self._needed)
+        results = await self._verifier.check_all(asked, LONG_AGO, self._deadline)
+        if not any(isinstance(result, VerifiedNode) for result in results.values()):
+            await self._any_other(names, results)
+        newest = self._cache.history.newest()
+        assert newest is not None
+        candidates = self._candidates = await self._candidates_now(newest)
+        turn = self._begin()
+        for name, result in results.items():
+            if isinstance(result, Error):
+                self.failed(name, result)
+        # The likeliest machine had this many of the names, so it was a draw among `among`.
+        most = max(len(set(group).intersection(names)) for group in candidates.groups)
+        among = len(names) // max(most, 1)
+        cheap = among >= self._needed and candidates.fleet.size * UNIT <= among * turn.earns
+        if not (cheap or candidates.fleet.size == 1):
+            return None
+        with self._roster.lock:
+            paid = self._roster.choice.charge(candidates.fleet, turn, among, _now())
+        drawn = self._adopt(asked[0]) if paid else None
+        return None if drawn in self._failed else drawn
+
+    async def _any_other(self, names: list[str], results: dict[str, VerifiedNode | Error]) -> None:
+        if len(names) > 1:
+            await any_node(self._verifier, LONG_AGO, self._deadline, results)
+            return
+        # The only way in gets the patience of a service's only machine.
+        self._candidates = Candidates([tuple(names)], 1)
+        if isinstance(results[names[0]], NodeDown | Silent):
+            results[names[0]] = await self.again(names[0])
+        if isinstance(results[names[0]], Error):
+            await any_node(self._verifier, LONG_AGO, self._deadline, results)
+
+    def _adopt(self, name: str) -> str | None:
+        machine = self._candidates.machine_of.get(name)
+        if machine is None or self._turn is None:
+            return None
+        self._turn.tried.add(machine)
+        self._siblings = [other for other in self._candidates.groups[machine] if other != name]
+        return name
+
+    async def _next(self, need: Need, name: str | None) -> VerifiedNode | None:
+        while True:
+            if name is None and not self._siblings:
+                stop = self._draw(need)
+                if stop and need in (Need.BUSY, Need.DECLINED):
+                    return None
+                if stop:
+                    if await self._follow_roster():
+                        continue
+                    raise await self._explain(stop)
+            name = self.drawn = name or self._siblings.pop()
+            result = await self._verified(name)
+            if isinstance(result, VerifiedNode):
+                return result
+            self.failed(name, result)
+            if self._siblings and len(self._errors) > AT_ONCE:
+                self._siblings = []  # One machine of very many names must not hold a prompt up.
+            name, need = None, Need.FAILED if need is Need.FIRST else need
+
+    def _draw(self, need: Need) -> Stop | None:
+        assert self._turn is not None
+        with self._roster.lock:
+            drawn = self._roster.choice.draw(self._candidates.fleet, self._turn, need, _now())
+        if isinstance(drawn, Stop):
+            return drawn
+        names = self._candidates.groups[drawn]
+        self._siblings = list(names) if len(names) == 1 else shuffled(names, len(names))
+        return None
+
+    async def _verified(self, name: str) -> VerifiedNode | Error:
+        """Verifies a node, and beside it as many other machines as `min_nodes` asks for."""
+        if self._needed == 1:
+            return await self.again(name)
+        own = self._candidates.machine_of[name]
+        asked, passing = [name], self._passing()
+        while len(passing | {own}) < self._needed:
+            others = self._unasked(passing | {own}, self._needed - len(passing | {own}))
+            if not others:
+                raise too_few(self._needed, len(passing), self._cause())
+            results = await self._ask([*asked, *others], LONG_AGO)
+            if isinstance(result := results.get(name), Error):
+                return result
+            asked, passing = [], self._passing()
+        return await self.again(name)
+
+    def _passing(self) -> set[int]:
+        """Returns verified machines that serve the model, up to one more than are needed."""
+        newest, found = self._cache.history.newest(), set[int]()
+        for name in list(self._cache.latest):
+            node, machine = self._cache.valid(name, newest), self._candidates.machine_of.get(name)
+            if node and machine is not None and self._roster.serves(node, self._model):
+                found.add(machine)
+                if len(found) > self._needed:
+                    break
+        return found
+
+    def _unasked(self, skipped: set[int], count: int) -> list[str]:
+        if len(self._failed) > 3 * AT_ONCE:
+            return []
+        of, failed = self._candidates.machine_of, self._candidates.fleet.failed
+        names = [name for name in of if of[name] not in skipped and name not in self._failed]
+        return shuffled([name for name in names if of[name] not in failed] or names, count)
+
+    async def _ask(self, names: list[str], since: float) -> dict[str, VerifiedNode | Error]:
+        """Challenges nodes that were not drawn, and notes how they did."""
+        results = await self._verifier.check_all(names, since, self._deadline)
+        for name, result in results.items():
+            if isinstance(result, Error):
+                self.failed(name, result)
+            elif not self._roster.serves(result, self._model):
+                self.failed(name, VerificationError("model", f"no node serves {self._model!a}"))
+            else:
+                self._roster.passed(self._candidates, self._candidates.machine_of[name])
+        return results
+
+    async def _look_first(self) -> None:
+        """After trouble, finds a node that passes before it draws, so that an outage is free."""
+        if self._candidates.fleet.size == 1:
+            return
+        with self._roster.lock:
+            credit = self._roster.choice.credit(_now())
+        if (credit.pause or credit.balance <= CEILING // 2) and not self._passing():
+            await self._ask(self._unasked(set(), AT_ONCE), LONG_AGO)
+            if not self._passing() and not await self._follow_roster():
+                raise clearest(self._errors)
+
+    async def _follow_roster(self) -> bool:
+        """Moves to a newer roster, if nodes failed for being gone from it. Nothing is refunded."""
+        known = self._candidates.machine_of
+        if not self._passing() and (others := set(self._cache.service.nodes) - known.keys()):
+            await self._verifier.check_all(shuffled([*others], AT_ONCE), LONG_AGO, self._deadline)
+        newest = self._cache.history.newest()
         try:
-            return await self._draw(model, LONG_AGO, deadline)
-        except VerificationError as error:
-            if error.check != "model":
-                raise
-        return await self._draw(model, time.monotonic() - RECENT, deadline)
+            candidates = self._roster.candidates(newest, self._model) if newest else None
+        except VerificationError:
+            return False
+        if candidates is None or candidates is self._candidates:
+            return False
+        self._candidates, self._failed = candidates, set()
+        if self._turn and self._turn.earns:
+            self._turn.tried.clear()
+        elif self._turn:
+            self._begin()
+        return True
 
-    async def survey(self) -> list[ChallengeResult]:
-        """Challenges every node afresh."""
-        attempts = await self._challenge_until(lambda _: False, time.monotonic(), NO_DEADLINE)
-        return sorted(attempts, key=lambda attempt: attempt.report.name)
+    async def _explain(self, stop: Stop) -> Error:
+        fleet, cause = self._candidates.fleet, self._cause()
+        if stop is Stop.EXHAUSTED:
+            left = fleet.size - len(self._turn.tried if self._turn else ())
+            if left and not self._passing():
+                await self._ask(self._unasked(set(), AT_ONCE), LONG_AGO)
+            if left and self._passing():
+                return too_few(self._needed, left, cause)
+            return clearest(self._errors)
+        if self._errors:  # If no node passes at all, the service is down and nobody is steering.
+            verified = [self._candidates.groups[machine][0] for machine in self._passing()]
+            names = dict.fromkeys([*verified, *self._unasked(set(), AT_ONCE)])
+            await self._ask(list(names), time.monotonic())
+            if not self._passing():
+                return clearest(self._errors)
+        with self._roster.lock:
+            credit = self._roster.choice.credit(_now())
+        return VerificationError(
+            "node",
+            "too many draws have failed, so the relay could be steering this client to a node of "
+            f"its choice; more credit comes in {max(credit.since + credit.pause - _now(), 1)} s"
+            + (f"; the last cause: {cause}" if (cause := cause or self._roster.cause) else ""),
+        )
 
-    def serves(self, node: VerifiedNode, name: str) -> bool:
-        model = node.models.get(name)
-        return model is not None and (self._allow_shared_cache or not model.shared_cache)
-
-    def require(self, attempts: list[ChallengeResult], model: str | None) -> list[VerifiedNode]:
-        """Returns the nodes that can serve, or raises the reason why they are too few."""
-        usable = self._usable(attempts, model)
-        if len(usable) >= self._needed:
-            return usable
-        errors = [a.result for a in attempts if isinstance(a.result, Error)]
-        # A failed check says more than a failed connection.
-        errors.sort(key=lambda error: not isinstance(error, VerificationError))
-        dropped = any(map(self._standing.suspended, _passed(attempts)))
-        if usable or dropped:
-            cause = errors[0] if errors else "a prompt was dropped just now" if dropped else ""
-            raise VerificationError(
-                "node",
-                f"min_nodes is {self._needed} but only {len(usable)} distinct machine(s) can "
-                "serve, so the relay could be steering this client"
-                + (f"; {cause}" if cause else ""),
-            )
-        raise errors[0] if errors else VerificationError("model", f"no node serves {model!a}")
-
-    async def _draw(self, model: str | None, since: float, deadline: float) -> VerifiedNode:
-        def enough(attempts: list[ChallengeResult]) -> bool:
-            if model is not None and isinstance(node := attempts[-1].result, VerifiedNode):
-                self._require_published(node.head, model)
-            return len(self._usable(attempts, model)) >= self._needed
-
-        attempts = await self._challenge_until(enough, since, deadline)
-        return secrets.choice(self.require(attempts, model))
-
-    async def _challenge_until(
-        self, enough: Callable[[list[ChallengeResult]], bool], since: float, deadline: float
-    ) -> list[ChallengeResult]:
-        """Goes through the nodes in random order, and starts over when the manifest changes."""
-        history = self._nodes.history
-        newest = history.newest()
-        attempts: list[ChallengeResult] = []
-        while names := self._untried(newest, attempts):
-            attempts.append(await self._nodes.check(secrets.choice(names), newest, since, deadline))
-            before, newest = newest, history.newest()
-            if newest and (not before or before.root != newest.root):
-                attempts = []
-            elif enough(attempts):
-                break
-        return attempts
-
-    def _untried(self, newest: Head | None, attempts: list[ChallengeResult]) -> list[str]:
-        tried = {attempt.report.name for attempt in attempts}
-        names = {node.name for node in newest.manifest.nodes} - tried if newest else set()
-        if not names and not _passed(attempts):
-            # There is no roster yet, or it is so old that none of its nodes is left.
-            names = set(self._nodes.service.nodes) - tried
-        return [name for name in names if not self._standing.failed_lately(name)] or list(names)
-
-    def _usable(self, attempts: list[ChallengeResult], model: str | None) -> list[VerifiedNode]:
-        """Returns the nodes that can serve `model`, one for each machine."""
-        serving = (node for node in _passed(attempts) if model is None or self.serves(node, model))
-        machines = {n.hardware_id: n for n in serving if not self._standing.suspended(n)}
-        return list(machines.values())
-
-    def _require_published(self, newest: Head, name: str) -> None:
-        published = [model for release in newest.manifest.releases for model in release.models]
-        named = [model for model in published if model.name == name]
-        if not named:
-            names = ", ".join(sorted({model.name for model in published}))
-            raise VerificationError(
-                "model", f"no release lists {name[:200]!a}; use one of: {names}"
-            )
-        if not self._allow_shared_cache and all(model.shared_cache for model in named):
-            raise VerificationError(
-                "model",
-                f"the server of {name} shares its prompt cache between users, so timing can tell "
-                "one what another asked; to accept that, pass allow_shared_cache=True "
-                "(--allow-shared-cache)",
-            )
+    def _cause(self) -> str:
+        return str(self._errors[-1]) if self._errors else ""
 
 
-def _passed(attempts: list[ChallengeResult]) -> list[VerifiedNode]:
-    return [a.result for a in attempts if isinstance(a.result, VerifiedNode)]
+def _now() -> int:
+    return int(time.time())

@@ -1,13 +1,14 @@
 """Challenging nodes, and remembering for a while those that passed."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from underseal._io.runtime import Lock, Runtime
+from underseal._io.runtime import Lock, side_by_side
 from underseal._report import NO_PROTECTION, CheckResult, NodeReport
 from underseal._session.challenge import Challenger
-from underseal._session.relay import Relay
+from underseal._session.relay import Relay, RelayDown
 from underseal._state.history import History
 from underseal_core.errors import (
     Check,
@@ -19,16 +20,14 @@ from underseal_core.errors import (
 )
 from underseal_core.protocol.service import Service
 from underseal_core.verify.log import Head
-from underseal_core.verify.node import (
-    MAX_EVIDENCE_AGE,
-    VerifiedNode,
-)
+from underseal_core.verify.node import MAX_EVIDENCE_AGE, VerifiedNode
 from underseal_core.verify.trust import Trust
 
 CHALLENGE_TIMEOUT = 15.0
 # Evidence is renewed this long before it expires, so that it outlasts the request's journey.
 MARGIN = 10
-LONG_AGO, NO_DEADLINE = float("-inf"), float("inf")
+AT_ONCE = 16  # Nodes that are asked side by side.
+LONG_AGO = float("-inf")
 
 
 @dataclass(frozen=True)
@@ -43,46 +42,69 @@ class ChallengeResult:
 
 
 class NodeCache:
-    def __init__(self, service: Service, relay: Relay, runtime: Runtime, trust: Trust) -> None:
+    """The latest result for each node. Threads share it."""
+
+    def __init__(self, service: Service, trust: Trust) -> None:
         self.service = service
         self.history = History(service.log)
-        self._relay = relay
-        self._runtime = runtime
-        self._latest: dict[str, ChallengeResult] = {}
-        self._challenger = Challenger(service, self.history, trust, self._latest.clear)
-        self._locks: dict[str, Lock] = {}
+        self.latest: dict[str, ChallengeResult] = {}
+        self.challenger = Challenger(service, self.history, trust, self.latest.clear)
 
-    def failed_at(self, name: str) -> float:
-        attempt = self._latest.get(name)
-        return attempt.ended if attempt and isinstance(attempt.result, Error) else LONG_AGO
+    def valid(self, name: str, newest: Head | None, margin: float = MARGIN) -> VerifiedNode | None:
+        return _valid(self.latest.get(name), newest, margin)
 
     def forget(self, node: VerifiedNode) -> None:
-        attempt = self._latest.get(node.name)
+        attempt = self.latest.get(node.name)
         if attempt and attempt.result is node:
-            self._latest.pop(node.name, None)
+            self.latest.pop(node.name, None)
 
-    async def check(
-        self, name: str, newest: Head | None, since: float, deadline: float
-    ) -> ChallengeResult:
+
+class Verifier:
+    """Fills the cache, through one runtime's connections. A relay's failure is raised, not kept."""
+
+    def __init__(self, cache: NodeCache, relay: Relay, outage: float | None = None) -> None:
+        self.cache = cache
+        self.relay = relay
+        self._outage = outage
+        self._locks: dict[str, Lock] = {}
+
+    async def check_all(
+        self, names: Iterable[str], since: float, deadline: float
+    ) -> dict[str, VerifiedNode | Error]:
+        results = {}
+
+        async def check(name: str) -> None:
+            results[name] = (await self.check(name, since, deadline)).result
+
+        await side_by_side(self.relay.runtime, check, names, AT_ONCE)
+        return results
+
+    async def check(self, name: str, since: float, deadline: float) -> ChallengeResult:
         """Challenges a node, unless a result begun after `since` is valid. Waiters share one."""
-        attempt = self._latest.get(name)
-        if attempt and attempt.began >= since and _still_valid(attempt, newest):
+        attempt = self.cache.latest.get(name)
+        if attempt and attempt.began >= since and _valid(attempt, self.cache.history.newest()):
             return attempt
-        asked, lock = time.monotonic(), self._locks.setdefault(name, self._runtime.lock())
+        return await self.relay.patiently(
+            lambda: self._check(name, since, deadline), deadline, self._outage
+        )
+
+    async def _check(self, name: str, since: float, deadline: float) -> ChallengeResult:
+        asked, lock = time.monotonic(), self._locks.setdefault(name, self.relay.runtime.lock())
         try:
             await lock.acquire(deadline)
         except TimeoutError:
             raise Timeout(f"node {name} was not verified in time") from None
         try:
-            attempt = self._latest.get(name)
+            latest = self.cache.latest
+            attempt = latest.get(name)
             if attempt and attempt.began >= since:
                 failed_meanwhile = isinstance(attempt.result, Error) and attempt.ended >= asked
                 shared = failed_meanwhile and not attempt.hurried
-                if shared or _still_valid(attempt, self.history.newest()):
+                if shared or _valid(attempt, self.cache.history.newest()):
                     return attempt
-            attempt = self._latest[name] = await self._challenge(name, deadline)
+            attempt = latest[name] = await self._challenge(name, deadline)
             if isinstance(attempt.result, Timeout) and attempt.ended >= deadline:
-                self._latest[name] = replace(attempt, hurried=True)
+                latest[name] = replace(attempt, hurried=True)
                 raise attempt.result
             return attempt
         finally:
@@ -93,36 +115,50 @@ class NodeCache:
         checks: list[CheckResult] = []
 
         def passed(check: Check, detail: str) -> None:
-            if check == "hardware" and self.service.simulated:
+            if check == "hardware" and self.cache.service.simulated:
                 detail = f"{NO_PROTECTION} {detail}"
             checks.append(CheckResult(check, True, detail))
 
         result: VerifiedNode | Error
         failed = []
         try:
-            result = await self._challenger.verify(
-                self._relay, name, passed, min(deadline, began + CHALLENGE_TIMEOUT)
-            )
+            limit = min(deadline, began + CHALLENGE_TIMEOUT)
+            result = await self.cache.challenger.verify(self.relay, name, passed, limit)
         except VerificationError as error:
             result = VerificationError(error.check, f"node {name}: {error.detail}")
             failed = [CheckResult(error.check, False, error.detail)]
+        except RelayDown:
+            raise
         except (NetworkError, FormatError) as error:
-            result = error
-            failed = [CheckResult("hardware", False, f"no evidence arrived: {error}")]
+            return unreachable(name, error, began)
         checks.sort(key=lambda check: get_args(Check).index(check.name))
         trusted = () if isinstance(result, Error) else result.trusted
         report = NodeReport(name, (*checks, *failed), trusted)
         return ChallengeResult(result, report, began, time.monotonic())
 
 
-def _still_valid(attempt: ChallengeResult, newest: Head | None) -> bool:
-    node = attempt.result
-    return (
-        isinstance(node, VerifiedNode)
+def unreachable(name: str, error: Error, began: float) -> ChallengeResult:
+    report = NodeReport(name, (), unreachable=str(error))
+    return ChallengeResult(error, report, began, time.monotonic())
+
+
+def clearest(errors: Iterable[Error]) -> Error:
+    """Returns the last error, but a failed check says more than a failed connection."""
+    return sorted(errors, key=lambda error: isinstance(error, VerificationError))[-1]
+
+
+def _valid(
+    attempt: ChallengeResult | None, newest: Head | None, margin: float = MARGIN
+) -> VerifiedNode | None:
+    if (
+        attempt is not None
+        and isinstance(node := attempt.result, VerifiedNode)
         # A newer manifest may have revoked it, whichever process on this device saw that one.
         and newest is not None
         and node.head.root == newest.root
         # The wall clock can be set back, and the monotonic one stands still during sleep.
-        and time.time() < node.expires - MARGIN
+        and time.time() < node.expires - margin
         and time.monotonic() < attempt.began + MAX_EVIDENCE_AGE
-    )
+    ):
+        return node
+    return None

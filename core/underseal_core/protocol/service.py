@@ -20,7 +20,7 @@ class LogTrust(Record):
 
 class Service(Record):
     version: Literal[1]
-    relay: str
+    relay: str | Annotated[tuple[str, ...], Meta(min_length=1, max_length=16)]
     nodes: Annotated[tuple[NodeName, ...], Meta(min_length=1)]
     log: LogTrust
     min_nodes: Annotated[int, Meta(ge=1)] = 1
@@ -28,7 +28,12 @@ class Service(Record):
     issuer: str | None = None
     simulated: SimulatedRoots | None = None
 
+    @property
+    def relays(self) -> tuple[str, ...]:
+        return (self.relay,) if isinstance(self.relay, str) else self.relay
+
     def __post_init__(self) -> None:
-        require_https(self.relay, "relay")
+        for relay in self.relays:
+            require_https(relay, "relay")
         if self.issuer is not None:
             require_https(self.issuer, "issuer")

@@ -29,8 +29,8 @@ class Trust:
     witnesses: tuple[Verifier, ...] = ()  # Independent ones, beside those that are built in.
 
     def require_hardware(self, service: Service) -> None:
-        """Refuses simulated hardware, unless the app allows it or the relay is on this machine."""
-        local = is_loopback(host_of(service.relay, "relay"))
+        """Refuses simulated hardware, unless the app allows it or every relay is on loopback."""
+        local = all(is_loopback(host_of(relay, "relay")) for relay in service.relays)
         if service.simulated and not (self.simulated or local):
             raise VerificationError(
                 "hardware",

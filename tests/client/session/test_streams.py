@@ -19,7 +19,7 @@ from support.service import (
     sealed_reply,
     wait_until,
 )
-from underseal._session import session, standing
+from underseal._session import delivery, lag
 from underseal_core import cover
 from underseal_core.cover import padding, shaper
 from underseal_core.ohttp import media
@@ -205,7 +205,7 @@ async def test_nor_does_leaving_while_another_task_reads(shared, seen, leave):
 
 
 def test_filler_after_the_end_may_outlast_the_apps_timeout(shared, monkeypatch):
-    monkeypatch.setattr(standing, "_SECONDS_PER_BYTE", 0)  # As on a link too slow for the frames.
+    monkeypatch.setattr(lag, "_SECONDS_PER_BYTE", 0)  # As on a link too slow for the frames.
     monkeypatch.setattr(shaper, "_STREAM_COUNTS", padding.Classes(round(5 / cover.TICK), 8))
     with underseal.Client(shared.service) as client:
         client.verify()
@@ -318,7 +318,7 @@ def test_filler_does_not_defeat_the_apps_timeout(shared, head):
 
 
 def test_the_client_bounds_what_a_node_sends(shared, monkeypatch):
-    monkeypatch.setattr(session, "MAX_WHOLE_ANSWER", 10_000)
+    monkeypatch.setattr(delivery, "MAX_WHOLE_ANSWER", 10_000)
     with underseal.Client(shared.service) as client, pytest.raises(underseal.FormatError):
         client.post(CHAT, json=chat("x" * 30_000))
 

@@ -75,6 +75,8 @@ def _refusal(error: Error) -> Refusal:
         return error
     if isinstance(error, VerificationError) and error.check == "model":
         return Refusal(404, "model_not_found", str(error))  # Apps take a 5xx for an outage.
+    if isinstance(error, RelayError) and error.status == 429:
+        return Refusal(429, "rate_limited", str(error))
     return next(
         Refusal(code, word, str(error)) for kind, code, word in _FAILURES if isinstance(error, kind)
     )
@@ -93,8 +95,10 @@ async def _forward(client: AsyncClient, exchange: ProxyExchange, body: bytes) ->
     request = client.build_request(exchange.method, url, headers=headers, content=body)
     async with aclosing(await client.send(request, stream=True)) as response:
         content_type = response.headers["content-type"]
-        # A retry would draw a new node, so a relay could fail prompts until it liked the node.
-        fields = [("content-type", content_type), ("x-should-retry", "false")]
+        # The client has tried other nodes already, so only a wait can help.
+        wait = response.headers.get("retry-after")
+        retry = ("retry-after", wait) if wait else ("x-should-retry", "false")
+        fields = [("content-type", content_type), retry]
         fields += [field for field in response.headers.items() if field[0].startswith("underseal-")]
         error_event = _ERROR_EVENTS.get(content_type)
         if error_event is None:

@@ -34,9 +34,11 @@ function verdict({ nodes, simulated, trusted }) {
   const tally = `${passed === nodes.length ? all : `${passed} of ${nodes.length} machines`} passed every check`;
   const pretend = "The hardware is simulated, so there is no hardware protection.";
   if (!passed) {
-    const reason = nodes[0].checks.find((check) => !check.ok).detail;
-    const summary = `No machine passed every check. With ${nodes[0].name}, ${reason}.`;
-    return ["bad", "Not verified: no prompt will be sent", simulated ? `${summary} ${pretend}` : summary];
+    const failed = nodes.find((node) => !node.unreachable);
+    const summary = failed
+      ? `No machine passed every check. With ${failed.name}, ${failed.checks.find((check) => !check.ok).detail}.`
+      : `No machine could be reached: ${nodes[0].unreachable}.`;
+    return ["bad", `${failed ? "Not verified" : "Unreachable"}: no prompt will be sent`, simulated ? `${summary} ${pretend}` : summary];
   }
   if (simulated) return ["warn", "A test service: send nothing private", `${pretend} ${tally}, but only as a rehearsal.`];
   if (trusted.length) {
@@ -53,7 +55,10 @@ function nodeCard(node, open, simulated) {
     element("li", tone(ok, simulated && name === "hardware"),
       element("p", "", QUESTIONS[name] ?? name),
       element("p", "quiet", element("code", "", name), ": ", detail)));
-  const word = !node.ok ? "failed" : simulated ? "passed, simulated" : "passed";
+  if (node.unreachable) {
+    checks.push(element("li", "bad", element("p", "", "Could it be reached?"), element("p", "quiet", node.unreachable)));
+  }
+  const word = node.unreachable ? "unreachable" : !node.ok ? "failed" : simulated ? "passed, simulated" : "passed";
   const badge = element("span", `badge ${tone(node.ok, simulated)}`, word);
   const card = element("details", "card",
     element("summary", "", `Machine ${node.name} `, badge), element("ul", "checks", ...checks));
@@ -90,7 +95,7 @@ async function check() {
   releases = [];
   try {
     ({ report, releases } = await (await call("/status.json")).json());
-    for (const node of report.nodes) node.ok = node.checks.every((check) => check.ok);
+    for (const node of report.nodes) node.ok = !node.unreachable && node.checks.every((check) => check.ok);
     showVerdict(...verdict(report));
   } catch (error) {
     showVerdict("bad", "The service could not be checked", `The reason: ${error.message}`);
