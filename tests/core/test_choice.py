@@ -114,7 +114,9 @@ def test_failing_the_draws_made_ahead_is_paid_for():
     assert device.odds * 5000 <= 3 * seen + 18 + 8
 
 
-@pytest.mark.parametrize(("size", "minimum"), [(2, 1), (3, 1), (3, 2), (12, 2), (100, 2), (5000, 2)])
+@pytest.mark.parametrize(
+    ("size", "minimum"), [(2, 1), (3, 1), (3, 2), (12, 2), (100, 2), (5000, 2)]
+)
 def test_a_third_of_the_fleet_may_be_down(size, minimum):
     device = Device(size, minimum)
     for device.now in range(0, 20_000, 5):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from underseal._io.blocking import complete
 from underseal._io.runtime import Blocking
 from underseal._session.challenge import Challenger
-from underseal._session.relay import Relay
+from underseal._session.relay import Relay, Route
 from underseal._state.history import History
 from underseal_core.protocol.service import Service
 from underseal_core.verify.trust import Trust
@@ -17,7 +17,7 @@ from underseal_net.storage import files
 def challenging(meddler):
     """Yields a function from a node's name to the verified node, as a new process would have."""
     service, runtime = files.load_toml(meddler.service, Service), Blocking()
-    relay, history = Relay(meddler.url, runtime), History(service.log)
+    relay, history = Relay([Route(meddler.url, runtime)]), History(service.log)
     challenger = Challenger(service, history, Trust(), lambda: None)
 
     def verify(name):
