@@ -11,8 +11,6 @@ from msgspec.structs import replace
 from stress.load import Light, ask_sdk, outcome, sdk
 from stress.model import UNTIL_RELEASED, Prompt
 from stress.watch import model_state, ran, tell_model, until
-from underseal_core.protocol.manifest import Manifest
-from underseal_core.schema import from_json
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -113,7 +111,7 @@ async def test_killing_the_log_server_or_a_witness(deploy, size, report):
         for node in service.plan.nodes:
             async with Light(service, node) as light:
                 entry = (await light.evidence()).log.manifest
-            if from_json(entry, Manifest, "the manifest") != manifest:
+            if entry != manifest.encode()[0]:
                 return False
         return True
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from rich.text import Text
 
 import underseal
 from underseal._cli import chat, display
+from underseal_core.verify.trust import Party
 from underseal_core.workload import KINDS
 from underseal_sandbox.cli.recording import RecordedPost, chunk_sizes, last_post
 from underseal_sandbox.cli.tcp_recorder import TcpRecorder
@@ -30,12 +31,12 @@ def demo(
     model: str,
     fault: str | None,
     workloads: Sequence[str],
-    trust_operator: bool,
+    trusted: Collection[Party],
 ) -> None:
     """Shows the first platform in full, and then whom each of them leaves trusted."""
     first, *others = workloads
     messages = [{"role": "user", "content": prompt}]
-    with _service(backend, model, fault, first, trust_operator) as (client, at_relay, at_model):
+    with _service(backend, model, fault, first, trusted) as (client, at_relay, at_model):
         _heading("1. This device checks the node before it sends anything")
         reports = {first: client.report()}
         display.show(reports[first])
@@ -52,7 +53,7 @@ def demo(
         typer.echo("The app had also set: " + ", ".join(map(": ".join, _APP_HEADERS.items())))
 
     for workload in others:
-        with _service(backend, model, fault, workload, trust_operator) as (client, *_):
+        with _service(backend, model, fault, workload, trusted) as (client, *_):
             reports[workload] = report = client.report()
             if not report.ok:
                 _heading(f"The same service on {KINDS[workload].title}")
@@ -63,14 +64,14 @@ def demo(
         _heading("4. The same prompt on each platform, and whom it leaves trusted")
         for workload, report in reports.items():
             parties = sorted({f"the {reliance.party}" for reliance in report.trusted})
-            trusted = " and ".join(parties) + (" alone" if len(parties) == 1 else "")
-            typer.echo(f"  {KINDS[workload].title:<10}verified and answered; trusts {trusted}")
+            whom = " and ".join(parties) + (" alone" if len(parties) == 1 else "")
+            typer.echo(f"  {KINDS[workload].title:<10}verified and answered; trusts {whom}")
         typer.echo("With independent witnesses, which a sandbox lacks, the publisher drops out.")
 
 
 @contextmanager
 def _service(
-    backend: str | None, model: str, fault: str | None, workload: str, trust_operator: bool
+    backend: str | None, model: str, fault: str | None, workload: str, trusted: Collection[Party]
 ) -> Iterator[tuple[underseal.Client, TcpRecorder, TcpRecorder]]:
     """Yields a new service's client, and the recorders before its relay and its model."""
     with ExitStack() as stack:
@@ -89,7 +90,9 @@ def _service(
         at_relay.target = sandbox.plan.url("relay")
         service = folder / "service.toml"
         service.write_text(sandbox.service.read_text().replace(at_relay.target, at_relay.url))
-        with underseal.Client(service, trust_operator=trust_operator) as client:
+        with underseal.Client(
+            service, trust_operator="operator" in trusted, trust_publisher="publisher" in trusted
+        ) as client:
             yield client, at_relay, at_model
 
 

@@ -7,6 +7,7 @@ import httpx
 import typer
 
 from underseal_core.errors import ConfigError
+from underseal_core.verify.trust import Party
 from underseal_net.process.command import new_app
 from underseal_sandbox.plan import Fault, SandboxOptions, Workload, require_local_origin
 
@@ -38,6 +39,10 @@ def demo(
     trust_operator: Annotated[
         bool, typer.Option("--trust-operator", help="Accept that the operator could read prompts.")
     ] = False,
+    trust_publisher: Annotated[
+        bool,
+        typer.Option("--trust-publisher", help="Accept that the publisher could fork its log."),
+    ] = False,
 ) -> None:
     """Send one prompt, and show each check and what each party saw."""
     from underseal._cli.chat import require_text
@@ -49,7 +54,9 @@ def demo(
     workloads = list(dict.fromkeys(workload or [Workload.SECRETVM]))
     for each in workloads:
         SandboxOptions(workload=each, fault=fault)  # Refuses a fault that it cannot have.
-    demo(prompt, backend, _model(backend, model), fault, workloads, trust_operator)
+    flags: dict[Party, bool] = {"operator": trust_operator, "publisher": trust_publisher}
+    trusted = [party for party, given in flags.items() if given]
+    demo(prompt, backend, _model(backend, model), fault, workloads, trusted)
 
 
 @app.command()
