@@ -183,7 +183,7 @@ async def a_service(reader, app, stack):
     await publisher.run("--name v2")
     await one.running.aclose()
     await two.node.log.refresh()
-    assert ANSWER in await app.run("chat --service service.toml")
+    assert ANSWER in await app.shell("underseal chat --service service.toml Hello")
     await one.deploy("app-compose-v2.json")
 
     await publisher.run("revoke v1")
