@@ -44,7 +44,7 @@ app.add_typer(underseal_publisher.issuer.cli.app, name="issuer")
 @app.command()
 def init(
     origin: Annotated[str, Option(metavar="NAME", help="The log's name: example.org/log.")],
-    relay: Annotated[str, Option(metavar="URL", help="The relay that clients use.")],
+    relay: Annotated[list[str], Option(metavar="URL", help="A relay for clients. Repeatable.")],
     node: Annotated[
         list[str],
         Option(metavar="NAME[=HARDWARE_ID]", help="A node that clients start from. Repeatable."),
@@ -80,7 +80,7 @@ def init(
     publisher = Publisher.create(
         directory,
         origin=origin,
-        relay=relay,
+        relay=relay[0] if len(relay) == 1 else tuple(dict.fromkeys(relay)),
         nodes=nodes,
         witnesses=[_witness(text) for text in witness or ()],
         threshold=threshold,

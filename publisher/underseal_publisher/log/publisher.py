@@ -96,7 +96,7 @@ class Publisher:
         directory: Path,
         *,
         origin: str,
-        relay: str,
+        relay: str | tuple[str, ...],
         nodes: Sequence[str | Node],
         witnesses: Sequence[tuple[str, str]] = (),
         built_in: int | None = None,

@@ -14,7 +14,7 @@ from underseal_core.urls import require_https
 _COMMENTS = {
     "version": "An Underseal service: all that a client trusts beyond the hardware vendors' roots. "
     "Nothing here is secret. Give it to app developers by a way that they can trust.",
-    "relay": "The oblivious relay. It must be run by someone other than the nodes' operator.",
+    "relay": "The oblivious relay, or a list of them. None may be run by the nodes' operator.",
     "nodes": "Names to start from. Clients learn the whole roster from the log.",
     "min_nodes": "A client refuses to send unless it can verify this many distinct machines.",
     "issuer": "Where clients get their Privacy Pass tokens.",

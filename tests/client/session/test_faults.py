@@ -120,3 +120,10 @@ def test_with_the_operator_untrusted_only_dstack_needs_no_flag(tmp_path, workloa
 def test_a_fault_that_dstack_cannot_have_is_refused(fault):
     with pytest.raises(ConfigError, match="need the workload secretvm"):
         Sandbox(fault=fault, workload="dstack")
+
+
+def test_verify_challenges_often_enough_to_see_twins():
+    with Sandbox(fault="twin-node") as sandbox, underseal.Client(sandbox.service) as client:
+        with pytest.raises(underseal.VerificationError, match="gateways at once") as caught:
+            client.verify()
+        assert caught.value.check == "key"

@@ -384,3 +384,9 @@ def test_the_first_change_to_a_log_of_version_1_says_what_it_means(run):
     assert "It is of version 1" in run("cosign --dir old")
     assert "first entry of version 2" in run("node remove two --dir old")
     assert "version" not in run("cosign --dir old")
+
+
+def test_init_takes_several_relays(run):
+    run(f"{INIT} --relay https://second.test")
+    assert Publisher(Path()).service().relays == ("https://relay.test", "https://second.test")
+    assert "relay" in run(f"{INIT} --relay http://plain.test --dir plain", 2)
