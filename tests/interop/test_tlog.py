@@ -66,7 +66,7 @@ def test_tlog_scales_verifies_our_log_and_cosignatures(built):
 @pytest.mark.parametrize("peer", [SUMDB, SCALES], ids=["sumdb", "scales"])
 @pytest.mark.parametrize(
     ("path", "old", "new"),
-    [("tile/entries/000", b'"n17"', b'"n71"'), ("checkpoint", b"releases\n", b"released\n")],
+    [("tile/entries/000", b'"roster"', b'"rotser"'), ("checkpoint", b"releases\n", b"released\n")],
 )
 def test_both_would_notice_a_change(built, tmp_path, peer, path, old, new):
     publisher, _ = built
