@@ -73,6 +73,10 @@ class Cloud:
             old = self.kept.get(name)
             running[name] = old if old and old[1] == service else (secrets.token_hex(6), service)
         self.kept, boot = self.kept | running, secrets.token_hex(16)
+        # As Compose 2.26 does: with no service to attach to, it takes all.
+        self.attaches = self.flaws.attaches or not any(
+            service.get("attach", True) for service in services.values()
+        )
         for container, service in running.values():
             await self.start(container, service, boot, variables if "env_file" in service else {})
 
@@ -82,9 +86,9 @@ class Cloud:
         if options.provider:
             platform = attester.Platform(self.chip(service), self.vendors, factory().roots)
         seen = await probe.look(options.step, platform, self.volume, boot, container, variables)
-        self.ports[service["ports"][0].split(":")[0]] = probe.handler(seen)
+        self.ports |= {port.split(":")[0]: probe.handler(seen) for port in service["ports"]}
         self.log.append(f"Container {service.get('container_name')} Started")
-        if service.get("attach", True) or self.flaws.attaches:
+        if service.get("attach", True) or self.attaches:
             self.log.append(probe.output(options.step))
 
     def chip(self, service):

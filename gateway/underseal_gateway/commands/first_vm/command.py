@@ -57,7 +57,7 @@ def first_vm(folder: Path, platform: str, image: str, host: str | None, gave_up:
     files.write_atomically(folder / REPORT, whole.encode(), _PUBLIC)
     print(text)
     if due:
-        print(f"Do step {due[0]}, whose file is in {folder}. Then run this again with --host.")
+        print(f"Do step {due[0]}, then run this again with --host. The files are in {folder}.")
     else:
         print(f"Send {folder / REPORT} to the publisher, and delete the VM.")
     return all(row.verdict != "FAILED" for row in rows)

@@ -76,6 +76,9 @@ def file_for(hosting: Hosting, step: Step, image: str, unconfined: bool) -> byte
     services = {"probe": _probe(hosting, step, image, unconfined)}
     if step is Step.START:
         services["leftover"] = _service(image, "leftover", LEFTOVER_PORT) | {"restart": "always"}
+    if step is Step.UPDATE:
+        # Compose attaches to every container if all services opt out. A node's gateway does not.
+        services["attached"] = _service(image, "attached", probe.PORT) | {"ports": []}
     root: dict[str, Any] = {"name": PROJECT, "services": services, "volumes": {"marks": {}}}
     if hosting.is_dstack:
         return json.dumps(_app_compose(_yaml(root)), indent=2).encode() + b"\n"
