@@ -12,8 +12,10 @@ from underseal_core.errors import FormatError, StateError, VerificationError
 from underseal_core.protocol.fork import Fork
 from underseal_core.protocol.service import LogTrust
 from underseal_core.schema import Record, digest, to_json
+from underseal_core.tlog import note
 from underseal_core.tlog.tiles import WIDTH, above
 from underseal_core.tlog.tree import Tree
+from underseal_core.verify import witnesses
 from underseal_core.verify.log import Head
 from underseal_net.storage import files
 from underseal_net.storage.record_file import Stored
@@ -45,6 +47,7 @@ class History:
 
     def __init__(self, trust: LogTrust, directory: Path | None = None) -> None:
         path = (directory or state_directory()) / "logs" / f"{name_of(trust)}.state"
+        self._trust = trust
         self._file = Stored(path, _Remembered, _ADVICE, ELSEWHERE)
         self._cached: tuple[object, _Remembered | None] = (None, None)
 
@@ -66,6 +69,13 @@ class History:
         if head.size == known.head.size:
             # Not the stored manifest: an older client may have skipped some of its releases.
             return _without(head.helped_by(known.head), known.revoked)
+        # Apps share this file, and the one that stored the head may trust the publisher alone.
+        if not witnesses.ever_met(note.parse(known.head.checkpoint.encode()), self._trust):
+            raise VerificationError(
+                "consistency",
+                f"this device has seen the log at {known.head.size:,} entries, which this service "
+                f"file's witnesses have not cosigned, and the node shows only {head.size:,}",
+            )
         return replace(known.head, expires=head.expires)
 
     def keep_roster(self, head: Head) -> None:

@@ -7,7 +7,7 @@ A brief parcel leaves them out. Digests only find the bytes: the checks judge th
 import zlib
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -24,7 +24,7 @@ _Swap = Callable[[bytes], bytes]
 
 
 class Parcel(Record):
-    parts: tuple[bytes, ...]
+    parts: Annotated[tuple[bytes, ...], msgspec.Meta(max_length=1024)]  # Each costs a digest.
     evidence: Evidence
 
 

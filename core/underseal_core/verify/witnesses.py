@@ -64,6 +64,15 @@ def quorum(note: Note, trust: LogTrust, now: int) -> Quorum:
     return Quorum(since + trust.max_age, summary)
 
 
+def ever_met(note: Note, trust: LogTrust) -> bool:
+    """Whether the cosignatures make a quorum, however old they are."""
+    rules = policy_of(trust)
+    try:
+        return rules.quorum_time(rules.cosignatures(note)) is not None
+    except FormatError:
+        return False
+
+
 def _shortfall(rules: LogPolicy, times: Mapping[str, int], trust: LogTrust, now: int) -> str:
     since = rules.quorum_time(times)
     if since is None:

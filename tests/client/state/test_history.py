@@ -8,7 +8,7 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from support.tlog import LOG, NOW, ORIGIN, TRUST, MemoryLog, entry, filler
+from support.tlog import LOG, NOW, ORIGIN, TRUST, WITNESSES, MemoryLog, entry, filler
 from underseal._state import directory
 from underseal._state.history import History, MissingTiles
 from underseal_core.errors import StateError, VerificationError
@@ -16,6 +16,7 @@ from underseal_core.schema import to_json
 from underseal_core.tlog import note
 from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.tlog.tree import Tree
+from underseal_core.verify.log import verify
 from underseal_net.storage.record_file import Stored
 
 
@@ -195,3 +196,15 @@ def test_a_head_that_another_process_wrote_meanwhile_is_not_overwritten(monkeypa
 
     monkeypatch.setattr(Stored, "locked", overtaken)
     assert observe(log_of(4))[0].size == History(TRUST).newest().size == 9
+
+
+def test_a_head_that_was_stored_under_a_weaker_policy_admits_nothing():
+    policy = f"log {LOG.verifier.vkey}\nwitness a {WITNESSES['a'].verifier.vkey}\nquorum a\n"
+    weak = msgspec.structs.replace(TRUST, policy=policy)
+    public = MemoryLog([entry("good")])
+    hidden = MemoryLog([*public.entries, entry("good", "secret")])
+    History(weak).observe(verify(hidden.stapled({"a": NOW}), weak, NOW), {})
+    assert names(History(weak).observe(public.head(), {})) == ["good", "secret"]
+    with pytest.raises(VerificationError, match="witnesses have not cosigned"):
+        observe(public)
+    assert names(observe(hidden)[0]) == ["good", "secret"]

@@ -96,3 +96,10 @@ def test_the_size_with_real_quotes_collateral_and_tokens(gpus):
     evidence = replace(EVIDENCE, quote=fresh, gpu=GpuEvidence(boot, token))
     assert len(parcel.pack(evidence)) < 24_000
     assert len(parcel.pack(evidence, brief=True)) < 10_000
+
+
+def test_a_few_bytes_cannot_ask_for_millions_of_digests():
+    fields = msgspec.msgpack.decode(zlib.decompress(parcel.pack(EVIDENCE)))
+    fields["parts"] += [b""] * 1024
+    with pytest.raises(FormatError):
+        parcel.unpack(zlib.compress(msgspec.msgpack.encode(fields)), {})
