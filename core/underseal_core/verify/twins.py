@@ -49,10 +49,13 @@ class Twins(Record):
 
 def find(hardware_id: str, sightings: Sequence[Sighting]) -> Twins | None:
     """Returns proof if one machine's sightings show more runs at one moment than it had names."""
+    by_run: dict[bytes, list[Sighting]] = {}
+    for each in sightings:
+        by_run.setdefault(each.run, []).append(each)
     for middle in sightings:
         others: dict[bytes, tuple[Sighting, ...]] = {}
         for later in sightings:
-            if later.run != middle.run and (shown := _spanning(middle, later, sightings)):
+            if later.run != middle.run and (shown := _spanning(middle, later, by_run[later.run])):
                 others[later.run] = shown
         involved = (middle, *(each for shown in others.values() for each in shown))
         if len(others) + 1 > max(each.names for each in involved):
@@ -61,13 +64,13 @@ def find(hardware_id: str, sightings: Sequence[Sighting]) -> Twins | None:
 
 
 def _spanning(
-    middle: Sighting, later: Sighting, sightings: Sequence[Sighting]
+    middle: Sighting, later: Sighting, of_its_run: list[Sighting]
 ) -> tuple[Sighting, ...]:
     """The sightings, if any, that show `later`'s run serving both before and after `middle`."""
     if later.sent.monotonic <= middle.received.monotonic:
         return ()
-    for earlier in sightings:
-        if earlier.run == later.run and earlier.received.monotonic < middle.sent.monotonic:
+    for earlier in of_its_run:
+        if earlier.received.monotonic < middle.sent.monotonic:
             return earlier, later  # Order alone shows it, whatever the clocks did.
     spans = later.received.monotonic - middle.sent.monotonic, later.received.wall - middle.sent.wall
     steady = max(spans) - min(spans) <= MAX_DISAGREEMENT

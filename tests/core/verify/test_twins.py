@@ -40,3 +40,18 @@ def test_a_machine_with_a_gateway_for_each_name_is_never_accused():
 def test_one_gateway_too_many_is_often_caught_even_so():
     assert caught(2, 1, restart=0) > 1000
     assert caught(3, 2, restart=0) > 400
+
+
+def test_a_machine_of_many_names_is_judged_in_quadratic_time():
+    class Counted(list):
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    blank, ticks = Attested(b"", b""), [Moment(n, n) for n in range(100)]
+    sightings = Counted(
+        Sighting(bytes([n]), 0, ticks[2 * n], ticks[2 * n + 1], 50, blank) for n in range(50)
+    )
+    sightings.passes = 0
+    assert find("a", sightings) is None
+    assert sightings.passes <= 2 * 50
