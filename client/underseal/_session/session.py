@@ -31,6 +31,7 @@ from underseal._state.credit import StoredAccount
 from underseal._state.history import History
 from underseal._state.refill import Refill, RefillThread
 from underseal._state.token_source import TokenSource
+from underseal._state.wallet import MustRest
 from underseal_core import bhttp, cover, minimal
 from underseal_core.errors import Error, Refusal, Timeout, TokenError
 from underseal_core.protocol.manifest import Manifest
@@ -102,19 +103,28 @@ class Session:
 
     async def _deliver(self, call: minimal.Call, body: bytes, timeout: float) -> NodeAnswer:
         deadline = time.monotonic() + timeout
-        selection = Selection(self._roster, self._verifier, call.model, deadline)
         mode = cover.Mode.HOLD if self._hold or not call.stream else cover.Mode.STREAM
         token = partial(self._token, deadline)
-        delivery = Delivery(selection, self._verifier, call, mode, token, timeout, deadline)
         kept = self._kept.pop(sha256(body).digest(), None) if self._kept else None
-        try:
-            return await delivery.answer(kept, self._ahead.used)
-        except RelayDown:
-            if selection.drawn:
-                if len(self._kept) >= _MAX_KEPT:
-                    self._kept.clear()
-                self._kept[sha256(body).digest()] = selection.drawn
-            raise
+        spare = timeout / 2  # For the wallet's rests. The model needs time too.
+        while True:
+            selection = Selection(self._roster, self._verifier, call.model, deadline)
+            delivery = Delivery(selection, self._verifier, call, mode, token, timeout, deadline)
+            try:
+                return await delivery.answer(kept, self._ahead.used)
+            except MustRest as rest:
+                spare -= rest.seconds
+                if spare < 0 or time.monotonic() + rest.seconds >= deadline:
+                    raise
+                # The draw stands, but its verification may not outlast the wait.
+                kept = selection.drawn
+                await self._relay.runtime.sleep(rest.seconds)
+            except RelayDown:
+                if selection.drawn:
+                    if len(self._kept) >= _MAX_KEPT:
+                        self._kept.clear()
+                    self._kept[sha256(body).digest()] = selection.drawn
+                raise
 
     async def _token(self, deadline: float, keys: TokenKeys) -> str:
         if self._tokens is None:

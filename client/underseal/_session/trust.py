@@ -5,15 +5,24 @@ from underseal_core.errors import ConfigError, FormatError
 from underseal_core.tlog.keys import parse_witness_key
 from underseal_core.verify.trust import Party, Trust
 
+_GRANTS = (
+    "trust_operator",
+    "trust_publisher",
+    "trust_issuer",
+    "allow_simulated",
+    "allow_shared_cache",
+)
+
 
 def trust_of(options: Options) -> Trust:
-    parties: dict[Party, object] = {
+    for name in _GRANTS:
+        # The text "false", from a setting, would count as true.
+        if not isinstance(options.get(name, False), bool):
+            raise ConfigError(f"{name} must be True or False")
+    parties: dict[Party, bool] = {
         "operator": options.get("trust_operator", False),
         "publisher": options.get("trust_publisher", False),
     }
-    for party, given in parties.items():
-        if not isinstance(given, bool):  # The text "false", from a setting, would count as true.
-            raise ConfigError(f"trust_{party} must be True or False")
     vkeys = options.get("witnesses", ())
     if isinstance(vkeys, str):
         raise ConfigError("witnesses must be a list of keys, not one string")

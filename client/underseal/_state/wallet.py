@@ -21,10 +21,16 @@ from underseal_core.tokens import type2
 from underseal_net.storage.record_file import Stored, locked
 
 SPACING = 128
-REST = (60, 600)  # Seconds.
+REST = (60, 300)  # Seconds. The longest is half of a call's default timeout.
 
 _ADVICE = "Delete it to start with an empty wallet."
 _LAG = 86400  # Far more than a verified manifest can be behind the log, or this clock ahead.
+
+
+class MustRest(TokenError):
+    """No token may be spent or fetched yet."""
+
+    seconds = 0  # Until one may.
 
 
 class Balance(NamedTuple):
@@ -157,11 +163,13 @@ class Wallet:
                 raise QuotaExhausted("this account has used up its quota of tokens")
             else:
                 until = contents.emptied_until
-        raise TokenError(
+        error = MustRest(
             f"the wallet rests for up to {math.ceil((until - now) / 60)} min more. The issuer's "
             f"last tokens ran out or were retired within {SPACING} prompts, and a prompt close to "
             "another fetch could be linked to this account"
         )
+        error.seconds = until - now
+        raise error
 
     def take_old(self) -> bytes | None:
         """Takes a token of the older key, for a prompt whose own fetch has just failed."""

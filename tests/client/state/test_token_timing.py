@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.tokens import CHALLENGE, EPOCH
+from underseal._options import DEFAULT_TIMEOUT
 from underseal._state import token_source, wallet
 from underseal._state.refill import LOW, TICK, Refill
 from underseal._state.token_source import BATCH, ShortBatch, TokenSource
@@ -185,3 +186,22 @@ def test_a_short_batch_in_the_background_is_raised_by_the_next_prompt(new_world)
     with pytest.raises(ShortBatch, match="the issuer signed only 1 of 128"):
         source.take(world.keys())
     assert source.take(world.keys())
+
+
+@pytest.mark.parametrize("gaps", [(0,), (0, 0, 0, 1, 200), (600, 86400), (3 * MIN_LIFETIME,)])
+@pytest.mark.parametrize("running", [True, False])
+def test_with_an_honest_issuer_no_prompt_waits_for_more_than_one_rest(new_world, gaps, running):
+    world = new_world(f"{gaps} {running}", POLICIES["honest"])
+    source, refill = world.program()
+    for _ in range(400):
+        try:
+            source.take(world.keys())
+        except wallet.MustRest as rest:
+            world.now += rest.seconds
+            source.take(world.keys())
+        world.now += (gap := world.random.choice(gaps))
+        if not running:
+            source, refill = world.program()
+        elif gap >= TICK[0]:
+            refill.tick()
+    assert 2 * wallet.REST[1] <= DEFAULT_TIMEOUT

@@ -18,7 +18,9 @@ import underseal
 from support.service import CHAT, Standard, chat, key_problem, meddling, message, prompts, serving
 from support.tokens import add_account, challenges_in, header, prompt_with, token_for, until
 from underseal._cli.main import app
+from underseal._io.runtime import Blocking
 from underseal._session import session
+from underseal._state import token_source, wallet
 from underseal._state.history import History
 from underseal_core.errors import ConfigError, QuotaExhausted
 from underseal_core.protocol.gateway_config import TokenConfig
@@ -245,3 +247,34 @@ async def test_the_apps_timeout_covers_fetching_a_token():
                 pytest.raises(underseal.Timeout, match="no token"),
             ):
                 await client.post(CHAT, json=chat(), timeout=0.3)
+
+
+def test_a_prompt_that_meets_a_rest_waits_if_it_has_the_time(paid, monkeypatch):
+    def skip(seconds):
+        later = token_source._now() + seconds
+        monkeypatch.setattr(token_source, "_now", lambda: later)
+
+    async def sleep(self, seconds):
+        slept.append((seconds, len(prompts(paid))))
+        skip(seconds)
+
+    key, slept = add_account(paid.publisher, "monthly", 1), []
+    with underseal.Client(paid.service, api_key=key) as client:
+        client.post(CHAT, json=chat()).raise_for_status()
+    with Accounts(folder(paid.publisher)) as accounts:
+        accounts.set_quota("monthly", 2)
+    skip(wallet.REST[1])
+    monkeypatch.setattr(wallet, "_new_rest", lambda now: now + wallet.REST[1])
+    monkeypatch.setattr(Blocking, "sleep", sleep)
+    before = len(prompts(paid))
+    with underseal.Client(paid.service, api_key=key) as client:
+        with pytest.raises(underseal.TokenError, match="rests"):
+            client.post(CHAT, json=chat(), timeout=wallet.REST[1])
+        client.post(CHAT, json=chat()).raise_for_status()
+    assert (wallet.REST[1], before) in slept
+
+
+@pytest.mark.parametrize("name", ["trust_issuer", "allow_simulated", "allow_shared_cache"])
+def test_the_text_false_grants_nothing(paid, name):
+    with pytest.raises(ConfigError, match=f"{name} must be True or False"):
+        underseal.Client(paid.service, **{name: "false"})
