@@ -118,7 +118,20 @@ def backend_compose(server="llama.cpp", gpu=True):
         del service[key]
     start = service["entrypoint"].index("/bin/sh")
     del service["entrypoint"][start : start + 4]
-    return stable_yaml.dump({"services": {"model": service}})
+    return stable_yaml.dump({"services": {"model": service, "idle": idle_service(service)}})
+
+
+def idle_service(server):
+    """The service that a backend keeps attached, shielded as its server is."""
+    loader = {name: value for name, value in server["environment"].items() if "NVIDIA" not in name}
+    return {
+        "image": server["image"],
+        "entrypoint": ["/usr/bin/env", "-i", "/bin/sleep", "infinity"],
+        "network_mode": "none",
+        "healthcheck": {"disable": True},
+        "environment": loader | {"NVIDIA_VISIBLE_DEVICES": "void"},
+        "env_file": list(server["env_file"]),
+    }
 
 
 def plan_with_backend(compose, *servers, gpu=True):

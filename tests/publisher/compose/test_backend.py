@@ -5,7 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from support.compose import SERVER_IMAGE, backend_compose, node_compose, plan_with_backend, read
+from support.compose import (
+    SERVER_IMAGE,
+    backend_compose,
+    idle_service,
+    node_compose,
+    plan_with_backend,
+    read,
+)
 from support.data import ROOT
 from underseal_core.errors import ConfigError
 from underseal_publisher.compose.common.servers import PROFILES
@@ -32,6 +39,10 @@ services:
     attach: False
     logging:
       driver: none
+  idle:
+    image: {SERVER_IMAGE}
+    entrypoint: [sleep, infinity]
+    network_mode: none
 configs:
   template:
     content: text
@@ -66,7 +77,10 @@ def test_a_server_may_run_as_on_a_node_but_not_pass_for_another(server, gpu):
     fetch = services["weights-1"] | {
         key: services["model-1"][key] for key in ("attach", "logging", "healthcheck")
     }
-    text = dump({"services": {"model": services["model-1"], "weights": fetch}}).decode()
+    model = services["model-1"]
+    text = dump(
+        {"services": {"model": model, "weights": fetch, "idle": idle_service(model)}}
+    ).decode()
     check(text, server, gpu=gpu)
     for other in PROFILES.keys() - {server}:
         with pytest.raises(ConfigError, match=r"services\.model\.entrypoint: must be"):
@@ -145,6 +159,11 @@ def test_each_unsafe_flag_is_named():
         ("  model:", "  empty:\n  model:", "services.empty: must be a mapping"),
         ("attach: false", "attach: no", "model.attach: must be false"),
         ("    attach: False\n", "", "proxy.attach: is missing"),
+        ("  idle:", "  weights:", "has no service `idle`"),
+        ("network_mode: none", "network_mode: host", "idle.network_mode: must be"),
+        ("network_mode: none", "network_mode: none\n    attach: false", "stays attached"),
+        ("network_mode: none", "network_mode: none\n    volumes: ['/:/vm']", "sees nothing"),
+        (PORTS, "network_mode: none", "model.network_mode: not allowed"),
         ("{driver: none}", "{driver: journald}", "can hold prompts"),
         (", /dev/nvidia1", "", "each /dev/nvidiaN"),
         ("/dev/nvidia1", "/dev/nvidia1, /dev/mem", "each /dev/nvidiaN"),

@@ -18,7 +18,9 @@ from underseal_publisher.compose.common.yaml_source import Document, Place, entr
 from underseal_publisher.compose.secretvm import backend_server, node
 
 API_KEYS = tuple(profile.api_key for profile in PROFILES.values() if profile.api_key)
-HELPERS = ("proxy", "weights")  # Every service of another name is taken for a model server.
+# If every service has `attach: false`, Compose prints the output of all. So one stays attached.
+IDLE = "idle"
+HELPERS = (IDLE, "proxy", "weights")  # Every service of another name is taken for a model server.
 
 _TOP = {"configs", "name", "networks", "services", "version", "volumes"}
 _SERVICE = {
@@ -28,7 +30,7 @@ _SERVICE = {
     *("stop_grace_period", "tmpfs", "ulimits", "user", "volumes", "working_dir"),
 }
 # Only the present rules say what these may hold, so the backend of an outdated file has none.
-_RULED = {node.SETTINGS_KEY, "attach", "devices", "env_file"}
+_RULED = {node.SETTINGS_KEY, "attach", "devices", "env_file", "network_mode"}
 
 
 def check_backend(compose: bytes, source: str, plan: NodePlan) -> None:
@@ -62,12 +64,21 @@ def _unsafe(document: Document, servers: list[Server], gpu: bool) -> Problems:
             server = min(servers, key=lambda each: len(found[each]))
             unseen.discard(server)
             yield from found[server]
-        yield from _has(service, layout.SILENT, place)
+        if name == IDLE:
+            yield from _has(service, {"network_mode": "none"}, place)
+            for key in sorted(service.keys() & {"attach", "volumes"}):
+                yield (*place, key), "not allowed: this service stays attached, and sees nothing"
+        else:
+            yield from _has(service, layout.SILENT, place)
+            if "network_mode" in service:
+                yield (*place, "network_mode"), _unknown("network_mode")
         yield from _devices(document, place, gpu and name not in HELPERS)
         if "env_file" in service:
             yield from _shielded(document, service, place)
     for server in sorted(unseen):
-        yield ("services",), f"has no {server} server; {' and '.join(HELPERS)} do not count"
+        yield ("services",), f"has no {server} server; {', '.join(HELPERS)} do not count"
+    if document.get(("services", IDLE)) is None:
+        yield ("services",), f"has no service `{IDLE}`, without which Compose prints all output"
 
 
 def _has(found: Any, wanted: Tree, place: Place) -> Problems:
