@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from underseal._session.relay import Relay, RelayDown, SealedResponse
 from underseal._state.history import History, MissingTiles
-from underseal._state.twins import TwinWatch
+from underseal._state.twins import TwinWatch, moment
 from underseal_core.attestation.types import Quote
 from underseal_core.errors import Check, FormatError, NetworkError, RelayError, VerificationError
 from underseal_core.ohttp.exchange import ClientResponse
@@ -60,7 +60,7 @@ class Challenger:
         self._history = history
         self._trust = trust
         self._forget_all = forget_all
-        self._twins = TwinWatch(service.log)
+        self.twins = TwinWatch(service.log)
         self._held: _Held | None = None
         self._met: set[str] = set()
 
@@ -101,7 +101,7 @@ class Challenger:
         node = await call(lambda: admit(name, appraisal, newest, service, now, passed))
         # Only now: a relay could show a run of other software on the same chip.
         sighting = _sighting(answer, appraisal, newest)
-        await call(lambda: self._twins.observe(node.hardware_id, sighting))
+        await call(lambda: self.twins.observe(node.hardware_id, sighting))
         self._met.add(name)
         if held is None:
             self._held = _Held(answer.parts, answer.evidence.quote)
@@ -153,7 +153,7 @@ class Challenger:
 async def _ask(relay: Relay, name: str, held: _Held | None, deadline: float) -> _Answer:
     nonce = os.urandom(challenge.NONCE_SIZE)
     sealed, opener = challenge.seal(nonce, MAX_EVIDENCE, brief=held is not None)
-    sent = _moment()
+    sent = moment()
     try:
         reply = await relay.post(name, sealed, deadline, chunked=False)
     except RelayError as error:
@@ -167,7 +167,7 @@ async def _ask(relay: Relay, name: str, held: _Held | None, deadline: float) -> 
         if not response.head or (ERROR_FIELD, Code.NOT_A_CHALLENGE) not in response.head.fields:
             raise
         raise _other_protocol("protocol 1; its operator must upgrade the gateway") from None
-    received = _moment()
+    received = moment()
     try:
         evidence, parts = parcel.unpack(data, *held) if held else parcel.unpack(data, {})
     except FormatError as error:
@@ -199,10 +199,6 @@ async def _fetch(
     sealed, opener = request
     reply = await relay.post(name, sealed, deadline, chunked=True)
     return await SealedResponse(reply, opener, MAX_EVIDENCE).read_all(what, deadline)
-
-
-def _moment() -> Moment:
-    return Moment(time.monotonic(), time.time())
 
 
 def _sighting(answer: _Answer, appraisal: Appraisal, newest: Head) -> Sighting:

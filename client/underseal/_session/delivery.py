@@ -25,6 +25,7 @@ from underseal._session.relay import (
 from underseal._session.response import NodeAnswer
 from underseal._session.selection import Selection
 from underseal._session.verification import LONG_AGO, Verifier
+from underseal._state.twins import moment
 from underseal_core import cover, minimal
 from underseal_core.choice import Ending, Need
 from underseal_core.errors import (
@@ -46,6 +47,7 @@ from underseal_core.protocol.constants import (
 )
 from underseal_core.protocol.token_keys import TokenKeys
 from underseal_core.verify.node import VerifiedNode
+from underseal_core.verify.twins import Moment
 
 REDRAWS = 2  # After `busy`, and after the model's own 429 or 503.
 _RESEALS = 2  # After a relay that failed may have delivered the copy.
@@ -66,6 +68,7 @@ class _Copy(NamedTuple):
     node: VerifiedNode
     sealed: bytes
     opener: ClientResponse
+    made: Moment  # No run can have opened it before.
 
 
 class Delivery:
@@ -254,7 +257,7 @@ class Delivery:
         if keys := node.head.manifest.tokens:
             self._token = self._token or await self._take_token(keys)
             fields.append(("authorization", self._token))
-        return _Copy(node, *node.seal("POST", self._call.path, fields, body))
+        return _Copy(node, *node.seal("POST", self._call.path, fields, body), moment())
 
     async def _send(self, node: VerifiedNode) -> NodeAnswer:
         if self._sent:  # The wait for the relay may have outlasted the verification.
@@ -265,6 +268,8 @@ class Delivery:
         copy = self._copy = self._copy if self._copy and resent else await self._seal(node)
         self._sent += 1
         answer = await self._exchange(copy)
+        if answer.status == 200:
+            self._cache.challenger.twins.served(node.hardware_id, node.run, copy.made, moment())
         if answer.code not in (Code.DRAINING, Code.STALE_KEY, Code.REPLAYED, Code.TOKEN_SPENT):
             return answer
         await answer.close()
@@ -284,7 +289,7 @@ class Delivery:
         return self._reseals >= 0
 
     async def _exchange(self, copy: _Copy) -> NodeAnswer:
-        (node, sealed, opener), relay, deadline = copy, self._relay, self._deadline
+        (node, sealed, opener, _), relay, deadline = copy, self._relay, self._deadline
         if time.monotonic() >= deadline:  # Sending would fail at once, and the node get the blame.
             raise Timeout("the time ran out in verifying the node or fetching a token")
         alone, lag = self._selection.alone, Lag(len(sealed))

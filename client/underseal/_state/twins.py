@@ -1,18 +1,25 @@
 """Watches each machine for twins, and keeps refusing one that has had them."""
 
 import threading
+import time
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from underseal._state.directory import ELSEWHERE, name_of, state_directory
 from underseal_core.errors import FormatError, StateError, VerificationError
 from underseal_core.protocol.service import LogTrust
 from underseal_core.schema import digest, from_json, to_json
 from underseal_core.verify import twins
-from underseal_core.verify.twins import Sighting, Twins
+from underseal_core.verify.twins import Moment, Sighting, Twins
 from underseal_net.storage import files
 
 MAX_MACHINES = 512  # Each sighting holds a quote.
 _SPARE_RUNS = 4  # Remembered for a machine, beyond one for each of its names.
+
+
+def moment() -> Moment:
+    return Moment(time.monotonic(), time.time())
 
 
 class TwinWatch:
@@ -50,6 +57,16 @@ class TwinWatch:
             f"{sighting.names}, so its host could give each user other keys and link their "
             f"prompts; {kept}",
         )
+
+    def served(self, hardware_id: str, run: bytes, sent: Moment, received: Moment) -> None:
+        """Notes that a run answered a prompt, for the machine's next challenge to be held against.
+
+        Otherwise a host could give the challenges to each new copy, and leave the old ones serving.
+        """
+        with self._lock:
+            runs = self._seen.get(hardware_id, {})
+            if (known := runs.get(run)) and sent.monotonic > known[-1].sent.monotonic:
+                runs[run] = known[0], replace(known[-1], sent=sent, received=received)
 
     def _remember(self, hardware_id: str, sighting: Sighting) -> list[Sighting]:
         runs = self._seen[hardware_id] = self._seen.pop(hardware_id, {})

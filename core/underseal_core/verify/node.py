@@ -79,6 +79,7 @@ class VerifiedNode:
         self.models = models
         self.expires = expires
         self.trusted = trusted
+        self.run = appraisal.statement.run
         self._statement = appraisal.statement
         self._key = appraisal.key
 

@@ -1,7 +1,11 @@
 import itertools
+import time
+from contextlib import nullcontext
 
 import pytest
 
+import underseal
+from support.service import CHAT, chat
 from support.tlog import TRUST
 from underseal._state import directory
 from underseal._state.twins import TwinWatch
@@ -64,3 +68,26 @@ def test_damaged_proof_is_an_error():
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(StateError, match="is damaged"):
         see(TwinWatch(TRUST), "z")
+
+
+@pytest.mark.parametrize(("age", "twins"), [(60, True), (30, False)])
+def test_a_run_that_still_answers_prompts_after_the_next_began_is_a_twin(age, twins):
+    def at(seconds):
+        return Moment(seconds, seconds), Moment(seconds + 1, seconds + 1)
+
+    watch, attested = TwinWatch(TRUST), Attested(b"", b"")
+    watch.observe("a", Sighting(b"old", 5, *at(0), 1, attested))
+    watch.served("a", b"old", *at(60))
+    watch.served("a", b"old", *at(10))  # A slow answer to an earlier prompt.
+    with pytest.raises(VerificationError) if twins else nullcontext():
+        watch.observe("a", Sighting(b"new", age, *at(100), 1, attested))
+
+
+def test_the_client_notes_each_answered_prompt(shared):
+    with underseal.Client(shared.service) as client:
+        client.post(CHAT, json=chat())
+        before = time.monotonic()
+        client.post(CHAT, json=chat())
+        watch = client._sessions.current()._verifier.cache.challenger.twins
+        ((*_, last),) = (run for runs in watch._seen.values() for run in runs.values())
+    assert last.sent.monotonic >= before
