@@ -22,9 +22,9 @@ PAGES = {"/checkpoint": "log.example", "/.well-known/private-token-issuer-direct
 
 
 @pytest.fixture(scope="module")
-def guest(boot, registry, images, tmp_path_factory):
+def guest(request, boot, registry, images, tmp_path_factory):
     """Follows the publisher's guide."""
-    guest, stack = boot("publisher"), ROOT / "compose" / "publisher"
+    guest, stack = boot(request, "publisher"), ROOT / "compose" / "publisher"
     caddy = subprocess.check_output(["tar", "-cC", PARTS / "caddy", "."])
     compiled = archive(bytecode(images / "publisher", tmp_path_factory.mktemp("bytecode")))
     variables = (

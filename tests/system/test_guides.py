@@ -18,7 +18,7 @@ CANNOT_RUN = {
     "make demo": "CI runs these targets itself",
     "make images": "needs a registry to push to; test_images.py builds the images",
     "SERVER_IMAGE=": "needs a registry",
-    "mkdir weights": "needs dstack's tools",
+    "mkdir weights": "needs dstack's tool; test_guest_dstack.py runs the lines before it",
     "dstack-mr": "needs dstack's tools",
     "vmm-cli.py": "needs a dstack host",
     "caddy": "needs a public name and a certificate authority",

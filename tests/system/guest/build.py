@@ -15,9 +15,9 @@ PACKAGES = {
     "emulator": "qemu-system-x86 busybox-static",
     "caddy": "base-files caddy",
     "root": """
-        base-files base-passwd bash busybox-static coreutils curl dash dnsmasq-base docker-cli
-        docker-compose docker.io grep iproute2 iptables kmod libc-bin mount procps sed socat tar
-        tini util-linux
+        base-files base-passwd bash busybox-static coreutils cryptsetup-bin curl dash dnsmasq-base
+        docker-cli docker-compose docker.io grep iproute2 iptables kmod libc-bin mount procps sed
+        socat squashfs-tools tar tini util-linux
     """,
 }
 KERNEL = "linux-image-cloud-amd64"

@@ -44,5 +44,5 @@ class Handler(BaseHTTPRequestHandler):
 
 
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-weights = Path(option("--model")).read_text()
+weights = Path(option("--model")).read_text().strip()
 ThreadingHTTPServer((option("--host"), int(option("--port"))), Handler).serve_forever()

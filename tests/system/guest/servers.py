@@ -6,6 +6,8 @@ from contextlib import AsyncExitStack
 
 from aiohttp import web
 
+from underseal_sandbox.ports import reserved
+
 
 class Servers:
     """Runs servers on loopback, in a thread, until the block ends."""
@@ -25,6 +27,10 @@ class Servers:
     def enter(self, block):
         """Enters an asynchronous context manager."""
         return self._await(self._stack.enter_async_context(block))
+
+    def reserve(self):
+        """Returns a port for a server that starts later."""
+        return self._stack.enter_context(reserved())
 
     def serve(self, handler, tls=None):
         """Returns the port at which `handler` answers."""

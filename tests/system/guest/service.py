@@ -16,6 +16,7 @@ import msgspec
 import tomli_w
 import trustme
 from aiohttp import web
+from msgspec.structs import replace
 
 from support.data import ROOT
 from system.guest.containers import Container
@@ -61,7 +62,8 @@ class Service:
             f" --relay https://127.0.0.1:{relay_port} --node node-1={machine}"
         )
         path = self.folder / "service.toml"
-        simulated = {"simulated": msgspec.to_builtins(self.factory.roots)}
+        roots = replace(self.factory.roots, untrusted=("operator",))  # As on real hardware.
+        simulated = {"simulated": msgspec.to_builtins(roots)}
         path.write_text(tomli_w.dumps(tomllib.loads(path.read_text()) | simulated))
 
     def start_relay(self, guest, image):
