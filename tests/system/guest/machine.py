@@ -17,6 +17,7 @@ OUTSIDE = "10.0.2.100"  # Where each name under .example leads.
 PATIENCE = 400  # Seconds, several times what the slowest step needs.
 
 _SHELL = 7000
+_ENDED = "The script ended with "
 _EMULATOR = PARTS / "emulator"
 BUSYBOX = _EMULATOR / "usr/bin/busybox"
 _LIBRARIES = _EMULATOR / "usr/lib/x86_64-linux-gnu"
@@ -112,13 +113,18 @@ class Guest:
 
     def _run(self, script, data=b""):
         # bash reads no further than the end of this line, so the script gets what follows.
-        line = f"head -c {len(data)} | bash -c {shlex.quote(script)}; printf '\\n%d' $?; exit\n"
+        command = f"head -c {len(data)} | bash -c {shlex.quote(script)}"
+        output, status = "", None
         with socket.create_connection(("127.0.0.1", self._shell), PATIENCE) as shell:
-            shell.sendall(line.encode() + data)
+            shell.sendall(f"{command}; printf '\\n{_ENDED}%d\\n' $?; exit\n".encode() + data)
             with shell.makefile(encoding="utf-8", errors="replace") as reader:
-                output, _, status = reader.read().rpartition("\n")
-        if status != "0":
-            raise CommandFailed(f"{script}\nended with {status!r}:\n{output}")
+                for line in reader:  # socat sometimes misses its child's end, and never hangs up.
+                    if line.startswith(_ENDED):
+                        status = int(line.removeprefix(_ENDED))
+                        break
+                    output += line
+        if status != 0:
+            raise CommandFailed(f"{script}\nended with {status}:\n{output}")
         return output.strip()
 
     def succeeds(self, script):
