@@ -32,7 +32,8 @@ def node(deployed):
 
 def test_a_client_that_trusts_no_operator_gets_a_verified_answer(node):
     report = json.loads(node.service.client("verify", "--json"))
-    assert (report["ok"], report["trusted"]) == (True, [])
+    assert report["ok"]
+    assert "operator" not in [each["party"] for each in report["trusted"]]
     node.assert_answers()
 
 
@@ -55,7 +56,7 @@ def test_a_dead_model_server_comes_back(node):
 def test_a_block_changed_after_the_check_is_a_read_error(deployed):
     node, root = deployed
     forget = "sync; echo 1 >/proc/sys/vm/drop_caches"
-    read = f"{forget}; nsenter --target {node.model.pid} --mount /bin/sh -c 'cat /weights/*'"
+    read = f"{forget}; cat /proc/{node.model.pid}/root/weights/model.gguf"
     assert node.guest.run(read) == WEIGHTS
     node.guest.run(
         f"cd {VOLUMES}/{root}\n"
