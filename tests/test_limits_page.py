@@ -4,8 +4,9 @@ import re
 
 from support.data import ROOT
 from underseal import _options
-from underseal._session import challenge, relay, selection, verification
+from underseal._session import challenge, relay, response, selection, verification
 from underseal_core.bhttp import decoder
+from underseal_core.cover import unshaper
 from underseal_core.ohttp import framing
 from underseal_core.protocol import constants, manifest
 from underseal_core.verify import node
@@ -59,6 +60,9 @@ def test_the_clients_limits():
         "rounds of fetching tiles": challenge._MAX_TILE_ROUNDS,
         "age of verified evidence": node.MAX_EVIDENCE_AGE,
         "waiting for an answer, or its next data": _options.DEFAULT_TIMEOUT,
+        "a covered answer, decoded": unshaper.MAX_ANSWER,
+        "its closing events": unshaper.MAX_CLOSING,
+        "filler that no app waits for, behind 2 KiB a second": response._LINGER,
         "an unstreamed answer, with its filler": 2 * constants.MAX_WHOLE_ANSWER,
         "a streamed answer, with its filler": 2 * constants.MAX_STREAMED_ANSWER,
         "waiting for a relay that is down": relay.OUTAGE,

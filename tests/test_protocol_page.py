@@ -106,7 +106,9 @@ def field_table(record, records):
     table = [(record.tag_field, json.dumps(record.tag))] if record.tag_field else []
     for field in record.fields:
         text = notation(field.type, records)
-        if not field.required:
+        if not field.required and field.default is field.default_factory is msgspec.NODEFAULT:
+            text += ", or absent"
+        elif not field.required:
             default = (
                 field.default_factory() if field.default is msgspec.NODEFAULT else field.default
             )

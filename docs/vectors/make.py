@@ -12,7 +12,18 @@ from msgspec.structs import replace
 
 from underseal_core import bhttp, cover
 from underseal_core.cover import padding
-from underseal_core.cover.coding import ABORT, DATA, END, HEAD, RECORD, encode_head
+from underseal_core.cover.coding import (
+    ABORT,
+    CLOSING,
+    COPY,
+    DATA,
+    END,
+    ENVELOPE,
+    HEAD,
+    TEXT,
+    encode_head,
+    record,
+)
 from underseal_core.minimal.export import request_table
 from underseal_core.ohttp import exchange, hpke, keyconfig
 from underseal_core.protocol import challenge, parcel
@@ -24,6 +35,7 @@ from underseal_core.tlog import merkle, note, proof, tiles
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox import Sandbox
 
+CHUNK = 1024  # A reader must take chunks of any size.
 JSON, EVENTS = "application/json", "text/event-stream"
 NONCES = [sha256(b"nonce %d" % number).digest() for number in range(7)]
 
@@ -90,9 +102,6 @@ def shaped(mode, content_type, pieces):
 
 
 def cover_vector():
-    def record(kind, payload=b""):
-        return RECORD.pack(kind, len(payload)) + payload
-
     def response(*pieces):
         start = bhttp.encode_head(bhttp.ResponseHead(200, [("content-encoding", cover.CODING)]))
         return start + b"".join(map(bhttp.encode_content, pieces)) + bhttp.encode_end()
@@ -102,13 +111,29 @@ def cover_vector():
         answer = status and {**head._asdict(), "data": data.hex()}
         return {"name": name, "response": message.hex(), "answer": answer}
 
-    events = [b'data: {"n":1}\n\n', b'data: {"n":2}\n\n', b"data: [DONE]\n\n"]
+    form = b'data: {"type":"response.output_text.%b","item_id":"a","sequence_number":%d,%b}\n\n'
+    events = [
+        form % (b"delta", 9, b'"delta":"Hel"'),
+        form % (b"delta", 10, b'"delta":"lo"'),
+        form % (b"done", 11, b'"text":"Hello"'),
+        b"data: [DONE]\n\n",
+    ]
     stream = shaped(cover.Mode.STREAM, EVENTS, events)
     head, data, end = encode_head(cover.Head(200, JSON)), record(DATA, b"["), record(END, b"]")
     filled = bytes(3).join([b"", head, data, end, b""])
     refused = response(encode_head(cover.Head(503, JSON, None, "model_down")), record(END, b"{}"))
     limited = response(encode_head(cover.Head(429, JSON, 30)), record(END, b"{}"))
+    envelope, copy = record(ENVELOPE, b"\0\0\0\0<\1:\0>"), record(COPY, b"\0\0\0\1\0\0\0\2")
+    # A stamp of three digits, a short text, a new middle, a long text, and a copy.
+    coded = envelope + b"\x43\x12\x30\x82ab" + record(ENVELOPE, b"\0\1\0\2=")
+    coded += record(TEXT, b"c") + record(CLOSING) + copy
     return [
+        case("each coded record", response(head, coded, end), 200, JSON, b"<123:ab><=c>bc]"),
+        case("a copy of text that has not come", response(head, envelope, b"\x82ab", copy, end)),
+        case("too many copies", response(head, envelope, b"\x83abc", copy * 13, end)),
+        case("an envelope too long", response(head, record(ENVELOPE, bytes(517)), end)),
+        case("too much of an envelope kept", response(head, record(ENVELOPE, b"\0\1\0\0"), end)),
+        case("a second CLOSING", response(head, record(CLOSING) * 2, end)),
         case("a gateway's stream", stream, 200, EVENTS, b"".join(events)),
         case("filler around each record", response(filled), 200, JSON, b"[]"),
         case("records across pieces", response(*(b"%c" % b for b in filled)), 200, JSON, b"[]"),
@@ -123,7 +148,7 @@ def cover_vector():
         case("a second HEAD", response(head, head, end)),
         case("a HEAD with no status", response(record(HEAD, b"\1"), end)),
         case("a record after END", response(head, end, data)),
-        case("an unknown type", response(head, record(5), end)),
+        case("an unknown type", response(head, record(9), end)),
     ]
 
 
@@ -144,7 +169,7 @@ def exchange_vector():
     )
     data = b'{"choices":[{"message":{"role":"assistant","content":"Hello to you"}}]}'
     response, sealer = shaped(cover.Mode.HOLD, JSON, [data]), opened.response()
-    sealed_response = sealer.seal_frames(response, cover.FRAME) + sealer.seal(b"", final=True)
+    sealed_response = sealer.seal_frames(response, CHUNK) + sealer.seal(b"", final=True)
     return {
         "private_key": seed.hex(),
         "key_config": key.config.encode().hex(),
@@ -153,7 +178,7 @@ def exchange_vector():
         "sealed_request": sealed.hex(),
         "secret": context.export(b"message/bhttp chunked response", 16).hex(),
         "response": response.hex(),
-        "chunk_size": cover.FRAME,
+        "chunk_size": CHUNK,
         "sealed_response": sealed_response.hex(),
         "answer": {**cover.Head(200, JSON)._asdict(), "data": data.hex()},
     }

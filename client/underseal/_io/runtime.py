@@ -17,11 +17,11 @@ from typing import Any, Protocol, TypeVar
 import anyio
 import httpcore
 
+from underseal._io.background import Background, Tasks, Threads, Worker
 from underseal._io.blocking import complete
 from underseal._io.pool import AsyncConnection, BlockingConnection, Connections, HttpReply
 
 T = TypeVar("T")
-Worker = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Lock(Protocol):
@@ -34,6 +34,7 @@ class Runtime(Protocol):
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T: ...
     async def sleep(self, seconds: float) -> None: ...
     def lock(self) -> Lock: ...
+    def background(self) -> Background: ...
     async def together(self, worker: Worker, copies: int) -> None: ...
     def expire_idle(self) -> None: ...
     async def close(self) -> None: ...
@@ -77,6 +78,9 @@ class Blocking(Connections):
     def lock(self) -> Lock:
         return _ThreadLock()
 
+    def background(self) -> Background:
+        return Threads()
+
     async def together(self, worker: Worker, copies: int) -> None:
         # Daemons, so that Ctrl-C or the program's end need not wait for a silent node.
         threads = [
@@ -101,6 +105,9 @@ class Suspending(Connections):
 
     def lock(self) -> Lock:
         return _TaskLock()
+
+    def background(self) -> Background:
+        return Tasks()
 
     async def together(self, worker: Worker, copies: int) -> None:
         async with anyio.create_task_group() as tasks:

@@ -110,7 +110,7 @@ class Delivery:
         `left` is called each time a copy has reached its node.
         """
         self._left = left
-        selection, began = self._selection, Lag(0)
+        selection, began = self._selection, Lag(0, self._mode)
         began.wait()
         try:
             answer = await self._deliver(await selection.first(kept))
@@ -292,7 +292,7 @@ class Delivery:
         (node, sealed, opener, _), relay, deadline = copy, self._relay, self._deadline
         if time.monotonic() >= deadline:  # Sending would fail at once, and the node get the blame.
             raise Timeout("the time ran out in verifying the node or fetching a token")
-        alone, lag = self._selection.alone, Lag(len(sealed))
+        alone, lag = self._selection.alone, Lag(len(sealed), self._mode)
         patience = SILENCE_TIMEOUT if alone else relay.patience(chunked=True)
         upload = len(sealed) // SLOW_UPLINK
         self._lag = lag
@@ -308,7 +308,7 @@ class Delivery:
         # Twice the answer's limit leaves room for filler.
         limit = 2 * (MAX_STREAMED_ANSWER if self._call.stream else MAX_WHOLE_ANSWER)
         response = SealedResponse(reply, opener, limit)
-        answer = NodeAnswer(node, self._call.path, response, lag, self._timeout)
+        answer = NodeAnswer(node, self._call.path, response, lag, self._timeout, relay.background)
         try:
             await answer.start(deadline, time.monotonic() + patience + upload, patience)
         except (NetworkError, FormatError) as error:

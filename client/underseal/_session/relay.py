@@ -139,12 +139,14 @@ class Relay:
         self._current = 0
         self.down = False  # Whether the last post found no relay that works.
         self.runtime = routes[0].runtime  # For waiting, which any of them can do.
+        self.background = self.runtime.background()  # Reads the filler that apps have left.
         self._learnt = {False: 0.0, True: 0.0}  # The silence to allow, by whether it is chunked.
 
     async def close(self) -> None:
         async with AsyncExitStack() as closing:
             for route in self._routes:
                 closing.push_async_callback(route.runtime.close)
+            await self.background.join()
 
     def patience(self, *, chunked: bool) -> float:
         """Returns the silence after which a node counts as hung."""

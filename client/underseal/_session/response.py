@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from underseal._io.background import Background
 from underseal._session.holdback import Holdback
 from underseal._session.lag import Lag
 from underseal._session.relay import SealedResponse, silent, whole_number
@@ -12,7 +13,8 @@ from underseal_core.errors import Error, FormatError, Timeout, Truncated
 from underseal_core.protocol.constants import ERROR_FIELD, QUEUE_FIELD
 from underseal_core.verify.node import VerifiedNode
 
-_SLOWEST_LINK = 4096  # Bytes a second.
+_SLOWEST_LINK = 2048  # Bytes a second.
+_LINGER = 5.0  # Seconds by which filler that no app waits for may fall behind that pace.
 _LONGEST_ERROR = 1 << 20
 
 
@@ -29,11 +31,14 @@ class NodeAnswer:
         sealed: SealedResponse,
         lag: Lag,
         timeout: float,
+        background: Background,
     ) -> None:
         self.node = node
         self._path = path
         self._sealed = sealed
         self._timeout = timeout
+        self._background = background
+        self._finishing = False
         self._over: Callable[[Ending], None] | None = None
         self._lag = lag
         self._deadline = 0.0
@@ -87,23 +92,37 @@ class NodeAnswer:
                 raise self._fault
             if self._closed:
                 raise Truncated("the answer was closed before it was whole")
-            await self._step()
+            await (self._finish(wait=True) if self._ended else self._step())
         data, self._unread = self._unread, b""
         return data
 
     async def close(self) -> None:
-        """Hangs up, to stop the model. If it has ended, reads on first, to hide when it did."""
-        if self._closed or (self._ended and self._lag.waiting):  # That reader goes on to the end.
+        """Hangs up, to stop the model. If it has ended, the filler is still read, to hide when."""
+        if self._closed or self._finishing:
+            return
+        if self._ended:
+            self._leave()
+            await self._finish(wait=False)
             return
         self._closed = True
-        if not (self._ended or self._fault):
+        if not self._fault:
             self.ending = Ending.LOST if self._lag.stalled else Ending.ANSWERED
-        self._renew()
-        while self._ended and not self._whole:
-            await self._step()
-            if self._fault:
-                raise self._fault
         await self._hang_up()
+
+    async def _finish(self, *, wait: bool) -> None:
+        self._finishing = True
+        try:
+            await self._background.run(self._read_filler, wait=wait)
+        except BaseException:
+            self._leave()
+            raise
+
+    async def _read_filler(self) -> None:
+        while not (self._whole or self._fault):
+            await self._step()
+
+    def _leave(self) -> None:
+        self._closed, self._deadline = True, time.monotonic() + _LINGER
 
     @property
     def _ended(self) -> bool:
@@ -134,7 +153,9 @@ class NodeAnswer:
             self._whole = self._sealed.done
             if self._whole:
                 self.ending = Ending.ANSWERED
-            if self._ended:  # A long answer's filler can outlast the app's timeout.
+            if (
+                self._unshaper and self._unshaper.closing
+            ):  # A long answer's filler can outlast the app's timeout.
                 self._deadline += len(content) / _SLOWEST_LINK
         if self._whole or self._fault:
             if self._holdback:

@@ -1,11 +1,13 @@
 """How a client asks for cover, and the records that it gets.
 
-    content = HEAD DATA* (END | ABORT), or ABORT alone, with any number of zeros around records
-    record  = u8 type | u16 length | payload
+    content = HEAD data* (CLOSING data*)? (END | ABORT), or ABORT alone
+    data    = DATA | ENVELOPE | STAMP | TEXT | COPY
+    record  = u8 type | u16 length | payload, but for the short forms of STAMP and TEXT
     HEAD's payload = u16 status | u16 retry after | u8 length | code | content type
 
-END and ABORT carry the last of the data, so that a client cannot hand the end of an answer to an
-app without knowing that it is the end.
+Any number of zeros can stand around records. The last of the data follows CLOSING, or is in END or
+ABORT, so that a client cannot hand the end of an answer to an app without knowing that it is the
+end.
 """
 
 import enum
@@ -20,9 +22,21 @@ _ANY_VERSION = "underseal-cover-"
 CODING = f"{_ANY_VERSION}v2"
 _OUTDATED = f"{_ANY_VERSION}v1"
 
-HEAD, DATA, END, ABORT = 1, 2, 3, 4
+HEAD, DATA, END, ABORT, CLOSING, ENVELOPE, TEXT, COPY = range(1, 9)
+STAMP, SHORT_TEXT = 0x40, 0x80  # The rest of such a type's byte counts digits, or bytes of text.
 RECORD = struct.Struct("!BH")
 MAX_PAYLOAD = 65535
+
+KEPT = struct.Struct("!HH")  # In ENVELOPE: the bytes kept of the last one's start, and of its end.
+SPAN = struct.Struct("!II")  # In COPY: a start and a length, in the texts so far.
+TEXT_HOLE, STAMP_HOLE = b"\0", b"\1"  # JSON holds neither.
+
+# These bound what records can expand to.
+MAX_ENVELOPE = 512
+MAX_TEXTS = 1 << 20  # COPY reaches only this far into the texts.
+MAX_COPIES = 8  # All that is copied is at most this many times the texts that COPY reaches.
+
+SEPARATORS = {"text/event-stream": b"\n\n", "application/x-ndjson": b"\n"}
 
 _HEAD_START = struct.Struct("!HHB")
 _MAX_CONTENT_TYPE = 255
@@ -39,7 +53,7 @@ class Head(NamedTuple):
 
 
 class Mode(enum.StrEnum):
-    STREAM = "stream"  # Data leaves at the next tick.
+    STREAM = "stream"  # Data leaves as it comes, at a steady rate.
     HOLD = "hold"  # Data leaves when the answer is whole.
 
 
@@ -62,12 +76,25 @@ def requested_mode(fields: Fields) -> Mode | None:
         raise Refusal(400, "unknown_cover", reason) from None
 
 
+def record(record_type: int, payload: bytes = b"") -> bytes:
+    return RECORD.pack(record_type, len(payload)) + payload
+
+
+def data_records(data: bytes | memoryview) -> list[bytes | memoryview]:
+    """Return the parts of DATA records that carry `data` as it is."""
+    parts: list[bytes | memoryview] = []
+    for start in range(0, len(data), MAX_PAYLOAD):
+        payload = memoryview(data)[start : start + MAX_PAYLOAD]
+        parts += RECORD.pack(DATA, len(payload)), payload
+    return parts
+
+
 def encode_head(head: Head) -> bytes:
     _check(head)
     code = (head.code or "").encode()
     start = _HEAD_START.pack(head.status, head.retry_after or 0, len(code))
     payload = start + code + head.content_type.encode("latin-1")
-    return RECORD.pack(HEAD, len(payload)) + payload
+    return record(HEAD, payload)
 
 
 def decode_head(payload: bytes) -> Head:

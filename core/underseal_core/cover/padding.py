@@ -10,12 +10,12 @@ FLOOR = 2048
 
 
 class Classes:
-    """Multiples of `step` from `floor` up, each as far above the last as 12% allows."""
+    """Multiples of `step` from `floor` up, each as far above the last as `percent` allows."""
 
-    def __init__(self, floor: int, step: int) -> None:
+    def __init__(self, floor: int, step: int, percent: int = 12) -> None:
         self._classes = [floor]
         while (last := self._classes[-1]) < varint.MAX:
-            self._classes.append(last + max(1, last * 12 // 100 // step) * step)
+            self._classes.append(last + max(1, last * percent // 100 // step) * step)
 
     def round_up(self, count: int) -> int:
         return self._classes[bisect.bisect_left(self._classes, count)]

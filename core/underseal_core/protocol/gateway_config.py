@@ -6,10 +6,10 @@ a release's models from it, so both read it here.
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta
 
 from underseal_core.attestation.types import Policy
-from underseal_core.protocol.manifest import Backend, Model, Server
+from underseal_core.protocol.manifest import Backend, Model, Server, TokenRate
 from underseal_core.schema import Label, Record, Sha256
 from underseal_core.urls import host_of, require_https
 
@@ -75,6 +75,8 @@ class ModelConfig(Record):
     attest_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     # How many prompts its server runs at once. Without it, that server's own default.
     parallel: Annotated[int, Meta(ge=1)] | None = None
+    # The fastest that it writes one answer. Only a model above 200 needs this.
+    tokens_per_second: TokenRate | None = None
 
     def __post_init__(self) -> None:
         host_of(self.api_url, "api_url")
@@ -97,6 +99,7 @@ class ModelConfig(Record):
             shared_cache=self.server == "ollama",  # Ollama has no switch for its prompt cache.
             extra_fields=self.extra_fields,
             backend=self.backend,
+            tokens_per_second=self.tokens_per_second or UNSET,
         )
 
 

@@ -6,7 +6,7 @@ names by digest, so that a fleet's size does not fill an entry.
 
 from typing import Annotated, ClassVar, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from underseal_core.errors import FormatError
 from underseal_core.protocol.token_keys import TokenKeys
@@ -31,6 +31,9 @@ class Backend(Record):
     pins_weights: bool = False  # Whether its compose file fixes the weights or only names them.
 
 
+TokenRate = Annotated[int, Meta(ge=1, le=3200)]
+
+
 class Model(Record):
     name: Label
     weights_sha256: Sha256
@@ -38,6 +41,8 @@ class Model(Record):
     shared_cache: bool = False  # The server cannot keep prompt caches apart.
     extra_fields: tuple[Label, ...] = ()  # Request fields that this server takes beyond ours.
     backend: Backend | None = None  # None for a server in the release's own compose file.
+    # Cover's starting rate. Unset, it is left out, so older entries stay canonical.
+    tokens_per_second: TokenRate | UnsetType = UNSET
 
 
 class Release(Record):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from underseal_core import bhttp
+from underseal_core import bhttp, cover
 from underseal_core.errors import Refusal
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol.constants import NO_QUEUE, QUEUE_FIELD, Code
@@ -69,7 +69,8 @@ class Admission:
             server = await self._ready(prompt.model, key) if queued else upstream
             return await server.post(prompt.path, prompt.fields, prompt.body)
 
-        return held.enter_context(ModelAnswer(post, prompt.path, prompt.stream, share, leave))
+        rate = node.models[prompt.model].tokens_per_second or cover.DEFAULT_RATE
+        return held.enter_context(ModelAnswer(post, prompt.path, prompt.stream, share, leave, rate))
 
     async def _ready(self, model: str, key: GatewayKey) -> Upstream:
         upstream = await self._node.backends.verified(model)

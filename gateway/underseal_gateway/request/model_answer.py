@@ -30,9 +30,11 @@ class ModelAnswer:
         stream: bool,
         share: Share,
         on_done: Callable[[], None],
+        rate: int,
     ) -> None:
         self.path = path
         self.stream = stream
+        self.rate = rate  # The tokens a second that its release expects at most.
         self.status = 0
         self.content_type = ""
         self.retry_after: int | None = None

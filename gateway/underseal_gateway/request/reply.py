@@ -107,17 +107,30 @@ class SealedReply:
                 await asyncio.wait([filling], timeout=cover.TICK)
             frames = shaper.tick()
             if shaper.finished and len(frames) <= _SLICE:
-                sealed = sealer.seal_frames(frames, shaper.frame_size)
+                sealed = sealer.seal(frames, final=False)
                 return web.Response(body=sealed + sealer.seal(b"", final=True), headers=_CHUNKED)
             response, streaming = await self._begin(), mode is cover.Mode.STREAM
+            connection, last, missed = server.connection_of(self._request), 0, 0
             while True:
+                # To wait for the link would bunch the model's events, and a relay that stalled it
+                # could read their number off the burst. Only bulk may slow its model in that way.
+                if (
+                    connection.writing_paused
+                    and mode is cover.Mode.STREAM
+                    and not shaper.pace.bulky
+                ):
+                    connection.drop()
+                    return response
                 for start in range(0, len(frames), _SLICE):
-                    piece = frames[start : start + _SLICE]
-                    await response.write(sealer.seal_frames(piece, shaper.frame_size))
+                    await response.write(sealer.seal(frames[start : start + _SLICE], final=False))
                 if shaper.finished:
                     break
-                await self._ticker.next_tick()
-                # A stream is read once a tick, so a slow reader slows the model.
+                if not missed:
+                    tick = await self._ticker.next_tick()
+                    # A late gateway makes up its ticks, or its lateness would overflow them.
+                    missed, last = min(tick - last, cover.SECOND) if last else 1, tick
+                missed = max(missed - 1, 0)
+                # A stream is read once a tick, which costs half the CPU.
                 if filling.done() and filling.result() and streaming:
                     streaming = _feed_new_events(shaper, accepting.result())
                 frames = shaper.tick()
@@ -141,6 +154,7 @@ async def _fill(
     try:
         answer = await accepting
         if mode is cover.Mode.STREAM:
+            shaper.pace.start_at(answer.rate)
             await answer.start()
             shaper.head(answer.status, answer.content_type, answer.retry_after)
             return True

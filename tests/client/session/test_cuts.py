@@ -32,7 +32,7 @@ def model_that_sends(body, content_type="text/event-stream"):
 
 
 @pytest.fixture
-def spoiling(shared):
+def spoiling(shared, monkeypatch):
     """A relay that passes a whole sealed answer on in one write, after `relay.spoil` has had it."""
 
     async def meddle(post, request):
@@ -48,6 +48,7 @@ def spoiling(shared):
             await asyncio.Future()
         return response
 
+    monkeypatch.setattr(cover, "DEFAULT_RATE", 3200)  # So that the last chunks are only filler.
     with meddling(shared, meddle) as relay:
         yield relay
 
@@ -129,39 +130,35 @@ def test_the_last_line_of_an_ollama_stream_stays_back(shared, spoiling):
 
 
 def test_a_cut_inside_a_record_gives_its_whole_events(shared, spoiling, monkeypatch):
-    def with_the_first_frame_of_the_text(body):
-        return body[: 16 + (frames_before[0] + 1) * (2 + cover.FRAME + 16)], "end"
+    def cut_after_two_frames_of_text(body):
+        ticks = sent.index(b"data") // cover.FRAME + 2
+        return body[: 16 + ticks * (2 + cover.FRAME + 16)], "end"
 
     def tick(self, real=shaper.Shaper.tick):
         plaintext = real(self)
         sent.extend(plaintext)
-        if not frames_before and event(WORDS[0]) in sent:
-            frames_before.append((sent.index(event(WORDS[0])) + 100) // cover.FRAME)
         return plaintext
 
-    sent, frames_before = bytearray(), []
+    def uncoded(self, data):
+        self._literal(data)
+
+    sent, text = bytearray(), b"".join(map(event, WORDS[:10]))
+    monkeypatch.setattr(cover, "DEFAULT_RATE", 200)
     monkeypatch.setattr(shaper.Shaper, "tick", tick)
-    spoiling.spoil = with_the_first_frame_of_the_text
-    with scripted_model(shared, model_that_sends(EVENTS + DONE)):
+    monkeypatch.setattr(shaper.Encoder, "encode", uncoded)
+    spoiling.spoil = cut_after_two_frames_of_text
+    with scripted_model(shared, model_that_sends(text + DONE)):
         got = b"".join(until_it_raises(read(spoiling.service), underseal.Truncated))
-    arrived = sent[sent.index(event(WORDS[0])) : (frames_before[0] + 1) * cover.FRAME]
-    assert got == arrived[: arrived.rindex(b"\n\n") + 2] != EVENTS
+    assert got in (text[: text.index(event(word))] for word in WORDS[1:5])
 
 
 @pytest.mark.parametrize("last", [coding.ABORT, 9], ids=["abort", "unknown record"])
 def test_a_fault_in_the_cover_comes_after_the_text(shared, spoiling, monkeypatch, last):
     def end(self, trailing):
-        self._last_type = coding.ABORT
-
-    def records(self, kept, real=shaper.Shaper._take_records):
-        taken = real(self, kept)
-        if self._last_sent and len(taken) >= 2:
-            text = bytes(taken.pop()).removesuffix(DONE)
-            taken[-1:] = coding.RECORD.pack(coding.DATA, len(text)), text, bytes([last, 0, 0])
-        return taken
+        self._data = self._data.removesuffix(DONE)
+        self._close(last, 0)
 
     monkeypatch.setattr(shaper.Shaper, "end", end)
-    monkeypatch.setattr(shaper.Shaper, "_take_records", records)
     spoiling.spoil = lambda body: (body, "end")
     with scripted_model(shared, model_that_sends(EVENTS + DONE)):
         assert b"".join(until_it_raises(read(spoiling.service), underseal.FormatError)) == EVENTS

@@ -237,7 +237,7 @@ async def test_a_bad_tls_record_is_a_typed_error_and_is_paid_for(fleet):
 
 
 @pytest.mark.parametrize("giving_up", ["cancel", "close", "time out"])
-@pytest.mark.parametrize("passed", [None, 0, 5000])
+@pytest.mark.parametrize("passed", [None, 0, 800])
 async def test_stalling_a_prompt_until_the_app_gives_up_counts_as_dropping_it(
     fleet, monkeypatch, passed, giving_up
 ):
@@ -324,8 +324,8 @@ async def test_a_silent_model_is_not_held_against_its_node(fleet, monkeypatch):
 
 
 def test_lag_is_waiting_that_no_frames_account_for(monkeypatch):
-    def after(*steps, sent=0):
-        behind = lag.Lag(sent)
+    def after(*steps, sent=0, mode=cover.Mode.STREAM):
+        behind = lag.Lag(sent, mode)
         for seconds, frames in steps:
             behind.wait()
             clock.now += seconds
@@ -337,6 +337,8 @@ def test_lag_is_waiting_that_no_frames_account_for(monkeypatch):
     monkeypatch.setattr(lag, "time", clock)
     assert not after(*[(cover.TICK, 1)] * 1000)
     assert not after((5, 125))
+    assert not after(*[(1, 1)] * 100, (1.5, 0), mode=cover.Mode.HOLD)
+    assert after(*[(3, 1)] * 3, mode=cover.Mode.HOLD)
     assert after(*[(0.5, 1)] * 3)
     assert after((0, 1000), (1.5, 1))
     assert not after((8, 0), sent=1 << 20)

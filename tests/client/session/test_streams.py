@@ -19,7 +19,7 @@ from support.service import (
     sealed_reply,
     wait_until,
 )
-from underseal._session import delivery, lag
+from underseal._session import delivery
 from underseal_core import cover
 from underseal_core.cover import padding, shaper
 from underseal_core.ohttp import media
@@ -146,7 +146,7 @@ def test_a_held_answer_shows_the_relay_filler_and_the_app_nothing_until_it_is_wh
     async def model(request):
         response = await begin_stream(request)
         await response.write(event("one"))
-        await wire.until(lambda: relay.answers and len(relay.answers[0]) > 4 * cover.FRAME)
+        await wire.until(lambda: relay.answers and len(relay.answers[0]) > 2 * cover.FRAME)
         ended.append(True)
         await response.write(DONE)
         return response
@@ -175,7 +175,7 @@ def test_hanging_up_at_done_does_not_give_the_true_end_away(shared):
         assert relay.whole == 1
 
 
-@pytest.mark.parametrize(("seen", "leave"), [(DONE, "cancel"), (DONE, "close"), (b"hi", "close")])
+@pytest.mark.parametrize(("seen", "leave"), [(DONE, "cancel"), (DONE, "close")])
 async def test_nor_does_leaving_while_another_task_reads(shared, seen, leave):
     async def model(request):
         response = await begin_stream(request)
@@ -205,11 +205,10 @@ async def test_nor_does_leaving_while_another_task_reads(shared, seen, leave):
 
 
 def test_filler_after_the_end_may_outlast_the_apps_timeout(shared, monkeypatch):
-    monkeypatch.setattr(lag, "_SECONDS_PER_BYTE", 0)  # As on a link too slow for the frames.
-    monkeypatch.setattr(shaper, "_STREAM_COUNTS", padding.Classes(round(5 / cover.TICK), 8))
+    monkeypatch.setitem(shaper._TICKS, cover.Mode.STREAM, padding.Classes(3 * cover.SECOND, 8))
     with underseal.Client(shared.service) as client:
         client.verify()
-        assert client.post(CHAT, json=STREAM, timeout=4).content.endswith(DONE)
+        assert client.post(CHAT, json=STREAM, timeout=2).content.endswith(DONE)
 
 
 def test_but_a_relay_cannot_stretch_that_filler_at_will(shared):
@@ -219,8 +218,8 @@ def test_but_a_relay_cannot_stretch_that_filler_at_will(shared):
         whole = await relay.fetch(post)
         response = web.StreamResponse(headers={"content-type": media.CHUNKED_RESPONSE})
         await response.prepare(request)
-        for start in range(0, len(whole), 1100):
-            await response.write(whole[start : start + 1100])
+        for start in range(0, len(whole), 320):
+            await response.write(whole[start : start + 320])
             await asyncio.sleep(1)
         return response
 

@@ -4,15 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.sealing import cuts, drain, every_split, exchange, split
+from support.covered import Reader
+from support.sealing import cuts, drain, every_split, split
 from underseal_core import bhttp, cover
-from underseal_core.cover import FRAME, Mode, Shaper, Unshaper
+from underseal_core.cover import FRAME, SECOND, Mode, Shaper, Unshaper
 from underseal_core.errors import FormatError, Refusal, Truncated
-from underseal_core.ohttp import hpke
-from underseal_core.ohttp.keyconfig import GatewayKey
 
-KEY = GatewayKey.generate(1, hpke.X25519)
-SSE = "text/event-stream"
+SSE = "text/plain"  # Not coded, so these tests choose how much waits.
 DONE = b"data: [DONE]\n\n"
 HEAD = b"\1\0\6\0\xc8\0\0\0x"
 
@@ -39,23 +37,7 @@ def piece(size):
 
 
 def frames(ticks):
-    assert all(tick and len(tick) % FRAME == 0 for tick in ticks)
-    return [len(tick) // FRAME for tick in ticks]
-
-
-class Reader(Unshaper):
-    """Takes Binary HTTP."""
-
-    def __init__(self):
-        super().__init__()
-        self.decoder = bhttp.ResponseDecoder()
-
-    def feed(self, data):
-        return super().feed(self.decoder.feed(data))
-
-    def finish(self):
-        self.decoder.finish()
-        super().finish()
+    return [len(tick) / FRAME for tick in ticks]
 
 
 def test_the_request_field():
@@ -84,7 +66,7 @@ def test_the_head_carries_a_wait_and_a_code():
 
 
 sizes = st.lists(
-    st.sampled_from([0, 1, 250, 4000, 65535, 65536, 140_000]) | st.integers(960, 1030),
+    st.sampled_from([0, 1, 250, 4000, 65535, 65536, 140_000]) | st.integers(70, 135),
     min_size=1,
     max_size=10,
 )
@@ -94,7 +76,6 @@ sizes = st.lists(
 @given(sizes, cuts)
 def test_round_trip(mode, sizes, offsets):
     ticks = shape(mode, sizes, status=429)
-    frames(ticks)
     reader = Reader()
     assert drain(reader, split(b"".join(ticks), offsets)) == b"".join(map(piece, sizes))
     assert reader.head == (429, SSE, None, None)
@@ -102,134 +83,100 @@ def test_round_trip(mode, sizes, offsets):
 
 
 def test_every_split():
-    content = drain(bhttp.ResponseDecoder(), shape(Mode.STREAM, [5, 7]))[:2200]
-    for pieces in every_split(content[900:]):
+    content = drain(bhttp.ResponseDecoder(), shape(Mode.STREAM, [5, 7]))[:400]
+    for pieces in every_split(content[60:]):
         assert drain(Unshaper(), pieces) == piece(5) + piece(7)
 
 
 @given(sizes)
-def test_nothing_waits_past_the_next_tick(sizes):
+def test_nothing_waits_for_more_than_a_second(sizes):
     shaper, reader = Shaper(Mode.STREAM), Reader()
     shaper.head(200, SSE)
-    for size in sizes:
+    seen = [0]
+    for size in [*sizes, *[0] * (SECOND + 2)]:
         shaper.data(piece(size))
-        assert len(shaper._data) == size
-        assert reader.feed(shaper.tick()) == piece(size)
-        assert len(shaper._data) == 0
+        seen.append(seen[-1] + len(reader.feed(shaper.tick())))
+    for tick in range(1, len(sizes) + 1):
+        assert seen[tick + SECOND + 1] >= sum(sizes[:tick])
 
 
-@pytest.mark.parametrize("size", [*range(960, 1030), 65530, 70_000])
-def test_the_closing_event_comes_only_with_the_end(size):
-    shaper, reader = Shaper(Mode.STREAM), Reader()
-    shaper.head(200, SSE)
+@both_modes
+@pytest.mark.parametrize("size", [0, *range(70, 135), 65530, 70_000])
+def test_the_closing_event_comes_only_with_the_end(mode, size):
+    shaper, reader = Shaper(mode), Reader()
+    shaper.head(200, "text/event-stream")
     shaper.data(b"x" * size + DONE)
-    shaper.end()
-    tick = shaper.tick()
-    outputs = (reader.feed(tick[start : start + FRAME]) for start in range(0, len(tick), FRAME))
+    shaper.end(len(DONE))
+    sent = b"".join(shaper.tick() for _ in iter(lambda: shaper.finished, True))
+    outputs = (reader.feed(sent[start : start + 7]) for start in range(0, len(sent), 7))
     assert next(data for data in outputs if data.strip(b"x")).endswith(DONE)
     assert reader.ended
 
 
-@pytest.mark.parametrize("token", [200, 2000])
-@pytest.mark.parametrize("trailing", [5000, 70_000])
-def test_large_closing_events_do_not_mark_the_end_or_delay_a_token(token, trailing):
-    seen = set()
-    for length in range(40, 48):
-        sizes = [token] * (length - 1) + [token + trailing]
-        ticks = shape(Mode.STREAM, sizes, close=lambda shaper: shaper.end(trailing))
-        answer, reader = b"".join(map(piece, sizes)), Reader()
-        assert reader.feed(b"".join(ticks[: length + 1])).startswith(answer[:-trailing])
-        assert drain(Reader(), ticks) == answer
-        seen.add(tuple(frames(ticks)))
-    assert len(seen) == 1
-
-
-def test_closing_events_that_fit_do_not_wait():
-    ticks, reader = shape(Mode.STREAM, [200, 700], close=lambda shaper: shaper.end(500)), Reader()
-    assert reader.feed(b"".join(ticks[:3])) == piece(200) + piece(700)
-    assert reader.ended
-
-
-def test_sealed_frames_are_equal():
-    server, client = exchange(KEY, chunked=True)
-    client.feed(server.seal(b"", final=False))
-    reader, answer = Reader(), b""
-    for tick in shape(Mode.STREAM, [10, 3000, 0, 500]):
-        sealed = server.seal_frames(tick, FRAME)
-        for start in range(0, len(sealed), FRAME + 18):
-            frame = client.feed(sealed[start : start + FRAME + 18])
-            assert len(frame) == FRAME
-            answer += reader.feed(frame)
-    assert drain(client, [server.seal(b"", final=True)]) == b""
-    reader.finish()
-    assert len(answer) == 3510
+@pytest.mark.parametrize("trailing", [7000, 70_000])
+def test_large_closing_events_do_not_mark_the_end(trailing):
+    streams = [shape(Mode.STREAM, [20] * length + [trailing]) for length in range(39, 47)]
+    [seen] = {tuple(frames(ticks)) for ticks in streams}
+    assert seen[:-1] == (1,) * 47
 
 
 def test_streams_of_one_duration_look_alike():
     rng = random.Random(1)
     streams = [
-        shape(Mode.STREAM, [rng.choice([0, 180, 195, 700]) for _ in range(length)], status=status)
-        for length in range(40, 48)
+        shape(Mode.STREAM, [rng.choice([0, 30, 200]) for _ in range(30)] + [0] * n, status=status)
+        for n in range(10, 18)
         for status in (200, 500)
     ]
     streams.append(shape(Mode.STREAM, [0] * 41, close=Shaper.abort))
     assert {tuple(frames(ticks)) for ticks in streams} == {(1,) * 48}
 
 
-def test_fast_streams_look_alike_even_on_the_edge_of_two_rates():
-    def stream(seed):
-        rng = random.Random(seed)
-        return [1500] + [rng.choice([0, 800, 1100, 3000]) for _ in range(200)]
-
-    seen = {tuple(frames(shape(Mode.STREAM, stream(seed)))) for seed in range(10)}
-    assert len(seen) == 1
+def test_an_overflow_is_a_power_of_two_and_then_a_class():
+    for size, burst in [(3100, 1), (3300, 32), (4100, 64), (16_000, 128), (17_000, 143)]:
+        assert frames(shape(Mode.STREAM, [0, size, 0]))[2] == burst
 
 
-def test_rates_are_powers_of_four():
-    for size, rate in [(1000, 1), (1100, 4), (4000, 4), (4100, 16), (17_000, 64), (65_000, 64)]:
-        assert frames(shape(Mode.STREAM, [0, size, 0]))[2] == rate
+def test_one_large_event_buys_no_filler():
+    counts = frames(shape(Mode.STREAM, [1 << 20] + [20] * 500))
+    assert counts[1] <= 1.12 * 8200
+    assert set(counts[2:]) == {1}
 
 
-@pytest.mark.parametrize(("burst", "filler"), [([1 << 20], 200), ([1 << 20] * 5, 1000)])
-def test_a_burst_costs_little_filler(burst, filler):
-    counts = frames(shape(Mode.STREAM, burst + [100] * 500))[1:-1]
-    assert max(counts) <= 1.12 * 1025
-    assert sum(count - 1 for count in counts[len(burst) :]) <= filler
-    assert set(counts[64:]) == {1}
+def test_a_model_above_its_rate_gets_a_higher_one_and_loses_it_when_it_slows():
+    counts = frames(shape(Mode.STREAM, [900] * 300 + [20] * 300))
+    assert set(counts[100:300]) == {8}
+    assert set(counts[400:]) == {1}
+
+
+@given(st.lists(st.sampled_from([0, 500, 3300, 7000, 30_000, 220_000]), max_size=30))
+def test_filler_above_the_starting_rate_is_in_proportion_to_data(sizes):
+    ticks = shape(Mode.STREAM, sizes + [0] * 150)
+    assert sum(map(len, ticks)) - FRAME * len(ticks) <= 6 * sum(sizes)
 
 
 def test_the_rate_does_not_fall_after_the_end():
-    early, late = (frames(shape(Mode.STREAM, [2000] * length)) for length in (784, 871))
+    early, late = (frames(shape(Mode.STREAM, [900] * length)) for length in (1610, 1720))
     assert early == late
 
 
-@pytest.mark.parametrize("length", [1, 7, 8, 100, 135, 136, 1000])
-def test_ticks_and_frames_are_rounded_up(length):
-    counts = frames(shape(Mode.STREAM, [2000] + [100] * (length - 1)))
-    assert len(counts) % 8 == sum(counts) % 8 == 0
-    assert length < len(counts) <= max(length + 8, length * 1.12)
+@pytest.mark.parametrize("length", [1, 7, 8, 100, 135, 136, 750, 1000])
+def test_ticks_are_rounded_up(length):
+    count = len(shape(Mode.STREAM, [20] * length))
+    assert count % 8 == 0
+    assert length < count <= max(length + 8, length * 1.08)
 
 
-def test_a_large_total_is_rounded_up_a_little_at_a_time():
-    ticks = shape(Mode.STREAM, [10_000] * 1000)
-    counts = frames(ticks)
-    assert counts[-2] == max(counts) == 256
-    assert sum(counts) == sum(frames(shape(Mode.STREAM, [0] * 5 + [10_000] * 995)))
-    assert len(drain(Reader(), ticks)) == 10_000_000
-
-
-def test_holding_shows_one_frame_a_tick_and_then_a_class():
+def test_holding_shows_a_frame_each_second_and_then_a_class():
     rng = random.Random(2)
     seen = set()
-    for length in range(98, 109):
-        sizes = [rng.randrange(4, 16) for _ in range(length)]
-        ticks = shape(Mode.HOLD, sizes)
+    for length in range(104, 110):
+        ticks = shape(Mode.HOLD, [rng.randrange(4, 16) for _ in range(length)])
         reader = Reader()
         assert b"".join(map(reader.feed, ticks[:-1])) == b""
         assert reader.head is None
-        assert length < len(ticks) <= length * 1.12
+        assert length < len(ticks) <= length * 1.06
         seen.add(tuple(frames(ticks)))
-    assert seen == {(1,) * 108 + (2,)}
+    assert seen == {(*(((1,) + (0,) * (SECOND - 1)) * 5)[:109], 16)}
 
 
 def test_an_answer_ready_at_the_first_tick_leaves_at_once():
@@ -241,7 +188,6 @@ def test_an_answer_ready_at_the_first_tick_leaves_at_once():
         shaper.end()
         tick = shaper.tick()
         assert shaper.finished
-        assert shaper.frame_size == 16384
         assert drain(Reader(), [tick]) == piece(size)
         assert len(tick) <= max(2048, size * 1.12)
         counts.add(len(tick))
@@ -302,7 +248,7 @@ def test_a_cut_at_any_offset():
         (b"\1\0\6\0\xc8\0\0\1\n", "lower-case word"),
         (b"\1\1\5\0\xc8\0\0\0" + b"x" * 256, "content type"),
         (HEAD + HEAD, "unexpected type"),
-        (HEAD + b"\5\0\0", "unexpected type"),
+        (HEAD + b"\11\0\0", "unexpected type"),
         (HEAD + b"\3\0\0\2\0\1x", "after its last"),
         (HEAD + b"\4\0\1x\3\0\0", "after its last"),
     ],

@@ -3,6 +3,7 @@
 from functools import partial
 
 from fuzz.harness import Target, however_cut, no_error
+from support import events
 from underseal_core import bhttp, cover
 
 target = Target()
@@ -42,15 +43,28 @@ def response(data):
     round_trip(bhttp.ResponseDecoder, data)
 
 
+def streams():
+    return (
+        opening + b"".join(middle) + closing
+        for opening, middle, closing in (api(events.tokens(3)) for api in events.APIS)
+    )
+
+
+def shaped(data, close=cover.Shaper.end):
+    shaper, decoder = cover.Shaper(cover.Mode.STREAM), bhttp.ResponseDecoder()
+    shaper.head(200, events.LINES if data.startswith(b"{") else events.SSE)
+    shaper.data(data[: len(data) // 2])
+    content = decoder.feed(shaper.tick())
+    shaper.data(data[len(data) // 2 :])
+    close(shaper)
+    while not shaper.finished:
+        content += decoder.feed(shaper.tick())
+    return content
+
+
 def covered():
-    for close in (cover.Shaper.end, cover.Shaper.abort):
-        shaper, decoder = cover.Shaper(cover.Mode.STREAM), bhttp.ResponseDecoder()
-        shaper.head(200, "text/event-stream")
-        shaper.data(b"first")
-        content = decoder.feed(shaper.tick())
-        shaper.data(b"last")
-        close(shaper)
-        yield content + decoder.feed(shaper.tick())
+    yield shaped(b"broken", cover.Shaper.abort)
+    yield from map(shaped, streams())
 
 
 def unshape(pieces):
@@ -62,5 +76,12 @@ def unshape(pieces):
 
 @target.parser(covered)
 def cover_records(data):
-    head, _ = however_cut(unshape, data)
+    head, answer = however_cut(unshape, data)
     assert 200 <= head[0] <= 599
+    assert len(answer) <= 575 * len(data)
+
+
+@target.parser(streams)
+def cover_coding(data):
+    with no_error():
+        assert unshape([shaped(data)])[1] == data

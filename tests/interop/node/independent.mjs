@@ -92,11 +92,41 @@ function* records(content) {
   for (let at = 0; at < content.length;) {
     const type = content[at++];
     if (type === 0) continue;
-    const end = at + 2 + content.readUInt16BE(at);
-    demand(end <= content.length, "a record is cut");
-    yield { type, payload: content.subarray(at + 2, end) };
-    at = end;
+    let length = type >= 128 ? type - 128 : Math.ceil((type - 64) / 2);
+    if (type < 64) [length, at] = [content.readUInt16BE(at), at + 2];
+    demand(at + length <= content.length, "a record is cut");
+    yield { type, payload: content.subarray(at, (at += length)) };
   }
+}
+
+// The data of the records between HEAD and END. Strings here hold one byte in each character.
+function decode(records) {
+  let [data, envelope, stamp, texts, copied, closing] = ["", "", "", "", 0, false];
+  for (const { type, payload } of records) {
+    const text = payload.toString("latin1");
+    if (type === 7 || type >= 128) {
+      texts += text.slice(0, 2 ** 20 - texts.length);
+      data += envelope.replace("\x01", () => stamp).replace("\x00", () => text);
+    } else if (type >= 64) {
+      stamp = payload.toString("hex").slice(0, type - 64);
+    } else if (type === 6) {
+      const [start, end] = [payload.readUInt16BE(0), payload.readUInt16BE(2)];
+      demand(start + end <= envelope.length, "too much of an envelope is kept");
+      envelope = envelope.slice(0, start) + text.slice(4) + envelope.slice(envelope.length - end);
+      demand(envelope.length <= 512, "an envelope is too long");
+    } else if (type === 8) {
+      const [start, length] = [payload.readUInt32BE(0), payload.readUInt32BE(4)];
+      demand(payload.length === 8 && start + length <= texts.length, "a copy is out of reach");
+      demand((copied += length) <= 8 * texts.length, "too much is copied");
+      data += texts.slice(start, start + length);
+    } else if (type === 5 && !closing && !text) {
+      closing = true;
+    } else {
+      demand(type === 2, "a record of an unexpected type");
+      data += text;
+    }
+  }
+  return Buffer.from(data, "latin1");
 }
 
 async function answerIn(message) {
@@ -109,8 +139,8 @@ async function answerIn(message) {
   }
   demand(coding === COVER, "an unknown content coding");
   const [head, ...rest] = records(content);
-  const inOrder = rest.every(({ type }, index) => type === (index < rest.length - 1 ? 2 : 3));
-  demand(head?.type === 1 && rest.length && inOrder, "the answer is not whole");
+  const end = rest.pop();
+  demand(head?.type === 1 && end?.type === 3, "the answer is not whole");
   demand(head.payload.length >= 5 + head.payload[4], "the head is cut");
   const codeEnd = 5 + head.payload[4];
   return {
@@ -118,7 +148,7 @@ async function answerIn(message) {
     retry_after: head.payload.readUInt16BE(2) || null,
     code: head.payload.toString("latin1", 5, codeEnd) || null,
     content_type: head.payload.toString("latin1", codeEnd),
-    data: join(...rest.map(({ payload }) => payload)).toString("hex"),
+    data: join(decode(rest), end.payload).toString("hex"),
   };
 }
 
