@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from cost import clients, commands, growth, servers, tokens, verifying
+from cost import clients, commands, growth, links, servers, tokens, verifying
 from cost.measure import HEADING
 from cost.rig import Rig
 from support.data import ROOT
@@ -22,6 +22,7 @@ GROUPS = {
     "relay": servers.relay,
     "seal": clients.seal,
     "sdk": clients.sdk,
+    "links": links.links,
     "verify-node": verifying.node,
     "verify-backend": verifying.backend,
     "model": clients.real_model,

@@ -39,11 +39,13 @@ class Job:
     down: int = KIB
     events: int = 0
     rate: int = 100  # Events a second.
+    wait: int = 0  # Milliseconds before an unstreamed answer.
 
     @cached_property
     def body(self) -> bytes:
         # Ordinary fields carry the order, since the gateway lets no others through.
         order = {"stream": bool(self.events), "max_tokens": self.events or self.down}
+        order |= {"top_k": self.wait} if self.wait else {}
         messages = [{"role": "user", "content": "@"}]
         return _filled({"model": NAME, "messages": messages, "seed": self.rate, **order}, self.up)
 
@@ -79,6 +81,7 @@ class _Order(msgspec.Struct):
     max_tokens: int
     seed: int
     stream: bool = False
+    top_k: int = 0
 
 
 _EVENT = b"data: %b\n\n" % msgspec.json.encode(
@@ -97,6 +100,8 @@ async def _handle(request: web.BaseRequest) -> web.StreamResponse:
     kind = "text/event-stream" if order.stream else "application/json"
     if request.content_type.startswith("message/ohttp"):
         kind = request.content_type.replace("-req", "-res")
+    if order.top_k:
+        await asyncio.sleep(order.top_k / 1000)
     if not order.stream:
         return web.Response(body=_answer(order.max_tokens), content_type=kind)
     response, loop = web.StreamResponse(headers={"Content-Type": kind}), asyncio.get_running_loop()

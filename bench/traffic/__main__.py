@@ -9,32 +9,36 @@ import uvloop
 
 from . import classify, record, replay
 from .classify import Estimate
+from .prompts import PROMPTS
 
-CLIENTS = {"without cover": replay.standard_client, "with cover": replay.our_client}
-MAX_LANES = 12  # The model and all the clients share one process.
-EVENTS_A_SECOND = 1200  # In all lanes together: more would measure the machine.
+# Each with how often it plays every answer. Finding no leak takes more traces than finding one.
+CLIENTS = {"with cover": (replay.our_client, 7), "without cover": (replay.standard_client, 2)}
+MAX_LANES = 64  # The model and all the clients share one process.
+EVENTS_A_SECOND = 2400  # In all lanes together: more would measure the machine.
 CLEARLY = 0.05  # The least that the attack must gain without cover, at the interval's low end.
 
 
 def main():
     parser = argparse.ArgumentParser(prog="traffic", description=__doc__)
     parser.add_argument("rates", nargs="*", type=int, default=[20, 200], help="tokens a second")
-    rates, answers = parser.parse_args().rates, record.answers()
-    tokens = [len(events) - 3 for events in answers]
-    print(f"{len(answers)} answers of {min(tokens)} to {max(tokens)} tokens", end=", ")
+    rates, answers = parser.parse_args().rates, record.answers(PROMPTS)
+    tokens = [len(answer.events) for answer in answers]
+    print(f"{len(answers)} answers of {min(tokens)} to {max(tokens)} events", end=", ")
     print(f"{np.mean(tokens):.0f} on average; chance is {classify.CHANCE:.0%}")
     failures = []
     with replay.service(MAX_LANES) as sandbox:
         for rate in rates:
-            failures += measure(sandbox, answers, rate)
+            failures += measure(sandbox, answers, rate, control=rate == min(rates))
     sys.exit("\n".join(failures) or None)
 
 
-def measure(sandbox, answers, rate):
+def measure(sandbox, answers, rate, *, control):
+    """Only a `control` must leak without cover: a fast model's events are gathered even then."""
     lanes, gains = min(MAX_LANES, max(EVENTS_A_SECOND // rate, 1)), {}
-    for name, client in CLIENTS.items():
+    for name, (client, times) in CLIENTS.items():
         print(f"\n{rate} tokens a second, {name}, {lanes} streams at once", flush=True)
-        streams = uvloop.run(replay.replay(sandbox, answers, client, rate=rate, lanes=lanes))
+        playing = replay.replay(sandbox, answers, client, rate=rate, lanes=lanes, times=times)
+        streams = uvloop.run(playing)
         describe(streams)
         traces = [stream.trace for stream in streams]
         attack, baseline = classify.attack(traces), classify.baseline(traces)
@@ -42,7 +46,7 @@ def measure(sandbox, answers, rate):
         print(f"  sizes and gaps     {Estimate.of(attack)} %")
         print(f"  duration and size  {Estimate.of(baseline)} %")
         print(f"  difference         {gains[name]} points", flush=True)
-    if gains["without cover"].low < CLEARLY:
+    if control and gains["without cover"].low < CLEARLY:
         yield f"error: at {rate} tokens a second the attack is too weak to show anything"
     if gains["with cover"].low > 0:
         yield f"error: at {rate} tokens a second cover leaks more than duration and size"
@@ -54,6 +58,8 @@ def describe(streams):
     delays = 1000 * np.concatenate([stream.delays for stream in streams])
     median, high, most = np.quantile(delays, (0.5, 0.99, 1))
     print(f"  load average       {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
+    stepped = sum(len(set(stream.trace.chunks)) > 1 for stream in streams)
+    print(f"  traces             {len(streams):,}, of which {stepped:,} have unequal chunks")
     print(f"  mean answer        {size:,.0f} sealed bytes in {duration:.2f} s")
     print(f"  model to app       median {median:.1f} ms, 99% {high:.1f}, most {most:.1f}", end="; ")
     print(f"{np.mean(delays > 50):.2%} over 50")

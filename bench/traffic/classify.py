@@ -1,4 +1,7 @@
-"""Guesses topics from traces, with all that the relay sees and with duration and size alone."""
+"""Guesses topics from traces, with all that the relay sees and with duration and size alone.
+
+Traces come in the order of the prompts, any number of times over.
+"""
 
 from typing import NamedTuple
 
@@ -18,7 +21,7 @@ SUBJECTS = np.unique([prompt.subject for prompt in PROMPTS], return_inverse=True
 CHANCE = np.bincount(TOPICS).max() / len(TOPICS)
 
 WRAPPING = 18  # In a plain chunk: Binary HTTP's length, and the tag.
-FOLDS, REPEATS = 5, 2
+FOLDS, REPEATS = 5, 1
 QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 1)
 
 
@@ -30,7 +33,8 @@ class Estimate(NamedTuple):
     @classmethod
     def of(cls, scores):
         """With a 95% interval. The bootstrap draws subjects, since their prompts are alike."""
-        means = np.bincount(SUBJECTS, scores) / np.bincount(SUBJECTS)
+        subjects = np.resize(SUBJECTS, len(scores))
+        means = np.bincount(subjects, scores) / np.bincount(subjects)
         draws = np.random.default_rng(0).choice(means, (10_000, len(means))).mean(axis=1)
         return cls(means.mean(), *np.quantile(draws, (0.025, 0.975)))
 
@@ -66,12 +70,13 @@ def _on_numbers(features):
 
 
 def _guess(learner, features):
-    """Scores by repeat, trace and topic. No subject is in both training and test."""
+    """Scores by repeat, trace and topic. No subject, so no answer, is in training and test."""
     method = "predict_proba" if hasattr(learner, "predict_proba") else "decision_function"
     folds = (StratifiedGroupKFold(FOLDS, shuffle=True, random_state=n) for n in range(REPEATS))
+    topics, subjects = (np.resize(labels, len(features)) for labels in (TOPICS, SUBJECTS))
     scores = np.array(
         [
-            cross_val_predict(learner, features, TOPICS, groups=SUBJECTS, cv=cv, method=method)
+            cross_val_predict(learner, features, topics, groups=subjects, cv=cv, method=method)
             for cv in folds
         ]
     )
@@ -81,7 +86,8 @@ def _guess(learner, features):
 def _best(guesses):
     """Choosing by the test results flatters the side with more learners, which is the attack."""
     guesses = [*guesses, np.mean(guesses, axis=0)]
-    return max(((each.argmax(axis=2) == TOPICS).mean(axis=0) for each in guesses), key=np.mean)
+    topics = np.resize(TOPICS, guesses[0].shape[1])
+    return max(((each.argmax(axis=2) == topics).mean(axis=0) for each in guesses), key=np.mean)
 
 
 def _totals(trace):
@@ -107,7 +113,7 @@ def _sizes(traces):
 def _steps(trace):
     """When the size of a write changes, and to what."""
     writes = np.array(trace.writes)
-    changes = np.flatnonzero(np.abs(np.diff(writes)) > 512) + 1
+    changes = np.flatnonzero(np.abs(np.diff(writes)) > 64) + 1
     return [
         *(len(writes), len(changes), writes.max(), writes.argmax(), *_first(writes[::-1], 3)),
         *_first(changes, 3),

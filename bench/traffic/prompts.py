@@ -5,12 +5,11 @@ Every topic uses the same forms, so the form of a prompt says nothing of its top
 
 from typing import NamedTuple
 
-FORMS = (
-    "Briefly explain {}.",
-    "I need help with {}. What should I do first?",
-    "In a sentence or two, what matters most about {}?",
-    "Give one short example of {}.",
-)
+FORMS = {
+    "chat": "Briefly explain {}.",
+    "responses": "In a sentence or two, what matters most about {}?",
+    "tool": "Search the web for advice on {}.",
+}
 
 SUBJECTS = {
     "cooking": """baking sourdough bread; making a tomato sauce; roasting a chicken; boiling eggs;
@@ -47,12 +46,14 @@ SUBJECTS = {
 class Prompt(NamedTuple):
     topic: str
     subject: str
+    kind: str
     text: str
 
 
+# The topics take turns, so any start of this list is balanced.
 PROMPTS = [
-    Prompt(topic, subject, form.format(subject))
-    for form in FORMS
-    for topic, subjects in SUBJECTS.items()
-    for subject in " ".join(subjects.split()).split("; ")
+    Prompt(topic, subject, kind, form.format(subject))
+    for row in zip(*(" ".join(each.split()).split("; ") for each in SUBJECTS.values()), strict=True)
+    for topic, subject in zip(SUBJECTS, row, strict=True)
+    for kind, form in FORMS.items()
 ]
