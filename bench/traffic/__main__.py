@@ -11,11 +11,11 @@ from . import classify, record, replay
 from .classify import Estimate
 from .prompts import PROMPTS
 
-# Each with how often it plays every answer. Finding no leak takes more traces than finding one.
-CLIENTS = {"with cover": (replay.our_client, 7), "without cover": (replay.standard_client, 2)}
+CLIENTS = {"without cover": replay.standard_client, "with cover": replay.our_client}
+TIMES = 7  # How often each answer is played.
 MAX_LANES = 64  # The model and all the clients share one process.
 EVENTS_A_SECOND = 2400  # In all lanes together: more would measure the machine.
-CLEARLY = 0.05  # The least that the attack must gain without cover, at the interval's low end.
+CLEARLY = 0.05  # At the lowest rate. A fast model's events are gathered even without cover.
 
 
 def main():
@@ -28,16 +28,16 @@ def main():
     failures = []
     with replay.service(MAX_LANES) as sandbox:
         for rate in rates:
-            failures += measure(sandbox, answers, rate, control=rate == min(rates))
+            failures += measure(sandbox, answers, rate, CLEARLY if rate == min(rates) else 0)
     sys.exit("\n".join(failures) or None)
 
 
-def measure(sandbox, answers, rate, *, control):
-    """Only a `control` must leak without cover: a fast model's events are gathered even then."""
+def measure(sandbox, answers, rate, least):
+    """Yields each failure. Without cover the attack must gain more than `least`."""
     lanes, gains = min(MAX_LANES, max(EVENTS_A_SECOND // rate, 1)), {}
-    for name, (client, times) in CLIENTS.items():
+    for name, client in CLIENTS.items():
         print(f"\n{rate} tokens a second, {name}, {lanes} streams at once", flush=True)
-        playing = replay.replay(sandbox, answers, client, rate=rate, lanes=lanes, times=times)
+        playing = replay.replay(sandbox, answers, client, rate=rate, lanes=lanes, times=TIMES)
         streams = uvloop.run(playing)
         describe(streams)
         traces = [stream.trace for stream in streams]
@@ -46,7 +46,7 @@ def measure(sandbox, answers, rate, *, control):
         print(f"  sizes and gaps     {Estimate.of(attack)} %")
         print(f"  duration and size  {Estimate.of(baseline)} %")
         print(f"  difference         {gains[name]} points", flush=True)
-    if control and gains["without cover"].low < CLEARLY:
+    if gains["without cover"].low <= least:
         yield f"error: at {rate} tokens a second the attack is too weak to show anything"
     if gains["with cover"].low > 0:
         yield f"error: at {rate} tokens a second cover leaks more than duration and size"

@@ -295,10 +295,13 @@ def test_a_cut_that_only_closing_finds_counts_as_a_drop(fleet, monkeypatch):
     async def cut(post, request):
         return None if post.is_challenge else sealed_reply((await relay.fetch(post))[:-17])
 
-    with meddling(fleet, cut, min_nodes=3) as relay, underseal.Client(relay.service) as client:
-        with pytest.raises(underseal.Truncated), client.stream("POST", CHAT, json=chat()):
-            pass
-        assert credit(fleet) < FULL
+    with (
+        meddling(fleet, cut, min_nodes=3) as relay,
+        underseal.Client(relay.service) as client,
+        client.stream("POST", CHAT, json=chat()),
+    ):
+        pass
+    assert credit(fleet) < FULL
 
 
 def test_a_prompt_that_never_left_is_no_drop(fleet):

@@ -38,7 +38,7 @@ GATEWAY = GatewayConfig(
     hardware=HardwareConfig("tdx-guest", "https://vm.test", True),
     log=LogConfig("https://log.test", LOG_KEY),
     models=(
-        ModelConfig("m", "https://m.test", digest("m"), "vllm", ("tee",), ("e",), BACKEND, 1, 4),
+        ModelConfig("m", "https://m.test", digest("m"), "vllm", ("tee",), ("e",), BACKEND, 1, 4, 9),
     ),
     tokens=TokenConfig("spent.db"),
 )
