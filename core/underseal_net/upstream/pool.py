@@ -74,7 +74,7 @@ class Pool:
         method: str,
         target: str,
         headers: Sequence[tuple[str, str]],
-        body: bytes | AsyncIterable[bytes] | Callable[[], AsyncIterable[bytes]] = b"",
+        body: bytes | AsyncIterable[bytes] = b"",
         *,
         length: int | None = None,
         resend: bool = False,
@@ -85,7 +85,7 @@ class Pool:
         connection and is raised here or, once the head has come, by reading the answer.
 
         With `resend`, a request that meets the end of an idle connection goes once more, on a new
-        one. The server may then see it twice. Its body is bytes, or a function that streams them.
+        one. The server may then see it twice, so this is never for a prompt, nor a streamed body.
         """
         head = self._head(method, target, headers)
         idle = self._take()
@@ -109,11 +109,9 @@ class Pool:
         self,
         connection: UpstreamConnection,
         head: str,
-        body: bytes | AsyncIterable[bytes] | Callable[[], AsyncIterable[bytes]],
+        body: bytes | AsyncIterable[bytes],
         length: int | None,
     ) -> Response:
-        if callable(body):
-            body = body()
         first = b""
         rest: AsyncIterable[bytes | memoryview] | None = None
         if isinstance(body, (bytes, bytearray)):

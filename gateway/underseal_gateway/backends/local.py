@@ -45,7 +45,7 @@ class LocalBackend:
 
     async def post(self, path: str, headers: Sequence[tuple[str, str]], body: bytes) -> Response:
         async with self.health.unless_hung():
-            return await self._pool.request("POST", path, headers, body, resend=True)
+            return await self._pool.request("POST", path, headers, body)
 
     def close(self) -> None:
         self._pool.close()

@@ -287,18 +287,17 @@ def test_a_wait_is_seconds_or_a_date_and_is_coarse_and_bounded():
         assert retry_after.coarse(value) == seconds, value
 
 
-@pytest.mark.parametrize(("cuts", "code"), [(1, None), (2, "backend_failed")])
-def test_a_prompt_that_meets_the_end_of_an_idle_connection_is_sent_once_more(shared, cuts, code):
+def test_a_prompt_that_breaks_a_used_connection_is_not_sent_again(shared):
     async def model(request):
         seen.append(await request.read())
-        if 1 < len(seen) <= 1 + cuts:
+        if len(seen) == 2:
             request.transport.abort()
         return web.json_response({})
 
     seen, standard = [], Standard(shared)
     with scripted_model(shared, model):
-        assert [standard.ask(message(chat())).code for _ in range(2)] == [None, code]
-    assert len(seen) == 3
+        assert [standard.ask(message(chat())).code for _ in range(2)] == [None, "backend_failed"]
+    assert len(seen) == 2
 
 
 def test_models_on_one_server_share_its_slots(fleet):

@@ -57,7 +57,6 @@ class Pinned:
 
         async def pieces() -> AsyncIterator[bytes]:  # Runs once the connection is there.
             nonlocal cleared
-            cleared = False
             await self._clear()
             cleared = True
             for start in range(0, len(body), _SLICE):
@@ -65,9 +64,7 @@ class Pinned:
 
         fields = [*headers, *self._credential]
         try:
-            response = await self._pool.request(
-                "POST", path, fields, pieces, length=len(body), resend=True
-            )
+            response = await self._pool.request("POST", path, fields, pieces(), length=len(body))
         except NotBound:
             raise Failure.INTERCEPTED.refusal() from None
         if not cleared:  # An answer that did not wait for the prompt may be another boot's too.
