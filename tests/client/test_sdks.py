@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 
 import underseal
+from support.proxy import proxy_to
 from support.service import CHAT, chat, meddling, scripted_model, sealed_reply
 from underseal_sandbox import Sandbox
 from underseal_sandbox.parties.model import GREETING
@@ -259,3 +260,20 @@ def test_no_variable_makes_a_prompt_or_a_key_leave_unsealed(
             assert sdk is openai or not ai.open_telemetry["traces"]["enabled"]
     assert not listener.posts
     assert "sk-real" not in repr(last(shared))
+
+
+@SDKS
+@pytest.mark.parametrize("proxied", [False, True])
+async def test_a_models_retry_after_reaches_the_app(shared, factory, stream, sdk, proxied):
+    async def full(request):
+        return web.json_response({}, status=429, headers={"retry-after": "7"})
+
+    with scripted_model(shared, full):
+        async with proxy_to(shared) as origin:
+            plain = {"api_key": "none", "max_retries": 0}
+            base = f"{origin}/v1" if sdk is openai else origin
+            ai = sdk.Client(base_url=base, **plain) if proxied else factory(shared.service)
+            with ai, pytest.raises(sdk.RateLimitError) as caught:
+                await asyncio.to_thread(stream, ai)
+    assert caught.value.response.headers["retry-after"] == "10"
+    assert "x-should-retry" not in caught.value.response.headers
