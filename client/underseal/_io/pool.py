@@ -35,6 +35,7 @@ class HttpReply(NamedTuple):
     headers: dict[bytes, bytes]
     read: Callable[[float], Awaitable[bytes]]  # Takes a deadline. Empty at the end.
     close: Callable[[], Awaitable[None]]
+    resent: bool = False  # An earlier try may have delivered the request too.
 
     async def read_past(self, limit: int, deadline: float) -> bytes:
         """Reads the body until it ends or is longer than `limit`."""
@@ -116,7 +117,7 @@ class Connections:
     async def send(self, request: httpcore.Request, deadline: float) -> HttpReply:
         while expired := self._expired():
             await expired.cut()
-        connection, started = await self._start(request, deadline)
+        connection, started, resent = await self._start(request, deadline)
         whole = closed = False
 
         async def read(deadline: float) -> bytes:
@@ -139,7 +140,7 @@ class Connections:
                     await connection.cut()
 
         headers = {name.lower(): value for name, value in started.response.headers}
-        return HttpReply(started.response.status, headers, read, close)
+        return HttpReply(started.response.status, headers, read, close, resent)
 
     async def close(self) -> None:
         async with AsyncExitStack() as cuts:  # It makes every cut, even if one is cancelled.
@@ -162,12 +163,13 @@ class Connections:
 
     async def _start(
         self, request: httpcore.Request, deadline: float
-    ) -> tuple[OwnedConnection, _Started]:
+    ) -> tuple[OwnedConnection, _Started, bool]:
         connection, reused = self._take(reuse=True)
+        resent = False
         while True:
             try:
                 sockets.until(deadline)
-                return connection, await connection.send(request)
+                return connection, await connection.send(request), resent
             except BaseException as error:
                 await connection.cut()
                 self.expire_idle()
@@ -175,6 +177,7 @@ class Connections:
                     raise
             # A NAT or the peer dropped it while it was idle. A gateway refuses a second copy.
             connection, reused = self._take(reuse=False)
+            resent = True
 
     def _expired(self) -> OwnedConnection | None:
         with self._lock:

@@ -95,7 +95,7 @@ class Ahead:
             if (newest := self._cache.history.newest()) is None:
                 return
             candidates = self._roster.candidates(newest, model)
-            names, began = self._wanted(candidates, newest, recheck), time.monotonic()
+            names, began = self._wanted(model, candidates, newest, recheck), time.monotonic()
             results = await self._verifier.check_all(names, began, began + 2 * CHALLENGE_TIMEOUT)
             for name, result in results.items():
                 machine = candidates.machine_of[name]
@@ -104,12 +104,12 @@ class Ahead:
                 elif len(candidates.groups[machine]) == 1:
                     self._roster.fail(candidates, machine, absent=True)
 
-    def _wanted(self, candidates: Candidates, newest: Head, recheck: bool) -> list[str]:
+    def _wanted(self, model: str, candidates: Candidates, newest: Head, recheck: bool) -> list[str]:
         """Returns all of a small fleet, or a large one's next draws, less the verified."""
         with self._roster.lock:
             machines = list(range(candidates.fleet.size))
             if len(machines) > AT_ONCE:
-                machines = self._roster.choice.draw_ahead(candidates.fleet)
+                machines = self._roster.choice(model).draw_ahead(candidates.fleet)
             absent = [candidates.groups[machine][0] for machine in candidates.absent]
         names = [name for machine in machines for name in candidates.groups[machine][:AT_ONCE]]
         due = [name for name in names if not self._cache.valid(name, newest, _RENEW)]

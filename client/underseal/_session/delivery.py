@@ -93,13 +93,15 @@ class Delivery:
         self._token: str | None = None
         self._copy: _Copy | None = None  # Sent again as it is, until a reply to it begins.
         self._left: Callable[[], None] = lambda: None
-        self._sent = 0
+        self._sent = False  # To this node.
+        self._resent = False  # The last copy's bytes went out more than once.
         self._lag: Lag | None = None
         self._doubt: Error | None = None  # A failure after which the prompt may have run.
         self._refused: NodeAnswer | None = None  # For the app, unless another node answers.
         self._queues: dict[str, int] = {}
         self._queueing = False
         self._flowing = False  # Frames came on time until the end, so the relay held nothing back.
+        self._tokenless = False  # No token came in time, for which no node is to blame.
         self._reseals = _RESEALS
         self._model_errors = 0
         self._tries_left = float("inf")
@@ -136,7 +138,7 @@ class Delivery:
         """Decides whether a prompt that got no answer is held against the credit."""
         if self._selection.troubled:
             return Ending.LOST
-        if self._flowing or isinstance(error, RelayDown | TokenError) or self._relay.down:
+        if self._flowing or self._tokenless or isinstance(error, RelayDown) or self._relay.down:
             return Ending.EXCUSED
         if isinstance(error, Timeout):  # However short the app's time, unless nothing was asked.
             return Ending.LOST if self._timeout > 0 else Ending.EXCUSED
@@ -152,13 +154,13 @@ class Delivery:
             except (RelayDown, _MayHaveRun):
                 raise
             except Error as error:
-                if isinstance(error, TokenError) and self._refused:
+                if self._tokenless and self._refused:
                     return self._refused
-                if self._flowing or isinstance(error, TokenError | StateError):
+                if self._flowing or self._tokenless or isinstance(error, StateError):
                     raise
+                self._cache.forget(node)  # Even with no time left, so that it is challenged again.
                 if time.monotonic() >= self._deadline:
                     raise
-                self._cache.forget(node)
                 selection.failed(node.name, error)
                 self._queues.pop(node.name, None)
                 need = Need.DECLINED if self._refused else Need.FAILED
@@ -220,6 +222,8 @@ class Delivery:
         self._model_errors += overloaded
         if crashed or self._model_errors > REDRAWS:  # The prompt itself may be what crashed it.
             self._tries_left = min(self._tries_left, int(crashed))
+            if self._tries_left <= 0:
+                self._queues.clear()
         await answer.preload(self._soon())
         if self._refused:
             await self._refused.close()
@@ -231,7 +235,7 @@ class Delivery:
 
     async def _at(self, node: VerifiedNode) -> NodeAnswer:
         """Sends to one node, and once more if it turns out to have new keys."""
-        self._sent, self._copy = 0, None
+        self._sent, self._copy = False, None
         try:
             return await self._relay.patiently(lambda: self._send(node), self._deadline)
         except (KeyRejected, NodeDown, _KeyDropped) as error:
@@ -249,24 +253,20 @@ class Delivery:
                 return await self._relay.patiently(partial(self._send, again), self._deadline)
         raise refusal
 
-    async def _seal(self, node: VerifiedNode) -> _Copy:
+    def _seal(self, node: VerifiedNode) -> _Copy:
         fields, body = self._call.minimal(node.models[self._call.model])
         fields = [*fields, cover.request_field(self._mode)]
         if not (self._queueing or self._selection.alone):
             fields.append((QUEUE_FIELD, NO_QUEUE))
-        if keys := node.head.manifest.tokens:
-            self._token = self._token or await self._take_token(keys)
+        if self._token and node.head.manifest.tokens:
             fields.append(("authorization", self._token))
         return _Copy(node, *node.seal("POST", self._call.path, fields, body), moment())
 
     async def _send(self, node: VerifiedNode) -> NodeAnswer:
-        if self._sent:  # The wait for the relay may have outlasted the verification.
-            if isinstance(result := await self._selection.again(node.name), Error):
-                raise result
-            node = result
-        resent = self._copy is not None and self._copy.node is node
-        copy = self._copy = self._copy if self._copy and resent else await self._seal(node)
-        self._sent += 1
+        node = await self._ready(node)
+        self._resent = self._copy is not None and self._copy.node is node
+        copy = self._copy = self._copy if self._copy and self._resent else self._seal(node)
+        self._sent = True
         answer = await self._exchange(copy)
         if answer.status == 200:
             self._cache.challenger.twins.served(node.hardware_id, node.run, copy.made, moment())
@@ -277,12 +277,26 @@ class Delivery:
             raise NodeDown(f"node {node.name} is stopping", answer.status)
         if answer.code == Code.STALE_KEY:
             raise _KeyDropped(f"node {node.name} replaced its keys while the request travelled")
-        if answer.code == Code.REPLAYED and resent and self._reseal():
+        if answer.code == Code.REPLAYED and self._resent and self._reseal():
             return await self._send(node)
         raise _MayHaveRun(
             f"node {node.name} had seen this request or its token before ({answer.code}): "
             "the relay may have sent it twice, and the first copy may have run"
         )
+
+    async def _ready(self, node: VerifiedNode) -> VerifiedNode:
+        """Takes a token if one is due, and sees that no wait has outlasted the verification."""
+        waited = self._sent
+        while True:
+            if (keys := node.head.manifest.tokens) and not self._token:
+                self._tokenless = True
+                self._token = await self._take_token(keys)
+                self._tokenless = time.monotonic() >= self._deadline
+            elif not waited:
+                return node
+            if isinstance(result := await self._selection.again(node.name), Error):
+                raise result
+            node, waited = result, False
 
     def _reseal(self) -> bool:
         self._reseals -= 1
@@ -303,6 +317,7 @@ class Delivery:
             self._doubt = error
             raise
         lag.got(0)
+        self._resent |= reply.resent
         self._left()
         self._copy = None
         # Twice the answer's limit leaves room for filler.

@@ -196,7 +196,7 @@ class Relay:
                 errors.append(await self._blame(number, error, deadline))
             else:
                 self._current = number
-                return reply
+                return reply._replace(resent=True) if step else reply
         # A relay that works says more than one that does not, and a short wait more than none.
         worst = min(errors, key=_soonest)
         self.down = isinstance(worst, RelayDown)

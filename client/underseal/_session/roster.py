@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from underseal_core.choice import Account, Choice, Fleet, machines
 from underseal_core.errors import VerificationError
@@ -33,13 +33,23 @@ class Candidates:
 class Roster:
     """The state of the choice that all prompts share. Hold `lock` to use `choice` or a fleet."""
 
-    def __init__(self, account: Account, minimum: int, allow_shared_cache: bool) -> None:
+    def __init__(
+        self, account_of: Callable[[str], Account], minimum: int, allow_shared_cache: bool
+    ) -> None:
         self.lock = threading.RLock()
-        self.choice = Choice(account, secrets.randbelow)
         self.cause = ""  # Of the last failure, for an error that a later prompt raises.
+        self.last_failure = float("-inf")  # When a node failed or a prompt was lost.
+        self._account_of = account_of
+        self._choices: dict[str, Choice] = {}
         self._minimum = minimum
         self._allow_shared_cache = allow_shared_cache
         self._by_model: dict[str, tuple[Head, Candidates]] = {}
+
+    def choice(self, model: str) -> Choice:
+        """Returns a model's own credit, or a busy model's answers would pay to steer a rare one."""
+        if model not in self._choices:
+            self._choices[model] = Choice(self._account_of(model), secrets.randbelow)
+        return self._choices[model]
 
     def models(self) -> list[str]:
         """Returns the models that prompts have asked for."""

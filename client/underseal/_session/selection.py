@@ -7,7 +7,7 @@ from underseal._session.relay import NodeDown, Silent
 from underseal._session.roster import Candidates, Roster, listed, shuffled, too_few
 from underseal._session.survey import any_node
 from underseal._session.verification import AT_ONCE, LONG_AGO, Verifier, clearest
-from underseal_core.choice import Ending, Need, Stop, Turn
+from underseal_core.choice import Choice, Ending, Need, Stop, Turn
 from underseal_core.choice.credit import CEILING, UNIT
 from underseal_core.errors import Error, StateError, VerificationError
 from underseal_core.verify.log import Head
@@ -42,6 +42,10 @@ class Selection:
     def troubled(self) -> bool:
         """Whether a node has failed this prompt, other than by its own sealed word."""
         return bool(self._errors)
+
+    @property
+    def _choice(self) -> Choice:
+        return self._roster.choice(self._model)
 
     async def first(self, kept: str | None) -> VerifiedNode:
         """Returns the first node to send to. `kept` is this prompt's draw from an earlier call."""
@@ -82,7 +86,7 @@ class Selection:
         self._failed.add(name)
         if error:
             self._errors.append(error)
-            self._roster.cause = str(error)
+            self._roster.cause, self._roster.last_failure = str(error), time.monotonic()
         machine = self._candidates.machine_of.get(name)
         if machine is not None and self._failed.issuperset(self._candidates.groups[machine]):
             self._roster.fail(self._candidates, machine, absent=absent)
@@ -92,12 +96,14 @@ class Selection:
         with self._roster.lock, suppress(StateError):
             if (machine := self._candidates.machine_of.get(answered_by or "")) is not None:
                 self._candidates.fleet.answered(machine)
+            if ending is Ending.LOST:
+                self._roster.last_failure = time.monotonic()
             if self._turn:
-                self._roster.choice.end(self._turn, ending, _now())
+                self._choice.end(self._turn, ending, _now())
 
     def _begin(self) -> Turn:
         with self._roster.lock:
-            self._turn = self._roster.choice.begin(self._candidates.fleet, _now())
+            self._turn = self._choice.begin(self._candidates.fleet, _now())
         return self._turn
 
     async def _candidates_now(self, newest: Head) -> Candidates:
@@ -127,7 +133,7 @@ class Selection:
         if not (cheap or candidates.fleet.size == 1):
             return None
         with self._roster.lock:
-            paid = self._roster.choice.charge(candidates.fleet, turn, among, _now())
+            paid = self._choice.charge(candidates.fleet, turn, among, _now())
         drawn = self._adopt(asked[0]) if paid else None
         return None if drawn in self._failed else drawn
 
@@ -153,6 +159,8 @@ class Selection:
     async def _next(self, need: Need, name: str | None) -> VerifiedNode | None:
         while True:
             if name is None and not self._siblings:
+                if need is Need.FAILED:
+                    await self._look_first()
                 stop = self._draw(need)
                 if stop and need in (Need.BUSY, Need.DECLINED):
                     return None
@@ -172,7 +180,7 @@ class Selection:
     def _draw(self, need: Need) -> Stop | None:
         assert self._turn is not None
         with self._roster.lock:
-            drawn = self._roster.choice.draw(self._candidates.fleet, self._turn, need, _now())
+            drawn = self._choice.draw(self._candidates.fleet, self._turn, need, _now())
         if isinstance(drawn, Stop):
             return drawn
         names = self._candidates.groups[drawn]
@@ -195,10 +203,12 @@ class Selection:
             asked, passing = [], self._passing()
         return await self.again(name)
 
-    def _passing(self) -> set[int]:
+    def _passing(self, since: float = LONG_AGO) -> set[int]:
         """Returns verified machines that serve the model, up to one more than are needed."""
         newest, found = self._cache.history.newest(), set[int]()
-        for name in list(self._cache.latest):
+        for name, attempt in list(self._cache.latest.items()):
+            if attempt.began < since:
+                continue
             node, machine = self._cache.valid(name, newest), self._candidates.machine_of.get(name)
             if node and machine is not None and self._roster.serves(node, self._model):
                 found.add(machine)
@@ -230,11 +240,22 @@ class Selection:
         if self._candidates.fleet.size == 1:
             return
         with self._roster.lock:
-            credit = self._roster.choice.credit(_now())
-        if (credit.pause or credit.balance <= CEILING // 2) and not self._passing():
-            await self._ask(self._unasked(set(), AT_ONCE), LONG_AGO)
-            if not self._passing() and not await self._follow_roster():
-                raise clearest(self._errors)
+            credit = self._choice.credit(_now())
+        low = credit.pause or credit.balance <= CEILING // 2
+        if low and not await self._any_passes() and not await self._follow_roster():
+            raise clearest(self._errors)
+
+    async def _any_passes(self) -> bool:
+        """Whether a node has passed since the last failure. It asks a likely one, and then many."""
+        since = self._roster.last_failure
+        if self._passing(since):
+            return True
+        likely = [self._candidates.groups[machine][0] for machine in self._passing()][:1]
+        for names in (likely, self._unasked(set(), AT_ONCE)):
+            await self._ask([name for name in names if name not in self._failed], since)
+            if self._passing(since):
+                return True
+        return not self._errors  # With no failure to report, the draw will find out.
 
     async def _follow_roster(self) -> bool:
         """Moves to a newer roster, if nodes failed for being gone from it. Nothing is refunded."""
@@ -264,14 +285,10 @@ class Selection:
             if left and self._passing():
                 return too_few(self._needed, left, cause)
             return clearest(self._errors)
-        if self._errors:  # If no node passes at all, the service is down and nobody is steering.
-            verified = [self._candidates.groups[machine][0] for machine in self._passing()]
-            names = dict.fromkeys([*verified, *self._unasked(set(), AT_ONCE)])
-            await self._ask(list(names), time.monotonic())
-            if not self._passing():
-                return clearest(self._errors)
+        if self._errors and not await self._any_passes():  # It is down, and nobody is steering.
+            return clearest(self._errors)
         with self._roster.lock:
-            credit = self._roster.choice.credit(_now())
+            credit = self._choice.credit(_now())
         return VerificationError(
             "node",
             "too many draws have failed, so the relay could be steering this client to a node of "

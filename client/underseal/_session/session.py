@@ -58,7 +58,7 @@ class Session:
         self._verifier = Verifier(cache, self._relay)
         self._surveyor = Verifier(cache, self._relay, survey.OUTAGE)
         shared_cache = options.get("allow_shared_cache", False)
-        self._roster = Roster(StoredAccount(service.log), service.min_nodes, shared_cache)
+        self._roster = Roster(partial(StoredAccount, service.log), service.min_nodes, shared_cache)
         self._tokens = TokenSource.of(service, options) if service.issuer else None
         self._refill = None
         if self._tokens and self._tokens.can_fill:

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import socket
+import subprocess
+import sys
 import threading
 from collections import Counter
 
@@ -171,8 +173,7 @@ def test_a_prompt_that_breaks_its_model_is_tried_on_one_more_node(three):
         underseal.Client(relay.service) as client,
     ):
         assert client.post(CHAT, json=chat()).json()["error"]["code"] == "backend_failed"
-    assert seen
-    assert len({post.node for post in relay.sealed}) == len(relay.sealed) == 2
+    assert len({post.node for post in relay.sealed}) == len(relay.sealed) == len(seen) == 2
 
 
 def test_a_models_own_error_and_an_app_that_leaves_cost_nothing(three, credit_file, monkeypatch):
@@ -314,3 +315,49 @@ def test_background_work_ends(three, monkeypatch, how):
         else:
             monkeypatch.setattr(ahead, "IDLE", 0)
         wait_until(lambda: gc.collect() >= 0 and set(threads()) <= before)
+
+
+# Each process sends one prompt, and leaves while its background work waits for a silent relay.
+FORKS = """
+import os, sys, threading, time, underseal
+from underseal._session import ahead, relay
+ahead.MEAN_WAIT, ahead._RENEW, relay.HUNG = 0.01, 10**9, 600
+ahead.CHALLENGE_TIMEOUT = underseal._session.verification.CHALLENGE_TIMEOUT = 600
+send, waiting = relay.Relay._send, threading.Event()
+async def to_silence(self, number, node, *rest):
+    if threading.current_thread() is not threading.main_thread():
+        node = "silent"
+        waiting.set()
+    return await send(self, number, node, *rest)
+relay.Relay._send = to_silence
+def working():
+    return any(thread.name == "underseal-ahead" for thread in threading.enumerate())
+def ask():
+    document = {"model": "stand-in", "messages": [{"role": "user", "content": "hello"}]}
+    assert client.post("/v1/chat/completions", json=document).status_code == 200
+    assert waiting.wait(30) and working()
+client = underseal.Client(sys.argv[1])
+ask()
+for closing in (True, False):
+    if not (pid := os.fork()):
+        waiting = threading.Event()
+        ask()
+        if closing:
+            client.close()
+            while working():
+                time.sleep(0.01)
+        sys.exit()
+    assert os.waitpid(pid, 0)[1] == 0
+assert working()
+"""
+
+
+def test_background_work_starts_anew_after_a_fork_and_keeps_no_process_alive(three):
+    async def hang(post, request):
+        if post.node == "silent":
+            await asyncio.Future()
+
+    with meddling(three, hang, min_nodes=1) as relay:
+        command = [sys.executable, "-W", "ignore", "-c", FORKS, relay.service]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -14,6 +14,7 @@ import underseal
 from support import wire
 from support.service import CHAT, chat, meddling, prompts, refresh_logs, wait_until
 from underseal._state import directory
+from underseal._state.token_source import TokenSource
 from underseal_core.schema import digest
 from underseal_core.verify import node as verifier
 from underseal_publisher.log.publisher import Publisher
@@ -183,3 +184,23 @@ def test_nodes_upgrade_one_by_one_with_no_failed_request(pair):
         finally:
             finished.set()
         assert sum(user.result() for user in users) == len(prompts(pair))
+
+
+def test_a_revocation_seen_while_a_token_is_fetched_stops_the_prompt(monkeypatch):
+    def revoke_first(source, keys):
+        sandbox.publisher.update(lambda manifest: replace(manifest, releases=()))
+        refresh_logs(sandbox)
+        with underseal.Client(sandbox.service) as other:
+            assert not other.report().ok
+        return take(source, keys)
+
+    take = TokenSource.take
+    monkeypatch.setattr(TokenSource, "take", revoke_first)
+    with (
+        Sandbox(tokens=True) as sandbox,
+        meddling(sandbox) as relay,
+        underseal.Client(relay.service, api_key=sandbox.api_key) as client,
+        pytest.raises(underseal.VerificationError, match="release"),
+    ):
+        client.post(CHAT, json=chat())
+    assert not relay.sealed

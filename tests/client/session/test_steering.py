@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import pkgutil
 from collections import Counter
 from types import SimpleNamespace
 
@@ -47,8 +48,8 @@ def fleet(three_nodes):
 FULL = Credit(1).balance
 
 
-def credit(sandbox):
-    return StoredAccount(sandbox.publisher.service().log).change(lambda known: known).balance
+def credit(sandbox, model="stand-in"):
+    return StoredAccount(sandbox.publisher.service().log, model).change(lambda known: known).balance
 
 
 def refused(client, check):
@@ -402,3 +403,34 @@ def test_a_challenge_has_a_deadline_of_its_own(shared, monkeypatch):
         pytest.raises(underseal.Timeout),
     ):
         client.post(CHAT, json=chat())
+
+
+def test_one_models_answers_do_not_pay_for_steering_anothers_prompts(monkeypatch):
+    def with_second(kind):
+        return lambda models, **rest: kind(models=(*models, replace(*models, name="rare")), **rest)
+
+    async def steer(post, request):
+        return None if post.is_challenge else await fail_all_but_one(post, request)
+
+    for made in ("prepare.Release", "parties.node.GatewayConfig"):
+        made = f"underseal_sandbox.{made}"
+        monkeypatch.setattr(made, with_second(pkgutil.resolve_name(made)))
+    with (
+        Sandbox(nodes=12, relay_rate=0) as sandbox,
+        meddling(sandbox, min_nodes=1) as relay,
+        underseal.Client(relay.service) as client,
+    ):
+
+        def steer_one_in_five():
+            for _ in range(40):
+                relay.meddle = steer
+                client.post(CHAT, json=chat(model="rare"))
+                relay.meddle = None
+                for _ in range(4):
+                    client.post(CHAT, json=chat())
+                assert credit(sandbox) == FULL
+
+        with pytest.raises(underseal.VerificationError, match="steering"):
+            steer_one_in_five()
+        relay.meddle = None
+        assert client.post(CHAT, json=chat()).status_code == 200
