@@ -86,9 +86,11 @@ async def test_a_failed_check_is_plain_to_see(page):
 async def test_the_verdict_on_real_hardware_follows_the_nodes(page):
     """No real hardware is at hand, so the page is told that the sandbox is real."""
 
+    changes = {"simulated": False}
+
     async def as_if_real(route):
         facts = await (await route.fetch()).json()
-        facts["report"]["simulated"] = False
+        facts["report"] |= changes
         await route.fulfill(json=facts)
 
     headline = page.get_by_role("heading", level=1)
@@ -96,7 +98,14 @@ async def test_the_verdict_on_real_hardware_follows_the_nodes(page):
     with Sandbox(nodes=2) as sandbox:
         async with proxy_to(sandbox) as origin:
             await page.goto(origin)
+            await expect(headline).to_have_text(
+                "Verified, if you trust its publisher and its operator"
+            )
+            await expect(page.locator("#trusted")).to_contain_text(".env file")
+            changes["trusted"] = []
+            await page.get_by_role("button", name="Check again").click()
             await expect(headline).to_have_text("The service is verified")
+            del changes["trusted"]
             sandbox.stop("node-2")
             await page.get_by_role("button", name="Check again").click()
             await expect(headline).to_have_text("Some machines did not pass")

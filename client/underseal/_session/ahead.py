@@ -18,7 +18,7 @@ from underseal._io.settings import ConnectionSettings
 from underseal._session.relay import Relay, Route
 from underseal._session.roster import Candidates, Roster, shuffled
 from underseal._session.verification import AT_ONCE, CHALLENGE_TIMEOUT, NodeCache, Verifier
-from underseal_core.errors import Error
+from underseal_core.errors import Error, VerificationError
 from underseal_core.verify.log import Head
 
 MEAN_WAIT = 30.0  # Seconds between rounds.
@@ -94,7 +94,10 @@ class Ahead:
         for model in self._roster.models():
             if (newest := self._cache.history.newest()) is None:
                 return
-            candidates = self._roster.candidates(newest, model)
+            try:
+                candidates = self._roster.candidates(newest, model)
+            except VerificationError:  # It has been withdrawn, which must not hold up the others.
+                continue
             names, began = self._wanted(model, candidates, newest, recheck), time.monotonic()
             results = await self._verifier.check_all(names, began, began + 2 * CHALLENGE_TIMEOUT)
             for name, result in results.items():

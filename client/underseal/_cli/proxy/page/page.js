@@ -41,11 +41,11 @@ function verdict({ nodes, simulated, trusted }) {
     return ["bad", `${failed ? "Not verified" : "Unreachable"}: no prompt will be sent`, simulated ? `${summary} ${pretend}` : summary];
   }
   if (simulated) return ["warn", "A test service: send nothing private", `${pretend} ${tally}, but only as a rehearsal.`];
+  if (passed < nodes.length) return ["warn", "Some machines did not pass", `${tally}. Prompts go only to those.`];
   if (trusted.length) {
     const parties = [...new Set(trusted.map(({ party }) => party))].join(" and its ");
     return ["warn", `Verified, if you trust its ${parties}`, `${tally}, but ${trusted.map(({ could }) => could).join(". Also, ")}.`];
   }
-  if (passed < nodes.length) return ["warn", "Some machines did not pass", `${tally}. Prompts go only to those.`];
   return ["good", "The service is verified", `${tally}. Prompts are sealed so that only published software can read them, and it is not told who asked.`];
 }
 
