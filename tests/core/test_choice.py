@@ -39,7 +39,7 @@ class Device:
         while isinstance(step, Need):
             drawn = self.choice.draw(self.fleet, turn, step, self.now)
             if isinstance(drawn, Stop):
-                told = step in (Need.BUSY, Need.DECLINED)
+                told = step in (Need.BUSY, Need.NEXT, Need.DECLINED)
                 self.choice.end(turn, Ending.ANSWERED if told else Ending.LOST, self.now)
                 return drawn
             step = fate(drawn, turn)
@@ -130,6 +130,17 @@ def test_a_fleet_that_declines_everything_leaves_credit(size):
     for device.now in range(200):
         assert device.prompt(lambda *_: Need.DECLINED) is not Stop.UNPAID
     assert device.credit.balance > 3 * UNIT
+
+
+def test_passing_over_empty_queues_leaves_credit_for_longer_ones():
+    device = Device(3)
+    choice, fleet = device.choice, device.fleet
+    for _ in range(50):
+        device.prompt(lambda *_: Need.NEXT)
+    turn = choice.begin(fleet, 0)
+    choice.draw(fleet, turn, Need.FIRST, 0)
+    assert choice.draw(fleet, turn, Need.NEXT, 0) is Stop.SPARED
+    assert not isinstance(choice.draw(fleet, turn, Need.BUSY, 0), Stop)
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -180,7 +180,9 @@ class Delivery:
         """Returns the next node to try: a new draw, or else the one with the shortest queue."""
         selection, self._lag = self._selection, None
         drawing = self._tries_left > 0 and len(self._queues) <= REDRAWS
-        if drawing and (node := await selection.another(Need.BUSY if self._queues else need)):
+        if self._queues:
+            need = Need.BUSY if min(self._queues.values()) else Need.NEXT
+        if drawing and (node := await selection.another(need)):
             self._queueing = False
             return node
         while self._queues:

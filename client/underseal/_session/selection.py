@@ -162,7 +162,7 @@ class Selection:
                 if need is Need.FAILED:
                     await self._look_first()
                 stop = self._draw(need)
-                if stop and need in (Need.BUSY, Need.DECLINED):
+                if stop and need in (Need.BUSY, Need.NEXT, Need.DECLINED):
                     return None
                 if stop:
                     if await self._follow_roster():

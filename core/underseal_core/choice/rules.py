@@ -24,9 +24,10 @@ class Need(StrEnum):
     FAILED = auto()  # The last machine failed, for all that the client can tell.
     DECLINED = auto()  # It said under seal that it cannot serve. The app could be given that.
     BUSY = auto()  # The prompt could queue there.
+    NEXT = auto()  # It could be first in a queue, so the credit is kept for longer ones.
 
 
-_RESERVES = {Need.DECLINED: CEILING // 3, Need.BUSY: CEILING // 2}
+_RESERVES = {Need.DECLINED: CEILING // 3, Need.BUSY: CEILING // 2, Need.NEXT: CEILING * 3 // 4}
 
 
 class Ending(StrEnum):
