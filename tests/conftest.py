@@ -27,6 +27,7 @@ def private_state(tmp_path, monkeypatch):
 def no_random_challenges(monkeypatch):
     """Tests count what crosses the relay, so a client challenges at random only if they ask."""
     monkeypatch.setattr("underseal._session.ahead.MEAN_WAIT", 1e8)
+    monkeypatch.setattr("underseal._session.ahead.MEAN_LOOK", 1e8)
 
 
 def pytest_sessionfinish(session):

@@ -22,6 +22,7 @@ from underseal_core.errors import Error, VerificationError
 from underseal_core.verify.log import Head
 
 MEAN_WAIT = 30.0  # Seconds between rounds.
+MEAN_LOOK = 0.25  # Seconds between looks at whether a round is needed sooner.
 IDLE = 600.0  # The thread ends this long after the last prompt.
 _RENEW = 180  # Seconds before a verification ends.
 _RECHECK = 4  # One round in so many also challenges a verified node, so that twins may show.
@@ -42,6 +43,8 @@ class Ahead:
         self._thread: threading.Thread | None = None
         self._warm = False
         self._used = 0.0
+        self._missed: set[tuple[str, int]] = set()
+        self._missed_since = 0.0
 
     def used(self) -> None:
         """Notes that a prompt has left, and starts the thread if it is not running."""
@@ -76,9 +79,24 @@ class Ahead:
         if thread and thread is not threading.current_thread() and os.getpid() == self._pid:
             thread.join(1)  # Only connecting cannot be interrupted, and nothing is sent after it.
 
+    def _rest(self) -> bool:
+        """Waits for the next round, and returns whether the thread was stopped instead.
+
+        While a machine is missed, the wait is at most an eighth of the time that it has been.
+        """
+        random, began = secrets.SystemRandom(), time.monotonic()
+        now, due = began, began + random.expovariate(1 / MEAN_WAIT)
+        while not self._stopped.wait(min(random.expovariate(1 / MEAN_LOOK), due - now)):
+            now, missed = time.monotonic(), self._roster.missed()
+            if missed - self._missed:
+                self._missed_since = now
+            self._missed = missed
+            if now >= due or (missed and now - began >= (now - self._missed_since) / 8):
+                return False
+        return True
+
     def _run(self, warm: bool) -> None:
-        random = secrets.SystemRandom()
-        while not self._stopped.wait(random.expovariate(1 / MEAN_WAIT) if warm else 0):
+        while not (self._rest() if warm else self._stopped.is_set()):
             with self._lock:
                 if time.monotonic() > self._used + IDLE:
                     self._thread = None

@@ -86,6 +86,20 @@ class Roster:
                 candidates.absent.remove(machine)
                 candidates.fleet.restore(machine)
 
+    def missed(self) -> set[tuple[str, int]]:
+        """Returns the absent machines of each model that is down to `min_nodes`.
+
+        A draw then costs a whole purse, so no credit is earned until one of them is back.
+        """
+        with self.lock:
+            return {
+                (model, machine)
+                for model, (_, candidates) in self._by_model.items()
+                if self._minimum > 1 and candidates.fleet.count() <= self._minimum
+                for machine in candidates.absent
+                if machine in candidates.fleet.failed
+            }
+
     def _require_published(self, newest: Head, name: str) -> None:
         published = [model for release in newest.manifest.releases for model in release.models]
         named = [model for model in published if model.name == name]

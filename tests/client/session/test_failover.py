@@ -69,6 +69,18 @@ def test_a_rolling_restart_loses_nothing(three):
             three.start(name)
 
 
+def test_a_restarted_node_is_soon_drawn_again_if_none_is_to_spare(three, monkeypatch):
+    monkeypatch.setattr(ahead, "MEAN_LOOK", 0.01)
+    monkeypatch.setattr("underseal_core.choice.fleet.Fleet.restore_due", lambda *_: None)
+    with meddling(three, min_nodes=2) as relay, underseal.Client(relay.service) as client:
+        wait_until(lambda: "node-2" in answers(client, 1))
+        three.stop("node-2")
+        relay.posts.clear()
+        wait_until(lambda: answers(client, 1) and "node-2" in {post.node for post in relay.posts})
+        three.start("node-2")
+        wait_until(lambda: "node-2" in answers(client, 1))
+
+
 @pytest.mark.parametrize("what", ["challenge", "prompt"])
 def test_a_hung_node_loses_nothing_and_is_not_waited_for_again(three, monkeypatch, what):
     async def hang(post, request):
