@@ -3,8 +3,9 @@ from contextlib import ExitStack
 import pytest
 import uvloop
 
-from stress.watch import ran_twice
+from stress.watch import PATIENCE, ran_twice
 from support.deployment import Deployment
+from underseal._session import relay
 from underseal_net.process.lifetime import raise_file_limit
 
 _FIGURES = pytest.StashKey()
@@ -24,8 +25,27 @@ def pytest_asyncio_loop_factories():
 
 
 @pytest.fixture
-def size(request):
-    return lambda short, long: long if request.config.getoption("long") else short
+def timed(request):
+    """Only the long form may assert how long something took."""
+    return request.config.getoption("long")
+
+
+@pytest.fixture
+def size(timed):
+    return lambda short, long: long if timed else short
+
+
+@pytest.fixture(autouse=True)
+def patient_client(timed, monkeypatch):
+    """In the short form, the SDK does not take a busy machine for a hung node or a dead relay."""
+    if not timed:
+        monkeypatch.setattr(relay, "HUNG", 10)
+        monkeypatch.setattr(relay, "OUTAGE", PATIENCE)
+
+
+@pytest.fixture
+def no_random_challenges():
+    """Here clients challenge in the background, as they do for users."""
 
 
 @pytest.fixture

@@ -112,11 +112,12 @@ def sdk(service, **options):
 
 
 async def ask_sdk(client, prompt):
-    """Like `Light.ask`."""
+    """Like `Light.ask`, and returns the name of the node that answered."""
     response = await client.post(CHAT, json=prompt.document())
     if response.status_code != 200:
         raise refusal(response.status_code, response.content)
     assert prompt.is_answered_by(response.content), "a wrong answer passed as whole"
+    return response.headers["underseal-node"]
 
 
 async def outcome(asking):

@@ -15,6 +15,7 @@ from aiohttp import web
 from underseal_net import server
 
 UNTIL_RELEASED = 0
+SLOWER = 3  # How many times as long a model takes once it is told to be slow.
 _names = itertools.count()
 
 
@@ -54,7 +55,7 @@ class Prompt:
 class Model:
     def __init__(self, ledger):
         self._ledger = ledger
-        self._state = {"active": 0, "pieces": 0, "released": False}
+        self._state = {"active": 0, "pieces": 0, "released": False, "slow": False, "full": False}
         self._running = asyncio.Event()
         self._running.set()
 
@@ -63,12 +64,16 @@ class Model:
             return web.json_response({"data": [{"id": "stand-in"}]})
         if request.method == "GET":
             self._state["released"] |= request.path == "/release"
+            self._state["slow"] |= request.path == "/slow"
+            self._state["full"] |= request.path == "/full"
             if request.path == "/pause":
                 self._running.clear()
             elif request.path == "/resume":
                 self._running.set()
             return web.json_response(self._state)
         prompt = Prompt.read(json.loads(await request.content.read()))
+        if self._state["full"]:
+            return web.json_response({}, status=429, headers={"retry-after": "5"})
         self._ledger.write(b"%d\n" % prompt.name)
         self._state["active"] += 1
         try:
@@ -84,7 +89,7 @@ class Model:
             if prompt.stream:
                 await response.write(prompt.piece(number))
             self._state["pieces"] += 1
-            await asyncio.sleep(prompt.gap)
+            await asyncio.sleep(prompt.gap * (SLOWER if self._state["slow"] else 1))
             await self._running.wait()
             if self._state["released"] and prompt.pieces == UNTIL_RELEASED:
                 break

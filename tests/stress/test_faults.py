@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stress.load import Light, ask_sdk, outcome, sdk
 from stress.model import UNTIL_RELEASED, Prompt
 from stress.watch import model_state, ran, tell_model, until
+from underseal._session import relay
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -90,7 +91,9 @@ async def survive_kills(service, victims, report):
     assert len(ran(service)) >= tally(apps + plain)["whole"]
 
 
-async def test_killing_a_node_the_relay_or_the_model(deploy, size, report):
+async def test_killing_a_node_the_relay_or_the_model(deploy, size, report, monkeypatch):
+    # The relay stays down until every app has given up on it.
+    monkeypatch.setattr(relay, "OUTAGE", size(1, relay.OUTAGE))
     victims = ["node-1", "node-2", "relay", "model"] * size(1, 3)
     await survive_kills(deploy(nodes=2, reruns=True), victims, report)
 

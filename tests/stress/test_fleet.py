@@ -8,37 +8,41 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from stress.load import ask_sdk, outcome, sdk
+from stress.load import ask_sdk, sdk
 from stress.model import Prompt
-from stress.watch import until
-from support.service import edited_service
+from stress.watch import PATIENCE, tell_model, until
+from support.service import CHAT, edited_service
 
 pytestmark = pytest.mark.timeout(3600)
 
 
 @asynccontextmanager
-async def losing_nothing(service, report, users=4):
-    """Gives a function that waits for so many more answers. They are held, so none is ever cut."""
-    ended, times, stop = Counter(), [], asyncio.Event()
+async def losing_nothing(service, report, streams=False):
+    """Gives a function that waits for so many more answers, from one node if it is named.
 
-    async def ask():
+    Without `streams` they are all held, so a party that is killed cuts none.
+    """
+    answered, times, stop = Counter(), [], asyncio.Event()
+
+    async def ask(stream):
         while not stop.is_set():
             began = time.monotonic()
-            ended[await outcome(ask_sdk(client, Prompt(stream=False, gap=0.02)))] += 1
+            async with asyncio.timeout(PATIENCE):
+                answered[await ask_sdk(client, Prompt(stream, gap=0.02))] += 1
             times.append(time.monotonic() - began)
 
-    async def more(count):
-        goal = ended.total() + count
-        await until(lambda: ended.total() >= goal)
+    async def more(count, node=None):
+        counted = (lambda: answered[node]) if node else answered.total
+        goal = counted() + count
+        await until(lambda: counted() >= goal)
 
     async with sdk(service) as client, asyncio.TaskGroup() as tasks:
-        for _ in range(users):
-            tasks.create_task(ask())
+        for stream in (False, False, streams, streams):
+            tasks.create_task(ask(stream))
         await more(20)
         yield more
         stop.set()
-    report(f"{dict(ended)}; the slowest took {max(times):.1f} s")
-    assert ended.keys() == {"whole"}
+    report(f"{answered.total():,} whole; the slowest took {max(times):.1f} s")
 
 
 async def test_a_node_hangs(deploy, size, report):
@@ -52,17 +56,40 @@ async def test_a_node_hangs(deploy, size, report):
     assert [(node.ok, bool(node.unreachable)) for node in nodes] == [(1, 0), (0, 1), (1, 0)]
 
 
-async def test_a_rolling_restart(deploy, size, report):
+async def test_a_model_is_dead(deploy, size, report):
+    service = deploy(nodes=3, own_models=True, reruns=True)
+    async with losing_nothing(service, report) as more:
+        service.kill("model-2")
+        await more(size(60, 600))
+
+
+async def test_models_say_429(deploy, size, report):
+    service = deploy(nodes=3, own_models=True)
+    async with losing_nothing(service, report, streams=True) as more:
+        await tell_model(service, "full", "model-2")
+        await more(size(60, 600))
+    for name in ("model-1", "model-3"):
+        await tell_model(service, "full", name)
+    async with sdk(service) as client:
+        response = await client.post(CHAT, json=Prompt().document())
+    assert (response.status_code, response.headers["retry-after"]) == (429, "5")
+
+
+async def test_a_rolling_restart(deploy, size, timed, report):
     service = deploy(nodes=3)
     service.service = edited_service(service, min_nodes=2)
-    async with losing_nothing(service, report):
-        for name in service.plan.nodes:
+    async with losing_nothing(service, report, streams=True) as more:
+        for name in service.plan.nodes * size(2, 5):
             process = service.running[name]
             process.terminate()
-            await asyncio.to_thread(process.wait)
+            await until(lambda process=process: process.poll() is not None)
+            assert process.returncode == 0
             service.kill(name)
-            await asyncio.to_thread(service.start, name)
-            await asyncio.sleep(size(0.5, 2))
+            service.spawn(name)
+            await until(lambda name=name: service.ready(name))
+            # On a busy machine, 2 s may be too few answers to pay for the next restart.
+            await (asyncio.sleep(2) if timed else more(10, name))
+        await more(20)
 
 
 async def test_the_relay_is_away(deploy, size, report):
@@ -70,5 +97,6 @@ async def test_the_relay_is_away(deploy, size, report):
     async with losing_nothing(service, report) as more:
         service.kill("relay")
         await asyncio.sleep(size(1, 4))
-        await asyncio.to_thread(service.start, "relay")
+        service.spawn("relay")
+        await until(lambda: service.ready("relay"))
         await more(20)

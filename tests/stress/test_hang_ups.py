@@ -9,17 +9,17 @@ from pathlib import Path
 import pytest
 
 from stress.model import UNTIL_RELEASED, Prompt
-from stress.watch import model_state
+from stress.watch import PATIENCE, model_state
 from support.deployment import BIN
 from support.service import CHAT
 from underseal_sandbox.ports import reserved
 
 pytestmark = pytest.mark.timeout(3600)
 
-CALLERS, HANG_UPS = 48, 3000
+CALLERS = 48
 
 
-async def test_hang_ups_leave_no_socket_open_and_no_model_running(deploy, report):
+async def test_hang_ups_leave_no_socket_open_and_no_model_running(deploy, size, report):
     async def hang_up(delay):
         body = json.dumps(Prompt(pieces=UNTIL_RELEASED, gap=0.02).document()).encode()
         head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n"
@@ -36,8 +36,8 @@ async def test_hang_ups_leave_no_socket_open_and_no_model_running(deploy, report
     def open_files():
         return len(list(Path(f"/proc/{service.running['proxy'].pid}/fd").iterdir()))
 
-    service, draw = deploy(), random.Random(0)
-    delays = [draw.uniform(0, 0.08) for _ in range(HANG_UPS)]
+    service, draw, count = deploy(), random.Random(0), size(600, 3000)
+    delays = [draw.uniform(0, 0.08) for _ in range(count)]
     with reserved() as port:
         options = ["--service", service.service, "--listen", f"127.0.0.1:{port}"]
         service.commands["proxy"] = [BIN / "underseal", "proxy", *options]
@@ -48,12 +48,12 @@ async def test_hang_ups_leave_no_socket_open_and_no_model_running(deploy, report
         before = open_files()
         await asyncio.gather(*(caller() for _ in range(CALLERS)))
 
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + size(PATIENCE, 10)
     while True:
         files, running = open_files(), (await model_state(service))["active"]
         if (files <= before and not running) or time.monotonic() > deadline:
             break
         await asyncio.sleep(0.1)
-    report(f"{HANG_UPS:,} hang-ups: {before} files open before, {files} after; {running} running")
+    report(f"{count:,} hang-ups: {before} files open before, {files} after; {running} running")
     assert (files - before, running) == (0, 0)
     assert b"Traceback" not in service.output("proxy")

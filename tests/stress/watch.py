@@ -47,9 +47,12 @@ async def model_state(service):
     return json.loads(await get(service.plan.url("model") + "/state"))
 
 
-async def tell_model(service, word):
-    """To "pause" its answers, "resume" them, or "release" those that have no end of their own."""
-    await get(f"{service.plan.url('model')}/{word}")
+async def tell_model(service, word, name="model"):
+    """To "pause" its answers, "resume" them, or "release" those that have no end of their own.
+
+    Or from now on to be "slow", or so "full" that it says 429.
+    """
+    await get(f"{service.plan.url(name)}/{word}")
 
 
 async def relay_metric(service, name):

@@ -27,7 +27,7 @@ from underseal_publisher.log import service_file
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.witness.witness import Witness
 from underseal_sandbox import prepare
-from underseal_sandbox.plan import SandboxOptions
+from underseal_sandbox.plan import SandboxOptions, model_of
 from underseal_sandbox.ports import reserved
 
 BIN = Path(sys.executable).parent
@@ -81,7 +81,10 @@ class Deployment:
         python, publisher = (sys.executable, "-m"), BIN / "underseal-publisher"
         self.commands = {
             "hardware": [*python, "support.simulated", folder],
-            "model": [*python, model, plan.listen("model"), folder],
+            **{
+                name: [*python, model, plan.listen(name), folder]
+                for name in map(self._model_of, plan.nodes)
+            },
             "relay": [BIN / "underseal-relay", "--config", "relay.toml"],
             "log": [publisher, "serve", "--dir", "publisher", "--listen", plan.listen("log")],
         }
@@ -149,6 +152,9 @@ class Deployment:
         with self.running.pop(name) as process:
             process.kill()
 
+    def _model_of(self, node):
+        return model_of(node) if self.plan.options.own_models else "model"
+
     def _certify(self):
         authority = trustme.CA()
         authority.cert_pem.write_to_path(self.folder / "ca.crt")
@@ -187,12 +193,15 @@ class Deployment:
         plan.path("relay.toml").write_text(tomli_w.dumps(relay))
         for node in plan.nodes:
             attest_url = f"https://{plan.listen(f'attest-{node}')}"
+            model = prepare.model_config(plan)
+            if plan.options.own_models:
+                model = replace(model, api_url=plan.url(model_of(node)))
             config = GatewayConfig(
                 version=1,
                 listen=self.address(node),
                 hardware=HardwareConfig("configfs-tsm", attest_url, plan.options.own_gpu),
                 log=LogConfig(plan.url("log"), self.publisher.vkey),
-                models=(prepare.model_config(plan),),
+                models=(model,),
                 policy=prepare.factory_of(plan).policy,
             )
             plan.path(f"{node}.toml").write_text(tomli_w.dumps(_set(msgspec.to_builtins(config))))
