@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from underseal_core.errors import ConfigError, Error
 
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 class Parser(argparse.ArgumentParser):
     """Parses the gateway's and the relay's arguments, so that their images need no Typer."""
 
-    def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog, description=description, allow_abbrev=False)
+    def __init__(self, prog: str, description: str, **more: Any) -> None:
+        # argparse makes a subcommand's parser itself, with more settings in newer versions.
+        super().__init__(prog, description=description, allow_abbrev=False, **more)
 
     def format_help(self) -> str:
         return super().format_help().replace("usage:", "Usage:", 1)  # As in the other commands.
