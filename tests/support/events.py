@@ -42,6 +42,10 @@ def chat(texts, rate=200):
     return _chat([{"content": text} for text in texts], rate, "stop")
 
 
+def reasoning_twice(texts, rate=200):
+    return _chat([{"reasoning": text, "reasoning_content": text} for text in texts], rate, "stop")
+
+
 def tool_call(texts, rate=200):
     calls = [{"tool_calls": [{"index": 0, "function": {"arguments": text}}]} for text in texts]
     return _chat(calls, rate, "tool_calls")

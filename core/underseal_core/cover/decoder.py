@@ -18,7 +18,7 @@ class Decoder:
         if record_type >= coding.SHORT_TEXT or record_type == coding.TEXT:
             self._texts += payload[: coding.MAX_TEXTS - len(self._texts)]
             stamped = self._envelope.replace(coding.STAMP_HOLE, self._stamp, 1)
-            return stamped.replace(coding.TEXT_HOLE, payload, 1)
+            return stamped.replace(coding.TEXT_HOLE, payload, 2)
         if record_type == coding.DATA:
             return payload
         if record_type == coding.COPY:

@@ -1,12 +1,13 @@
 """Codes a stream's events so that their size depends on how long their text is, not what it says.
 
 An event is an envelope with a hole for its text. Text is always sent as it is, and is never
-compared with other text. Only envelopes are, and an envelope holds nothing that a prompt or a model
-can choose. An event that does not split in that way is sent whole.
+compared with other text, but for the server's own copy of it. Only envelopes are, and no part that
+a prompt or a model can choose. An event that does not split in that way is sent whole.
 """
 
 import re
 from binascii import unhexlify
+from collections.abc import Iterator
 
 import msgspec
 
@@ -18,6 +19,8 @@ _find_text = re.compile(
     rb'"(?:content|delta|text|arguments|partial_json|reasoning|reasoning_content|thinking|response'
     rb'|refusal)": ?"(?!")(%b)"' % STRING
 ).search
+# Some versions of vLLM give each piece of reasoning under both names.
+_find_copy = re.compile(rb'"reasoning": ?"(%b)", ?"reasoning_content": ?"(\1)"' % STRING).match
 # Digits that differ in each event: its number, or the fraction of its second.
 _find_stamp = re.compile(rb'"(?:sequence_number": ?|created_at": ?"[^".]*+\.)(\d{1,20})').search
 _as_json = re.compile(rb"(?:event: [\w.]++\n)?(?:data: )?(\{.*\})\n\n?").fullmatch
@@ -37,6 +40,7 @@ class Encoder:
         self._separator = separator
         self._out = out
         self._envelope = b""
+        self._calls: list[object] = []
         self._repeats = Repeats()
 
     def encode(self, data: bytes) -> None:
@@ -58,6 +62,9 @@ class Encoder:
         if found := _find_text(event):
             start, end = found.span(1)
             envelope, text = event[:start] + TEXT_HOLE + event[end:], found[1]
+            if copy := _find_copy(event, found.start()):
+                between, after = event[end : copy.start(2)], event[copy.end(2) :]
+                envelope = TEXT_HOLE.join((event[:start], between, after))
         if len(envelope) > coding.MAX_ENVELOPE or len(text) > coding.MAX_PAYLOAD:
             return False
         if envelope != self._envelope:
@@ -85,6 +92,9 @@ class Encoder:
         if members is None or not _is_the_servers(members) or is_repeat(members):
             return False
         old, self._envelope = self._envelope, new
+        # Some models write a call's id themselves, so what two ids share must save nothing.
+        if (calls := [members.get("item_id"), *_inner_ids(members)]) != self._calls:
+            old, self._calls = b"", calls
         start = _alike(old, new)
         end = _alike(old[start:][::-1], new[start:][::-1])
         change = coding.KEPT.pack(start, end) + new[start : len(new) - end]
@@ -110,6 +120,15 @@ def _alike(one: bytes, other: bytes) -> int:
     size = min(len(one), len(other))
     difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
     return size - (difference.bit_length() + 7) // 8
+
+
+def _inner_ids(value: object) -> Iterator[object]:
+    """Yields the `id` of each object within a JSON value."""
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            if isinstance(inner, dict) and "id" in inner:
+                yield inner["id"]
+            yield from _inner_ids(inner)
 
 
 def _is_the_servers(value: object, name: str = "message") -> bool:

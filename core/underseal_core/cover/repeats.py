@@ -31,6 +31,7 @@ class _Response(msgspec.Struct):
 class _Event(msgspec.Struct):
     type: str
     item_id: str | None = None
+    output_index: int | None = None
     item: _Item | None = None
     response: _Response | None = None
 
@@ -46,6 +47,7 @@ class Repeats:
         self._texts = bytearray()
         self._copied = 0
         self._spans: dict[str | int, list[int]] = {}  # By an item's id, and by its place.
+        self._places = 0  # How many items the stream has shown.
         self._span = [0, 0]  # The start and end of the item that the latest envelope names.
 
     def begin(self, envelope: dict[str, Any]) -> None:
@@ -55,6 +57,7 @@ class Repeats:
             self._span = self._spans.setdefault(item, self._span)
             if isinstance(place, int):
                 self._spans[place] = self._span
+                self._places = max(self._places, place + 1)
 
     def add(self, text: bytes) -> None:
         texts, span = self._texts, self._span
@@ -84,6 +87,8 @@ class Repeats:
             names = [msgspec.json.decode(item, type=_Item).id for item in output]
         except (ValueError, RecursionError):
             return
+        if parsed.output_index is not None:
+            self._places = max(self._places, parsed.output_index + 1)
         if parsed.response is None and parsed.type.endswith(".done"):
             name = parsed.item.id if parsed.item else parsed.item_id
             if span := self._spans.get(name or ""):
@@ -92,6 +97,8 @@ class Repeats:
         for place, (item, name) in enumerate(zip(output, names, strict=True)):
             start = event.index(item, end)
             end = start + len(item)
-            # Some servers give an item a new id in their last event.
-            if span := self._spans.get(name or "") or self._spans.get(place):
+            # Some servers give an item a new id in their last event. If they also add or drop an
+            # item, its place may be another's.
+            in_place = self._spans.get(place) if len(output) == self._places else None
+            if span := self._spans.get(name or "") or in_place:
                 yield span, start, end

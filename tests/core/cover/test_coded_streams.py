@@ -82,6 +82,10 @@ def test_the_time_of_the_first_token_does_not_show():
     assert sizes(early) == sizes(play(events.chat(tokens(150)), 150, wait=76))
 
 
+def test_reasoning_under_two_names_has_one_rate():
+    assert set(sizes(play(events.reasoning_twice(tokens(2000)), 200))) == {FRAME}
+
+
 def injected(api, guess):
     """A secret and a guess at it, as neighbouring tokens and again far apart."""
     filler = tokens(300)
@@ -116,6 +120,16 @@ def _ollama_call(**arguments):
     return plain(events.ollama([""], tool_calls=[{"function": {"arguments": arguments}}]))
 
 
+def _call(name):
+    return _event(tool_calls=[{"id": f"functions.{name}", "function": {"arguments": "{}"}}])
+
+
+def _after_a_dropped_item(text):
+    stream = _event(type="d", item_id="a", output_index=0, delta=SECRET)
+    stream += _event(type="response.output_item.done", output_index=1, item={"id": "b"})
+    return stream + _event(type="response.completed", response={"output": [{"text": text}]})
+
+
 # Each place where a prompt or a model can put a guess beside a secret.
 GUESSES = {
     "the next token": lambda g: plain(events.chat([SECRET, g])),
@@ -125,6 +139,10 @@ GUESSES = {
     "an echoed secret": lambda g: plain(events.responses([g], metadata={"text": SECRET})),
     "another item": lambda g: _delta("a", SECRET) + _delta("b", g) + _done("b", g),
     "an item with no deltas": lambda g: _delta("a", SECRET) + _done("b", g),
+    "an item in another's place": _after_a_dropped_item,
+    "a call's id": lambda g: _call(f"{SECRET}:0") + _call(f"{g}:1"),
+    "an item's id": lambda g: _delta(f"fc_{SECRET}:0", "x") + _delta(f"fc_{g}:1", "x"),
+    "text beside reasoning": lambda g: _event(reasoning=SECRET, content=g),
     "a second text": lambda g: b"".join(_event(text="x", content=s) for s in (SECRET, g)),
     "a tool's name": lambda g: b"".join(_event(function={"name": s}) for s in (SECRET, g)),
     "a stop string": lambda g: _event(stop_reason=SECRET) + _event(stop_reason=g),
@@ -165,7 +183,8 @@ def test_any_bytes_come_out_as_they_went_in(kind, pieces):
 def test_repeats_cost_nothing_even_late_or_under_a_new_id():
     first, second = "a" * 5000, "b" * 5000
     items = [{"id": name, "text": text} for name, text in (("x", first), ("b", second))]
-    stream = _event(type="d", item_id="a", output_index=0, delta=first) + _delta("b", second)
+    stream = _event(type="d", item_id="a", output_index=0, delta=first)
+    stream += _event(type="d", item_id="b", output_index=1, delta=second)
     stream += _done("a", first) + _done("b", second)
     stream += _event(type="response.completed", response={"output": items})
     assert len(coded(stream)) < 10_700
@@ -227,8 +246,9 @@ def test_malformed_coding(records, cause):
         Unshaper().feed(HEAD + records)
 
 
-def test_an_envelope_has_one_hole_of_each_kind():
-    assert Unshaper().feed(HEAD + envelope(b"\0\1\0\1") + b"\x41\x70\x81\1") == b"\0017\0\1"
+def test_an_envelope_has_two_holes_for_text_and_one_for_the_stamp():
+    records = envelope(b"\0\1\0\1\0") + b"\x41\x70\x82\1\0"
+    assert Unshaper().feed(HEAD + records) == b"\1\x007\1\0\1\0"
 
 
 @pytest.mark.parametrize(("limit", "before"), [("MAX_ANSWER", b""), ("MAX_CLOSING", b"\5\0\0")])

@@ -106,7 +106,8 @@ function decode(records) {
     const text = payload.toString("latin1");
     if (type === 7 || type >= 128) {
       texts += text.slice(0, 2 ** 20 - texts.length);
-      data += envelope.replace("\x01", () => stamp).replace("\x00", () => text);
+      let holes = 2;
+      data += envelope.replace("\x01", () => stamp).replaceAll("\x00", (zero) => (holes-- > 0 ? text : zero));
     } else if (type >= 64) {
       stamp = payload.toString("hex").slice(0, type - 64);
     } else if (type === 6) {
