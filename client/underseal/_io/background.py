@@ -2,17 +2,22 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from underseal._io.blocking import complete
 
 Worker = Callable[[], Coroutine[Any, Any, None]]
+Deadline = Callable[[], float]  # In monotonic time. It can move.
 
 
 class Background(Protocol):
-    async def run(self, worker: Worker, *, wait: bool) -> None:
-        """Runs `worker` to its end, even if a caller that waits for it is cancelled."""
+    async def run(self, worker: Worker, deadline: Deadline, *, wait: bool) -> None:
+        """Runs `worker` to its end, even if a caller that waits for it is cancelled.
+
+        It is then cancelled at `deadline`, as it may be in a wait that began with a later one.
+        """
 
     async def join(self) -> None: ...
 
@@ -21,7 +26,7 @@ class Threads:
     def __init__(self) -> None:
         self._running: set[threading.Thread] = set()
 
-    async def run(self, worker: Worker, *, wait: bool) -> None:
+    async def run(self, worker: Worker, deadline: Deadline, *, wait: bool) -> None:
         if wait:
             await worker()
             return
@@ -50,7 +55,7 @@ class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
 
-    async def run(self, worker: Worker, *, wait: bool) -> None:
+    async def run(self, worker: Worker, deadline: Deadline, *, wait: bool) -> None:
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:  # Trio lets no task outlive its caller.
@@ -60,8 +65,19 @@ class Tasks:
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         if wait:
-            await asyncio.shield(task)
+            try:
+                await asyncio.shield(task)
+            except asyncio.CancelledError:
+                loop.call_soon(_cancel_at, deadline, task)
+                raise
 
     async def join(self) -> None:
         if self._running:
             await asyncio.wait(self._running)
+
+
+def _cancel_at(deadline: Deadline, task: asyncio.Task[None]) -> None:
+    if (left := deadline() - time.monotonic()) > 0 and not task.done():
+        task.get_loop().call_later(left, _cancel_at, deadline, task)
+    else:
+        task.cancel()

@@ -112,7 +112,7 @@ class NodeAnswer:
     async def _finish(self, *, wait: bool) -> None:
         self._finishing = True
         try:
-            await self._background.run(self._read_filler, wait=wait)
+            await self._background.run(self._read_filler, lambda: self._deadline, wait=wait)
         except BaseException:
             self._leave()
             raise

@@ -81,3 +81,15 @@ def test_a_relay_cannot_keep_the_client_from_closing(slow_end, monkeypatch):
     ):
         assert any(chunk.choices[0].finish_reason for chunk in stream)
     assert not slow_end.stayed
+
+
+async def test_nor_after_an_app_gave_up_waiting_for_the_filler(slow_end, monkeypatch):
+    monkeypatch.setattr(answers, "_LINGER", 0.1)
+    ai = underseal.async_openai_client(slow_end.service)
+    async with await ai.chat.completions.create(**STREAM) as stream:
+        while not (await anext(stream)).choices[0].finish_reason:
+            pass
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(stream), 0.2)
+    await asyncio.wait_for(ai.close(), 4)
+    assert not slow_end.stayed
