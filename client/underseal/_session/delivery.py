@@ -26,6 +26,7 @@ from underseal._session.response import NodeAnswer
 from underseal._session.selection import Selection
 from underseal._session.verification import LONG_AGO, Verifier
 from underseal._state.twins import moment
+from underseal._state.wallet import MustRest
 from underseal_core import cover, minimal
 from underseal_core.choice import Ending, Need
 from underseal_core.errors import (
@@ -101,7 +102,7 @@ class Delivery:
         self._queues: dict[str, int] = {}
         self._queueing = False
         self._flowing = False  # Frames came on time until the end, so the relay held nothing back.
-        self._tokenless = False  # No token came in time, for which no node is to blame.
+        self.tokenless = False  # No token came in time, for which no node is to blame.
         self._reseals = _RESEALS
         self._model_errors = 0
         self._tries_left = float("inf")
@@ -138,7 +139,7 @@ class Delivery:
         """Decides whether a prompt that got no answer is held against the credit."""
         if self._selection.troubled:
             return Ending.LOST
-        if self._flowing or self._tokenless or isinstance(error, RelayDown) or self._relay.down:
+        if self._flowing or self.tokenless or isinstance(error, RelayDown) or self._relay.down:
             return Ending.EXCUSED
         if isinstance(error, Timeout):  # However short the app's time, unless nothing was asked.
             return Ending.LOST if self._timeout > 0 else Ending.EXCUSED
@@ -154,9 +155,9 @@ class Delivery:
             except (RelayDown, _MayHaveRun):
                 raise
             except Error as error:
-                if self._tokenless and self._refused:
+                if self.tokenless and self._refused:
                     return self._refused
-                if self._flowing or self._tokenless or isinstance(error, StateError):
+                if self._flowing or self.tokenless or isinstance(error, StateError):
                     raise
                 self._cache.forget(node)  # Even with no time left, so that it is challenged again.
                 if time.monotonic() >= self._deadline:
@@ -291,14 +292,26 @@ class Delivery:
         waited = self._sent
         while True:
             if (keys := node.head.manifest.tokens) and not self._token:
-                self._tokenless = True
-                self._token = await self._take_token(keys)
-                self._tokenless = time.monotonic() >= self._deadline
+                self.tokenless = True
+                self._token = await self._rested_token(keys)
+                self.tokenless = time.monotonic() >= self._deadline
             elif not waited:
                 return node
             if isinstance(result := await self._selection.again(node.name), Error):
                 raise result
             node, waited = result, False
+
+    async def _rested_token(self, keys: TokenKeys) -> str:
+        """Takes a token, and waits out the wallet's rests unless the app can have a refusal now."""
+        spare = self._timeout / 2  # The model needs time too.
+        while True:
+            try:
+                return await self._take_token(keys)
+            except MustRest as rest:
+                spare -= rest.seconds
+                if self._refused or spare < 0 or time.monotonic() + rest.seconds >= self._deadline:
+                    raise
+                await self._relay.runtime.sleep(rest.seconds)
 
     def _reseal(self) -> bool:
         self._reseals -= 1

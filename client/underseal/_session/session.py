@@ -31,7 +31,6 @@ from underseal._state.credit import StoredAccount
 from underseal._state.history import History
 from underseal._state.refill import Refill, RefillThread
 from underseal._state.token_source import TokenSource
-from underseal._state.wallet import MustRest
 from underseal_core import bhttp, cover, minimal
 from underseal_core.errors import Error, Refusal, Timeout, TokenError
 from underseal_core.protocol.manifest import Manifest
@@ -65,7 +64,7 @@ class Session:
             self._refill = RefillThread(
                 Refill(self._tokens, partial(_token_keys, service, options))
             )
-        # The draws of prompts that the relay turned away, for an app that sends the same again.
+        # The draws of prompts that failed at no cost, for an app that sends the same again.
         self._kept: dict[bytes, str] = {}
         self._ahead = Ahead(self._roster, cache, relays)
         weakref.finalize(self, self._ahead.abandon)  # It also runs when the program ends.
@@ -105,26 +104,22 @@ class Session:
         deadline = time.monotonic() + timeout
         mode = cover.Mode.HOLD if self._hold or not call.stream else cover.Mode.STREAM
         token = partial(self._token, deadline)
+        selection = Selection(self._roster, self._verifier, call.model, deadline)
+        delivery = Delivery(selection, self._verifier, call, mode, token, timeout, deadline)
         kept = self._kept.pop(sha256(body).digest(), None) if self._kept else None
-        spare = timeout / 2  # For the wallet's rests. The model needs time too.
-        while True:
-            selection = Selection(self._roster, self._verifier, call.model, deadline)
-            delivery = Delivery(selection, self._verifier, call, mode, token, timeout, deadline)
-            try:
-                return await delivery.answer(kept, self._ahead.used)
-            except MustRest as rest:
-                spare -= rest.seconds
-                if spare < 0 or time.monotonic() + rest.seconds >= deadline:
-                    raise
-                # The draw stands, but its verification may not outlast the wait.
-                kept = selection.drawn
-                await self._relay.runtime.sleep(rest.seconds)
-            except RelayDown:
-                if selection.drawn:
-                    if len(self._kept) >= _MAX_KEPT:
-                        self._kept.clear()
-                    self._kept[sha256(body).digest()] = selection.drawn
-                raise
+        try:
+            return await delivery.answer(kept, self._ahead.used)
+        except BaseException as error:
+            # A relay can bring these about at no cost, so they must not give it another draw.
+            if selection.drawn:
+                kept = (
+                    selection.drawn if isinstance(error, RelayDown) or delivery.tokenless else None
+                )
+            if kept:
+                if len(self._kept) >= _MAX_KEPT:
+                    self._kept.clear()
+                self._kept[sha256(body).digest()] = kept
+            raise
 
     async def _token(self, deadline: float, keys: TokenKeys) -> str:
         if self._tokens is None:

@@ -10,9 +10,11 @@ from aiohttp import web
 import underseal
 from support.service import CHAT, chat, edited_service, meddling, prompts, scripted_model
 from underseal._session import ahead
+from underseal._session.relay import RelayDown
+from underseal._session.selection import Selection
 from underseal._state.credit import StoredAccount
 from underseal._state.token_source import TokenSource
-from underseal_core.choice import Credit
+from underseal_core.choice import Choice, Credit
 from underseal_gateway.backends.slots import Busy, Slots
 from underseal_sandbox import Sandbox
 
@@ -146,3 +148,50 @@ async def test_an_issuer_that_outlasts_the_timeout_costs_no_credit(monkeypatch, 
             with pytest.raises(underseal.Timeout):
                 await post(CHAT, json=chat(), timeout=0.5)
         assert account(sandbox).change(lambda known: known) == Credit(1)
+
+
+@pytest.fixture
+def draws(monkeypatch):
+    draw, made = Choice.draw, []
+    monkeypatch.setattr(Choice, "draw", lambda *given: made.append(1) or draw(*given))
+    return made
+
+
+def test_a_kept_draw_outlasts_a_call_that_fails_before_using_it(twelve, draws, monkeypatch):
+    async def turn_away(post, request):
+        return web.Response(status=429, headers={"retry-after": "9999"})
+
+    async def down(self):
+        raise RelayDown("the relay does not answer")
+
+    with meddling(twelve, min_nodes=1) as relay, underseal.Client(relay.service) as client:
+        client.verify()
+        relay.meddle = turn_away
+        with pytest.raises(RelayDown):
+            client.post(CHAT, json=chat())
+        with monkeypatch.context() as patch:
+            patch.setattr(Selection, "_look_first", down)
+            with pytest.raises(RelayDown):
+                client.post(CHAT, json=chat())
+        relay.meddle = None
+        assert client.post(CHAT, json=chat()).status_code == 200
+    assert len(draws) == 1
+
+
+def test_time_that_runs_out_at_the_token_keeps_the_draw(draws, monkeypatch):
+    def late(*given):
+        time.sleep(0.3)
+        return take(*given)
+
+    take = TokenSource.take
+    with (
+        Sandbox(nodes=3, tokens=True, relay_rate=0) as sandbox,
+        underseal.Client(sandbox.service, api_key=sandbox.api_key) as client,
+    ):
+        client.verify()
+        with monkeypatch.context() as patch:
+            patch.setattr(TokenSource, "take", late)
+            with pytest.raises(underseal.Timeout):
+                client.post(CHAT, json=chat(), timeout=0.3)
+        assert client.post(CHAT, json=chat()).status_code == 200
+    assert len(draws) == 1

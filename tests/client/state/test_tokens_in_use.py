@@ -22,6 +22,7 @@ from underseal._io.runtime import Blocking
 from underseal._session import session
 from underseal._state import token_source, wallet
 from underseal._state.history import History
+from underseal_core.choice import Choice
 from underseal_core.errors import ConfigError, QuotaExhausted
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.service import Service
@@ -270,8 +271,11 @@ def test_a_prompt_that_meets_a_rest_waits_if_it_has_the_time(paid, monkeypatch):
     with underseal.Client(paid.service, api_key=key) as client:
         with pytest.raises(underseal.TokenError, match="rests"):
             client.post(CHAT, json=chat(), timeout=wallet.REST[1])
+        begin, purses = Choice.begin, []
+        monkeypatch.setattr(Choice, "begin", lambda *given: purses.append(1) or begin(*given))
         client.post(CHAT, json=chat()).raise_for_status()
     assert (wallet.REST[1], before) in slept
+    assert len(purses) == 1
 
 
 @pytest.mark.parametrize("name", ["trust_issuer", "allow_simulated", "allow_shared_cache"])
