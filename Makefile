@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	@$(BIN)/underseal-sandbox demo --workload secretvm --workload dstack
 
 test: $(VENV)/tools-installed
-	$(BIN)/pytest -q -n 3
+	$(BIN)/pytest -q -n 4
 
 # Other implementations, a browser and a real model. Each file in mk/ installs its own.
 interop: $(VENV)/tools-installed

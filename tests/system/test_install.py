@@ -39,7 +39,7 @@ def test_a_wheel_brings_the_client_alone_until_an_extra_is_asked_for(tmp_path, s
     done = run(scripts / "underseal", "chat", "--service", shared.service, "hi", cwd=tmp_path)
     assert done.stdout.endswith("You said: hi\n"), done.stderr
     for extra in ("relay", "gateway", "publisher", "sandbox"):
-        arguments = ["demo"] if extra == "sandbox" else ["--help"]
+        arguments = {"sandbox": ["demo"], "publisher": ["--help"]}.get(extra, [])
         done = run(scripts / f"underseal-{extra}", *arguments, cwd=tmp_path)
         assert done.returncode == 2
         assert f"needs the `{extra}` extra" in done.stderr

@@ -162,7 +162,8 @@ def test_each_prompt_met_the_fate_that_it_was_made_for(run):
         "outer type": 415,
         "sdk error": [500, True],  # The model's own words go back to the user, sealed.
         "standard error": 500,
-        **{f"sdk {word}": [502, False] for word in [*failures, "no model"]},
+        **{f"sdk {word}": [502, False] for word in failures},
+        "sdk no model": [503, False],
         **{f"standard {word}": 502 for word in failures},
         "standard bad-event": "cut",
         "sdk bad-event": "Truncated",
