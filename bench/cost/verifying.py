@@ -14,6 +14,7 @@ import underseal
 from cost import model
 from cost.measure import Row, own_cpu, require
 from cost.rig import Rig, service_file
+from underseal._io.blocking import complete
 from underseal_core.attestation.types import TdxQuote
 from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig, LogConfig
 from underseal_gateway.backends.routing import Backends
@@ -26,7 +27,7 @@ from underseal_sandbox.cli.tcp_recorder import TcpRecorder
 
 
 def node(rig: Rig) -> Iterator[Row]:
-    """All that the client does: the challenge through the relay, and every check."""
+    """One challenge through the relay and every check, as a prompt needs. `verify` makes four."""
     plan, now, count = rig.service.plan, int(time.time()), rig.scaled(20)
     factory = prepare.factory_of(plan)
     quote = factory.staple(prepare.node_vm(plan, factory, "node-1").quote(bytes(64)), now)
@@ -34,9 +35,13 @@ def node(rig: Rig) -> Iterator[Row]:
     collateral = dcap_qvl.QuoteCollateralV3.from_json(quote.collateral)
     alone = partial(dcap_qvl.verify_with_root_ca, quote.raw, collateral, factory.roots.intel, now)
     with underseal.Client(service_file(rig.service)) as client:
-        ours, peer = rig.medians(
-            partial(own_cpu, client.verify, count), partial(own_cpu, alone, count)
-        )
+        verifier = client._sessions.current()._verifier
+
+        def challenge() -> None:
+            began = time.monotonic()
+            require(complete(verifier.check("node-1", began, began + 60)).report.ok, "a node")
+
+        ours, peer = rig.medians(partial(own_cpu, challenge, count), partial(own_cpu, alone, count))
     work = f"verifying a node (TDX, GPU, log); round trips: {_round_trips(rig)}"
     yield Row(work, ours, "`dcap_qvl` on one quote", peer, 10)
 
@@ -46,7 +51,7 @@ def _round_trips(rig: Rig) -> int:
     with TcpRecorder(relay) as tap:
         tapped.write_text(service_file(rig.service).read_text().replace(relay, tap.url))
         with underseal.Client(tapped) as client:
-            client.verify()
+            client.manifest()
     return sum(talk.sent.count(b" HTTP/1.1\r\n") for talk in tap.conversations)
 
 
