@@ -62,11 +62,7 @@ def chat(
 ) -> None:
     """Send a sealed prompt and print the answer. With no prompt, hold a conversation."""
     options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
-    options |= {
-        "hold": hold,
-        "allow_shared_cache": allow_shared_cache,
-        "trust_issuer": trust_issuer,
-    }
+    options |= Options(hold=hold, allow_shared_cache=allow_shared_cache, trust_issuer=trust_issuer)
     with Client(service, **options) as client:
         if prompt in ("-", None) and sys.stdin is None:
             raise ConfigError("standard input is closed; give the prompt as an argument")
@@ -127,11 +123,7 @@ def proxy(
     from underseal._cli.proxy.run import until_stopped
 
     options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
-    options |= {
-        "hold": hold,
-        "allow_shared_cache": allow_shared_cache,
-        "trust_issuer": trust_issuer,
-    }
+    options |= Options(hold=hold, allow_shared_cache=allow_shared_cache, trust_issuer=trust_issuer)
     client = AsyncClient(service, **options)
     asyncio.run(until_stopped(client, listen))
 
