@@ -185,7 +185,7 @@ class Forwarder:
         error = _PROXY_ERRORS.get(ending, "http_request_error")
         response = self._problem(refusal, f"error={error}")
         if ending is Ending.BAD_METHOD:
-            response.headers["Allow"] = "GET, POST"
+            response.headers["Allow"] = "GET, POST, OPTIONS"
         elif ending is Ending.RATE_LIMITED:
             response.headers["Retry-After"] = str(math.ceil(1 / self._rate))
         return response

@@ -89,8 +89,13 @@ async def working(
     rates.rotate(time.monotonic())
     rotation = asyncio.create_task(_keep_rotating(rates))
     try:
-        tls = settings.server_tls()
-        async with server.serve(forwarder.handle, listen, tls, refuse=forwarder.refuse) as listener:
+        async with server.serve(
+            forwarder.handle,
+            listen,
+            settings.server_tls(),
+            refuse=forwarder.refuse,
+            cors_fields="Content-Type, Incremental",
+        ) as listener:
             counts[SERVING] = 1
             try:
                 yield Worker(listener, forwarder)

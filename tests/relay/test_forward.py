@@ -28,6 +28,7 @@ FIELD_NAMES = (
     "Location Proxy-Authorization Proxy-Status Server Set-Cookie User-Agent Via X-Forwarded-For"
 )
 TELLTALE = [f"{name}: telltale" for name in FIELD_NAMES.split()]
+FOR_PAGES = {"access-control-allow-origin": "*", "access-control-expose-headers": "Retry-After"}
 
 
 def relay_to(url, **options):
@@ -84,7 +85,27 @@ async def test_no_field_crosses_the_relay_over_tls(tmp_path):
                 "content-type": "message/ohttp-res",
                 "cache-control": "private, no-store",
                 "content-length": "6",
+                **FOR_PAGES,
             }
+
+
+async def test_a_page_may_ask_and_can_read_every_refusal():
+    async with wire.origin() as gateway, relay_to(gateway.url, rate=0.25) as relay:
+        asked = ("Origin: https://telltale.example", "Access-Control-Request-Method: POST")
+        for path in ("/a", "/unknown"):  # Or the page could not read the 404.
+            end = await ask(relay.url, request(f"OPTIONS {path}", *asked))
+            del end.headers["date"]
+            assert end.status == 204
+            assert end.headers == {
+                "access-control-allow-headers": "Content-Type, Incremental",
+                "access-control-max-age": "7200",
+                **FOR_PAGES,
+            }
+        for data, status in ((request("GET /b"), 404), (POST, 429), (b"\0\r\n\r\n", 400)):
+            end = await ask(relay.url, data)
+            assert end.status == status
+            assert FOR_PAGES.items() <= end.headers.items()
+        assert not gateway.ends
 
 
 @on_both_loops

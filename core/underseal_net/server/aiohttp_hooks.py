@@ -10,6 +10,7 @@ from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, web
 from aiohttp.http import HttpProcessingError, StreamWriter
 
 from underseal_net import sockets
+from underseal_net.server import cors
 from underseal_net.server.refusals import FAILED, MALFORMED
 
 if TYPE_CHECKING:
@@ -175,6 +176,8 @@ class _Writer(StreamWriter):
         connection = cast(Connection, self.protocol)
         connection.answering = True
         del headers["Server"]
+        if connection.listener.cors_fields:
+            headers.extend(cors.ON_EVERY_REPLY)
         if connection.listener.draining:
             headers["Connection"] = "close"
         await super().write_headers(status_line, headers)

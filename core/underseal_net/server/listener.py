@@ -19,6 +19,7 @@ from underseal_core.errors import Refusal
 from underseal_net import sockets
 from underseal_net.process.events import ServerEvent, emit
 from underseal_net.process.lifetime import raise_file_limit
+from underseal_net.server import cors
 from underseal_net.server.aiohttp_hooks import Connection, abort, connection_of, new_manager
 from underseal_net.server.refusals import BUSY, FAILED, problem
 
@@ -53,6 +54,7 @@ async def serve(
     limits: Limits = Limits(),
     drain_time: float = 25.0,
     refuse: Refuser = problem,
+    cors_fields: str | None = None,
 ) -> AsyncIterator["Listener"]:
     """Serves `HOST:PORT`, or a listening socket, and drains on leaving.
 
@@ -61,12 +63,14 @@ async def serve(
 
     A peer cannot tell if a request that crossed the closing of its connection was run. So while
     draining, connections used within `linger_time` stay open, and the handler gets their requests.
+
+    With `cors_fields`, a page of any origin may send those fields and read every reply.
     """
     # A request may need a second descriptor, for its upstream.
     most = max(2, min(limits.connections, (raise_file_limit() - 64) // 2))
     limits = replace(limits, connections=most, requests=min(limits.requests, most * 3 // 4))
     sock = sockets.bind(listen) if isinstance(listen, str) else listen
-    listener = Listener(handler, sock, tls, limits, refuse)
+    listener = Listener(handler, sock, tls, limits, refuse, cors_fields)
     try:
         yield listener
     finally:
@@ -83,12 +87,14 @@ class Listener:
         tls: ssl.SSLContext | None,
         limits: Limits,
         refuse: Refuser,
+        cors_fields: str | None,
     ) -> None:
         self.port: int = sock.getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://{sockets.address_of(sock)}"
         self.tls = tls
         self.limits = limits
         self.refuse = refuse
+        self.cors_fields = cors_fields
         self.loop = asyncio.get_running_loop()
         self.manager = new_manager(self._serve)
         self.draining = False
@@ -210,6 +216,8 @@ class Listener:
         self.active.add(connection)
         connection.answering = False
         try:
+            if self.cors_fields and request.method == "OPTIONS":
+                return cors.preflight(self.cors_fields)
             return await self._handler(request)
         except BaseException as error:
             expected = isinstance(error, Refusal | web.HTTPException | ConnectionError)
