@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 
 from underseal_core.errors import Check, VerificationError
 
+WARNING_TIME = 14 * 86400  # How long before an expiry every command and alert tells of it.
+
 _LAST = 253402300799  # The end of the year 9999.
 
 
@@ -37,3 +39,14 @@ def untimely(what: str, start: int, end: int, check: Check, now: int) -> Verific
 def require_current(what: str, start: int, end: int, check: Check, now: int) -> None:
     if error := untimely(what, start, end, check, now):
         raise error
+
+
+def expiry_warning(what: str, end: int, now: int) -> str | None:
+    """Says that `what` expires within `WARNING_TIME`, or has expired."""
+    if now >= end:
+        return f"{what} expired at {rfc3339(end)}"
+    if end - now > WARNING_TIME:
+        return None
+    days = (end - now) // 86400
+    left = f"{days} days" if days > 1 else "under 2 days"
+    return f"{what} expires in {left}, at {rfc3339(end)}"

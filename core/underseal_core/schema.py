@@ -11,12 +11,28 @@ from underseal_core.errors import ConfigError, FormatError
 
 T = TypeVar("T")
 
-Sha256 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-Sha384 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{96}\Z")]
+_FORMS: dict[str, str] = {}  # The words for each pattern, by how msgspec quotes it.
+
+
+def form(pattern: str, words: str) -> msgspec.Meta:
+    """Requires a whole text to match `pattern`. An error gives `words` in its place."""
+    whole = rf"\A{pattern}\Z"
+    _FORMS[repr(whole)] = words
+    return msgspec.Meta(pattern=whole)
+
+
+Sha256 = Annotated[str, form("[0-9a-f]{64}", "64 hex digits in lower case")]
+Sha384 = Annotated[str, form("[0-9a-f]{96}", "96 hex digits in lower case")]
 # A node's name is a path segment at the relay.
-NodeName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,62}\Z")]
+NodeName = Annotated[
+    str,
+    form(
+        "[A-Za-z0-9][A-Za-z0-9._-]{0,62}",
+        "1 to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit",
+    ),
+]
 # Names reach terminals and reports, so they are printable ASCII.
-Label = Annotated[str, msgspec.Meta(pattern=r"\A[!-~]{1,200}\Z")]
+Label = Annotated[str, form("[!-~]{1,200}", "1 to 200 printable ASCII characters, with no space")]
 Time = Annotated[int, msgspec.Meta(ge=0, le=253402300799)]  # POSIX seconds, up to the year 9999.
 
 _FIXES = (
@@ -42,6 +58,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def explain(error: Exception) -> str:
+    """Returns msgspec's message, with words in place of a pattern."""
+    return re.sub(
+        r"\AExpected `str` matching regex (.*?)(?= - at `|\Z)",
+        lambda found: f"Expected {_FORMS.get(found[1], 'text of another form')}",
+        str(error),
+    )
+
+
 def to_json(record: object) -> bytes:
     return msgspec.json.encode(record)
 
@@ -51,7 +76,7 @@ def from_json(data: bytes, kind: type[T], what: str) -> T:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         # The message can quote a key that the peer chose.
-        raise FormatError(f"{what} is malformed: {str(error)[:200]!a}") from None
+        raise FormatError(f"{what} is malformed: {explain(error)[:200]!a}") from None
 
 
 def from_toml(data: bytes, kind: type[T], source: str) -> T:
@@ -62,8 +87,7 @@ def from_toml(data: bytes, kind: type[T], source: str) -> T:
         raise ConfigError(f"{source}: not UTF-8 text; save it as UTF-8") from None
     except msgspec.ValidationError as error:
         # It can quote a key, and TOML has escapes.
-        message = printable(str(error))
-        problem, _, key = re.sub(r"\\+[AZ]", "", message).partition(" - at `$.")
+        problem, _, key = printable(explain(error)).partition(" - at `$.")
         place = f"{source}: {key.rstrip('`')}" if key else source
         fix = next((f"; {fix}" for pattern, fix in _FIXES if re.match(pattern, problem)), "")
         raise ConfigError(f"{place}: {problem}{fix}") from None

@@ -7,7 +7,7 @@ from support.tlog import NOW as COSIGNED
 from support.tlog import TRUST, MemoryLog, filler
 from underseal_core.attestation import gpu_report, nvidia, quote, snp
 from underseal_core.attestation.types import Policy
-from underseal_core.dates import rfc3339
+from underseal_core.dates import expiry_warning, rfc3339
 from underseal_core.errors import VerificationError
 from underseal_core.verify import log as head
 from underseal_sandbox.hardware import Vm
@@ -81,3 +81,16 @@ def test_other_failures_do_not_blame_the_clock():
     with pytest.raises(VerificationError, match="Debug") as caught:
         quote.verify(factory().staple(raw, NOW), factory().policy, factory().roots, NOW)
     assert "clock" not in caught.value.detail
+
+
+@pytest.mark.parametrize(
+    ("left", "words"),
+    [
+        (14 * 86400 + 1, None),
+        (14 * 86400, "it expires in 14 days, at 1970-01-31T00:00:00Z"),
+        (1, "it expires in under 2 days, at 1970-01-31T00:00:00Z"),
+        (0, "it expired at 1970-01-31T00:00:00Z"),
+    ],
+)
+def test_an_expiry_is_told_two_weeks_ahead(left, words):
+    assert expiry_warning("it", 30 * 86400, 30 * 86400 - left) == words

@@ -1,6 +1,12 @@
-import pytest
+import re
+from typing import Annotated
 
-from underseal_core.errors import ConfigError
+import pytest
+from msgspec import Meta
+
+from underseal_core import schema
+from underseal_core.errors import ConfigError, Error
+from underseal_core.protocol.manifest import HardwareId
 from underseal_core.protocol.service import Service
 from underseal_core.schema import from_toml
 
@@ -32,3 +38,25 @@ def test_an_error_names_the_file_the_key_and_the_fix(old, new, message):
 def test_utf_16_is_named():
     with pytest.raises(ConfigError, match="save it as UTF-8"):
         from_toml(GOOD.encode("utf-16"), Service, "f")
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        (schema.Label, "printable ASCII characters, with no space"),
+        (schema.NodeName, "starting with a letter or digit"),
+        (schema.Sha256, "64 hex digits"),
+        (schema.Sha384, "96 hex digits"),
+        (HardwareId, "16, 32 or 128"),
+        (Annotated[str, Meta(pattern="^[xy]$")], "text of another form"),
+    ],
+)
+def test_no_error_shows_a_pattern(kind, words):
+    for read in (
+        lambda: from_toml(b'name = "a b"', dict[str, kind], "file"),
+        lambda: from_toml(b'"a b" = 1', dict[kind, int], "file"),
+        lambda: schema.from_json(b'"a b"', kind, "it"),
+    ):
+        with pytest.raises(Error, match=words) as caught:
+            read()
+        assert not re.search(r"regex|\[[^.]", str(caught.value))

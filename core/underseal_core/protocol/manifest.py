@@ -8,9 +8,20 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
+from underseal_core.dates import expiry_warning
 from underseal_core.errors import FormatError
 from underseal_core.protocol.token_keys import TokenKeys
-from underseal_core.schema import Label, NodeName, Record, Sha256, Time, digest, from_json, to_json
+from underseal_core.schema import (
+    Label,
+    NodeName,
+    Record,
+    Sha256,
+    Time,
+    digest,
+    form,
+    from_json,
+    to_json,
+)
 from underseal_core.workload import DEFAULT, KINDS, BackendImage, Image
 
 MAX_NODES = 10_000
@@ -18,7 +29,9 @@ MAX_ROSTER = 4 << 20
 
 Server = Literal["llama.cpp", "vllm", "ollama"]
 # Intel's PPID (16 bytes) or AMD's chip id (64 bytes; 8 on Turin), in hex.
-HardwareId = Annotated[str, Meta(pattern=r"\A(?:[0-9a-f]{16}|[0-9a-f]{32}|[0-9a-f]{128})\Z")]
+HardwareId = Annotated[
+    str, form("(?:[0-9a-f]{16}|[0-9a-f]{32}|[0-9a-f]{128})", "16, 32 or 128 lower-case hex digits")
+]
 
 
 class Backend(Record):
@@ -64,6 +77,9 @@ class Release(Record):
         if not all(isinstance(image, KINDS[self.workload].images) for image in self.images):
             raise ValueError(f"an image is not one of the workload {self.workload}")
 
+    def expiry_warning(self, now: int) -> str | None:
+        return expiry_warning(f"release {self.name}", self.expires, now)
+
 
 class Node(Record):
     name: NodeName
@@ -90,6 +106,9 @@ class Manifest(Record):
 
     def compose_digests(self) -> frozenset[str]:
         return frozenset(release.compose_sha256 for release in self.releases)
+
+    def expiry_warnings(self, now: int) -> list[str]:
+        return [text for release in self.releases if (text := release.expiry_warning(now))]
 
     def encode(self) -> tuple[bytes, bytes]:
         """Returns the entry and the roster, each in its one spelling."""

@@ -23,7 +23,7 @@ import msgspec
 
 from underseal_core.errors import ConfigError, NetworkError, StateError, TooLarge, VerificationError
 from underseal_core.protocol.manifest import Server
-from underseal_core.schema import from_json
+from underseal_core.schema import form, from_json
 from underseal_core.urls import require_https
 
 PARTIAL = ".partial"
@@ -41,7 +41,7 @@ class File(msgspec.Struct, frozen=True):
 
 
 class _Blob(msgspec.Struct):
-    digest: Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+    digest: Annotated[str, form("sha256:[0-9a-f]{64}", "sha256: and 64 hex digits")]
     size: int
 
 

@@ -235,7 +235,7 @@ def test_a_json_registry():
         (CSV.replace(",", ";").encode(), "line 1: .*separated by commas"),
         (CSV.replace("host_id", "mrtd").encode(), "columns once.*: mrtd"),
         (CSV.replace(ROW["rtmr1"], "abc").encode(), "line 2: .*rtmr1"),
-        (CSV[:-80].encode(), "line 2: Expected 96 hex digits - at `rtmr2`"),
+        (CSV[:-80].encode(), "line 2: Expected 96 hex digits in lower case - at `rtmr2`"),
         (CSV.replace("prod", "\x1b[2J").encode(), "line 2: .*vm_type"),
         (b"a" * 200_000, "not a SecretVM registry"),
         (b"[" * 200_000, "not a SecretVM registry"),

@@ -13,6 +13,7 @@ import msgspec
 
 from underseal_core.attestation.untrusted import excerpt, failing_as
 from underseal_core.errors import ConfigError
+from underseal_core.schema import explain
 from underseal_core.workload.secretvm.images import Image, SnpImage, TdxImage
 
 _I = TypeVar("_I", TdxImage, SnpImage)
@@ -66,8 +67,7 @@ def _image(fields: dict[str, Any], kind: type[_I], place: str) -> _I:
     try:
         return msgspec.convert(known, kind)
     except msgspec.ValidationError as error:
-        problem = re.sub(r"`str` matching regex \S*f\]\{(\d+)\S*", r"\1 hex digits", str(error))
-        problem = re.sub(r"`str` matching regex \S*", "one ASCII word", problem).replace("$.", "")
+        problem = explain(error).replace("$.", "")
         raise ConfigError(f"{place}: {excerpt(problem)}") from None
 
 
