@@ -10,8 +10,8 @@ import underseal
 from support import llama
 from support.llama import MODEL
 from underseal_core import minimal
-from underseal_core.minimal.table import grammars
 from underseal_core.protocol.manifest import Model
+from underseal_gateway.request.fitting import for_server, grammars
 from underseal_sandbox import Sandbox
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -109,7 +109,7 @@ def test_a_repeated_prompt_has_no_cache_hit(backend):
     cached_tokens(backend, asked)
     assert cached_tokens(backend, asked) > 0
     call = minimal.parse("POST", "/v1/chat/completions", [], asked)
-    assert cached_tokens(backend, call.for_backend(Model(MODEL, "0" * 64, "llama.cpp"))[1]) == 0
+    assert cached_tokens(backend, for_server(call, Model(MODEL, "0" * 64, "llama.cpp"))[1]) == 0
 
 
 def test_nor_does_one_repeated_through_the_gateway():
@@ -134,7 +134,7 @@ def test_nor_does_one_repeated_through_the_gateway():
 def test_the_server_keeps_to_the_cap(backend, path):
     asked = {name: value for name, value in ROUTES[path].items() if not name.startswith("max_")}
     call = minimal.parse("POST", path, [], json.dumps(asked | {"temperature": 0}).encode())
-    fields, body = call.for_backend(Model(MODEL, "0" * 64, "llama.cpp"), max_output_tokens=2)
+    fields, body = for_server(call, Model(MODEL, "0" * 64, "llama.cpp", max_output_tokens=2))
     answer = httpx.post(backend + path, headers=fields, content=body, trust_env=False, timeout=60)
     usage = answer.json()["usage"]
     assert usage.get("completion_tokens", usage.get("output_tokens")) == 2

@@ -14,6 +14,7 @@ import pytest
 from underseal_core import minimal
 from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.protocol.manifest import Model
+from underseal_gateway.request.fitting import for_server
 from underseal_sandbox.parties import model_answers
 from underseal_sandbox.parties.model import GREETING, NAME, StandIn
 
@@ -43,7 +44,7 @@ async def http(session):
         target = request.url.raw_path.decode()
         call = minimal.parse(request.method, target, request.headers.items(), request.content)
         asks = isinstance(call, minimal.Call)
-        fields, body = call.for_backend(MODEL) if asks else ([], b"")
+        fields, body = for_server(call, MODEL) if asks else ([], b"")
         async with session.request(request.method, call.path, headers=fields, data=body) as reply:
             kept = minimal.AnswerFilter(
                 call.path, reply.status, reply.content_type, stream=asks and call.stream

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta
 
 from underseal_core.attestation.types import Policy
-from underseal_core.protocol.manifest import Backend, Model, Server, TokenRate
+from underseal_core.protocol.manifest import Ability, Backend, Model, Server, TokenCount, TokenRate
 from underseal_core.schema import Label, Record, Sha256
 from underseal_core.urls import host_of, require_https
 
@@ -77,6 +77,9 @@ class ModelConfig(Record):
     parallel: Annotated[int, Meta(ge=1)] | None = None
     # The fastest that it writes one answer. Only a model above 200 needs this.
     tokens_per_second: TokenRate | None = None
+    context_length: TokenCount | None = None  # For one request and its answer.
+    max_output_tokens: TokenCount | None = None
+    abilities: tuple[Ability, ...] | None = None
 
     def __post_init__(self) -> None:
         host_of(self.api_url, "api_url")
@@ -100,6 +103,9 @@ class ModelConfig(Record):
             extra_fields=self.extra_fields,
             backend=self.backend,
             tokens_per_second=self.tokens_per_second or UNSET,
+            context_length=self.context_length or UNSET,
+            max_output_tokens=self.max_output_tokens or UNSET,
+            abilities=self.abilities or UNSET,
         )
 
 

@@ -45,6 +45,8 @@ class Backend(Record):
 
 
 TokenRate = Annotated[int, Meta(ge=1, le=3200)]
+TokenCount = Annotated[int, Meta(ge=1, le=1 << 31)]
+Ability = Literal["chat", "tools", "vision", "reasoning", "embeddings", "rerank", "audio"]
 
 
 class Model(Record):
@@ -54,8 +56,11 @@ class Model(Record):
     shared_cache: bool = False  # The server cannot keep prompt caches apart.
     extra_fields: tuple[Label, ...] = ()  # Request fields that this server takes beyond ours.
     backend: Backend | None = None  # None for a server in the release's own compose file.
-    # Cover's starting rate. Unset, it is left out, so older entries stay canonical.
-    tokens_per_second: TokenRate | UnsetType = UNSET
+    # What is unset is left out, so older entries stay canonical.
+    tokens_per_second: TokenRate | UnsetType = UNSET  # Cover's starting rate.
+    context_length: TokenCount | UnsetType = UNSET  # For one request and its answer.
+    max_output_tokens: TokenCount | UnsetType = UNSET
+    abilities: tuple[Label, ...] | UnsetType = UNSET  # A reader skips any that is no `Ability`.
 
 
 class Release(Record):

@@ -17,6 +17,7 @@ from underseal_core.tokens.headers import www_authenticate
 from underseal_gateway.backends.slots import Busy
 from underseal_gateway.node import GatewayNode
 from underseal_gateway.request.admission import Admission, Prompt
+from underseal_gateway.request.fitting import for_server
 from underseal_gateway.request.inner import InnerRequest
 from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
@@ -111,6 +112,5 @@ class InnerExchange:
         if call.model not in models:
             message = f"this node serves no such model; it has {', '.join(models)}"
             raise Refusal(404, "model_not_found", message)
-        caps = (tokens.max_output_tokens, tokens.max_request_bytes) if tokens else ()
-        fields, body = call.for_backend(models[call.model], *caps)
+        fields, body = for_server(call, models[call.model], tokens)
         return Prompt(call.path, call.model, call.stream, fields, body)

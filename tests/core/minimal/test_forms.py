@@ -89,11 +89,6 @@ def test_a_file_that_holds_a_form_stays_one_part():
     assert parts(*upload(("a.wav", inner)).minimal(MODEL))[0] == ("file", "audio.wav", inner)
 
 
-def test_the_cap_reaches_a_form():
-    sent = parts(*upload().for_backend(MODEL, 50))
-    assert {("max_tokens", None, b"50"), ("max_completion_tokens", None, b"50")} < set(sent)
-
-
 @pytest.mark.parametrize(
     "data", [{"surprise": "1"}, {"Model": "other"}, {"temperature": "warm"}, {"stream": "1"}]
 )

@@ -126,7 +126,7 @@ def test_arguments_nested_too_deep_to_read_pass_as_they_are():
 
 @pytest.mark.parametrize("asked", [{}, {"encoding_format": "float"}])
 def test_the_gateway_leaves_floats_to_a_client_that_asks_for_them(asked):
-    assert b"base64" not in call("/v1/embeddings", asked).for_backend(MODEL)[1]
+    assert call("/v1/embeddings", asked).checked(MODEL).get("encoding_format") is None
 
 
 def test_vectors_are_unpacked_and_the_rest_of_the_answer_is_kept():

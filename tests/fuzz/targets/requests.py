@@ -8,7 +8,9 @@ from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.minimal import multipart
 from underseal_core.minimal.table import content, options, routes
+from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
+from underseal_gateway.request.fitting import for_server
 
 target = Target(routes, content, options)
 
@@ -27,7 +29,7 @@ def minimise(path, fields, body):
     with no_error():
         again = minimal.parse("POST", path, *once)
         assert again.minimal(MODEL) == once
-    again.for_backend(MODEL, 100, 4096)
+    for_server(again, MODEL, TokenConfig(None, 4096, 100))
 
 
 def documents():

@@ -5,8 +5,21 @@ their own use (`parsed`, `annotations`, `index`) is dropped, not refused.
 """
 
 from . import rules
-from .grammars import schema
-from .rules import ByType, Each, Refuse, Rule, Rules, Shape, TextOr, data, drop, flag, same, text
+from .rules import (
+    ByType,
+    Each,
+    Refuse,
+    Rule,
+    Rules,
+    Shape,
+    TextOr,
+    data,
+    drop,
+    flag,
+    same,
+    schema,
+    text,
+)
 from .spellings import Arguments, ChatTurns, Filled, Numbered, Plain, UserTurn, Usual
 
 STORED = Refuse("it needs something stored, and this service stores nothing")

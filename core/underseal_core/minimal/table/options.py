@@ -4,8 +4,7 @@ The APIs reuse these names with small differences, so each object takes the keys
 """
 
 from .content import FUNCTION
-from .grammars import grammar, schema
-from .rules import Each, Rules, Shape, TextOr, data, flag, integer, same, text
+from .rules import Each, Rules, Shape, TextOr, data, flag, grammar, integer, same, schema, text
 from .spellings import Usual
 
 _CHOSEN_TOOL = {**same(text, "type name"), "function": FUNCTION, "custom": Shape({"name": text})}

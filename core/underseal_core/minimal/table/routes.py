@@ -10,8 +10,21 @@ from underseal_core.schema import Record
 
 from . import content, options, rules
 from .content import STORED
-from .grammars import grammar, schema
-from .rules import Each, Refuse, Rules, Shape, TextOr, drop, flag, integer, number, same, text
+from .rules import (
+    Each,
+    Refuse,
+    Rules,
+    Shape,
+    TextOr,
+    drop,
+    flag,
+    grammar,
+    integer,
+    number,
+    same,
+    schema,
+    text,
+)
 from .spellings import Instructions, Plain, Usual
 
 
@@ -75,15 +88,13 @@ GUARDED = frozenset(
     | {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 )
 
-# llama.cpp allocates as much as this or `repeat_last_n` says. OpenAI and vLLM stop at 20 too.
-_LOGPROBS = rules.Integer((0, 20))
 _PROMPTS = Plain(rules.Prompts())
 _OFF = Usual(flag, (False,))
 _SAMPLING: Rules = {
     **same(number, "temperature top_p min_p typical_p frequency_penalty presence_penalty"),
     **same(number, "repetition_penalty repeat_penalty mirostat_tau mirostat_eta"),
     **same(integer, "top_k seed mirostat"),
-    "repeat_last_n": rules.Integer((-1, 1 << 20)),
+    "repeat_last_n": integer,
     "stop": TextOr(Each(text)),
 }
 # Servers hand these to the template engine beside its own arguments, so the names are listed.
@@ -123,14 +134,14 @@ _CHAT: Rules = {
     **same(integer, "max_completion_tokens thinking_token_budget"),
     **same(text, "reasoning_effort reasoning_format verbosity"),
     "messages": content.CHAT_MESSAGES,
-    "top_logprobs": _LOGPROBS,
+    "top_logprobs": integer,
     "tools": content.CHAT_TOOLS,
     "functions": Each(content.FUNCTION),
     "reasoning": options.REASONING,
     "prediction": Shape({"type": text, "content": content.CHAT_CONTENT}),
     "modalities": Refuse("the models answer in text", harmless=(["text"],)),
 }
-_COMPLETIONS = {"prompt": _PROMPTS, "suffix": text, "best_of": rules.count, "logprobs": _LOGPROBS}
+_COMPLETIONS = {"prompt": _PROMPTS, "suffix": text, "best_of": rules.count, "logprobs": integer}
 _EMBEDDING: Rules = {"input": _PROMPTS, "dimensions": rules.count}
 _POOLING: Rules = {"encoding_format": Usual(text, ("float",)), "truncate_prompt_tokens": integer}
 _RERANK = {**same(integer, "top_n truncate_prompt_tokens"), "return_documents": flag}
@@ -144,7 +155,7 @@ _RESPONSES: Rules = {
     "text": options.TEXT_OPTIONS,
     "reasoning": options.REASONING,
     "parallel_tool_calls": flag,
-    "top_logprobs": _LOGPROBS,
+    "top_logprobs": integer,
     "include": Usual(Each(text), ([],)),
     "prompt": STORED,
 }
@@ -186,7 +197,7 @@ _OLLAMA: Rules = {
     "shift": Refuse(_RELOAD.reason, harmless=(True,)),
     "format": schema,
     "think": TextOr(flag),
-    "top_logprobs": _LOGPROBS,
+    "top_logprobs": integer,
     "options": _OLLAMA_OPTIONS,
 }
 

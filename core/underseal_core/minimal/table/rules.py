@@ -1,7 +1,7 @@
 """The rules in which the table is written. Each is a tagged record, so the table can be exported.
 
 Objects that belong to the API are allow-lists of exact names, so no other spelling of a key gets
-through to a server that matches keys loosely. Only `Data` and `Schema` let other objects pass.
+through to a server that matches keys loosely. Only `Data` lets other objects pass.
 """
 
 import math
@@ -100,6 +100,8 @@ class Tokens(Rule, tag="tokens"):
 
 data, drop, text, flag, tokens = Data(), Drop(), Text(), Flag(), Tokens()
 number, integer, count = Number(), Integer(), Integer((1, None))
+# A model server compiles these. The gateway checks them further, as it knows the server.
+schema, grammar = Data(), Text()
 
 
 class Prompts(Rule, tag="prompts"):

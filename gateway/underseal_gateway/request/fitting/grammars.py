@@ -9,8 +9,7 @@ from typing import Any
 import msgspec
 
 from underseal_core.minimal.json_body import MAX_DEPTH, MAX_VALUES
-
-from .rules import Rule, Unfit, text
+from underseal_core.minimal.table.rules import Rule, Unfit, text
 
 MAX_GROUPS = 1000
 MAX_HOPS = 16
