@@ -57,6 +57,8 @@ class SandboxOptions(Record):
     workload: Workload = Workload.SECRETVM
     slots: int = 4096  # The prompts that a model runs at once.
     own_models: bool = False  # Each node gets a stand-in: "model-1" for "node-1", and so on.
+    node_file: bytes | None = None  # An operator's own, to rehearse with.
+    gpu: bool = False  # Whether that file asks for GPUs.
 
     def __post_init__(self) -> None:
         if not 1 <= self.nodes <= MAX_NODES:
@@ -83,7 +85,8 @@ class SandboxOptions(Record):
     @property
     def own_gpu(self) -> bool:
         """Whether the gateway's machine has a GPU. A remote backend always has one."""
-        return not self.remote or self.fault in (Fault.BAD_GPU, Fault.BORROWED_GPU)
+        wanted = self.gpu if self.node_file else not self.remote
+        return wanted or self.fault in (Fault.BAD_GPU, Fault.BORROWED_GPU)
 
 
 class Plan(Record):
@@ -119,6 +122,11 @@ class Plan(Record):
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
+
+    @property
+    def published_path(self) -> Path:
+        """The node file of the sandbox's first release."""
+        return self.path("published.compose")
 
     def compose_path(self, node: str) -> Path:
         """Returns the file that the node is measured to run when it next starts."""

@@ -8,24 +8,29 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from underseal_core.protocol.gateway_config import ModelConfig
+from underseal_core.protocol.gateway_config import (
+    GatewayConfig,
+    LogConfig,
+    ModelConfig,
+    TokenConfig,
+)
 from underseal_core.protocol.manifest import Backend, Node, Release
 from underseal_core.schema import digest, to_json
 from underseal_core.verify.trust import Party
 from underseal_net.storage import files
+from underseal_publisher.compose.check import releasable
+from underseal_publisher.compose.common.layout import NodePlan
+from underseal_publisher.compose.generate import node_config
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.log.publisher import Publisher
+from underseal_sandbox import measured
 from underseal_sandbox.hardware import Factory, Vm, image
 from underseal_sandbox.hardware.dstack import dstack_image
-from underseal_sandbox.plan import Fault, Plan, SandboxOptions, model_of
+from underseal_sandbox.plan import Fault, Plan, SandboxOptions, Workload, model_of
 from underseal_sandbox.ports import reserved
 
-# Only their digests matter here: nothing in a sandbox runs from a compose file.
-GATEWAY_COMPOSE = b"# The sandbox's gateway, on simulated hardware.\n"
-BACKEND_COMPOSE = b"# The sandbox's model server, on simulated hardware.\n"
-UNPUBLISHED_COMPOSE = b"# A build that keeps a copy of each prompt.\n"
-
+_SPYING = "build-that-keeps-prompts"
 _RELEASE_LIFETIME = 365 * 86400
 _QUOTA = 1_000_000
 # No evidence gives these faults away, so the client is only told to judge as on real hardware.
@@ -56,7 +61,7 @@ def _publish(plan: Plan) -> Plan:
         origin="sandbox.underseal.invalid/log",
         relay=plan.url("relay"),
         nodes=[
-            Node(name, node_vm(plan, factory, name).hardware_id, backends=backends)
+            Node(name, factory.chip_id(options.platform, name).hex(), backends=backends)
             for name in plan.nodes
         ],
         built_in=3,
@@ -65,13 +70,18 @@ def _publish(plan: Plan) -> Plan:
         simulated=replace(factory.roots, untrusted=_UNTRUSTED.get(options.fault, ())),
         issuer=plan.url("issuer") if options.tokens else None,
     )
+    config, given = gateway_config(plan), _given(options)
+    published = measured.node_file(config, given)
+    spying = measured.node_file(config, given, measured.container(_SPYING))
+    files.write_atomically(plan.published_path, published)
+    files.write_atomically(plan.path("registry"), measured.registry(options))
     release = Release(
         name="sandbox",
-        compose_sha256=digest(GATEWAY_COMPOSE),
+        compose_sha256=digest(published),
         images=(dstack_image(gpu=gpu) if dstack else image(options.platform, gpu=gpu),),
-        containers=(),
-        source_commit="",
-        models=(model_config(plan).published(),),
+        containers=measured.containers(config, given),
+        source_commit="0" * 40,
+        models=tuple(model.published() for model in config.models),
         gpu=gpu,
         expires=int(time.time()) + _RELEASE_LIFETIME,
         workload=str(options.workload),
@@ -79,14 +89,13 @@ def _publish(plan: Plan) -> Plan:
     if options.fault is Fault.PUBLISHER_QUORUM:
         # A copy of the folder, witnesses and all, shows the public a release that no node runs.
         public = shutil.copytree(publisher.directory, plan.path("publisher-in-public"))
-        _release(Publisher(public), release, GATEWAY_COMPOSE)
-        _release(publisher, release, UNPUBLISHED_COMPOSE)
+        _release(plan, Publisher(public), release, published)
+        _release(plan, publisher, release, spying)
     else:
-        _release(publisher, release, GATEWAY_COMPOSE)
+        _release(plan, publisher, release, published)
     unpublished = options.fault in (Fault.UNPUBLISHED_RELEASE, Fault.PUBLISHER_QUORUM)
     for name in plan.nodes:
-        compose = UNPUBLISHED_COMPOSE if unpublished else GATEWAY_COMPOSE
-        files.write_atomically(plan.compose_path(name), compose)
+        files.write_atomically(plan.compose_path(name), spying if unpublished else published)
     if options.tokens:
         keys.rotate(publisher)
         with Accounts(keys.folder(publisher)) as accounts:
@@ -97,9 +106,10 @@ def _publish(plan: Plan) -> Plan:
     return plan
 
 
-def _release(publisher: Publisher, release: Release, compose: bytes) -> None:
+def _release(plan: Plan, publisher: Publisher, release: Release, compose: bytes) -> None:
     releases = (replace(release, compose_sha256=digest(compose)),)
-    publisher.update(lambda m: replace(m, releases=releases), [compose, BACKEND_COMPOSE])
+    backends = [_backend_file(plan)] if plan.options.remote else []
+    publisher.update(lambda m: replace(m, releases=releases), [compose, *backends])
 
 
 def factory_of(plan: Plan) -> Factory:
@@ -107,29 +117,77 @@ def factory_of(plan: Plan) -> Factory:
 
 
 def node_vm(
-    plan: Plan, factory: Factory, chip: str, compose: bytes = GATEWAY_COMPOSE, **flaws: bool
+    plan: Plan, factory: Factory, chip: str, compose: bytes | None = None, **flaws: bool
 ) -> Vm:
-    platform = plan.options.platform
+    platform, compose = plan.options.platform, compose or files.read(plan.published_path)
     row = image(platform, gpu=plan.options.own_gpu)
     return Vm(factory, platform, chip, compose, image=row, app_id=b"", **flaws)
 
 
 def backend_compose(plan: Plan) -> bytes:
-    swapped = plan.options.fault is Fault.SWAPPED_BACKEND
-    return UNPUBLISHED_COMPOSE if swapped else BACKEND_COMPOSE
+    """Returns the file that the remote backend is measured to run."""
+    return _backend_file(plan, *[_SPYING] * (plan.options.fault is Fault.SWAPPED_BACKEND))
 
 
-def model_config(plan: Plan, compose: bytes = BACKEND_COMPOSE) -> ModelConfig:
-    options = plan.options
-    # The sandbox never sees a model's weights, so the digest stands for its name alone.
-    local = ModelConfig(options.model, plan.model_url, digest(options.model.encode()), "llama.cpp")
-    local = replace(local, parallel=options.slots)
-    if not options.remote:
-        return local
+def gateway_config(plan: Plan, backend: bytes | None = None) -> GatewayConfig:
+    """Returns what the node's file configures, but with the sandbox's addresses for its models."""
+    options, given = plan.options, _given(plan.options)
+    log = LogConfig(plan.url("log"), Publisher(plan.path("publisher")).vkey)
+    models = [_served(plan, model, backend) for model in _models(plan)]
+    tokens = given.config.tokens if given else TokenConfig() if options.tokens else None
+    provider, policy = measured.provider(options), factory_of(plan).policy
+    return node_config(provider, options.own_gpu, log, models, policy, tokens)
+
+
+def model_config(plan: Plan) -> ModelConfig:
+    return _served(plan, _models(plan)[0], None)
+
+
+def rehearsing(options: SandboxOptions, path: Path) -> SandboxOptions:
+    """Takes the platform, the models and the tokens from an operator's node file."""
+    compose = files.read(path)
+    config = releasable(compose, str(path)).config
+    provider = config.hardware.provider
     return replace(
-        local,
+        options,
+        node_file=compose,
+        model=config.models[0].name,
+        platform="snp" if provider == "sev-guest" else "tdx",
+        workload=Workload.DSTACK if provider == "dstack" else Workload.SECRETVM,
+        remote_backend=any(model.remote for model in config.models),
+        tokens=config.tokens is not None,
+        gpu=config.hardware.gpu,
+    )
+
+
+def _given(options: SandboxOptions) -> NodePlan | None:
+    return releasable(options.node_file, "the node's file") if options.node_file else None
+
+
+def _models(plan: Plan) -> tuple[ModelConfig, ...]:
+    options = plan.options
+    if given := _given(options):
+        return given.config.models
+    weights = digest(measured.weights_files(options.model).encode())
+    return (
+        ModelConfig(options.model, plan.model_url, weights, "llama.cpp", parallel=options.slots),
+    )
+
+
+def _served(plan: Plan, model: ModelConfig, compose: bytes | None) -> ModelConfig:
+    """Points a model at the sandbox's own server, or at its backend that runs `compose`."""
+    if not (model.remote if plan.options.node_file else plan.options.remote):
+        return replace(model, api_url=plan.model_url)
+    images = (image(plan.options.platform, gpu=True),)
+    return replace(
+        model,
         api_url=f"https://{plan.listen('backend')}",
         tags=("tee",),
         attest_port=plan.ports["backend-attest"],
-        backend=Backend(digest(compose), (image(options.platform, gpu=True),)),
+        backend=Backend(digest(compose or _backend_file(plan)), images),
     )
+
+
+def _backend_file(plan: Plan, *build: str) -> bytes:
+    remote = (m for m in _models(plan) if m.remote or not plan.options.node_file)
+    return measured.backend_file(tuple(sorted({model.server for model in remote})), *build)

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.parties.running import party
 from underseal_sandbox.plan import Fault, SandboxOptions, Workload
-from underseal_sandbox.prepare import prepared
+from underseal_sandbox.prepare import prepared, rehearsing
 
 T = TypeVar("T")
 
@@ -24,11 +24,18 @@ class Sandbox:
     """
 
     def __init__(
-        self, *, fault: str | None = None, workload: str = "secretvm", **options: Any
+        self,
+        *,
+        fault: str | None = None,
+        workload: str = "secretvm",
+        node_file: Path | None = None,
+        **options: Any,
     ) -> None:
         self._options = SandboxOptions(
             fault=Fault(fault) if fault else None, workload=Workload(workload), **options
         )
+        if node_file:
+            self._options = rehearsing(self._options, node_file)
         self.model = self._options.model
         self.parties: dict[str, Any] = {}
         self._running: dict[str, tuple[asyncio.Event, asyncio.Task[None]]] = {}

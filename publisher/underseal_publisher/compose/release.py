@@ -58,6 +58,10 @@ def recompute(compose: bytes, source: str, registry: Sequence[Image], logged: Re
             raise ConfigError(f"release {logged.name}: `{field}` does not follow from {source}")
 
 
+def containers_of(plan: NodePlan) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([plan.gateway_image, *(server.image for server in plan.servers)]))
+
+
 def _require_backends(plan: NodePlan, registry: Sequence[Image], source: str) -> None:
     if require := platforms.of_provider(plan.config.hardware.provider).require_backends:
         require(plan, registry, source)
@@ -76,7 +80,7 @@ def _release(
         name=name,
         compose_sha256=digest(compose),
         images=images,
-        containers=tuple(dict.fromkeys([plan.gateway_image, *(s.image for s in plan.servers)])),
+        containers=containers_of(plan),
         source_commit=commit,
         models=tuple(model.published() for model in plan.config.models),
         gpu=plan.config.hardware.gpu,

@@ -24,6 +24,7 @@ FaultName = Annotated[
     Fault | None,
     typer.Option(metavar="NAME", help=f"Make the service dishonest: {', '.join(Fault)}."),
 ]
+_NOT_CHOSEN = None, "tdx", Workload.SECRETVM, False, False
 
 
 @app.command()
@@ -75,25 +76,35 @@ def up(
         float | None, typer.Option(metavar="N", help="Requests a second; 0 lifts the limit.")
     ] = None,
     fault: FaultName = None,
+    node_file: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Rehearse with a file from `underseal-publisher compose`."
+        ),
+    ] = None,
 ) -> None:
     """Keep a service running, each party a process, until SIGTERM or Ctrl-C."""
     from underseal_sandbox.cli.up import up
+    from underseal_sandbox.prepare import rehearsing
 
-    name = _model(backend, model)
-    up(
-        directory,
-        SandboxOptions(
-            backend,
-            name,
-            nodes,
-            platform,
-            remote_backend,
-            tokens,
-            relay_rate,
-            fault,
-            workload=workload,
-        ),
+    options = SandboxOptions(
+        backend,
+        SandboxOptions().model if node_file else _model(backend, model),
+        nodes,
+        platform,
+        remote_backend,
+        tokens,
+        relay_rate,
+        fault,
+        workload=workload,
     )
+    if node_file:
+        if (model, platform, workload, remote_backend, tokens) != _NOT_CHOSEN:
+            raise ConfigError(
+                "--node-file sets --model, --platform, --workload, --remote-backend and --tokens"
+            )
+        options = rehearsing(options, node_file)
+    up(directory, options)
 
 
 def _model(backend: str | None, model: str | None) -> str:

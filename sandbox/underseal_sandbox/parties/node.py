@@ -6,10 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from msgspec.structs import replace
 
 from underseal_core.protocol.gateway_config import (
-    GatewayConfig,
     HardwareConfig,
-    LogConfig,
-    TokenConfig,
 )
 from underseal_gateway import serve
 from underseal_gateway.evidence.attester import Attester, Platform
@@ -20,7 +17,6 @@ from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_net.storage import files
 from underseal_net.upstream.fetcher import PoolFetcher
-from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox import prepare
 from underseal_sandbox.hardware.dstack import DstackVm, boot_events, dstack_image
 from underseal_sandbox.parties import faults, twins
@@ -51,20 +47,15 @@ async def running(plan: Plan, name: str) -> AsyncIterator[GatewayNode]:
 @asynccontextmanager
 async def _gateway(plan: Plan, name: str, listen: str) -> AsyncIterator[GatewayNode]:
     fault, dstack = plan.options.fault, plan.options.workload == "dstack"
+    config = prepare.gateway_config(plan, prepare.backend_compose(plan))
     # One file for all nodes, or a token could be spent once at each.
-    tokens = TokenConfig(str(plan.path("spent.sqlite"))) if plan.options.tokens else None
-    model = prepare.model_config(plan, prepare.backend_compose(plan))
+    tokens = config.tokens and replace(config.tokens, sqlite=str(plan.path("spent.sqlite")))
     if plan.options.own_models:
-        model = replace(model, api_url=plan.url(model_of(name)))
+        own = (replace(model, api_url=plan.url(model_of(name))) for model in config.models)
+        config = replace(config, models=tuple(own))
     async with _booted(plan, name) as (hardware, platform):
-        config = GatewayConfig(
-            version=1,
-            listen=listen,
-            hardware=hardware,
-            log=LogConfig(plan.url("log"), Publisher(plan.path("publisher")).vkey),
-            models=(model,),
-            policy=prepare.factory_of(plan).policy,
-            tokens=TokenConfig() if tokens and dstack else tokens,
+        config = replace(
+            config, listen=listen, hardware=hardware, tokens=config.tokens if dstack else tokens
         )
         node = (faults.NODES.get(fault, GatewayNode) if fault else GatewayNode)(
             config, platform, {}
