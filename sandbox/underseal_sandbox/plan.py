@@ -94,6 +94,7 @@ class Plan(Record):
     folder: str
     ports: dict[str, int]  # Fixed beforehand, so that a party can come back where it was.
     api_key: str | None = None
+    published: bytes = b""  # The node file of the first release.
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -122,11 +123,6 @@ class Plan(Record):
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
-
-    @property
-    def published_path(self) -> Path:
-        """The node file of the sandbox's first release."""
-        return self.path("published.compose")
 
     def compose_path(self, node: str) -> Path:
         """Returns the file that the node is measured to run when it next starts."""

@@ -73,7 +73,7 @@ def _publish(plan: Plan) -> Plan:
     config, given = gateway_config(plan), _given(options)
     published = measured.node_file(config, given)
     spying = measured.node_file(config, given, measured.container(_SPYING))
-    files.write_atomically(plan.published_path, published)
+    plan = replace(plan, published=published)
     files.write_atomically(plan.path("registry"), measured.registry(options))
     release = Release(
         name="sandbox",
@@ -119,7 +119,7 @@ def factory_of(plan: Plan) -> Factory:
 def node_vm(
     plan: Plan, factory: Factory, chip: str, compose: bytes | None = None, **flaws: bool
 ) -> Vm:
-    platform, compose = plan.options.platform, compose or files.read(plan.published_path)
+    platform, compose = plan.options.platform, compose or plan.published
     row = image(platform, gpu=plan.options.own_gpu)
     return Vm(factory, platform, chip, compose, image=row, app_id=b"", **flaws)
 

@@ -129,9 +129,7 @@ def test_the_forms_of_a_quote_that_the_sandbox_does_not_use(shared):
     nonce, app_id = bytes(32), bytes(range(20))
     evidence = Standard(shared).evidence(nonce)
     factory, row = factory_of(shared.plan), shared.publisher.manifest().releases[0].images[0]
-    vm = Vm(
-        factory, "tdx", "node-1", shared.plan.published_path.read_bytes(), image=row, app_id=app_id
-    )
+    vm = Vm(factory, "tdx", "node-1", shared.plan.published, image=row, app_id=app_id)
     report_data = tdx.parse(evidence.quote.raw).report_data
     raw = factory.intel.quote(vm.key, vm.measurements, report_data, version=5)
     dstack = {

@@ -5,7 +5,6 @@ from support.compose import node_compose
 from support.service import CHAT, chat
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.gateway_config import TokenConfig
-from underseal_net.storage import files
 from underseal_publisher.compose.check import plan_of
 from underseal_publisher.compose.platforms import read_registries
 from underseal_publisher.compose.release import recompute
@@ -26,7 +25,7 @@ from underseal_sandbox.plan import SandboxOptions, Workload
 def test_the_sandboxs_release_follows_from_its_file_and_its_registry(tmp_path, options):
     with prepare.prepared(tmp_path, options) as plan:
         (release,) = Publisher(plan.path("publisher")).manifest().releases
-        compose = files.read(plan.published_path)
+        compose = plan.published
         recompute(compose, "node", read_registries(plan.path("registry")), release)
         if options.remote:
             check_backend(prepare.backend_compose(plan), "backend", plan_of(compose, "node"))

@@ -24,7 +24,7 @@ UNWANTED = {
 def test_the_servers_load_only_what_serving_needs(tmp_path):
     service = Deployment(tmp_path, "stress.model", nodes=1)
     (node,) = service.plan.nodes
-    (tmp_path / "node.yaml").write_bytes(service.plan.published_path.read_bytes())
+    (tmp_path / "node.yaml").write_bytes(service.plan.published)
     run = [sys.executable, Path(__file__).with_name("listing_modules.py")]
     vendors = service.plan.url("vendors")
     service.commands[node] = [*run, "gateway", node, vendors, "--config", f"{node}.toml"]
