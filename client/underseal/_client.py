@@ -1,31 +1,41 @@
 """httpx clients whose every request is sealed to a verified node."""
 
-from typing import TYPE_CHECKING, Unpack, cast
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import httpx
 
 from underseal._io.blocking import complete
 from underseal._options import DEFAULT_TIMEOUT, Options, ServicePath
 from underseal._report import Report
-from underseal._transport import Sessions, client_settings
+from underseal._transport import BASE_URL, Sessions, transports
 
 if TYPE_CHECKING:
+    import httpx2
+
     from underseal_core.protocol.manifest import Manifest
 
-_ERRORS = {"timeout": httpx.ReadTimeout, "broken": httpx.NetworkError, "other": Exception}
 
+class SealedClient:
+    """Goes before a client class of `_library`, which is httpx or httpx2."""
 
-class _SealedClient:
+    _library: ModuleType = httpx
+
     def __init__(
         self,
         service: ServicePath,
         *,
-        timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT,
+        timeout: "float | httpx.Timeout | httpx2.Timeout | None" = DEFAULT_TIMEOUT,
         **options: Unpack[Options],
     ) -> None:
-        self._sessions = Sessions(service, options, blocking=isinstance(self, httpx.Client))
-        self.simulated = self._sessions.service.simulated is not None
-        super().__init__(**client_settings(httpx, self._sessions, _ERRORS) | {"timeout": timeout})
+        blocking = isinstance(self, BlockingCalls)
+        self._sessions = Sessions(service, options, blocking=blocking)
+        self.simulated = self._sessions.simulated
+        transport = transports(self._library)[0 if blocking else 1](self._sessions)
+        # Without `trust_env`, no proxy of the environment is mounted before the transport.
+        cast(Any, super()).__init__(
+            transport=transport, base_url=BASE_URL, trust_env=False, timeout=timeout
+        )
 
     @property
     def _seconds(self) -> float:
@@ -39,7 +49,7 @@ class _SealedClient:
         return report
 
 
-class Client(_SealedClient, httpx.Client):
+class BlockingCalls(SealedClient):
     def verify(self) -> Report:
         """Challenges every node, and raises what a prompt would if too few of them pass."""
         return complete(self._verify())
@@ -53,7 +63,7 @@ class Client(_SealedClient, httpx.Client):
         return complete(self._sessions.current().manifest(self._seconds))
 
 
-class AsyncClient(_SealedClient, httpx.AsyncClient):
+class AsyncCalls(SealedClient):
     async def verify(self) -> Report:
         return await self._verify()
 
@@ -62,3 +72,11 @@ class AsyncClient(_SealedClient, httpx.AsyncClient):
 
     async def manifest(self) -> "Manifest":
         return await self._sessions.current().manifest(self._seconds)
+
+
+class Client(BlockingCalls, httpx.Client):
+    pass
+
+
+class AsyncClient(AsyncCalls, httpx.AsyncClient):
+    pass

@@ -1,9 +1,23 @@
 """Makes our errors members of another library's tree too, so that an app's handlers still fit."""
 
+import sys
 from functools import cache
+from types import ModuleType
 from typing import Any, cast
 
 from underseal_core.errors import Error, FormatError, NetworkError, Timeout
+
+
+def error_bases(http: ModuleType, request: Any) -> dict[str, type]:
+    """Returns the error classes of the official SDK that made a request, or else those of `http`.
+
+    An SDK retries an error that is not its own, and then reports a bare "Connection error".
+    """
+    vendor = "Anthropic" if "anthropic-version" in request.headers else "OpenAI"
+    if "x-stainless-lang" in request.headers and (sdk := sys.modules.get(vendor.lower())):
+        other = getattr(sdk, f"{vendor}Error")
+        return {"timeout": sdk.APITimeoutError, "broken": sdk.APIConnectionError, "other": other}
+    return {"timeout": http.ReadTimeout, "broken": http.NetworkError, "other": Exception}
 
 
 def as_library_error(

@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from underseal._io.blocking import complete
-from underseal._library_errors import as_library_error
+from underseal._library_errors import as_library_error, error_bases
 from underseal._options import Options, ServicePath
+from underseal._receipt import EXTENSION, Receipt
 from underseal_core.errors import ConfigError, Error
 from underseal_core.protocol.constants import AUTHORITY
 
@@ -37,8 +38,8 @@ class Sessions:
 
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        self.blocking = blocking
         self.service = load_toml(Path(path), Service)
+        self.simulated = self.service.simulated is not None
         runtime: Callable[..., Runtime] = Blocking if blocking else Suspending
         self._new: Callable[[], Session] = lambda: Session(self.service, runtime, options)
         self._by_process = {os.getpid(): self._new()}
@@ -61,7 +62,7 @@ def _require_base_url(url: Any) -> None:
 
 @cache
 def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Returns the blocking and the async transport class. Each takes `(sessions, errors)`."""
+    """Returns the blocking and the async transport class. Each takes the `Sessions`."""
     from underseal._session.session import LocalAnswer
 
     class Body(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[name-defined, misc]
@@ -92,11 +93,13 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
             complete(self.aclose())
 
     class Shared:
-        def __init__(self, sessions: Sessions, errors: dict[str, type]) -> None:
+        def __init__(self, sessions: Sessions) -> None:
             self._sessions = sessions
-            self._errors = errors
 
         async def _exchange(self, request: Any, body: bytes) -> Any:
+            def translate(error: Error) -> Exception:
+                return as_library_error(error, request, **error_bases(http, request))
+
             timeout = request.extensions.get("timeout", {}).get("read")
             try:
                 _require_base_url(request.url)
@@ -108,20 +111,18 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
                     float("inf") if timeout is None else timeout,
                 )
             except Error as error:
-                raise as_library_error(error, request, **self._errors) from None
+                raise translate(error) from None
             if isinstance(answer, LocalAnswer):
                 headers = {"content-type": "application/json", "x-should-retry": "false"}
                 return http.Response(answer.status, headers=headers, content=answer.content)
-            stream = Body(answer, lambda error: as_library_error(error, request, **self._errors))
-            headers = {
-                "content-type": answer.content_type,
-                # From this device's own verification: the node cannot choose them.
-                "underseal-node": answer.node.name,
-                "underseal-release": answer.node.release.name,
-            }
+            stream = Body(answer, translate)
+            receipt = Receipt.of(answer.node, answer.model, simulated=self._sessions.simulated)
+            headers = {"content-type": answer.content_type, **receipt.headers()}
             if answer.retry_after is not None:
                 headers["retry-after"] = str(answer.retry_after)
-            return http.Response(answer.status, headers=headers, stream=stream)
+            return http.Response(
+                answer.status, headers=headers, stream=stream, extensions={EXTENSION: receipt}
+            )
 
     class Transport(Shared, http.BaseTransport):  # type: ignore[name-defined, misc]
         def handle_request(self, request: Any) -> Any:
@@ -138,11 +139,3 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
             await self._sessions.current().close()
 
     return Transport, AsyncTransport
-
-
-def client_settings(
-    http: ModuleType, sessions: Sessions, errors: dict[str, type]
-) -> dict[str, Any]:
-    """Returns the arguments for a client of `http`, with no proxy or mount before the transport."""
-    transport = transports(http)[0 if sessions.blocking else 1](sessions, errors)
-    return {"transport": transport, "base_url": BASE_URL, "trust_env": False}

@@ -181,6 +181,17 @@ def test_a_failed_verification_reaches_the_caller_once(factory, stream, sdk):
     assert len(relay.posts) == 1
 
 
+async def test_an_apps_own_anthropic_client_answers_and_hides_no_failure(shared):
+    settings = {"base_url": "https://underseal.invalid", "api_key": "unused"}
+    sealed = underseal.AsyncHttpx2Client(shared.service)
+    async with anthropic.AsyncAnthropic(http_client=sealed, **settings) as ai:
+        assert (await ai.messages.create(**ASK, max_tokens=50)).content[0].text == ANSWER
+    with anthropic.Anthropic(http_client=underseal.Httpx2Client(shared.service), **settings) as ai:
+        assert anthropic_stream(ai) == ANSWER
+        with pytest.raises(underseal.VerificationError, match="model check failed"):
+            ai.messages.create(**ASK | {"model": "other"}, max_tokens=50)
+
+
 @SDKS
 @pytest.mark.parametrize("lost", [17, 5000])
 def test_a_cut_stream_raises_even_after_its_last_event(shared, factory, stream, sdk, lost):

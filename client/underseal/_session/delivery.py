@@ -338,7 +338,10 @@ class Delivery:
         # Twice the answer's limit leaves room for filler.
         limit = 2 * (MAX_STREAMED_ANSWER if self._call.stream else MAX_WHOLE_ANSWER)
         response = SealedResponse(reply, opener, limit)
-        answer = NodeAnswer(node, self._call.path, response, lag, self._timeout, relay.background)
+        model = node.models[self._call.model]
+        answer = NodeAnswer(
+            node, model, self._call.path, response, lag, self._timeout, relay.background
+        )
         try:
             await answer.start(deadline, time.monotonic() + patience + upload, patience)
         except (NetworkError, FormatError) as error:

@@ -9,7 +9,7 @@ class FloatAnswer:
 
     def __init__(self, answer: NodeAnswer) -> None:
         self.node, self.status, self.content_type = answer.node, answer.status, answer.content_type
-        self.retry_after, self.close = answer.retry_after, answer.close
+        self.model, self.retry_after, self.close = answer.model, answer.retry_after, answer.close
         self._answer = answer
 
     async def read(self) -> bytes:

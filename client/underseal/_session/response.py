@@ -11,6 +11,7 @@ from underseal_core import cover
 from underseal_core.choice import Ending
 from underseal_core.errors import Error, FormatError, Timeout, Truncated
 from underseal_core.protocol.constants import ERROR_FIELD, QUEUE_FIELD
+from underseal_core.protocol.manifest import Model
 from underseal_core.verify.node import VerifiedNode
 
 _SLOWEST_LINK = 2048  # Bytes a second.
@@ -27,6 +28,7 @@ class NodeAnswer:
     def __init__(
         self,
         node: VerifiedNode,
+        model: Model,
         path: str,
         sealed: SealedResponse,
         lag: Lag,
@@ -34,6 +36,7 @@ class NodeAnswer:
         background: Background,
     ) -> None:
         self.node = node
+        self.model = model
         self._path = path
         self._sealed = sealed
         self._timeout = timeout
