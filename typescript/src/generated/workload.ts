@@ -1,0 +1,23 @@
+// Written by `make typescript-rules` from the Python source. Do not edit.
+export const KINDS = {dstack: {title: "dstack", platforms: ["dstack-tdx"], operator_could: null}, secretvm: {title: "SecretVM", platforms: ["tdx", "snp"], operator_could: "SecretVM measures neither its .env file nor a disk kept from an earlier boot, so the operator could run other software under the published measurements and read prompts"}} as const;
+export const BACKEND_KIND = "secretvm";
+export const OLDEST = [0, 6, 4] as const;
+export const GPU_EVENT = "gpu-attestation";
+export const COMPOSE_EVENT = "compose-hash";
+export const EVENT_TYPE = "01000008";
+export const EXPECTED_EVENTS = [{name: "system-preparing", payload: ""}, {name: "app-id", compose: 20}, {name: "compose-hash", compose: 32}, {name: "gpu-policy-hash", payload: "44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a"}, {name: "instance-id", payload: ""}, {name: "boot-mr-done", payload: ""}, {name: "key-provider", payload: "7b226e616d65223a226e6f6e65222c226964223a22227d"}, {name: "storage-fs", payload: "7a6673"}, {name: "storage-encrypted", payload: "31"}, {name: "system-ready", payload: ""}] as const;
+export const KEY_PROVIDER = "key-provider";
+export const NO_KEY_PROVIDER = "7b226e616d65223a226e6f6e65222c226964223a22227d";
+export const MAX_VCPUS = 64;
+export const PAGE = 4096;
+export const NORMAL = 1;
+export const VMSA = 2;
+export const ZERO = 3;
+export const SECRETS = 5;
+export const CPUID = 6;
+export const VMSA_GPA = 281474976706560;
+export const RESET_VECTOR = 4294967280;
+export const TABLE = "06d63894224fc94cb479a793d411fd21";
+export const CMDLINE = "d82dd09720bd944caa78e7714d36ab2a";
+export const INITRD = "31f7ba442f3ad74b9af141e29169781d";
+export const KERNEL = "3794e74dd2ab7f42b835d5b172d2045b";
