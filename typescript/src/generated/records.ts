@@ -192,8 +192,11 @@ export interface Model {
   readonly extra_fields: ReadonlyArray<string>;
   readonly backend: Backend | null;
   readonly tokens_per_second?: number;
+  readonly context_length?: number;
+  readonly max_output_tokens?: number;
+  readonly abilities?: ReadonlyArray<string>;
 }
-export const Model: Schema<Model> = {is: "record", fields: {name: {is: "str", pattern: /^[!-~]{1,200}$/}, weights_sha256: {is: "str", pattern: /^[0-9a-f]{64}$/}, server: {is: "enum", values: ["llama.cpp", "ollama", "vllm"]}, shared_cache: {is: "bool"}, extra_fields: {is: "list", item: {is: "str", pattern: /^[!-~]{1,200}$/}}, backend: {is: "union", of: [Backend, {is: "null"}]}, tokens_per_second: {is: "int", min: 1, max: 3200}}, defaults: {shared_cache: false, extra_fields: [], backend: null}, optional: ["tokens_per_second"]};
+export const Model: Schema<Model> = {is: "record", fields: {name: {is: "str", pattern: /^[!-~]{1,200}$/}, weights_sha256: {is: "str", pattern: /^[0-9a-f]{64}$/}, server: {is: "enum", values: ["llama.cpp", "ollama", "vllm"]}, shared_cache: {is: "bool"}, extra_fields: {is: "list", item: {is: "str", pattern: /^[!-~]{1,200}$/}}, backend: {is: "union", of: [Backend, {is: "null"}]}, tokens_per_second: {is: "int", min: 1, max: 3200}, context_length: {is: "int", min: 1, max: 2147483648}, max_output_tokens: {is: "int", min: 1, max: 2147483648}, abilities: {is: "list", item: {is: "str", pattern: /^[!-~]{1,200}$/}}}, defaults: {shared_cache: false, extra_fields: [], backend: null}, optional: ["tokens_per_second", "context_length", "max_output_tokens", "abilities"]};
 
 export interface Release {
   readonly name: string;
