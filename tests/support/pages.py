@@ -10,6 +10,7 @@ from pathlib import Path
 from support.data import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "docs/sandbox.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+FENCE = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
 # The commands that run until they are stopped, with the test that each has started.
 SERVERS = {
     "underseal-publisher serve": "curl -sf http://127.0.0.1:8090/checkpoint",
@@ -31,11 +32,10 @@ class Block:
 
 
 def blocks():
-    fence = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
     return [
         Block(page.stem, number, *found)
         for page in PAGES
-        for number, found in enumerate(fence.findall(page.read_text()))
+        for number, found in enumerate(FENCE.findall(page.read_text()))
     ]
 
 
