@@ -19,5 +19,6 @@ class Options(TypedDict, total=False):
     witnesses: Sequence[str]  # The keys of witnesses that the app knows to be independent.
     allow_simulated: bool  # Accept simulated hardware behind a relay that is not on loopback.
     allow_shared_cache: bool  # Accept a model server that shares its prompt cache between users.
+    model_aliases: Sequence[str]  # Each is "FROM=TO", where * in FROM is any text.
     proxy: str | None  # For the hops to the relay and the issuer. Default: HTTPS_PROXY.
     tls: ssl.SSLContext  # For the same hops.

@@ -6,13 +6,17 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import underseal
-from underseal._cli.proxy.run import serve
+from underseal._cli.proxy.access import Access
+from underseal._cli.proxy.listen import serve
 from underseal_sandbox.parties import model_answers
 
 
 @asynccontextmanager
-async def proxy_to(sandbox, listen="127.0.0.1:0"):
-    async with underseal.AsyncClient(sandbox.service) as client, serve(client, listen) as origin:
+async def proxy_to(sandbox, listen="127.0.0.1:0", key=None, origins=(), **options):
+    async with (
+        underseal.AsyncClient(sandbox.service, **options) as client,
+        serve(client, listen, Access(key, origins)) as origin,
+    ):
         yield origin
 
 

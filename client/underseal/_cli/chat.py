@@ -41,6 +41,16 @@ def require_text(prompt: str) -> None:
         raise ConfigError("the prompt is not UTF-8 text") from None
 
 
+def choose_model(listing: httpx.Response, named: str | None = None) -> str:
+    """Returns the named model if `/v1/models` lists it, or with no name the first."""
+    names: list[str] = [entry["id"] for entry in listing.json()["data"]]
+    if not names:
+        raise Error("this service has no model now")
+    if named and named not in names:
+        raise ConfigError(f"this service has no model {named!a}; use one of: {', '.join(names)}")
+    return named or names[0]
+
+
 def stream(client: httpx.Client, model: str, messages: list[Message]) -> Iterator[str]:
     request = {"model": model, "messages": messages, "stream": True}
     with client.stream("POST", "/v1/chat/completions", json=request) as response:

@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from underseal import AsyncClient, Client
-from underseal._cli import display
-from underseal._cli.chat import Message, require_text, stream
+from underseal._cli import display, flags
+from underseal._cli.chat import Message, choose_model, require_text, stream
+from underseal._cli.flags import ServiceFile
 from underseal._cli.inspect.command import inspect
 from underseal._options import Options
 from underseal._report import NO_PROTECTION
@@ -19,50 +20,20 @@ from underseal_core.protocol.service import Service
 from underseal_net.process.command import new_app
 from underseal_net.storage.files import load_toml
 
-ServiceFile = Annotated[
-    Path, typer.Option("--service", metavar="FILE", help="The publisher's service file.")
-]
-Hold = Annotated[bool, typer.Option("--hold", help="Have streams held back until they are whole.")]
-TrustOperator = Annotated[
-    bool, typer.Option("--trust-operator", help="Accept nodes whose operator could read prompts.")
-]
-TrustPublisher = Annotated[
-    bool, typer.Option("--trust-publisher", help="Accept a log with no independent witness.")
-]
-TrustIssuer = Annotated[
-    bool,
-    typer.Option("--trust-issuer", help="Keep no wallet: fetch a token just before each prompt."),
-]
-Witnesses = Annotated[
-    list[str] | None,
-    typer.Option("--witness", metavar="VKEY", help="A witness that is independent. Repeatable."),
-]
-AllowSimulated = Annotated[
-    bool, typer.Option("--allow-simulated", help="Accept simulated hardware off loopback.")
-]
-AllowSharedCache = Annotated[
-    bool, typer.Option("--allow-shared-cache", help="Accept a prompt cache that users share.")
-]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="Default: the first one listed.")]
 
 app = new_app("Private inference that this device verifies before a prompt leaves it.")
 
 
 @app.command()
+@flags.taking(*flags.PROMPTS, *flags.TRUST)
 def chat(
     service: ServiceFile,
+    options: Options,
     prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
-    model: Annotated[str | None, typer.Option(help="Default: the first one published.")] = None,
-    hold: Hold = False,
-    trust_operator: TrustOperator = False,
-    trust_publisher: TrustPublisher = False,
-    trust_issuer: TrustIssuer = False,
-    witness: Witnesses = None,
-    allow_simulated: AllowSimulated = False,
-    allow_shared_cache: AllowSharedCache = False,
+    model: Model = None,
 ) -> None:
     """Send a sealed prompt and print the answer. With no prompt, hold a conversation."""
-    options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
-    options |= Options(hold=hold, allow_shared_cache=allow_shared_cache, trust_issuer=trust_issuer)
     with Client(service, **options) as client:
         if prompt in ("-", None) and sys.stdin is None:
             raise ConfigError("standard input is closed; give the prompt as an argument")
@@ -70,7 +41,7 @@ def chat(
             prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
         if prompt is not None:
             require_text(prompt)
-        model = model or client.get("/v1/models").json()["data"][0]["id"]
+        model = model or choose_model(client.get("/v1/models"))
         if client.simulated:
             typer.echo(NO_PROTECTION, err=True)
         if prompt is not None:
@@ -80,16 +51,13 @@ def chat(
 
 
 @app.command()
+@flags.taking(*flags.TRUST)
 def verify(
     service: ServiceFile,
+    options: Options,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    trust_operator: TrustOperator = False,
-    trust_publisher: TrustPublisher = False,
-    witness: Witnesses = None,
-    allow_simulated: AllowSimulated = False,
 ) -> None:
     """Run every check on every node. Exit with 1 if one fails."""
-    options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
     # It sends no prompt, so it fills no wallet.
     with Client(service, **options | {"trust_issuer": True}) as client:
         report = client.report()
@@ -104,43 +72,59 @@ app.command()(inspect)
 
 
 @app.command()
+@flags.taking(flags.ALIASES, *flags.PROMPTS, *flags.TRUST)
 def proxy(
     service: ServiceFile,
+    options: Options,
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="A loopback address; port 0 takes a free one.")
+        str,
+        typer.Option(metavar="HOST:PORT", help="Beyond loopback it needs a key. Port 0: any free."),
     ] = "127.0.0.1:8787",
-    hold: Hold = False,
-    trust_operator: TrustOperator = False,
-    trust_publisher: TrustPublisher = False,
-    trust_issuer: TrustIssuer = False,
-    witness: Witnesses = None,
-    allow_simulated: AllowSimulated = False,
-    allow_shared_cache: AllowSharedCache = False,
+    key_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Holds the API key that callers must give.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="A web page that may call the proxy. Repeatable."),
+    ] = None,
 ) -> None:
     """Serve a local endpoint for any OpenAI, Anthropic or Ollama client, with a status page."""
     import asyncio
 
-    from underseal._cli.proxy.run import until_stopped
+    from underseal._cli.proxy.access import Access, read_key
+    from underseal._cli.proxy.listen import until_stopped
 
-    options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
-    options |= Options(hold=hold, allow_shared_cache=allow_shared_cache, trust_issuer=trust_issuer)
-    client = AsyncClient(service, **options)
-    asyncio.run(until_stopped(client, listen))
+    access = Access(read_key(key_file) if key_file else None, allow_origin or ())
+    asyncio.run(until_stopped(AsyncClient(service, **options), listen, access))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+@flags.taking(flags.ALIASES, *flags.PROMPTS, *flags.TRUST)
+def run(
+    service: ServiceFile,
+    options: Options,
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    model: Model = None,
+) -> None:
+    """Run an app with a proxy of its own, and the variables that point it there."""
+    import asyncio
+
+    from underseal._cli.proxy.launch import with_proxy
+
+    raise typer.Exit(asyncio.run(with_proxy(AsyncClient(service, **options), command, model)))
 
 
 @app.command()
+@flags.taking(*flags.TRUST)
 def tokens(
     service: ServiceFile,
+    options: Options,
     fill: Annotated[
         int,
         typer.Option(
             metavar="N", min=0, help="Fetch until it holds N tokens, with UNDERSEAL_API_KEY."
         ),
     ] = 0,
-    trust_operator: TrustOperator = False,
-    trust_publisher: TrustPublisher = False,
-    witness: Witnesses = None,
-    allow_simulated: AllowSimulated = False,
 ) -> None:
     """Show the wallet of Privacy Pass tokens, with no network, or fill it ahead of need."""
     from underseal._state.token_source import TokenSource
@@ -149,7 +133,6 @@ def tokens(
     if not fill:
         display.show_wallet(source.balance())
         return
-    options = _trusting(trust_operator, trust_publisher, witness, allow_simulated)
     # This client gets no wallet, so that it fetches nothing and hides no error by itself.
     with Client(service, **options | {"trust_issuer": True}) as client:
         keys = client.manifest().tokens
@@ -159,15 +142,6 @@ def tokens(
         source.fill(keys, fill)
     finally:
         display.show_wallet(source.balance(keys))
-
-
-def _trusting(operator: bool, publisher: bool, vkeys: list[str] | None, simulated: bool) -> Options:
-    return Options(
-        trust_operator=operator,
-        trust_publisher=publisher,
-        witnesses=vkeys or (),
-        allow_simulated=simulated,
-    )
 
 
 def _answer(client: Client, model: str, messages: list[Message]) -> str:

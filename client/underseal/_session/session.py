@@ -19,6 +19,7 @@ from underseal._options import Options
 from underseal._report import Report
 from underseal._session import survey
 from underseal._session.ahead import Ahead
+from underseal._session.aliases import Aliases
 from underseal._session.delivery import Delivery
 from underseal._session.floats import FloatAnswer
 from underseal._session.relay import Relay, RelayDown, Route
@@ -51,6 +52,7 @@ class LocalAnswer(NamedTuple):
 class Session:
     def __init__(self, service: Service, runtime: Callable[..., Runtime], options: Options) -> None:
         self._hold = options.get("hold", False)
+        self._aliases = Aliases(options.get("model_aliases", ()))
         relays = [(url, ConnectionSettings.to(url, options)) for url in service.relays]
         self._relay = Relay([Route(url, runtime(**each._asdict())) for url, each in relays])
         cache = NodeCache(service, trust_of(options))
@@ -78,6 +80,8 @@ class Session:
                 releases = (await self.manifest(timeout)).releases
                 models = {m.name: m for r in releases if r.expires > time.time() for m in r.models}
                 return LocalAnswer(200, minimal.listing(call.path, models.values()))
+            if alias := self._aliases.of(call.model):
+                call = call.renamed(alias)
             answer = await self._deliver(call, body, timeout)
             return FloatAnswer(answer) if call.wants_floats and answer.status == 200 else answer
         except Refusal as refusal:

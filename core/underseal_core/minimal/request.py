@@ -1,7 +1,7 @@
 """Reads one request, checks it against the table, and writes it again from what was checked."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -44,6 +44,9 @@ class Call:
     def wants_floats(self) -> bool:
         """Whether `minimal` asks for base64 in the app's place, so the answer needs `as_floats`."""
         return ROUTES[self.path].packs and self._document.get("encoding_format") in (None, "float")
+
+    def renamed(self, model: str) -> "Call":
+        return replace(self, model=model, _document=self._document | {"model": model})
 
     def minimal(self, model: Model) -> tuple[Fields, bytes]:
         """Returns the header fields and body that the client seals. No header is the app's."""

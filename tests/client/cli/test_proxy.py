@@ -124,10 +124,54 @@ async def test_its_own_page_can(http, host):
 
 
 @pytest.mark.parametrize("listen", ["0.0.0.0:0", "[::]:0", "host.invalid:80", ":80", "8787"])
-async def test_it_listens_on_loopback_only(sandbox, listen):
-    with pytest.raises(underseal.ConfigError, match="loopback"):
+async def test_with_no_key_it_listens_on_loopback_only(sandbox, listen):
+    with pytest.raises(underseal.ConfigError, match=r"needs --key-file|HOST:PORT"):
         async with proxy_to(sandbox, listen):
             pass
+
+
+async def test_with_a_key_it_serves_any_host_but_only_who_has_the_key(sandbox, model):
+    async with proxy_to(sandbox, key="se/cret") as origin, client_of(origin) as http:
+        http.headers["host"] = "sidecar:8787"
+        assert (await http.get("/healthz")).status_code == 200
+        for path in ("/", "/status.json", "/v1/models", "/api/version", "/key/wrong/api/tags"):
+            refused = await http.get(path, headers={"authorization": "Bearer se"})
+            assert refused.status_code == 401
+            assert ("www-authenticate" in refused.headers) == (path in ("/", "/status.json"))
+        refused = await http.post("/v1/messages", json=ASKED)
+        assert refused.json()["error"]["type"] == "authentication_error"
+        assert not model.received
+        assert (await http.get("/", auth=("anyone", "se/cret"))).status_code == 200
+        assert REPLY in (await http.post(CHAT, json=ASKED, headers={"x-api-key": "se/cret"})).text
+        assert REPLY in (await http.post(f"/key/se%2Fcret{CHAT}", json=ASKED)).text
+    assert "cret" not in repr(model.received)
+
+
+async def test_an_allowed_page_can_ask_and_read_every_header(sandbox):
+    page = "https://app.example"
+    async with proxy_to(sandbox, key="k", origins=[page]) as origin, client_of(origin) as http:
+        http.headers.update({"origin": page, "sec-fetch-site": "cross-site"})
+        asked = await http.options(CHAT, headers={"access-control-request-headers": "x-api-key,a"})
+        refused = await http.post(CHAT, json=ASKED)
+        answer = await http.post(f"/key/k{CHAT}", json=ASKED)
+        other = await http.post(f"/key/k{CHAT}", json=ASKED, headers={"origin": page + ".test"})
+    assert [a.status_code for a in (asked, refused, answer, other)] == [200, 401, 200, 403]
+    assert {a.headers["access-control-allow-origin"] for a in (asked, refused, answer)} == {page}
+    assert "access-control-allow-origin" not in other.headers
+    assert asked.headers["access-control-allow-headers"] == "x-api-key, a"
+    ours = {name for name in answer.headers if name.startswith("underseal-")}
+    assert set() < ours <= set(answer.headers["access-control-expose-headers"].split(", "))
+
+
+async def test_an_alias_changes_the_name_before_it_is_sealed(sandbox, model):
+    aliases = [f"claude-*={NAME}"]
+    async with proxy_to(sandbox, model_aliases=aliases) as origin, client_of(origin) as http:
+        side = ASKED | {"model": "claude-haiku-4-5", "max_tokens": 99}
+        assert REPLY in (await http.post("/v1/messages", json=side)).text
+        form = {"data": {"model": "claude-ear"}, "files": {"file": b"RIFF"}}
+        assert (await http.post("/v1/audio/transcriptions", **form)).status_code == 200
+        assert (await http.post(CHAT, json=ASKED | {"model": "gpt"})).status_code == 404
+    assert "claude" not in repr(model.received)
 
 
 async def test_a_busy_port_is_named(sandbox, origin):

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from fuzz.harness import Target, join, loop, split
 from support.tlog import NOW, TRUST, MemoryLog
-from underseal._cli.proxy import handler
+from underseal._cli.proxy import access
 from underseal._state.history import History
 from underseal._state.wallet import Wallet
 from underseal_core.protocol.gateway_config import ModelConfig
@@ -26,7 +26,7 @@ from underseal_net.fetch import Fetched
 from underseal_net.remote import secretvm
 from underseal_net.storage import record_file
 
-target = Target(handler)
+target = Target(access)
 
 
 @target.parser(
@@ -34,7 +34,7 @@ target = Target(handler)
 )
 def host_and_origin(data):
     host, origin = (part.decode("latin-1") for part in split(data, 2))
-    handler._require_local({"host": host, **({"origin": origin} if origin else {})})
+    access.Access().require_known_site({"host": host, **({"origin": origin} if origin else {})})
     name = urlsplit(f"http://{host}").hostname
     assert name == "localhost" or ip_address(name).is_loopback
     assert not origin or urlsplit(origin).netloc == host.lower()

@@ -7,7 +7,8 @@ import httpx
 
 from underseal import AsyncClient
 from underseal._cli.proxy import status
-from underseal._cli.proxy.server import ProxyExchange
+from underseal._cli.proxy.access import Access, split_key
+from underseal._cli.proxy.server import Headers, ProxyExchange
 from underseal_core import minimal
 from underseal_core.errors import (
     Error,
@@ -19,11 +20,10 @@ from underseal_core.errors import (
     TokenError,
     VerificationError,
 )
-from underseal_core.urls import is_loopback
 
-_HOST = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9.]+))(?::[0-9]{1,5})?")
-# Editors ask before they use an Ollama server, and want at least this. No manifest names a version.
-_OLLAMA_VERSION = b'{"version":"0.6.4"}'
+# Apps ask before they use an Ollama server, and Codex wants at least this. No manifest names one.
+_OLLAMA_VERSION = b'{"version":"0.13.4"}'
+_ASK_FOR_KEY = ("www-authenticate", 'Basic realm="Underseal: any name, and the key as password"')
 _ERROR_EVENTS = {
     "text/event-stream": b"event: error\ndata: %b\n\n",
     "application/x-ndjson": b"%b\n",
@@ -39,35 +39,50 @@ _FAILURES: tuple[tuple[type[Error], int, str], ...] = (
 )
 
 
-async def handle(client: AsyncClient, exchange: ProxyExchange) -> None:
-    try:
-        _require_local(exchange.headers)
+class Proxy:
+    def __init__(self, client: AsyncClient, access: Access) -> None:
+        self._client = client
+        self._access = access
+
+    async def handle(self, exchange: ProxyExchange) -> None:
+        key, exchange.target = split_key(exchange.target)
+        headers = exchange.headers
+        if exchange.gets("/healthz"):
+            await exchange.answer(200, [("content-type", "text/plain")], b"ok\n")
+            return
+        try:
+            self._access.require_known_site(headers)
+            if self._access.allows_origin(headers):
+                exchange.shared_with = headers["origin"]
+                if exchange.method == "OPTIONS":  # A browser asks first, and with no key.
+                    await exchange.answer(200, _preflight(headers), b"")
+                    return
+            self._access.require_key(headers, key)
+            await self._serve(exchange)
+        except Error as error:
+            refusal = _refusal(error)
+            # This has a browser ask for the key.
+            asks = refusal.code == "invalid_api_key" and exchange.gets(*status.PATHS)
+            await exchange.refuse(refusal, [_ASK_FOR_KEY] if asks else [])
+
+    async def _serve(self, exchange: ProxyExchange) -> None:
         body = await exchange.read()
-        if exchange.method in ("GET", "HEAD") and exchange.path in status.PATHS:
-            await exchange.answer(200, *await status.resource(client, exchange.path))
-        elif exchange.method in ("GET", "HEAD") and exchange.path == "/api/version":
+        if exchange.gets(*status.PATHS):
+            await exchange.answer(200, *await status.resource(self._client, exchange.path))
+        elif exchange.gets("/api/version"):
             await exchange.answer(200, [("content-type", "application/json")], _OLLAMA_VERSION)
         else:
-            await _forward(client, exchange, body)
-    except Error as error:
-        await exchange.refuse(_refusal(error))
+            await _forward(self._client, exchange, body)
 
 
-def _require_local(headers: dict[str, str]) -> None:
-    """Refuses other sites' pages, which can call loopback and, by DNS rebinding, read it too."""
-    host = headers.get("host", "").lower()
-    named = _HOST.fullmatch(host)
-    if not named or not is_loopback(named[1] or named[2]):
-        raise Refusal(403, "foreign_host", "the Host header must name a loopback address")
-    # A page's GET, as for an image, has no Origin; but the browser says where it comes from.
-    own = f"http://{host}"
-    site = headers.get("sec-fetch-site", "none")
-    if headers.get("origin", own) != own or site not in ("none", "same-origin"):
-        raise Refusal(
-            403,
-            "foreign_origin",
-            "other web pages may not use this proxy; for its status page, type its address",
-        )
+def _preflight(headers: dict[str, str]) -> Headers:
+    asked = headers.get("access-control-request-headers", "")
+    return [
+        ("access-control-allow-methods", "GET, POST"),
+        ("access-control-allow-headers", ", ".join(re.findall("[A-Za-z0-9_-]+", asked))),
+        ("access-control-allow-private-network", "true"),
+        ("access-control-max-age", "600"),
+    ]
 
 
 def _refusal(error: Error) -> Refusal:

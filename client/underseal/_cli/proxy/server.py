@@ -34,10 +34,14 @@ class ProxyExchange:
         self._received = asyncio.Event()
         self.method = self.target = ""
         self.headers: dict[str, str] = {}
+        self.shared_with: str | None = None  # Another origin, whose page may read the answer.
 
     @property
     def path(self) -> str:
         return self.target.partition("?")[0]
+
+    def gets(self, *paths: str) -> bool:
+        return self.method in ("GET", "HEAD") and self.path in paths
 
     async def read(self) -> bytes:
         """Reads the request's body. From then on, a hang-up cancels the handler."""
@@ -57,6 +61,9 @@ class ProxyExchange:
 
     async def start(self, status: int, headers: Headers) -> None:
         fields = [*headers, ("cache-control", "no-store"), ("x-content-type-options", "nosniff")]
+        if self.shared_with:
+            fields.append(("access-control-allow-origin", self.shared_with))
+            fields.append(("access-control-expose-headers", ", ".join(dict(headers))))
         if not self._received.is_set():
             fields.append(("connection", "close"))
         reason = _PHRASES.get(status, "")
@@ -75,10 +82,10 @@ class ProxyExchange:
             await self.write(body[start : start + _PIECE])
         await self.end()
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def refuse(self, refusal: Refusal, more: Headers = ()) -> None:
         if self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return  # Another answer has begun.
-        headers = [("content-type", "application/json"), ("x-should-retry", "false")]
+        headers = [("content-type", "application/json"), ("x-should-retry", "false"), *more]
         await self.answer(refusal.status, headers, minimal.error_body(self.path, refusal))
 
     async def run(self, handler: "Handler") -> None:
@@ -97,6 +104,7 @@ class ProxyExchange:
         """Serves one request, and returns whether the connection can take another."""
         self._received.clear()
         self.method = self.target = ""
+        self.shared_with = None
         request = await self._next()
         if not isinstance(request, h11.Request):
             return False
