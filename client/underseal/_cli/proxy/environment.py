@@ -32,6 +32,9 @@ _SET = {
     "openai/{model}": ("AIDER_MODEL",),
     # The Agents SDK's traces hold whole prompts, and go to OpenAI whatever the base URL.
     "1": ("OPENAI_AGENTS_DISABLE_TRACING", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"),
+    # Claude Code would begin each prompt with its version and how it was started.
+    "0": ("CLAUDE_CODE_ATTRIBUTION_HEADER",),
+    "false": ("AIDER_ANALYTICS",),
 }
 # Secrets that the app has no use for, and switches that would outrank its base URL.
 _REMOVED = (

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from underseal import AsyncClient
 from underseal._cli.chat import choose_model
-from underseal._cli.proxy import environment, signals
+from underseal._cli.proxy import coding_apps, environment, signals
 from underseal._cli.proxy.access import Access
 from underseal._cli.proxy.listen import serve
 from underseal._report import NO_PROTECTION
@@ -29,11 +29,14 @@ async def with_proxy(client: AsyncClient, command: Sequence[str], model: str | N
         if program is None:
             raise ConfigError(f"there is no program named {command[0]!a}")
         model = choose_model(await client.get("/v1/models"), model)
+        releases = (await client.manifest()).releases
+        listed = {each.name: each for release in releases for each in release.models}
+        settings = coding_apps.variables(listed[model])
         if client.simulated:
             print(NO_PROTECTION, file=sys.stderr)
         key = secrets.token_hex(32)
         async with serve(client, "127.0.0.1:0", Access(key)) as origin:
-            variables = environment.for_app(os.environ, origin, key, model)
+            variables = environment.for_app(os.environ, origin, key, model) | settings
             with malloc.trimmed_on_a_timer():
                 return await _run([program, *command[1:]], variables)
 
