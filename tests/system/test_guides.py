@@ -11,6 +11,7 @@ import pytest
 from support.containers import in_namespaces
 from support.data import ROOT
 from support.pages import blocks
+from support.recipes import SECTION
 
 # Every other block must run. Each key is how a block starts.
 CANNOT_RUN = {
@@ -46,4 +47,5 @@ def test_every_other_block_runs(tmp_path):
     )
     ran = json.loads((tmp_path / "ran.json").read_text())
     left = [block for block in blocks() if [block.page, block.number] not in ran]
+    left = [block for block in left if block.text not in SECTION]  # `make apps` runs those.
     assert [str(block) for block in left if not block.text.startswith(tuple(CANNOT_RUN))] == []

@@ -1,0 +1,8 @@
+import pytest
+
+from apps.user import User
+
+
+@pytest.fixture
+def user(tmp_path):
+    return User(tmp_path)
