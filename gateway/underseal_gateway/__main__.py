@@ -57,6 +57,7 @@ def main() -> None:
 def _parser() -> command.Parser:
     about = "The attested gateway. It runs inside a confidential machine."
     gateway = command.Parser("underseal-gateway", description=about)
+    gateway.add_version()
     commands = gateway.add_subparsers(dest="command", title="commands", prog=gateway.prog)
     for parser in (gateway, commands.add_parser("doctor", help=_DOCTOR, description=_DOCTOR)):
         parser.add_argument(

@@ -29,6 +29,8 @@ class GatewayNode:
     ) -> None:
         self.config = config
         self.environment = settings.read(config, environment, platform.user_config)
+        self.hop = settings.hop(config.listen, self.environment)
+        self.roots = platform.roots
         backend_api_key = self.environment.get(ENV_BACKEND_API_KEY)
         spent_store = self.environment.get(ENV_SPENT_STORE)
         self.models = {model.name: model.published() for model in config.models}
@@ -51,13 +53,13 @@ class GatewayNode:
         if self.redeemer:
             await self.redeemer.start()
         machine, boot = self.attester.machine(), self.attester.boot.claim
-        self._withdrawal = Withdrawal(machine, boot, self.keys.replace)
+        self.withdrawal = Withdrawal(machine, boot, self.keys.replace)
         self.withdrawn()
         self._began = time.monotonic()
 
     def withdrawn(self) -> Refusal | None:
         """Returns the refusal for prompts, unless the newest manifest lists this node."""
-        return self._withdrawal.refusal(self.log.manifest, self.backends.evidence())
+        return self.withdrawal.refusal(self.log.manifest, self.backends.evidence())
 
     async def maintain(self) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -7,12 +7,15 @@ only compared. `tokens.valkey_store` sends the store's password to nothing but a
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from ssl import SSLContext
+from typing import Literal, NamedTuple
 
 from underseal_core.errors import ConfigError
 from underseal_core.protocol import gateway_config as names
 from underseal_core.protocol.gateway_config import GatewayConfig
 from underseal_core.schema import Record, from_toml
+from underseal_core.urls import is_loopback
+from underseal_net.server import certificates, credentials, tls_context
 from underseal_net.storage import files
 
 MAX_USER_CONFIG = 64 << 10
@@ -53,6 +56,51 @@ def read(
         environment = {name: getattr(supplied, key) for key, name in _VARIABLES.items()}
     # Compose makes an unset variable an empty one.
     return {name: environment[name] for name in names.UNMEASURED if environment.get(name)}
+
+
+class Hop(NamedTuple):
+    """What secures the relay's hop."""
+
+    tls: SSLContext | None
+    expires: int | None  # When its certificate does.
+    authorizations: tuple[bytes, ...]  # Any of them lets a relay in. With none, anyone may ask.
+
+
+def hop(listen: str, given: Mapping[str, str]) -> Hop:
+    """Checks the settings for TLS and the credential. Only on loopback may they be left out."""
+    exposed = not is_loopback(listen.rpartition(":")[0].strip("[]"))
+    certificate = given.get(names.ENV_TLS_CERTIFICATE, "").encode(errors="replace")
+    key = given.get(names.ENV_TLS_KEY, "").encode(errors="replace")
+    tls = expires = None
+    if certificate and key:
+        tls, expires = (
+            tls_context(certificate, key, resumable=True),
+            certificates.expiry(certificate),
+        )
+    elif certificate or key or exposed:
+        raise ConfigError(
+            f"set both {names.ENV_TLS_CERTIFICATE} and {names.ENV_TLS_KEY} to PEM text "
+            "(on dstack, tls_certificate and tls_key); plain HTTP is for loopback only"
+        )
+    return Hop(tls, expires, _authorizations(given.get(names.ENV_RELAY_CREDENTIAL), exposed))
+
+
+def _authorizations(text: str | None, exposed: bool) -> tuple[bytes, ...]:
+    what, anyone = f"{names.ENV_RELAY_CREDENTIAL} (on dstack, relay_credential)", credentials.ANYONE
+    if text is None and exposed:
+        raise ConfigError(
+            f"set {what} to the relay's credential, or to the word {anyone} to serve all who "
+            "can reach this node, with no relay's rate limit"
+        )
+    try:
+        words = credentials.read(text or anyone)
+    except ConfigError as error:
+        raise ConfigError(f"{what}: {error}") from None
+    if words == [anyone]:
+        return ()
+    if anyone in words:
+        raise ConfigError(f"{what}: give either credentials or the word {anyone}, not both")
+    return tuple(credentials.authorization(word).encode() for word in words)
 
 
 def _load(path: Path) -> UserConfig:

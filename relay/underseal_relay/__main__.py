@@ -1,5 +1,7 @@
 """The `underseal-relay` command."""
 
+import sys
+import time
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,7 @@ from underseal_net.process import command
 def main() -> None:
     about = "Relays Oblivious HTTP to a fixed set of gateways. It learns who asks, never what."
     parser = command.Parser("underseal-relay", description=about)
+    parser.add_version()
     add = parser.add_argument
     node = "Relay /NAME to the gateway at URL. Repeatable."
     add("--node", action="append", default=[], metavar="NAME=URL", help=node)
@@ -34,9 +37,18 @@ def _run(options: Namespace) -> None:
     else:
         read = partial(config.load, options.config)
     settings = read()
+    now = int(time.time())
+    untimely = list(settings.untimely(now).values())
+    if options.check and untimely:
+        raise ConfigError("; ".join(untimely))
+    # One node's expired certificate must not keep the relay from serving the others.
+    for warning in untimely + settings.warnings(now):
+        print(f"warning: {warning}", file=sys.stderr)
     if options.check:
         for name, url in settings.config.nodes.items():
             print(f"/{name} -> {url}")
+        if not settings.config.nodes:
+            print("no nodes: every request will be refused")
     elif settings.config.workers == 1:
         server.run(relay.main(settings, read))
     else:

@@ -1,21 +1,25 @@
 """The relay's configuration, and the files that it names."""
 
-import re
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from underseal_core import urls
+from underseal_core import dates, urls
 from underseal_core.errors import ConfigError
 from underseal_core.schema import NodeName, Record
 from underseal_net import sockets
+from underseal_net.server import certificates, credentials
+from underseal_net.server.certificates import Certificate
 from underseal_net.server.tls import tls_context
 from underseal_net.storage import files
 
 MAX_WORKERS = 256
+MAX_NAMES = 50_000  # Of nodes, over all the reloads of one run.
 MIN_RATE = 0.001
 MAX_RATE = 1_000_000
 
@@ -30,7 +34,7 @@ class RelayConfig(Record):
     nodes: dict[str, Any]  # Strings; checked below, where an error can name the node.
     listen: str = "127.0.0.1:8080"
     workers: int = 1
-    rate: float = 200  # Requests a second from one address; 0 lifts the limit.
+    rate: float = 500  # Requests a second from one address; 0 lifts the limit.
     trusted_proxies: tuple[str, ...] = ()
     metrics_listen: str | None = None
     credential_file: str | None = None
@@ -38,8 +42,8 @@ class RelayConfig(Record):
     tls: TlsFiles | None = None
 
     def __post_init__(self) -> None:
-        if not self.nodes:
-            raise ValueError('nodes is empty; add a line like NAME = "https://..." under [nodes]')
+        if len(self.nodes) > MAX_NAMES:
+            raise ValueError(f"nodes has more than {MAX_NAMES:,} entries")
         for name, url in self.nodes.items():
             _check_node(name, url)
         if not 1 <= self.workers <= MAX_WORKERS:
@@ -96,7 +100,7 @@ class Settings(Record):
 
     config: RelayConfig
     certificate_and_key: tuple[bytes, bytes] | None
-    gateway_ca: bytes | None
+    certificates: dict[str, list[Certificate]]  # By the key that names their file.
     credential: str | None
 
     def __repr__(self) -> str:
@@ -106,12 +110,35 @@ class Settings(Record):
         return tls_context(*self.certificate_and_key) if self.certificate_and_key else None
 
     def gateway_tls(self) -> ssl.SSLContext | None:
-        if self.gateway_ca is None:
+        if (trusted := self.certificates.get("gateway_ca_file")) is None:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        # Bundles name their authorities in comments, and `ssl` takes nothing but ASCII.
-        context.load_verify_locations(cadata=self.gateway_ca.decode("ascii", "ignore"))
+        context.load_verify_locations(cadata=b"".join(each.der for each in trusted))
         return context
+
+    def untimely(self, now: int) -> dict[bytes, str]:
+        """Maps each certificate that is not valid now to a message that says so."""
+        return {
+            each.der: (
+                f"{what} is not valid until {dates.rfc3339(each.starts)}"
+                if now < each.starts
+                else f"{what} expired at {dates.rfc3339(each.expires)}"
+            )
+            for what, each in self._named()
+            if not each.starts <= now < each.expires
+        }
+
+    def warnings(self, now: int) -> list[str]:
+        """Names the certificates that expire soon."""
+        return [
+            warning
+            for what, each in self._named()
+            if now < each.expires and (warning := dates.expiry_warning(what, each.expires, now))
+        ]
+
+    def _named(self) -> Iterator[tuple[str, Certificate]]:
+        for key, held in self.certificates.items():
+            yield from ((f"{key}: the certificate at line {each.line}", each) for each in held)
 
     def can_replace(self, old: "Settings") -> bool:
         """Says whether a reload can apply these. Sockets and workers are set up only once."""
@@ -152,32 +179,38 @@ def from_options(pairs: list[str], options: dict[str, Any]) -> Settings:
 def resolve(config: RelayConfig, directory: Path = Path()) -> Settings:
     """Reads and checks the files that `config` names. Relative paths start at `directory`."""
 
-    def read(key: str, name: str) -> bytes:
-        try:
-            return files.read(directory / name)
-        except (ConfigError, ValueError) as error:
-            raise ConfigError(f"{key}: {error}") from None
-
-    pair = authorities = credential = None
+    pair = credential = None
+    held = {}
     if config.tls is not None:
-        pair = read("tls.certificate", config.tls.certificate), read("tls.key", config.tls.key)
+        with _blaming("tls.certificate"):
+            chain = files.read(directory / config.tls.certificate)
+            held["tls.certificate"] = certificates.read(chain)
+        with _blaming("tls.key"):
+            pair = chain, files.read(directory / config.tls.key)
     if config.gateway_ca_file is not None:
-        authorities = read("gateway_ca_file", config.gateway_ca_file)
+        with _blaming("gateway_ca_file"):
+            trusted = files.read(directory / config.gateway_ca_file)
+            held["gateway_ca_file"] = certificates.read(trusted)
     if config.credential_file is not None:
-        text = read("credential_file", config.credential_file).decode("utf-8-sig", "replace")
-        credential = text.strip()
-        if not re.fullmatch(r"[!-~]{1,1024}", credential):
-            raise ConfigError(
-                "credential_file: must hold one word of up to 1,024 ASCII characters, saved as "
-                "UTF-8; `openssl rand -hex 32` makes one"
-            )
-    settings = Settings(config, pair, authorities, credential)
-    try:
+        with _blaming("credential_file"):
+            text = files.read(directory / config.credential_file).decode(errors="replace")
+            credential, *more = credentials.read(text)
+            if more:
+                raise ConfigError("it must hold one word; only a gateway takes several")
+    settings = Settings(config, pair, held, credential)
+    with _blaming("tls"):
         settings.server_tls()
-    except ConfigError as error:
-        raise ConfigError(f"tls: {error}") from None
-    try:
-        settings.gateway_tls()
-    except (ssl.SSLError, ValueError):
-        raise ConfigError("gateway_ca_file: must hold certificates in PEM form") from None
+    with _blaming("gateway_ca_file"):
+        try:
+            settings.gateway_tls()
+        except ssl.SSLError:
+            raise ConfigError("one of its certificates is damaged") from None
     return settings
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, ValueError) as error:
+        raise ConfigError(f"{key}: {error}") from None

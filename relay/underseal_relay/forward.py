@@ -5,8 +5,8 @@ No field crosses the relay. Each side gets fields chosen from the fixed tables b
 
 import asyncio
 import math
-import ssl
 import time
+from typing import NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -15,14 +15,18 @@ from underseal_core.errors import Refusal
 from underseal_core.ohttp import media
 from underseal_core.protocol.constants import MAX_SEALED_REQUEST
 from underseal_net import server
+from underseal_net.process.lifetime import raise_file_limit
+from underseal_net.server import credentials
 from underseal_net.upstream import pool
+from underseal_net.upstream.warmth import Spares
 from underseal_relay import addresses
 from underseal_relay.config import Settings
-from underseal_relay.metrics import ENDING_OF, IN_FLIGHT, Ending
+from underseal_relay.metrics import ENDING_OF, IN_FLIGHT, Ending, Metrics
 from underseal_relay.rate import RateTable
 
 # A client's hang-up can be stuck behind an upload that a hung gateway does not read.
 SEND_TIME = 10.0
+MAX_SPARES = 2048  # Idle connections to gateways, for each worker.
 
 _INCREMENTAL = ("Incremental", "?1")
 _PRIVATE = {"Cache-Control": "private, no-store"}
@@ -53,23 +57,41 @@ _PROXY_ERRORS = {
 _LOOPBACK = ("127.0.0.0/8", "::1")
 
 
-class Target:
-    def __init__(self, url: str, tls: ssl.SSLContext | None) -> None:
-        self.pool = pool.Pool(url, tls=tls, send_time=SEND_TIME)
-        self.path = urlsplit(url).path or "/"
+Counts: TypeAlias = "memoryview[int]"
+
+
+class Target(NamedTuple):
+    pool: pool.Pool
+    path: str
+    counts: Counts
 
 
 class Forwarder:
-    def __init__(self, settings: Settings, rates: RateTable, counts: "memoryview[int]") -> None:
+    def __init__(self, rates: RateTable, metrics: Metrics, worker: int) -> None:
         self._rates = rates
-        self._counts = counts
+        self._metrics = metrics
+        self._worker = worker
+        self._counts = metrics.rows[worker]
+        # The listener leaves an eighth of the open files unused.
+        self._spares = Spares(min(MAX_SPARES, raise_file_limit() // 8))
         self._targets: dict[str, Target] = {}
-        self.configure(settings)
+        self.configure(metrics.settings)
 
     def configure(self, settings: Settings) -> None:
-        """Takes new settings. Requests under way keep the connections that they have."""
+        """Takes new settings. Requests under way keep the connections that they have.
+
+        No other connection or TLS session is kept, since the certificates to trust may differ.
+        """
+        self._metrics.configure(settings)
         config, tls = settings.config, settings.gateway_tls()
-        targets = {f"/{name}": Target(url, tls) for name, url in config.nodes.items()}
+        targets = {
+            f"/{name}": Target(
+                pool.Pool(url, tls=tls, send_time=SEND_TIME, spares=self._spares),
+                urlsplit(url).path or "/",
+                self._metrics.of_node(self._worker, name),
+            )
+            for name, url in config.nodes.items()
+        }
         self.close()
         self._targets = targets
         self._rate = config.rate
@@ -77,7 +99,9 @@ class Forwarder:
         self._proxies = addresses.Proxies(proxies) if proxies else None
         self._peers = addresses.Proxies((*proxies, *_LOOPBACK)) if config.needs_proxy() else None
         credential = settings.credential
-        self._credential = (("Authorization", f"Bearer {credential}"),) if credential else ()
+        self._credential = (
+            (("Authorization", credentials.authorization(credential)),) if credential else ()
+        )
 
     def close(self) -> None:
         for target in self._targets.values():
@@ -89,13 +113,13 @@ class Forwarder:
         target = self._targets.get(request.raw_path)
         if target is None:
             raise Refusal(404, Ending.UNKNOWN_NODE.code, "the relay has no node of this name")
-        counts = self._counts
+        counts = target.counts
         counts[IN_FLIGHT] += 1
         try:
             with await self._ask(target, request) as answer:
-                return await self._reply(request, answer)
+                return await self._reply(request, answer, counts)
         except pool.UpstreamError as error:
-            return self._gateway_failed(error)
+            return _gateway_failed(error, counts)
         except (asyncio.CancelledError, ConnectionError):
             counts[Ending.CLIENT_LEFT] += 1
             raise asyncio.CancelledError from None
@@ -134,18 +158,20 @@ class Forwarder:
         fields += self._credential
         return await target.pool.request("POST", target.path, fields, content, length=length)
 
-    async def _reply(self, request: web.BaseRequest, answer: pool.Response) -> web.StreamResponse:
+    async def _reply(
+        self, request: web.BaseRequest, answer: pool.Response, counts: Counts
+    ) -> web.StreamResponse:
         status, kind = answer.status, media.type_of(answer.headers.get("content-type"))
         if status == 200 and (headers := _TO_CLIENT.get((request.method, kind))):
             ending = Ending.RELAYED
         elif status >= 400 and kind == media.PROBLEM:
             ending, headers = Ending.GATEWAY_REFUSED, _PROBLEM_TO_CLIENT
         else:
-            return self._not_oblivious(status)
+            return _not_oblivious(status, counts)
 
         piece = answer.read_nowait()
         if answer.done:
-            self._counts[ending] += 1
+            counts[ending] += 1
             return web.Response(status=status, headers=headers, body=piece)
         response = web.StreamResponse(status=status, headers=headers)
         if length := answer.headers.get("content-length"):
@@ -162,34 +188,37 @@ class Forwarder:
             await server.break_off(request)
         else:
             await response.write_eof(piece)
-        self._counts[ending] += 1
+        counts[ending] += 1
         return response
-
-    def _not_oblivious(self, status: int) -> web.Response:
-        """Reports an answer of another type. Its body could be a page, so it is withheld."""
-        message = f"the gateway answered {status} with something other than Oblivious HTTP"
-        detail = f"received-status={status}"
-        if status >= 400:  # Other gateways report a stale key by status alone.
-            return self._problem(Refusal(status, Ending.GATEWAY_REFUSED.code, message), detail)
-        detail = f"error=http_protocol_error; {detail}"
-        return self._problem(Refusal(502, Ending.BAD_GATEWAY.code, message), detail)
-
-    def _gateway_failed(self, error: pool.UpstreamError) -> web.Response:
-        status = 504 if error.failure == "connection_timeout" else 502
-        ending = Ending.BAD_GATEWAY if error.maybe_sent else Ending.GATEWAY_UNREACHABLE
-        refusal = Refusal(status, ending.code, f"no answer from the gateway: {error}")
-        return self._problem(refusal, f"error={error.failure}")
 
     def refuse(self, refusal: Refusal) -> web.Response:
         ending = ENDING_OF[refusal.code]
         error = _PROXY_ERRORS.get(ending, "http_request_error")
-        response = self._problem(refusal, f"error={error}")
+        response = _problem(refusal, f"error={error}", self._counts)
         if ending is Ending.BAD_METHOD:
             response.headers["Allow"] = "GET, POST, OPTIONS"
         elif ending is Ending.RATE_LIMITED:
             response.headers["Retry-After"] = str(math.ceil(1 / self._rate))
         return response
 
-    def _problem(self, refusal: Refusal, proxy_status: str) -> web.Response:
-        self._counts[ENDING_OF[refusal.code]] += 1
-        return server.problem(refusal, {"Proxy-Status": f"underseal-relay; {proxy_status}"})
+
+def _not_oblivious(status: int, counts: Counts) -> web.Response:
+    """Reports an answer of another type. Its body could be a page, so it is withheld."""
+    message = f"the gateway answered {status} with something other than Oblivious HTTP"
+    detail = f"received-status={status}"
+    if status >= 400:  # Other gateways report a stale key by status alone.
+        return _problem(Refusal(status, Ending.GATEWAY_REFUSED.code, message), detail, counts)
+    detail = f"error=http_protocol_error; {detail}"
+    return _problem(Refusal(502, Ending.BAD_GATEWAY.code, message), detail, counts)
+
+
+def _gateway_failed(error: pool.UpstreamError, counts: Counts) -> web.Response:
+    status = 504 if error.failure == "connection_timeout" else 502
+    ending = Ending.BAD_GATEWAY if error.maybe_sent else Ending.GATEWAY_UNREACHABLE
+    refusal = Refusal(status, ending.code, f"no answer from the gateway: {error}")
+    return _problem(refusal, f"error={error.failure}", counts)
+
+
+def _problem(refusal: Refusal, proxy_status: str, counts: Counts) -> web.Response:
+    counts[ENDING_OF[refusal.code]] += 1
+    return server.problem(refusal, {"Proxy-Status": f"underseal-relay; {proxy_status}"})

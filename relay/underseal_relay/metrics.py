@@ -1,15 +1,11 @@
-"""Counters with fixed labels, and the listener that serves them with the relay's health."""
+"""The relay's counters. Their labels are fixed, but for the names of the nodes."""
 
 import mmap
 from collections.abc import Iterator
 from enum import IntEnum, auto
 
-from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
-
-from underseal_core.errors import Refusal
+from underseal_net.server.metrics import metric
+from underseal_relay.config import MAX_NAMES, Settings
 
 
 class Ending(IntEnum):
@@ -38,51 +34,94 @@ class Ending(IntEnum):
 
 
 ENDING_OF = {ending.code: ending for ending in Ending}
+_AT_A_NODE = [ending for ending in Ending if ending <= Ending.CLIENT_LEFT]
 
-# The other cells of a worker's row.
-IN_FLIGHT, SERVING, RESTARTS, RELOAD_FAILED = range(len(Ending), len(Ending) + 4)
+# The other cells of a block.
+IN_FLIGHT, SERVING, RESTARTS, RELOAD_FAILED, _CELLS = range(len(Ending), len(Ending) + 5)
 
 
-class Metrics(Collector):
+class Metrics:
     """Keeps a row of counts for each worker, in anonymous memory that forked processes share.
 
-    A cell has one writer at a time, and a row outlives its worker, so no count is ever lost.
+    A row has a block of cells for the relay itself, and then one for each node. A cell has one
+    writer at a time, and a row outlives its worker, so no count is ever lost.
     """
 
-    def __init__(self, workers: int) -> None:
-        size = 8 * (RELOAD_FAILED + 1)
+    def __init__(self, settings: Settings, workers: int) -> None:
+        size = 8 * _CELLS * (1 + MAX_NAMES)  # Only the pages in use take memory.
         self.rows = [memoryview(mmap.mmap(-1, size)).cast("q") for _ in range(workers)]
+        self._blocks: dict[str, int] = {}
+        self.configure(settings)
 
-    def worker_died(self, index: int) -> None:
-        row = self.rows[index]
-        row[Ending.CUT] += row[IN_FLIGHT]
-        row[IN_FLIGHT] = row[SERVING] = 0
-        row[RESTARTS] += 1
+    def has_room_for(self, settings: Settings) -> bool:
+        return len(self._blocks.keys() | settings.config.nodes) <= MAX_NAMES
 
-    def total(self, cell: int) -> int:
-        return sum(row[cell] for row in self.rows)
+    def configure(self, settings: Settings) -> None:
+        """Gives new nodes their blocks. Each process does so in the same order, so all agree.
 
-    def collect(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily(
-            "underseal_relay_requests", "Requests, by how they ended.", labels=["outcome"]
+        A dropped node keeps its block, in which its last requests are still counted.
+        """
+        self.settings = settings
+        for name in settings.config.nodes:
+            self._blocks.setdefault(name, _CELLS * (1 + len(self._blocks)))
+
+    def of_node(self, worker: int, name: str) -> "memoryview[int]":
+        start = self._blocks[name]
+        return self.rows[worker][start : start + _CELLS]
+
+    def worker_died(self, worker: int) -> None:
+        for name in self._blocks:
+            counts = self.of_node(worker, name)
+            counts[Ending.CUT] += counts[IN_FLIGHT]
+            counts[IN_FLIGHT] = 0
+        self.rows[worker][SERVING] = 0
+        self.rows[worker][RESTARTS] += 1
+
+    def healthy(self) -> bool:
+        return self._total(SERVING) > 0
+
+    def collect(self) -> Iterator[str]:
+        settings, nodes = self.settings, self.settings.config.nodes
+        yield metric(
+            "underseal_relay_requests_total",
+            "Requests, by how they ended.",
+            {ending.code: self._total(ending) for ending in Ending},
+            "outcome",
         )
-        for ending in Ending:
-            requests.add_metric([ending.code], self.total(ending))
-        yield requests
-        for family, name, text, cell in (
-            (GaugeMetricFamily, "requests_in_flight", "Requests being relayed.", IN_FLIGHT),
-            (GaugeMetricFamily, "workers", "Workers that take new requests.", SERVING),
-            (CounterMetricFamily, "worker_restarts", "Workers that were replaced.", RESTARTS),
-            (GaugeMetricFamily, "reload_failed", "1 if the last reload failed.", RELOAD_FAILED),
+        yield metric(
+            "underseal_relay_node_requests_total",
+            "Requests for each node, by how they ended.",
+            {(name, end.code): self._at(name, end) for name in nodes for end in _AT_A_NODE},
+            "node",
+            "outcome",
+        )
+        yield metric(
+            "underseal_relay_node_requests_in_flight",
+            "Requests being relayed to each node.",
+            {name: self._at(name, IN_FLIGHT) for name in nodes},
+            "node",
+        )
+        yield metric(
+            "underseal_relay_certificate_expiry_timestamp_seconds",
+            "When the first certificate in each file expires.",
+            {
+                key: min(each.expires for each in held)
+                for key, held in settings.certificates.items()
+            },
+            "file",
+        )
+        for name, meaning, value in (
+            ("nodes", "Nodes in the configuration.", len(nodes)),
+            ("requests_in_flight", "Requests being relayed.", self._total(IN_FLIGHT)),
+            ("workers", "Workers that take new requests.", self._total(SERVING)),
+            ("worker_restarts_total", "Workers that were replaced.", self._total(RESTARTS)),
+            ("reload_failed", "1 if the last reload failed.", self._total(RELOAD_FAILED)),
         ):
-            yield family(f"underseal_relay_{name}", text, value=self.total(cell))
+            yield metric(f"underseal_relay_{name}", meaning, value)
 
-    async def handle(self, request: web.BaseRequest) -> web.Response:
-        if request.method not in ("GET", "HEAD") or request.path not in ("/metrics", "/healthz"):
-            raise Refusal(404, "not_found", "only GET /metrics and GET /healthz are served here")
-        if request.path == "/metrics":
-            headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-            return web.Response(body=generate_latest(self), headers=headers)
-        if not self.total(SERVING):
-            raise Refusal(503, "not_serving", "no worker takes new requests")
-        return web.Response(text="ok\n")
+    def _at(self, name: str, cell: int) -> int:
+        return sum(row[self._blocks[name] + cell] for row in self.rows)
+
+    def _total(self, cell: int) -> int:
+        end = _CELLS * (1 + len(self._blocks))
+        return sum(sum(row[cell:end:_CELLS]) for row in self.rows)

@@ -13,7 +13,7 @@ import os
 import struct
 from hashlib import blake2s
 
-BURST_SECONDS = 3
+BURST_SECONDS = 10
 KEY_SECONDS = 60
 
 _CELLS = 1 << 17

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from underseal_core.errors import ConfigError
 from underseal_net import server
 from underseal_net.process import events
+from underseal_net.server.metrics import reporting
 from underseal_relay.config import RelayConfig, Settings, resolve
 from underseal_relay.forward import Forwarder
 from underseal_relay.metrics import RELOAD_FAILED, SERVING, Metrics
@@ -39,19 +40,19 @@ class Worker(NamedTuple):
 @asynccontextmanager
 async def running(config: RelayConfig) -> AsyncIterator[server.Listener]:
     """Serves in the running loop, whatever `config.workers` says, and handles no signals."""
-    async with _alone(resolve(config), Metrics(1)) as (worker, _):
+    async with _alone(Metrics(resolve(config), 1)) as (worker, _):
         yield worker.listener
 
 
 async def main(settings: Settings, load: Callable[[], Settings]) -> None:
     """Serves until SIGTERM, and calls `load` on each SIGHUP."""
-    metrics = Metrics(1)
+    metrics = Metrics(settings, 1)
     stop = asyncio.create_task(server.terminated())
     await asyncio.sleep(0)  # The signals are caught before anyone hears that we are ready.
-    async with _alone(settings, metrics) as (worker, metrics_url):
+    async with _alone(metrics) as (worker, metrics_url):
 
         def reload() -> None:
-            if fresh := reloaded(settings, load, metrics):
+            if fresh := reloaded(load, metrics):
                 worker.configure(fresh)
                 events.emit(Event.RELOADED)
 
@@ -62,7 +63,7 @@ async def main(settings: Settings, load: Callable[[], Settings]) -> None:
     events.emit(Event.STOPPED)
 
 
-def reloaded(old: Settings, load: Callable[[], Settings], metrics: Metrics) -> Settings | None:
+def reloaded(load: Callable[[], Settings], metrics: Metrics) -> Settings | None:
     """Returns the new settings, if they are good and can take the place of the old."""
     metrics.rows[0][RELOAD_FAILED] = 1
     try:
@@ -70,7 +71,12 @@ def reloaded(old: Settings, load: Callable[[], Settings], metrics: Metrics) -> S
     except ConfigError:
         events.emit(Event.RELOAD_FAILED)
         return None
-    if not fresh.can_replace(old):
+    old, now = metrics.settings, int(time.time())
+    # A certificate that lapsed while it was in use must not stand in the way of dropping a node.
+    if fresh.untimely(now).keys() - old.untimely(now).keys():
+        events.emit(Event.RELOAD_FAILED)
+        return None
+    if not fresh.can_replace(old) or not metrics.has_room_for(fresh):
         events.emit(Event.RELOAD_NEEDS_RESTART)
         return None
     metrics.rows[0][RELOAD_FAILED] = 0
@@ -83,16 +89,16 @@ def announce(url: str, metrics_url: str | None) -> None:
 
 @asynccontextmanager
 async def working(
-    settings: Settings, listen: str | socket.socket, rates: RateTable, counts: "memoryview[int]"
+    listen: str | socket.socket, rates: RateTable, metrics: Metrics, worker: int
 ) -> AsyncIterator[Worker]:
-    forwarder = Forwarder(settings, rates, counts)
+    forwarder, counts = Forwarder(rates, metrics, worker), metrics.rows[worker]
     rates.rotate(time.monotonic())
     rotation = asyncio.create_task(_keep_rotating(rates))
     try:
         async with server.serve(
             forwarder.handle,
             listen,
-            settings.server_tls(),
+            metrics.settings.server_tls(),
             refuse=forwarder.refuse,
             cors_fields="Content-Type, Incremental",
         ) as listener:
@@ -107,20 +113,14 @@ async def working(
 
 
 @asynccontextmanager
-async def reporting(metrics: Metrics, listen: str | socket.socket) -> AsyncIterator[str]:
-    few = server.Limits(connections=32)
-    async with server.serve(metrics.handle, listen, limits=few, drain_time=1) as listener:
-        yield listener.url
-
-
-@asynccontextmanager
-async def _alone(settings: Settings, metrics: Metrics) -> AsyncIterator[tuple[Worker, str | None]]:
-    config = settings.config
+async def _alone(metrics: Metrics) -> AsyncIterator[tuple[Worker, str | None]]:
+    config = metrics.settings.config
     async with AsyncExitStack() as stack:
         url = None
         if config.metrics_listen is not None:
-            url = await stack.enter_async_context(reporting(metrics, config.metrics_listen))
-        async with working(settings, config.listen, RateTable(), metrics.rows[0]) as worker:
+            reports = reporting(config.metrics_listen, metrics.collect, metrics.healthy)
+            url = await stack.enter_async_context(reports)
+        async with working(config.listen, RateTable(), metrics, 0) as worker:
             yield worker, url
 
 

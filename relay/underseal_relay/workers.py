@@ -19,6 +19,7 @@ import msgspec
 
 from underseal_net import server, sockets
 from underseal_net.process import events, lifetime
+from underseal_net.server.metrics import reporting
 from underseal_relay import relay
 from underseal_relay.config import Settings
 from underseal_relay.metrics import Metrics
@@ -41,9 +42,8 @@ class Child:
 class Supervisor:
     def __init__(self, settings: Settings, load: Callable[[], Settings]) -> None:
         config = settings.config
-        self._settings = settings
         self._load = load
-        self._metrics = Metrics(config.workers)
+        self._metrics = Metrics(settings, config.workers)
         self._rates = RateTable()
         self._metrics_url = None
         self._children = []
@@ -77,12 +77,12 @@ class Supervisor:
         events.emit(Event.STOPPED)
 
     def _reload(self) -> None:
-        if (fresh := relay.reloaded(self._settings, self._load, self._metrics)) is None:
+        if (fresh := relay.reloaded(self._load, self._metrics)) is None:
             return
-        self._settings = fresh
+        self._metrics.configure(fresh)
         message = msgspec.msgpack.encode(fresh)
         for child in self._children:
-            if child.row is not None and child.channel is not None:
+            if child.channel is not None:
                 try:
                     child.channel.sendall(len(message).to_bytes(4) + message)
                     child.channel.recv(1)
@@ -125,18 +125,23 @@ class Supervisor:
             os._exit(0)
 
     async def _serve(self, child: Child, channel: socket.socket) -> None:
-        reader, writer = await asyncio.open_connection(sock=channel)
+        metrics = self._metrics
         if child.row is None:
-            async with relay.reporting(self._metrics, child.sock):
-                await reader.read()
-            return
-        counts = self._metrics.rows[child.row]
-        async with relay.working(self._settings, child.sock, self._rates, counts) as worker:
-            with suppress(asyncio.IncompleteReadError, ConnectionError):
-                while True:
-                    message = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
-                    worker.configure(msgspec.msgpack.decode(message, type=Settings))
-                    writer.write(b".")
+            async with reporting(child.sock, metrics.collect, metrics.healthy):
+                await _follow(channel, metrics.configure)
+        else:
+            async with relay.working(child.sock, self._rates, metrics, child.row) as worker:
+                await _follow(channel, worker.configure)
+
+
+async def _follow(channel: socket.socket, configure: Callable[[Settings], None]) -> None:
+    """Applies the settings that the parent sends, until it closes the channel."""
+    reader, writer = await asyncio.open_connection(sock=channel)
+    with suppress(asyncio.IncompleteReadError, ConnectionError):
+        while True:
+            message = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
+            configure(msgspec.msgpack.decode(message, type=Settings))
+            writer.write(b".")
 
 
 def _stop(children: list[Child]) -> None:

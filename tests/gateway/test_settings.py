@@ -9,7 +9,12 @@ import pytest
 from support import wire
 from support.service import Standard, chat, message
 from underseal_core.errors import ConfigError
-from underseal_core.protocol.gateway_config import UNMEASURED, HardwareConfig, TokenConfig
+from underseal_core.protocol.gateway_config import (
+    ENV_RELAY_CREDENTIAL,
+    UNMEASURED,
+    HardwareConfig,
+    TokenConfig,
+)
 from underseal_gateway import settings
 from underseal_sandbox import Sandbox
 
@@ -73,6 +78,36 @@ def test_on_dstack_spent_tokens_must_be_kept_off_the_disk(read):
     for data, sqlite in ((FILE.encode(), "db"), (b"version = 1", "db"), (b"version = 1", None)):
         with pytest.raises(ConfigError, match="erases the disk at each boot"):
             read(data, tokens=TokenConfig(sqlite))
+
+
+def hop(credential, listen="0.0.0.0:443"):
+    identity = wire.identity()
+    given = {
+        "UNDERSEAL_TLS_CERTIFICATE": identity.certificate.decode(),
+        "UNDERSEAL_TLS_KEY": identity.key.decode(),
+    }
+    return settings.hop(listen, given | ({ENV_RELAY_CREDENTIAL: credential} if credential else {}))
+
+
+def test_off_loopback_it_needs_tls_and_a_word_on_who_may_ask():
+    assert settings.hop("127.0.0.1:1", {}) == (None, None, ())
+    with pytest.raises(ConfigError, match="UNDERSEAL_TLS_CERTIFICATE"):
+        settings.hop("0.0.0.0:443", {ENV_RELAY_CREDENTIAL: "word"})
+    with pytest.raises(ConfigError, match="or to the word anyone"):
+        hop(None)
+    assert hop("anyone\n").authorizations == ()
+
+
+@pytest.mark.parametrize("text", ["old new", "\ufeffold \r\n\ufeffnew\r\n", "\told\nnew "])
+def test_a_credential_means_the_same_however_its_file_was_saved(text):
+    assert hop(text).authorizations == (b"Bearer old", b"Bearer new")
+
+
+@pytest.mark.parametrize("text", [" ", "hunter2\xe9", "h\0u\0", "hunter2 anyone", "\udcffhunter2"])
+def test_a_bad_credential_is_refused_and_never_quoted(text):
+    with pytest.raises(ConfigError, match=ENV_RELAY_CREDENTIAL) as caught:
+        hop(text)
+    assert "hunter2" not in str(caught.value)
 
 
 def test_a_gateway_on_dstack_serves_with_the_files_key_and_credential(monkeypatch):

@@ -1,9 +1,12 @@
 import re
+import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from support import wire
+from support.data import ROOT
 from underseal_core.errors import ConfigError
 from underseal_relay.__main__ import main
 from underseal_relay.config import load
@@ -51,7 +54,6 @@ def test_files_saved_on_windows_mean_the_same(write, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("[nodes]", "nodes is empty; add a line"),
         ('[nodes]\n"a/b" = "https://a.example"', "nodes: 'a/b' cannot be a name"),
         ('[nodes]\na = "http://a.example"', "nodes.a must start with https://"),
         ('[nodes]\na = "a.example"', "nodes.a must be an address like"),
@@ -70,8 +72,8 @@ def test_files_saved_on_windows_mean_the_same(write, tmp_path):
         ('trusted_proxies = ["proxy"]', "trusted_proxies: 'proxy' must be an address"),
         ('trusted_proxies = ["0.0.0.0/0"]', "would let anyone claim any address"),
         ('credential_file = "missing"', "credential_file: "),
-        ('credential_file = "relay.key"', "credential_file: must hold one word"),
-        ('gateway_ca_file = "credential"', "gateway_ca_file: must hold certificates"),
+        ('credential_file = "relay.key"', "credential_file: it must hold one word"),
+        ('gateway_ca_file = "credential"', "gateway_ca_file: it must hold certificates"),
         ('tls = { certificate = "missing", key = "relay.key" }', "tls.certificate: "),
         ('tls = { certificate = "gateways.crt", key = "relay.key" }', "tls: the TLS certificate"),
     ],
@@ -121,3 +123,48 @@ def test_check_lists_the_nodes(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["relay", "--check", *NODE.split()])
     main()
     assert capsys.readouterr() == ("/a -> https://a.example/x\n", "")
+
+
+def check(monkeypatch, write, tmp_path, trusted):
+    (tmp_path / "gateways.crt").write_bytes(wire.identity().authority + trusted)
+    path = write(f'version = 1\ngateway_ca_file = "gateways.crt"\n{NODES}')
+    monkeypatch.setattr("sys.argv", ["relay", "--check", "--config", str(path)])
+    main()
+    return wire.identity().authority.count(b"\n") + 1
+
+
+OTHER = wire.identity("other")
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (wire.ending_in(-1).certificate, r"the certificate at line \d+ expired at"),
+        (OTHER.der, "DER or UTF-16 near line"),
+        (OTHER.certificate.decode().encode("utf-16"), "DER or UTF-16 near line"),
+        (OTHER.certificate[:-30], "is not a whole certificate"),
+        (OTHER.certificate[:93] + OTHER.certificate[158:], "is not a whole certificate"),
+        (OTHER.certificate.replace(b"CERTIFICATE", b"PKCS7"), "is not a whole certificate"),
+    ],
+    ids=["expired", "DER", "UTF-16", "cut short", "a line lost", "another kind"],
+)
+def test_check_skips_no_certificate(monkeypatch, capsys, write, tmp_path, second, message):
+    with pytest.raises(SystemExit, match="2"):
+        check(monkeypatch, write, tmp_path, second)
+    assert re.match(f"error: .*gateway_ca_file: .*{message}", capsys.readouterr().err)
+
+
+def test_check_warns_two_weeks_ahead(monkeypatch, capsys, write, tmp_path):
+    soon, later = wire.ending_in(13.5).certificate, wire.ending_in(14.5).certificate
+    line = check(monkeypatch, write, tmp_path, soon.strip() + later)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert f"gateway_ca_file: the certificate at line {line} expires in 13 days" in warning
+
+
+@pytest.mark.parametrize("program", ["relay", "gateway"])
+def test_version(monkeypatch, capsys, program):
+    monkeypatch.setattr("sys.argv", [program, "--version"])
+    with pytest.raises(SystemExit, match="0"):
+        import_module(f"underseal_{program}.__main__").main()
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert capsys.readouterr().out == f"underseal-{program} {version}\n"

@@ -90,7 +90,7 @@ async def test_no_field_crosses_the_relay_over_tls(tmp_path):
 
 
 async def test_a_page_may_ask_and_can_read_every_refusal():
-    async with wire.origin() as gateway, relay_to(gateway.url, rate=0.25) as relay:
+    async with wire.origin() as gateway, relay_to(gateway.url, rate=0.01) as relay:
         asked = ("Origin: https://telltale.example", "Access-Control-Request-Method: POST")
         for path in ("/a", "/unknown"):  # Or the page could not read the 404.
             end = await ask(relay.url, request(f"OPTIONS {path}", *asked))

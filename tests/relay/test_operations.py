@@ -10,9 +10,9 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from support import wire
+from support.metrics import samples
 from support.wire import CHUNKED, answer, ask, chunk, connect, request
 from underseal_core.errors import ConfigError
 from underseal_core.ohttp import media
@@ -31,14 +31,15 @@ class Relay:
         self.path = directory / "relay.toml"
 
     def configure(self, node="a", identity="first", **changes):
-        self.identity = wire.identity(identity)
+        self.identity = wire.identity(identity) if isinstance(identity, str) else identity
         (self.directory / "crt").write_bytes(self.identity.certificate)
         (self.directory / "key").write_bytes(self.identity.key)
         keys = {"version": 1, "listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0"}
         keys |= {"workers": self.workers, **changes}
+        line = f"{node} = '{self.gateway.url}'" if node else ""
         self.path.write_text(
             "".join(f"{key} = {value!r}\n" for key, value in keys.items())
-            + f"[nodes]\n{node} = '{self.gateway.url}'\n[tls]\ncertificate = 'crt'\nkey = 'key'\n"
+            + f"[nodes]\n{line}\n[tls]\ncertificate = 'crt'\nkey = 'key'\n"
         )
 
     async def event(self):
@@ -63,13 +64,15 @@ class Relay:
     async def health(self):
         return (await ask(self.metrics_url, request("GET /healthz"))).status
 
+    async def samples(self):
+        return samples((await ask(self.metrics_url, request("GET /metrics"))).content.decode())
+
     async def metrics(self):
-        text = (await ask(self.metrics_url, request("GET /metrics"))).content.decode()
+        """The relay's own counts that are not 0."""
         return {
-            sample.labels.get("outcome", sample.name.removeprefix("underseal_relay_")): sample.value
-            for family in text_string_to_metric_families(text)
-            for sample in family.samples
-            if sample.value
+            labels[0] if labels else name.removeprefix("underseal_relay_"): value
+            for (name, *labels), value in (await self.samples()).items()
+            if value and "_node" not in name and "certificate" not in name
         }
 
     async def until_workers(self, count):
@@ -113,6 +116,9 @@ async def test_reloading_and_draining_cut_no_stream(tmp_path, workers):
         assert await relay.signal(signal.SIGHUP) == "reload_failed"
         relay.configure(node="b", listen="127.0.0.1:1")
         assert await relay.signal(signal.SIGHUP) == "reload_needs_restart"
+        relay.configure(node="b", identity=wire.ending_in(-1))
+        assert await relay.signal(signal.SIGHUP) == "reload_failed"
+        relay.configure(node="b")
         assert await relay.statuses("GET /b") == {404: 12}
         assert (await relay.metrics())["reload_failed"] == 1
 
@@ -123,6 +129,15 @@ async def test_reloading_and_draining_cut_no_stream(tmp_path, workers):
         assert await relay.health() == 200
         counts = {"unknown_node": 24, "bad_method": 12, "requests_in_flight": 1}
         assert await relay.metrics() == {**counts, "workers": workers}
+
+        relay.configure(node=None)  # The emergency step.
+        assert await relay.signal(signal.SIGHUP) == "reloaded"
+        assert await relay.statuses("GET /b", 4) == {404: 4}
+        assert (await relay.samples())["underseal_relay_nodes",] == 0
+        relay.configure(node="a")
+        assert await relay.signal(signal.SIGHUP) == "reloaded"
+        at_nodes = {key: n for key, n in (await relay.samples()).items() if n and "node_" in key[0]}
+        assert at_nodes == {("underseal_relay_node_requests_in_flight", "a"): 1}
 
         os.killpg(relay.process.pid, signal.SIGTERM)
         assert await relay.event() == "draining"
@@ -150,6 +165,7 @@ async def test_workers_share_one_allowance_and_are_replaced(tmp_path):
         assert await client.closed() == b""
         assert await relay.statuses("GET /b") == {429: 12}
         await relay.until_workers(2)
+        assert (await relay.samples())["underseal_relay_node_requests_total", "a", "cut"] == 1
         counts = {"unknown_node": 1, "rate_limited": 23, "cut": 1}
         assert await relay.metrics() == {**counts, "workers": 2, "worker_restarts_total": 2}
 

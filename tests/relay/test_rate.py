@@ -1,6 +1,7 @@
 import pytest
 
 from underseal_relay.addresses import Proxies, pack, subscriber
+from underseal_relay.config import RelayConfig
 from underseal_relay.rate import BURST_SECONDS, KEY_SECONDS, RateTable
 
 
@@ -20,6 +21,11 @@ def test_allows_a_burst_and_then_the_rate(table):
     assert admitted(table, 2) == 8
     assert admitted(table, 2, b"b") == 8 * BURST_SECONDS
     assert admitted(table, 50) == 8 * BURST_SECONDS
+
+
+def test_by_default_a_hundred_clients_behind_one_address_can_verify_twelve_nodes_at_once(table):
+    rate, requests = RelayConfig(1, {}).rate, 100 * (12 * 4 + 1)
+    assert all(table.admit(b"office", rate, 1) for _ in range(requests))
 
 
 def test_a_crowd_of_spent_addresses_rarely_costs_a_bystander(table):

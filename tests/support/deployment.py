@@ -73,6 +73,7 @@ class Deployment:
             "HOME": str(folder),
             "TMPDIR": str(folder),
             **self._certify(),
+            names.ENV_RELAY_CREDENTIAL: "anyone",
             **dict(environment),
         }
         self._publish(witness, max_age)

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from urllib.parse import urlsplit
 
@@ -30,16 +31,21 @@ async def settled(measure):
 class Identity:
     """A certificate for 127.0.0.1, under an authority of its own."""
 
-    def __init__(self):
+    def __init__(self, **validity):
         authority = trustme.CA()
         # nginx matches names only, so it needs the address as the common name too.
-        leaf = authority.issue_cert("127.0.0.1", common_name="127.0.0.1")
+        leaf = authority.issue_cert("127.0.0.1", common_name="127.0.0.1", **validity)
         self.authority = authority.cert_pem.bytes()
         self.certificate = leaf.cert_chain_pems[0].bytes()
         self.key = leaf.private_key_pem.bytes()
         self.der = ssl.PEM_cert_to_DER_cert(self.certificate.decode())
-        self.server = server.tls_context(self.certificate, self.key)
+        self.server = server.tls_context(self.certificate, self.key, resumable=True)
         self.client = ssl.create_default_context(cadata=self.authority.decode())
+
+
+def ending_in(days):
+    now = datetime.now(UTC)
+    return Identity(not_before=now - timedelta(400), not_after=now + timedelta(days))
 
 
 @cache

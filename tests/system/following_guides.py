@@ -97,18 +97,18 @@ class Machine:
         return service["gateway"]["command"], config, platform, environment
 
     async def hardware_id(self, file):
-        command, config, platform, _ = await self._boot(file)
+        command, config, platform, environment = await self._boot(file)
         assert command == ["doctor"]
         with redirect_stdout(io.StringIO()) as log:
-            assert await doctor.examine(config, platform)
+            assert await doctor.examine(config, platform, environment)
         return re.search(r"hardware id +(\w+)", log.getvalue())[1]
 
     async def deploy(self, file):
         await self.running.aclose()
         _, config, platform, environment = await self._boot(file)
-        self.node = GatewayNode(config, platform, environment)
         listen = f"{PLACEHOLDERS[f'{self._name}.example']}:443"
-        await self.running.enter_async_context(serve.running(self.node, listen))
+        self.node = GatewayNode(replace(config, listen=listen), platform, environment)
+        await self.running.enter_async_context(serve.running(self.node))
 
 
 def hand(giver, names, *takers):

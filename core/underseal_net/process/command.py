@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from underseal_core import VERSION
 from underseal_core.errors import ConfigError, Error
 
 if TYPE_CHECKING:
@@ -20,6 +21,9 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, **more: Any) -> None:
         # argparse makes a subcommand's parser itself, with more settings in newer versions.
         super().__init__(prog, description=description, allow_abbrev=False, **more)
+
+    def add_version(self) -> None:
+        self.add_argument("--version", action="version", version=f"{self.prog} {VERSION}")
 
     def format_help(self) -> str:
         return super().format_help().replace("usage:", "Usage:", 1)  # As in the other commands.

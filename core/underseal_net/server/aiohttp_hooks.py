@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 FRAMING_ERRORS = (web.RequestPayloadError, HttpProcessingError)
 MAX_SURPLUS = 32 << 10  # Of an unfinished head, or of requests sent ahead of their turn.
 
+CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
+
 _SILENT = logging.Logger("silent", logging.CRITICAL + 1)
 
 
@@ -140,6 +142,15 @@ class Connection(web.RequestHandler):
         """Whether the peer has hung up behind a body that the handler is not reading."""
         return not self.body.is_eof() and sockets.peer_left(self.sock)
 
+    def dismiss(self) -> None:
+        """Has the peer close an idle connection, which unlike the server it can do safely.
+
+        A client closes one that speaks unasked (RFC 9112, section 9.2). If a request has crossed
+        these bytes, they are an interim answer to it, which its sender skips.
+        """
+        if self.writer and self.wire and not self.wire.is_closing():
+            self.wire.write(CONTINUE)
+
     def retire(self) -> None:
         """Ends an idle connection, flushing what TLS may hold where `has_unsent` cannot see."""
         if self.listener.tls and self.writer and self.writer.output_size > 64 << 10:
@@ -180,6 +191,8 @@ class _Writer(StreamWriter):
             headers.extend(cors.ON_EVERY_REPLY)
         if connection.listener.draining:
             headers["Connection"] = "close"
+        elif connection.listener.keep_alive:
+            headers["Keep-Alive"] = connection.listener.keep_alive
         await super().write_headers(status_line, headers)
 
 

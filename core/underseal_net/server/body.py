@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from aiohttp import HttpVersion11, web
 
 from underseal_core.errors import Refusal
-from underseal_net.server.aiohttp_hooks import FRAMING_ERRORS, connection_of
+from underseal_net.server.aiohttp_hooks import CONTINUE, FRAMING_ERRORS, connection_of
 from underseal_net.server.refusals import ServerCode
 
 
@@ -69,7 +69,7 @@ class Body:
         if (transport := request.transport) is None:
             raise ConnectionResetError
         if not self.size and not connection.answering and _expects_continue(request):
-            transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            transport.write(CONTINUE)
         clock, limits = connection.listener.loop.time, connection.listener.limits
         start = clock()
         # A fast start does not buy a longer silence.

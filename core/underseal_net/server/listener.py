@@ -42,6 +42,7 @@ class Limits:
     idle_time: float = 75.0
     stall_time: float = 120.0  # For a peer that takes no byte.
     grace_time: float = 1.0  # A peer that lags by less is never cut to make room.
+    # If set, answers state `idle_time`, so that a relay keeps its connections. See `serve`.
     linger_time: float = 0.0
 
 
@@ -61,8 +62,8 @@ async def serve(
     The handler is cancelled when its peer hangs up. If it raises before its head is sent, `refuse`
     makes the answer (a 500 unless it raised a `Refusal`); after that, the connection is aborted.
 
-    A peer cannot tell if a request that crossed the closing of its connection was run. So while
-    draining, connections used within `linger_time` stay open, and the handler gets their requests.
+    A peer cannot tell if a request that crossed the closing of its connection was run. So with a
+    `linger_time`, a drain asks the peer to close, and serves what comes for so long afterwards.
 
     With `cors_fields`, a page of any origin may send those fields and read every reply.
     """
@@ -95,6 +96,7 @@ class Listener:
         self.limits = limits
         self.refuse = refuse
         self.cors_fields = cors_fields
+        self.keep_alive = f"timeout={limits.idle_time:.0f}" if limits.linger_time else None
         self.loop = asyncio.get_running_loop()
         self.manager = new_manager(self._serve)
         self.draining = False
@@ -119,16 +121,19 @@ class Listener:
         self.draining = True
         self._sweeper.cancel()
         self.loop.remove_reader(self._socket.fileno())
-        self._accept(
-            sockets.BACKLOG
-        )  # Closing would reset those that the kernel has already accepted.
+        # Closing would reset those that the kernel has already accepted.
+        self._accept(sockets.BACKLOG)
         self._socket.close()
         deadline = self.loop.time() + seconds
+        dismissed: dict[Connection, float] = {}  # Until when each may stay.
         try:
             while True:
-                lately = self.loop.time() - self.limits.linger_time
-                for connection, since in list(self.idle.items()):
-                    if since <= lately and not connection.has_unsent():
+                now, linger_time = self.loop.time(), self.limits.linger_time
+                for connection in list(self.idle):
+                    if linger_time and connection not in dismissed:
+                        dismissed[connection] = now + linger_time
+                        connection.dismiss()
+                    elif dismissed.get(connection, now) <= now and not connection.has_unsent():
                         connection.retire()
                 if not (self.idle or self.active) or self.loop.time() >= deadline:
                     break

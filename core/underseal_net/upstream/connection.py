@@ -6,6 +6,7 @@ import re
 import ssl
 from collections.abc import AsyncIterable, Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Literal, Self, cast
 
 import httptools
@@ -15,7 +16,7 @@ from underseal_core.errors import NetworkError, TooLarge
 MAX_HEAD = 64 << 10
 MAX_UNREAD = 256 << 10
 # Not every request may be sent twice, so a connection must be dropped well before its server would
-# close it. llama.cpp, uvicorn and Node wait five seconds.
+# close it. llama.cpp, uvicorn and Node wait five seconds, and not all say so.
 IDLE_TIME = 2.0
 
 _KEEP_ALIVE = re.compile(r"\b(timeout|max)=([0-9]{1,9})")
@@ -139,7 +140,10 @@ class UpstreamConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(
-        self, release: Callable[["UpstreamConnection", float], None], send_time: float | None
+        self,
+        release: Callable[["UpstreamConnection", float], None],
+        send_time: float | None,
+        keep_time: float | None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.certificate: bytes | None = None
@@ -147,6 +151,7 @@ class UpstreamConnection(asyncio.Protocol):
         self.polled = False
         self.heard = False  # Whether any byte of the latest request's answer has come.
         self._send_time = send_time
+        self._keep_time = keep_time
         self._release = release
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._response: Response | None = None
@@ -337,7 +342,8 @@ class UpstreamConnection(asyncio.Protocol):
         # After a 500, uvicorn closes the connection without having said that it would.
         if status < 500 and self._parser.should_keep_alive():
             terms = response.headers.get("keep-alive")
-            self._keep_for = _idle_time(terms, streamed=bool(coding)) if terms else IDLE_TIME
+            most = self._keep_time or IDLE_TIME
+            self._keep_for = _idle_time(terms, bool(coding), most) if terms else IDLE_TIME
 
     def on_body(self, piece: bytes) -> None:
         if (response := self._response) is not None:
@@ -351,9 +357,10 @@ class UpstreamConnection(asyncio.Protocol):
             self._response = response._connection = None
 
 
-def _idle_time(keep_alive: str, *, streamed: bool) -> float:
+@lru_cache(maxsize=8)
+def _idle_time(keep_alive: str, streamed: bool, most: float) -> float:
     terms = {name: int(value) for name, value in _KEEP_ALIVE.findall(keep_alive.lower())}
     # llama.cpp, which sends `max`, may close after a streamed answer whatever its head promised.
     if "max" in terms and (streamed or terms["max"] <= 1):
         return 0.0
-    return min(IDLE_TIME, terms.get("timeout", 2 * IDLE_TIME) / 2)
+    return min(most, terms.get("timeout", 2 * IDLE_TIME) / 2)

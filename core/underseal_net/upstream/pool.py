@@ -17,6 +17,7 @@ from underseal_core.errors import FormatError
 from underseal_core.urls import host_of
 from underseal_net import sockets
 from underseal_net.upstream.connection import IDLE_TIME, Response, UpstreamConnection, UpstreamError
+from underseal_net.upstream.warmth import KEEP_TIME, Resuming, Spares
 
 __all__ = ["Pool", "Response", "UpstreamError"]
 
@@ -37,7 +38,8 @@ class Pool:
 
     `check_certificate` gets the leaf's DER on each new connection, before a byte is written, and
     raises to refuse it. With `unix_socket`, connections go there and `url` only names the host.
-    `send_time` bounds each wait for the server to take more of a body.
+    `send_time` bounds each wait for the server to take more of a body. With `spares`, the
+    pool stays warm, as `warmth` describes.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Pool:
         connect_time: float | None = CONNECT_TIME,
         unix_socket: Path | None = None,
         send_time: float | None = None,
+        spares: Spares | None = None,
     ) -> None:
         self._host = host_of(url, "an upstream address")
         parts = urlsplit(url)
@@ -62,9 +65,11 @@ class Pool:
         self._connect_time = connect_time
         self._unix_socket = unix_socket
         self._send_time = send_time
-        self._idle: dict[
-            UpstreamConnection, float
-        ] = {}  # Until when each may be used, newest last.
+        self._spares = spares
+        self._keep_time = KEEP_TIME if spares else None
+        self._resuming: Resuming | None = None
+        # Until when each may be used, newest last.
+        self._idle: dict[UpstreamConnection, float] = {}
         self._reaper: asyncio.TimerHandle | None = None
         self._closed = False
         self._last_head: tuple[object, str] = None, ""
@@ -90,9 +95,19 @@ class Pool:
         head = self._head(method, target, headers)
         idle = self._take()
         try:
-            return await self._send(idle or await self._connect(), head, body, length)
+            if idle:
+                return await self._send(idle, head, body, length)
+            connection = await self._connect()
+            tls = connection.transport.get_extra_info("ssl_object") if self._spares else None
+            response = await self._send(connection, head, body, length)
+            if tls and not tls.session_reused:
+                self._remember(tls.session)  # In TLS 1.3 its ticket comes after the handshake.
+            return response
         except UpstreamError as error:
-            if not (resend and idle and not idle.heard):
+            if not idle or idle.heard:
+                raise
+            self._drop_idle()  # If the server has restarted unseen, the older ones are dead too.
+            if not resend:
                 raise
             try:
                 connection = await self._connect()
@@ -134,8 +149,7 @@ class Pool:
         self._closed = True
         if self._reaper is not None:
             self._reaper.cancel()
-        while self._idle:
-            self._idle.popitem()[0].drop()
+        self._drop_idle()
 
     def _head(self, method: str, target: str, headers: Sequence[tuple[str, str]]) -> str:
         # A relay or a gateway sends the same head again and again.
@@ -153,7 +167,23 @@ class Pool:
         return head
 
     def _take(self) -> UpstreamConnection | None:
-        return self._newest() and self._idle.popitem()[0]
+        if connection := self._newest():
+            self._forget(connection)
+        return connection
+
+    def _forget(self, connection: UpstreamConnection) -> UpstreamConnection:
+        del self._idle[connection]
+        if self._spares:
+            self._spares.remove(connection)
+        return connection
+
+    def _drop_idle(self) -> None:
+        for connection in list(self._idle):
+            self._forget(connection).drop()
+
+    def _remember(self, session: ssl.SSLSession | None) -> None:
+        if self._tls and session and session.has_ticket:
+            self._resuming = Resuming(self._tls, session)
 
     def _newest(self) -> UpstreamConnection | None:
         """Returns the newest idle connection that is still good, and drops those after it."""
@@ -162,7 +192,7 @@ class Pool:
             is_open = connection.usable and not connection.transport.is_closing()
             if is_open and connection.loop.time() < self._idle[connection]:
                 return connection
-            self._idle.popitem()[0].drop()
+            self._forget(connection).drop()
         return None
 
     def _release(self, connection: UpstreamConnection, seconds: float) -> None:
@@ -170,26 +200,29 @@ class Pool:
             connection.drop()
             return
         self._idle[connection] = connection.loop.time() + seconds
+        if self._spares:
+            self._spares.add(connection)
         if self._reaper is None:
-            self._reaper = connection.loop.call_later(IDLE_TIME / 4, self._reap)
+            self._reaper = connection.loop.call_later(seconds / 4, self._reap, seconds / 4)
 
-    def _reap(self) -> None:
+    def _reap(self, period: float) -> None:
         loop = asyncio.get_running_loop()
         now = loop.time()
-        for connection in [each for each, until in self._idle.items() if until <= now]:
-            del self._idle[connection]
-            connection.drop()
-        self._reaper = loop.call_later(IDLE_TIME / 4, self._reap) if self._idle else None
+        for connection, until in list(self._idle.items()):
+            if until <= now or not connection.usable:
+                self._forget(connection).drop()
+        self._reaper = loop.call_later(period, self._reap, period) if self._idle else None
 
     async def _connect(self) -> UpstreamConnection:
         loop = asyncio.get_running_loop()
-        protocol = partial(UpstreamConnection, self._release, self._send_time)
+        protocol = partial(UpstreamConnection, self._release, self._send_time, self._keep_time)
+        tls = self._resuming or self._tls
         try:
             async with asyncio.timeout(self._connect_time):
                 transport, connection = await (
-                    loop.create_unix_connection(protocol, str(self._unix_socket), ssl=self._tls)
+                    loop.create_unix_connection(protocol, str(self._unix_socket), ssl=tls)
                     if self._unix_socket
-                    else loop.create_connection(protocol, self._host, self._port, ssl=self._tls)
+                    else loop.create_connection(protocol, self._host, self._port, ssl=tls)
                 )
         except (OSError, UnicodeError) as error:
             raise _explain(error) from None

@@ -86,10 +86,13 @@ class Backends:
         """Gives each local server that is down a moment to show that it is back."""
         await asyncio.gather(*(health.recheck() for health in self._healths if not health.up))
 
-    def all_up(self) -> bool:
-        """Whether every model passed its latest scheduled check."""
-        verified = all(entry["status"] == "verified" for entry in self.status())
-        return verified and all(health.up for health in self._healths)
+    def up(self) -> dict[str, bool]:
+        """Says for each model whether it passed its latest scheduled check."""
+        remote = {entry["modelId"]: entry["status"] == "verified" for entry in self.status()}
+        return remote | {name: backend.health.up for name, backend in self._local.items()}
+
+    def evidence_expires(self) -> int | None:
+        return min((each.expires for each in self._remote.values() if each.evidence), default=None)
 
     async def maintain(self) -> None:
         async with asyncio.TaskGroup() as group:

@@ -33,6 +33,7 @@ class Slots:
         self.parallel = stated.pop() if stated else DEFAULT_PARALLEL[models[0].server]
         self.running: set[Turn] = set()
         self.waiting: dict[Turn, None] = {}
+        self.queued = 0  # How many have ever had to wait.
 
     def join(self, *, queue: bool) -> Turn:
         """Takes a slot or a place in the queue, until `leave`. Raises `Refusal` if it cannot."""
@@ -43,6 +44,7 @@ class Slots:
         turn: Turn = asyncio.get_running_loop().create_future()
         self.waiting[turn] = None
         self._advance()
+        self.queued += not turn.done()
         return turn
 
     def leave(self, turn: Turn) -> None:

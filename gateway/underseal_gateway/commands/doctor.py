@@ -4,9 +4,11 @@ import asyncio
 import os
 import secrets
 import time
+from collections.abc import Mapping
 
 import msgspec
 
+from underseal_core import dates
 from underseal_core.attestation import quote, snp, snp_report
 from underseal_core.attestation.types import Policy, Quote, SnpQuote
 from underseal_core.errors import Error
@@ -27,7 +29,9 @@ def doctor(config: GatewayConfig) -> bool:
     return asyncio.run(examine(config, real_platform(config.hardware)))
 
 
-async def examine(config: GatewayConfig, platform: Platform) -> bool:
+async def examine(
+    config: GatewayConfig, platform: Platform, environment: Mapping[str, str] = os.environ
+) -> bool:
     """Prints a line for each step, and stops at the first that fails."""
     step = "quote"
     try:
@@ -59,8 +63,13 @@ async def examine(config: GatewayConfig, platform: Platform) -> bool:
             _say("ok", step, "passed by NVIDIA, and bound to this VM")
 
         step = "settings"
-        given = settings.read(config, os.environ, platform.user_config)
-        _say("ok", step, f"{len(given)} set")
+        given = settings.read(config, environment, platform.user_config)
+        expires = settings.hop(config.listen, given).expires
+        now = int(time.time())
+        warning = expires and dates.expiry_warning("the TLS certificate", expires, now)
+        if expires and expires <= now:
+            raise Error(warning)
+        _say("ok", step, f"{len(given)} set" + (f"; {warning}" if warning else ""))
     except Error as error:
         _say("FAILED", step, str(error))
         return False

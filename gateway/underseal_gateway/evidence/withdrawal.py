@@ -34,6 +34,7 @@ class Withdrawal:
     """Judges each new manifest or backend once. It calls `drop_keys` when it stops serving."""
 
     def __init__(self, machine: Machine, boot: bytes, drop_keys: Callable[[], None]) -> None:
+        self.release_expires: int | None = None  # None while its release is not listed.
         self._machine = machine
         self._boot = boot
         self._drop_keys = drop_keys
@@ -60,7 +61,9 @@ class Withdrawal:
 
     def _judge(self, manifest: Manifest, backend_quotes: Iterable[bytes]) -> ListingEvent:
         machine = self._machine
-        if not any(kind_of(r).matches(machine, r, self._boot) for r in manifest.releases):
+        ours = (r for r in manifest.releases if kind_of(r).matches(machine, r, self._boot))
+        self.release_expires = max((release.expires for release in ours), default=None)
+        if self.release_expires is None:
             return ListingEvent.RELEASE_WITHDRAWN
         # A gateway does not know its name, so any entry for its machine will do.
         entries = [node for node in manifest.nodes if node.hardware_id == machine.hardware_id]

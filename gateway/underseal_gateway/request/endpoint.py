@@ -1,4 +1,4 @@
-"""The gateway outside the seal: three routes, and opening what is posted to one of them."""
+"""The gateway outside the seal: its few routes, and opening what is posted to one of them."""
 
 import hmac
 from contextlib import aclosing
@@ -7,9 +7,11 @@ from aiohttp import web
 
 from underseal_core.errors import FormatError, Refusal, TooLarge, WrongKey
 from underseal_core.ohttp import media
-from underseal_core.protocol.constants import GATEWAY_PATH, MAX_SEALED_REQUEST
-from underseal_core.protocol.gateway_config import ENV_RELAY_CREDENTIAL
+from underseal_core.protocol import challenge
+from underseal_core.protocol.constants import GATEWAY_PATH, MAX_SEALED_REQUEST, Code
 from underseal_core.schema import to_json
+from underseal_gateway.monitoring.metrics import ANSWERED, CHALLENGE, Metrics
+from underseal_gateway.monitoring.vitals import Vitals
 from underseal_gateway.node import GatewayNode
 from underseal_gateway.request.admission import Admission
 from underseal_gateway.request.exchange import InnerExchange
@@ -18,6 +20,7 @@ from underseal_gateway.request.memory import Budget, Share
 from underseal_gateway.request.reply import SealedReply
 from underseal_gateway.request.ticker import Ticker
 from underseal_net import server
+from underseal_net.server.metrics import CONTENT_TYPE
 
 _CHUNKED = {media.REQUEST: False, media.CHUNKED_REQUEST: True}
 _KEY_PROBLEM = to_json({"type": media.KEY_PROBLEM, "title": "key identifier unknown"})
@@ -26,9 +29,9 @@ _KEY_PROBLEM = to_json({"type": media.KEY_PROBLEM, "title": "key identifier unkn
 class Endpoint:
     def __init__(self, node: GatewayNode) -> None:
         self._node = node
-        credential = node.environment.get(ENV_RELAY_CREDENTIAL)
-        self._authorization = credential and f"Bearer {credential}".encode()
         self.admission = Admission(node)
+        self.vitals = Vitals(node)
+        self.metrics = Metrics(node, self.vitals, lambda: self.admission.draining)
         self._budget = Budget()
         self._ticker = Ticker()
 
@@ -52,24 +55,23 @@ class Endpoint:
         if route == ("GET", "/v1/models/attestation"):
             return _clear(200, "application/json", to_json(self._node.backends.status()))
         if route == ("GET", "/healthz"):
-            return await self._health()
+            troubles = await self.vitals.troubles(draining=self.admission.draining)
+            words = " ".join(troubles) or "ok"
+            return _clear(503 if troubles else 200, "text/plain", f"{words}\n".encode())
+        if route == ("GET", "/metrics"):
+            self._require_relay(request)
+            return _clear(200, CONTENT_TYPE, await self.metrics.page())
         raise Refusal(404, "not_found", f"requests are sealed and posted to {GATEWAY_PATH}")
 
-    async def _health(self) -> web.Response:
-        await self._node.backends.recheck()
-        if self.admission.draining:
-            return _clear(503, "text/plain", b"draining\n")
-        if self._node.withdrawn():
-            return _clear(503, "text/plain", b"withdrawn\n")
-        if not self._node.backends.all_up():
-            return _clear(503, "text/plain", b"model_down\n")
-        return _clear(200, "text/plain", b"ok\n")
-
     def _require_relay(self, request: web.BaseRequest) -> None:
-        if self._authorization:
-            given = request.headers.get("Authorization", "").encode("utf-8", "surrogateescape")
-            if not hmac.compare_digest(given, self._authorization):
-                raise Refusal(403, "unknown_relay", "the relay's credential is missing or wrong")
+        if not (authorizations := self._node.hop.authorizations):
+            return
+        given = request.headers.get("Authorization", "").encode("utf-8", "surrogateescape")
+        for authorization in authorizations:
+            if hmac.compare_digest(given, authorization):
+                return
+        self.metrics.count("unknown_relay")
+        raise Refusal(403, "unknown_relay", "the relay's credential is missing or wrong")
 
     async def _post(self, request: web.BaseRequest, share: Share) -> web.StreamResponse:
         chunked = _CHUNKED.get(media.type_of(request.headers.get("Content-Type")))
@@ -80,18 +82,26 @@ class Endpoint:
             try:
                 inner = await intake.receive(server.Body(request, MAX_SEALED_REQUEST))
             except WrongKey:
+                self.metrics.count(Code.STALE_KEY)
                 return _clear(400, media.PROBLEM, _KEY_PROBLEM)
             except (TooLarge, Refusal) as error:
+                self.metrics.count(_as_refusal(error).code)
                 if not opened.authenticated:
                     return server.problem(_as_refusal(error))
                 reply = SealedReply(request, opened.response(), chunked, self._ticker)
                 return reply.refuse("", _as_refusal(error))
             except FormatError as error:
+                self.metrics.count("bad_encapsulation")
                 # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.
                 return server.problem(Refusal(400, "bad_encapsulation", str(error)))
             reply = SealedReply(request, opened.response(), chunked, self._ticker)
             exchange = InnerExchange(self._node, self.admission, reply, share)
-            return await exchange.serve(intake.key, inner)
+            try:
+                return await exchange.serve(intake.key, inner)
+            finally:
+                outcome = reply.outcome
+                challenged = outcome == ANSWERED and intake.key is challenge.KEY
+                self.metrics.count(CHALLENGE if challenged else outcome)
 
 
 def _as_refusal(error: TooLarge | Refusal) -> Refusal:

@@ -12,6 +12,7 @@ from underseal_core.errors import Refusal
 from underseal_core.ohttp import media
 from underseal_core.ohttp.exchange import ServerResponse
 from underseal_core.protocol.constants import ERROR_FIELD
+from underseal_gateway.monitoring.metrics import ANSWERED, MODEL_ERROR
 from underseal_gateway.request.model_answer import ModelAnswer
 from underseal_gateway.request.ticker import Ticker
 from underseal_net import server
@@ -36,10 +37,23 @@ class SealedReply:
         self._request = request
         self._sealer = sealer
         self._ticker = ticker
+        self._status = 0
+        self._refusal: Refusal | None = None
+        self._answer: ModelAnswer | None = None
+
+    @property
+    def outcome(self) -> str:
+        """Says how the request has fared so far, for the metrics."""
+        answer = self._answer
+        if refusal := self._refusal or (answer and answer.failure):
+            return refusal.code
+        status = answer.status if answer else self._status
+        return MODEL_ERROR if status >= 500 or status == 429 else ANSWERED
 
     def whole(
         self, status: int, content_type: str, content: bytes, *fields: tuple[str, str]
     ) -> web.Response:
+        self._status = status
         head = bhttp.ResponseHead(status, (("content-type", content_type), *fields))
         sealed = self._sealer.seal(padding.pad(*bhttp.parts(head, content)), final=True)
         return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
@@ -51,6 +65,7 @@ class SealedReply:
         return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
 
     def refuse(self, path: str, refusal: Refusal, *fields: tuple[str, str]) -> web.Response:
+        self._refusal = refusal
         content = minimal.error_body(path, refusal)
         return self.whole(refusal.status, _JSON, content, (ERROR_FIELD, refusal.code), *fields)
 
@@ -59,6 +74,7 @@ class SealedReply:
 
         Those of a fast model are gathered for a tick, which costs half the CPU.
         """
+        self._answer = answer
         await answer.start()
         seal = self._sealer.seal
         head = bhttp.ResponseHead(
@@ -102,7 +118,7 @@ class SealedReply:
             await asyncio.wait([accepting], timeout=MAX_QUIET)
             if accepting.done():
                 accepting.result()
-            filling = asyncio.create_task(_fill(shaper, accepting, path, mode))
+            filling = asyncio.create_task(self._fill(shaper, accepting, path, mode))
             if mode is cover.Mode.HOLD:
                 await asyncio.wait([filling], timeout=cover.TICK)
             frames = shaper.tick()
@@ -146,26 +162,26 @@ class SealedReply:
         await response.prepare(self._request)
         return response
 
-
-async def _fill(
-    shaper: cover.Shaper, accepting: Awaitable[ModelAnswer], path: str, mode: cover.Mode
-) -> bool:
-    """Gives the shaper all of a held answer, or a stream's head. Returns whether more will come."""
-    try:
-        answer = await accepting
-        if mode is cover.Mode.STREAM:
-            shaper.pace.start_at(answer.rate)
-            await answer.start()
+    async def _fill(
+        self, shaper: cover.Shaper, accepting: Awaitable[ModelAnswer], path: str, mode: cover.Mode
+    ) -> bool:
+        """Gives the shaper a held answer, or a stream's head. Returns whether more will come."""
+        try:
+            answer = self._answer = await accepting
+            if mode is cover.Mode.STREAM:
+                shaper.pace.start_at(answer.rate)
+                await answer.start()
+                shaper.head(answer.status, answer.content_type, answer.retry_after)
+                return True
+            content = await answer.whole()
             shaper.head(answer.status, answer.content_type, answer.retry_after)
-            return True
-        content = await answer.whole()
-        shaper.head(answer.status, answer.content_type, answer.retry_after)
-    except Refusal as refusal:
-        content = minimal.error_body(path, refusal)
-        shaper.head(refusal.status, _JSON, code=refusal.code)
-    shaper.data(content)
-    shaper.end()
-    return False
+        except Refusal as refusal:
+            self._refusal = refusal
+            content = minimal.error_body(path, refusal)
+            shaper.head(refusal.status, _JSON, code=refusal.code)
+        shaper.data(content)
+        shaper.end()
+        return False
 
 
 def _feed_new_events(shaper: cover.Shaper, answer: ModelAnswer) -> bool:

@@ -47,6 +47,20 @@ class Redeemer:
     async def spend(self, token: Token) -> None:
         await self._require_fresh(token, spend=True)
 
+    async def works(self, keys: TokenKeys | None) -> bool:
+        """Says whether a token could be spent now, by spending a digest that no token has."""
+        if keys is None:
+            return False
+        try:
+            await self._store.spend(self._scope(keys), keys.keys[0], bytes(32))
+        except StateError:
+            return False
+        return True
+
+    def _scope(self, keys: TokenKeys) -> bytes:
+        # Serials count within one log, and the challenge names only the issuer's host.
+        return sha256(self._log_id + keys.challenge).digest()
+
     @asynccontextmanager
     async def holding(
         self, authorization: str | None, keys: TokenKeys | None
@@ -67,8 +81,7 @@ class Redeemer:
 
     async def _require_fresh(self, token: Token, *, spend: bool) -> None:
         keys, ask = token.keys, self._store.spend if spend else self._store.peek
-        # Serials count within one log, and the challenge names only the issuer's host.
-        scope = sha256(self._log_id + keys.challenge).digest()
+        scope = self._scope(keys)
         try:
             if keys != self._tidied_for:
                 await self._store.retire(scope, below=min(live.serial for live in keys.keys))

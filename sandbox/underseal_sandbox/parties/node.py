@@ -70,7 +70,7 @@ async def _gateway(plan: Plan, name: str, listen: str) -> AsyncIterator[GatewayN
                 await twin.start()
                 await twin_platform.vendors.aclose()
             node.borrowed = twin.gpu
-        async with serve.running(node, config.listen, _DRAIN_TIME):
+        async with serve.running(node, _DRAIN_TIME):
             yield node
 
 

@@ -29,14 +29,13 @@ from support.service import (
 from underseal_core import bhttp, cover, minimal
 from underseal_core.attestation import tdx
 from underseal_core.cover import padding
-from underseal_core.errors import ConfigError, Truncated
+from underseal_core.errors import Truncated
 from underseal_core.ohttp import exchange as ohttp
 from underseal_core.ohttp import hpke, media
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol import challenge
 from underseal_core.protocol.evidence import Statement, statement_binding
 from underseal_core.schema import from_json
-from underseal_gateway import serve
 from underseal_gateway.evidence import keys
 from underseal_gateway.request import endpoint, exchange, intake, memory
 from underseal_gateway.request import model_answer as answer
@@ -70,6 +69,7 @@ def test_the_outer_head_is_the_same_for_an_answer_and_a_refusal(standard):
         "content-type": media.RESPONSE,
         "cache-control": "private, no-store",
         "content-length": str(16 + padding.FLOOR + 16),
+        "keep-alive": "timeout=600",
     }
 
 
@@ -446,18 +446,12 @@ def test_a_request_that_was_arriving_when_its_key_went_is_not_run(sandbox):
     assert not prompts(sandbox)
 
 
-def test_a_gateway_off_loopback_needs_tls(shared):
-    node = shared.parties["node-1"]
-    with pytest.raises(ConfigError, match="UNDERSEAL_TLS_CERTIFICATE"):
-        shared.call(serve.running(node, "0.0.0.0:0").__aenter__())
-
-
 def test_tls_and_the_relays_credential_come_from_the_environment(sandbox, monkeypatch):
     identity, real = wire.identity(), running.node.GatewayNode
     environment = {
         "UNDERSEAL_TLS_CERTIFICATE": identity.certificate.decode(),
         "UNDERSEAL_TLS_KEY": identity.key.decode(),
-        "UNDERSEAL_RELAY_CREDENTIAL": "sesame",
+        "UNDERSEAL_RELAY_CREDENTIAL": "older sesame",
     }
     monkeypatch.setattr(
         running.node, "GatewayNode", lambda c, platform, _: real(c, platform, environment)
@@ -467,8 +461,11 @@ def test_tls_and_the_relays_credential_come_from_the_environment(sandbox, monkey
     standard = Standard(sandbox)
     standard.url = standard.url.replace("http:", "https:")
     standard.http = httpx.Client(verify=identity.client, trust_env=False)
+    metrics = httpx.URL(standard.url).join("/metrics")
     for wrong in ({}, {"authorization": "Bearer sesam"}, {"authorization": b"Bearer \xff"}):
         assert standard.http.get(standard.url, headers=wrong).status_code == 403
         assert standard.http.post(standard.url, headers=wrong).status_code == 403
+        assert standard.http.get(metrics, headers=wrong).status_code == 403
+    assert standard.http.get(metrics, headers={"authorization": "Bearer older"}).status_code == 200
     standard.http.headers["authorization"] = "Bearer sesame"
     assert standard.ask(message(chat())).status == 200

@@ -315,8 +315,9 @@ async def test_a_request_that_crosses_a_drain_still_reaches_the_handler():
     serving = serve(app := App(), drain_time=600, linger_time=600)
     listener = await serving.__aenter__()
     end = await (await connect(listener.url, ECHO)).message()
+    assert end.headers["keep-alive"] == "timeout=75"
     leaving = asyncio.create_task(serving.__aexit__(None, None, None))
-    await wire.until(lambda: listener.draining)
+    assert await end.reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
     end.send(ECHO)
     assert (await end.message()).content == b"hello"
     assert (end.status, end.headers["connection"], app.started) == (200, "close", 2)
@@ -371,7 +372,7 @@ def test_refuses_an_unusable_certificate_or_key():
         with pytest.raises(ConfigError, match="cannot be used"):
             server.tls_context(*pair)
     with pytest.raises(ConfigError, match="too large"):
-        server.tls_context(bytes(2 << 20), one.key)
+        server.tls_context(wire.identity().certificate, bytes(1 << 20))
 
 
 def test_only_fixed_words_are_logged():

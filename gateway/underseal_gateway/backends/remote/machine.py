@@ -48,7 +48,7 @@ class RemoteBackend:
         # What is stapled. It outlasts a passing failure, so that keys are not replaced for one.
         self.evidence: BackendEvidence | None = None
         self.offered: frozenset[str] = frozenset()
-        self._expires = 0
+        self.expires = 0
         self._expiry: asyncio.TimerHandle | None = None
 
         self._upstream: Pinned | None = None
@@ -118,7 +118,7 @@ class RemoteBackend:
             return self._failure or Failure.PENDING
         server = upstream.server
         failure = await _compare(server)
-        if failure is None and self._clock() >= self._expires:
+        if failure is None and self._clock() >= self.expires:
             failure = Failure.EXPIRED
         if failure is Failure.CHANGED:
             upstream.retire()
@@ -142,12 +142,12 @@ class RemoteBackend:
             self._paused_until = self._clock() + self._pause
             self._pause = min(2 * self._pause, LONGEST_PAUSE)
             self._fail(error.failure)
-            if rebooted or error.failure.is_verdict or self._clock() >= self._expires:
+            if rebooted or error.failure.is_verdict or self._clock() >= self.expires:
                 self._staple(None, frozenset())
         else:
             # A fast verification may have seen the next boot meanwhile.
             self._failure = Failure.CHANGED if upstream.retired else None
-            self._missing, self._expires = outcome.missing, expires
+            self._missing, self.expires = outcome.missing, expires
             self._pause, self._paused_until = FIRST_PAUSE, 0.0
             self._staple(evidence, frozenset({m.name for m in self.models} - set(outcome.missing)))
         return outcome
@@ -177,7 +177,7 @@ class RemoteBackend:
             self._expiry.cancel()
         if evidence:
             # Clients refuse a whole node for one expired backend, so it goes on time.
-            delay = self._expires - self._clock()
+            delay = self.expires - self._clock()
             self._expiry = asyncio.get_running_loop().call_later(delay, self._expire)
         if self._stated() != before:
             self._on_change()
