@@ -7,11 +7,14 @@ from underseal._cli.proxy.access import KEY_PATH
 # Each value, and the variables in which apps look for it.
 _SET = {
     "{origin}/v1": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+    # aider lets a `.env` file outrank the environment, and then applies its own options.
+    "OPENAI_BASE_URL={origin}/v1": ("AIDER_SET_ENV",),
     "{origin}": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"),
     "{keyed}": ("OLLAMA_HOST", "OLLAMA_API_BASE", "OLLAMA_BASE_URL"),
     "{keyed}/v1": ("CODEX_OSS_BASE_URL",),
     "{key}": (
         "OPENAI_API_KEY",
+        "AIDER_OPENAI_API_KEY",
         "CODEX_API_KEY",
         "ANTHROPIC_API_KEY",
         "ANTHROPIC_AUTH_TOKEN",
@@ -29,9 +32,14 @@ _SET = {
         "ANTHROPIC_SMALL_FAST_MODEL",
         "CLAUDE_CODE_SUBAGENT_MODEL",
     ),
-    "openai/{model}": ("AIDER_MODEL",),
-    # The Agents SDK's traces hold whole prompts, and go to OpenAI whatever the base URL.
-    "1": ("OPENAI_AGENTS_DISABLE_TRACING", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"),
+    "openai/{model}": ("AIDER_MODEL", "AIDER_WEAK_MODEL", "AIDER_EDITOR_MODEL"),
+    "1": (
+        # The Agents SDK's traces hold whole prompts, and go to OpenAI whatever the base URL.
+        "OPENAI_AGENTS_DISABLE_TRACING",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+        # Without it, a base URL in the user's or the project's settings outranks ours.
+        "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST",
+    ),
     # Claude Code would begin each prompt with its version and how it was started.
     "0": ("CLAUDE_CODE_ATTRIBUTION_HEADER",),
     "false": ("AIDER_ANALYTICS",),
