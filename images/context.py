@@ -22,7 +22,7 @@ _UNUSED = [
 ]
 _SCRIPT = """\
 #!/usr/bin/python3.11 -IB
-from underseal_{component}.__main__ import main
+from {package}.__main__ import main
 
 if __name__ == "__main__":
     main()
@@ -32,7 +32,8 @@ if __name__ == "__main__":
 def prepare(component: str, context: Path, cache: Path) -> None:
     context.mkdir(parents=True)
     _system(context / "system", cache)
-    _write(context / f"underseal-{component}", _SCRIPT.format(component=component), 0o755)
+    own = Path(inputs.COMPONENTS[component][0]).name
+    _write(context / own.replace("_", "-"), _SCRIPT.format(package=own), 0o755)
     for wheel in inputs.wheels(ROOT / component / "requirements.txt", cache):
         _unpack(wheel, context / "wheels")
     for package in ("core/underseal_core", "core/underseal_net", *inputs.COMPONENTS[component]):

@@ -17,10 +17,10 @@ COMPONENTS = {
     "gateway": ["gateway/underseal_gateway"],
     "relay": ["relay/underseal_relay"],
     "publisher": ["publisher/underseal_publisher"],
+    "client": ["client/underseal"],
 }
 COMPONENTS["sandbox"] = [
     "sandbox/underseal_sandbox",
-    "client/underseal",
     *(package for packages in COMPONENTS.values() for package in packages),
 ]
 

@@ -30,6 +30,8 @@ _UNUSED = {("gateway", "pycparser")}
 def requirements(component: str) -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras, plain = project["optional-dependencies"], project["dependencies"]
+    if component == "client":
+        return [*plain]
     if component == "sandbox":
         return [*plain, *(line for extra in SHARED for line in extras[extra])]
     shared = [line for line in plain if re.split(r"[^\w-]", line)[0] in SHARED[component]]

@@ -1,7 +1,7 @@
 # Reproducible images (docs/images.md), and the tools that check the deployment files.
 .PHONY: images images-lock reproduce
 
-IMAGES ?= gateway relay publisher
+IMAGES ?= gateway relay publisher client
 
 images:
 	@$(PYTHON) -m images.build $(IMAGES)

@@ -6,7 +6,7 @@ import sys
 
 from support.containers import inputs
 
-SOURCES = ["Makefile", "mk", "images", "core", "client", *inputs.COMPONENTS]
+SOURCES = ["Makefile", "mk", "images", "core", *inputs.COMPONENTS]
 
 
 def copy_source(source, target):

@@ -9,6 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import httpx
 import pytest
 from packaging.requirements import Requirement
 
@@ -29,11 +30,14 @@ def test_another_folder_time_and_umask_give_the_same_digests(source, tmp_path):
     for path in other.rglob("*.py"):
         path.chmod(0o700)
         os.utime(path, (1e9, 1e9))
-    again = make_images(other, "gateway relay", umask=0o077, env=os.environ | {"TZ": "Asia/Tokyo"})
-    assert again == (source / "dist" / "images.txt").read_text().splitlines()[:2]
+    again = make_images(
+        other, "gateway relay client", umask=0o077, env=os.environ | {"TZ": "Asia/Tokyo"}
+    )
+    assert set(again) < set((source / "dist" / "images.txt").read_text().splitlines())
     assert [line.partition(":")[0] for line in again] == [
         "underseal-gateway@sha256",
         "underseal-relay@sha256",
+        "underseal-client@sha256",
     ]
 
 
@@ -41,28 +45,30 @@ IMPORT_ALL = """
 import importlib, pkgutil, ssl, sys
 package = importlib.import_module(sys.argv[1])
 for module in pkgutil.walk_packages(package.__path__, f"{sys.argv[1]}."):
-    importlib.import_module(module.name)
+    if module.name != "underseal._httpx2":  # For apps that bring that library.
+        importlib.import_module(module.name)
 print(ssl.create_default_context().cert_store_stats()["x509_ca"])
 """
 
 
-@pytest.mark.parametrize("name", ["gateway", "relay", "publisher"])
+@pytest.mark.parametrize("name", ["gateway", "relay", "publisher", "client"])
 def test_an_image_has_all_that_its_code_needs_and_no_other_program(source, name, tmp_path):
     container = Container(source / "dist", name, tmp_path)
     files = container.files()
+    own = Path(inputs.COMPONENTS[name][0]).name
     programs = {path for path in files if path.split("/")[-2] in ("bin", "sbin")}
-    assert programs == {"usr/bin/python3.11", f"usr/local/bin/underseal-{name}"}
+    assert programs == {"usr/bin/python3.11", f"usr/local/bin/{own.replace('_', '-')}"}
     assert not [path for path, status in files.items() if status.st_mode & 0o6000]
     assert not [path for path in files if {"pip", "ensurepip"} & set(path.split("/"))]
     installed = {
         p.name for p in (container.root / "usr/local/lib/python3.11/dist-packages").iterdir()
     }
     ours = {package for package in installed if package.startswith("underseal")}
-    assert ours == {"underseal_core", "underseal_net", f"underseal_{name}"}
+    assert ours == {"underseal_core", "underseal_net", own}
     assert ("cryptography" in installed) == (name != "relay")
     assert container.config["User"] == "65532:65532"
 
-    command = container.command(["-Ic", IMPORT_ALL, f"underseal_{name}"], program="python3.11")
+    command = container.command(["-Ic", IMPORT_ALL, own], program="python3.11")
     assert int(subprocess.check_output(command)) > 100  # Certificate authorities.
 
 
@@ -100,6 +106,36 @@ def test_the_local_stack_answers(source, tmp_path):
         finally:
             process.kill()
     assert b"Hello there" in answer
+    assert container.written() == []
+
+
+def test_the_proxy_serves_as_a_sidecar(source, shared, tmp_path):
+    given, state = tmp_path / "given", tmp_path / "kept"
+    given.mkdir()
+    state.mkdir()
+    os.chown(state, 65532, 65532)
+    (given / "service.toml").write_bytes(shared.service.read_bytes())
+    (given / "key").write_text("the-key\n")
+    container = Container(source / "dist", "client", tmp_path)
+    proxy = container.command(
+        ["proxy", "--service=/given/service.toml", "--key-file=/given/key", "--listen=127.0.0.1:0"],
+        [f"{given}:/given:ro", f"{state}:/var/lib/underseal"],
+    )
+    # Like a pod's containers, it shares the app's loopback.
+    command = [word for word in in_namespaces(*proxy) if word != "--net"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            origin = process.stdout.readline().split()[-1].removesuffix("/v1")
+            with httpx.Client(base_url=origin, trust_env=False, timeout=60) as http:
+                asked = {"model": shared.model, "prompt": "Hello there"}
+                assert http.get("/healthz").status_code == 200
+                assert http.post("/v1/completions", json=asked).status_code == 401
+                http.headers.update({"authorization": "Bearer the-key", "host": "underseal"})
+                assert "Hello there" in http.post("/v1/completions", json=asked).text
+                assert "Who can see what" in http.get("/").text
+        finally:
+            process.kill()
+    assert list(state.rglob("*.state"))
     assert container.written() == []
 
 
