@@ -1,12 +1,10 @@
 """Listening addresses and socket options."""
 
-import fcntl
 import re
 import select
 import socket
 import struct
 import sys
-import termios
 from contextlib import suppress
 
 from underseal_core.errors import ConfigError
@@ -76,6 +74,11 @@ def _tune(sock: socket.socket, name: str, value: int) -> None:
 
 def has_unsent(sock: socket.socket) -> bool:
     """Says whether Linux holds bytes that the peer has yet to acknowledge."""
+    if sys.platform == "win32":
+        return False
+    import fcntl  # Late, since the client's proxy loads this module on Windows too.
+    import termios
+
     try:
         return any(fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4)))
     except (OSError, ValueError):
@@ -84,7 +87,7 @@ def has_unsent(sock: socket.socket) -> bool:
 
 def peer_left(sock: socket.socket) -> bool:
     """Says whether the peer has reset the connection or, on Linux, closed it, without reading."""
-    if sock.fileno() < 0:
+    if sys.platform == "win32" or sock.fileno() < 0:
         return False
     poll = select.poll()
     poll.register(sock, getattr(select, "POLLRDHUP", 0))  # Errors are always reported.

@@ -5,7 +5,6 @@ Small writes are gathered until the next read, so that a request's head and body
 
 import socket
 import ssl
-import threading
 import time
 from contextlib import suppress
 from contextvars import ContextVar
@@ -16,6 +15,7 @@ import httpcore
 Stream = TypeVar("Stream", httpcore.NetworkStream, httpcore.AsyncNetworkStream)
 
 _GATHERED = 64 << 10
+_LONGEST = 2_000_000.0  # Seconds. Windows counts the milliseconds of a wait in 31 bits.
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
@@ -28,7 +28,7 @@ def _left(timeout: float | None) -> float:
     seconds = _deadline.get() - time.monotonic()
     if seconds <= 0:
         raise TimeoutError
-    return min(seconds, timeout or threading.TIMEOUT_MAX)
+    return min(seconds, timeout or _LONGEST)
 
 
 class BlockingBackend(httpcore.SyncBackend):

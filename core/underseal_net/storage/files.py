@@ -2,6 +2,9 @@
 
 import os
 import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +14,7 @@ from underseal_core.schema import from_toml
 T = TypeVar("T")
 
 MAX_FILE = 4 << 20
+_BUSY_TIME = 5.0 if os.name == "nt" else 0.0
 
 
 def read(path: Path, limit: int = MAX_FILE) -> bytes:
@@ -39,13 +43,23 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
                 file.write(data)
                 file.flush()
                 os.fsync(descriptor)
-            Path(name).replace(path)
+            when_free(lambda: Path(name).replace(path))
         except OSError:
             Path(name).unlink(missing_ok=True)
             raise
         _sync(path.parent)
     except OSError as error:
         raise StateError(f"cannot write {path}: {error.strerror}") from None
+
+
+def when_free(use: Callable[[], T]) -> T:
+    """Retries a use of a file on Windows, which cannot replace one while another reads it."""
+    end = time.monotonic() + _BUSY_TIME
+    while time.monotonic() < end:
+        with suppress(PermissionError):
+            return use()
+        time.sleep(0.005)
+    return use()
 
 
 def make_directory(path: Path, mode: int = 0o777) -> None:

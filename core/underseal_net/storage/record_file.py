@@ -30,7 +30,7 @@ class Stored(Generic[T]):
     def read(self) -> T | None:
         """Returns the record, if any. It needs no lock, since a write replaces the whole file."""
         try:
-            data = self.path.read_bytes()
+            data = files.when_free(self.path.read_bytes)
         except FileNotFoundError:
             return None
         except OSError as error:

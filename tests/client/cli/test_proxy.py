@@ -174,6 +174,20 @@ async def test_an_alias_changes_the_name_before_it_is_sealed(sandbox, model):
     assert "claude" not in repr(model.received)
 
 
+async def test_a_connection_that_fails_to_be_accepted_does_not_end_it(sandbox, monkeypatch):
+    loop, failures = asyncio.get_running_loop(), [ConnectionAbortedError()]
+
+    async def accept(sock, real=loop.sock_accept):
+        if failures:
+            raise failures.pop()
+        return await real(sock)
+
+    monkeypatch.setattr(loop, "sock_accept", accept)
+    async with proxy_to(sandbox) as origin, client_of(origin) as http:
+        assert (await http.get("/healthz")).text == "ok\n"
+    assert not failures
+
+
 async def test_a_busy_port_is_named(sandbox, origin):
     with pytest.raises(underseal.ConfigError, match="in use"):
         async with proxy_to(sandbox, origin.removeprefix("http://")):
@@ -330,12 +344,19 @@ def test_each_flag_reaches_the_client(sandbox, monkeypatch, flag):
     assert [name for name in given if given[name]] == [flag.replace("-", "_")]
 
 
-def test_the_command_runs_without_the_servers_libraries(sandbox, model):
-    plain = (
-        "import sys; sys.modules.update(aiohttp=None, uvloop=None, httptools=None);"
-        "from underseal.__main__ import main; main()"
-    )
-    command = [sys.executable, "-c", plain, "proxy", "--service", sandbox.service]
+# Without the servers' libraries, and without what Windows lacks. The first two adapt by themselves.
+PLAIN = """
+import asyncio, filelock, os, select, signal, socket, sys
+sys.modules.update(dict.fromkeys("aiohttp uvloop httptools fcntl termios resource pwd grp".split()))
+del asyncio.SelectorEventLoop.add_signal_handler, select.poll, signal.SIGHUP, signal.SIGUSR1
+del os.fork, os.register_at_fork, socket.SO_REUSEPORT, socket.MSG_DONTWAIT
+from underseal.__main__ import main
+main()
+"""
+
+
+def test_the_command_runs_on_a_plain_install_of_any_system(sandbox, model):
+    command = [sys.executable, "-c", PLAIN, "proxy", "--service", sandbox.service]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*command, "--listen", "127.0.0.1:0"], **pipes) as process:
         try:

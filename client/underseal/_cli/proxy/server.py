@@ -160,11 +160,27 @@ async def serve(sock: socket.socket, handler: Handler) -> AsyncIterator[None]:
         task.add_done_callback(connections.discard)
         task.add_done_callback(lambda _: writer.close())  # Even if it is cancelled before it runs.
 
-    listener = await asyncio.start_server(accept, sock=sock, limit=_PIECE, backlog=1024)
+    def protocol() -> asyncio.Protocol:
+        return asyncio.StreamReaderProtocol(asyncio.StreamReader(_PIECE), accept)
+
+    listening = asyncio.create_task(_listen(sock, protocol))
     try:
         yield
     finally:
-        listener.close()
-        for task in connections:
+        tasks = [listening, *connections]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*connections, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        sock.close()
+
+
+async def _listen(sock: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+    """Accepts connections. On Windows, asyncio's own server stops at the first that fails."""
+    loop = asyncio.get_running_loop()
+    sock.setblocking(False)
+    while True:
+        try:
+            peer, _ = await loop.sock_accept(sock)
+            await loop.connect_accepted_socket(protocol, peer)
+        except OSError:  # The peer has left already, or no descriptor is free.
+            await asyncio.sleep(0.01)
