@@ -3,13 +3,12 @@
 import argparse
 import asyncio
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from images import inputs
-from images.inputs import ROOT, Failed, run
+from images.inputs import ROOT, Failed
 from underseal_core.errors import Error
 from underseal_core.protocol.manifest import Release
 from underseal_core.protocol.service import LogTrust, Service
@@ -25,6 +24,7 @@ from underseal_publisher.compose.platforms import read_registries
 from underseal_publisher.compose.release import recompute
 from underseal_publisher.log import entries
 from underseal_publisher.log.service_file import address_of
+from underseal_publisher.monitor.rebuild import rebuilt
 
 
 async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, bytes]:
@@ -50,19 +50,6 @@ async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, 
     raise Failed(f"the newest manifest has no release {name!a}; it has {names}")
 
 
-def rebuilt(commit: str, cache: Path) -> str:
-    """Builds the gateway's image with that commit's own scripts and pins. Returns its digest."""
-    with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch)
-        try:
-            run("git", "archive", f"--output={source / 'source.tar'}", commit, cwd=ROOT)
-        except Failed:
-            raise Failed(f"this clone has no commit {commit}; fetch it first") from None
-        run("tar", "--extract", "--file=source.tar", cwd=source)
-        line = run(sys.executable, "-m", "images.build", "gateway", f"--cache={cache}", cwd=source)
-    return line.strip().partition("@")[2]
-
-
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m images.reproduce", description=__doc__)
     parser.add_argument("--service", type=Path, required=True)
@@ -78,13 +65,14 @@ def main(arguments: Sequence[str]) -> None:
         source = f"compose/{release.compose_sha256}"
         recompute(compose, source, registry, release)
         plan = plan_of(compose, source)
+        print(f"ok: the compose file is {release.compose_sha256}, and passes the release checks")
+        print("ok: its models follow from it, and its measurements from your registry", flush=True)
+        digest = rebuilt(ROOT, release.source_commit, options.cache)
     except Error as error:
         raise Failed(str(error)) from None
-    print(f"ok: the compose file is {release.compose_sha256}, and passes the release checks")
-    print("ok: its models follow from it, and its measurements from your registry", flush=True)
 
     pinned = plan.gateway_image.partition("@")[2]
-    if (digest := rebuilt(release.source_commit, options.cache.resolve())) != pinned:
+    if digest != pinned:
         raise Failed(
             f"commit {release.source_commit} builds the gateway {digest}, "
             f"but the release runs {pinned}"

@@ -1,7 +1,8 @@
 """Follows a log from outside, to check that it has one history and no entry that breaks a rule."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -79,12 +80,26 @@ class _Audited(Record):
         return []
 
 
+_NOTHING = _Audited(0, Manifest(2), frozenset(), None)
+
+
 class _MonitorState(Record):
     version: Literal[1, 2]  # In version 1, so is the manifest.
     largest: str  # The largest checkpoint that was seen anywhere.
     served_size: int
     audited: _Audited  # Up to the first finding, so that every run reports it again.
     clean_at: int  # The time of the last pass that found nothing wrong, or 0.
+
+
+@dataclass
+class Pass:
+    """What one check has found so far. It keeps that even if the check raises."""
+
+    problems: list[tuple[int, str]] = field(default_factory=list)  # Each with its entry's number.
+    # For each witness, why its view was not compared, or None if it was.
+    witnesses: dict[str, str | None] = field(default_factory=dict)
+    manifest: Manifest = field(default_factory=lambda: Manifest(2))  # The newest.
+    summary: str = ""
 
 
 class _Sighting(NamedTuple):
@@ -120,13 +135,16 @@ class _ManifestReader:
 
 
 class Monitor:
-    """Checks a log and reports through `say`. It looks for no finding before entry `since`."""
+    """Checks a log and reports through `say`. It looks for no finding before entry `since`.
+
+    With no `registry`, it takes the publisher's word that a boot image is the platform's.
+    """
 
     def __init__(
         self,
         trust: LogTrust,
         url: str | None,
-        registry: Sequence[Image],
+        registry: Sequence[Image] | None,
         directory: Path,
         say: Callable[[str], None],
         since: int = 0,
@@ -143,18 +161,37 @@ class Monitor:
         self._say = say
         self._since = since
 
-    async def check(self, clock: Callable[[], float]) -> None:
-        """Checks once. A finding is a `VerificationError`; a `NetworkError` says nothing yet."""
+    async def check(
+        self,
+        clock: Callable[[], float],
+        found: Pass | None = None,
+        others: Mapping[str, str] = {},
+        *,
+        whole: bool = False,
+    ) -> None:
+        """Checks once. A finding is a `VerificationError`; a `NetworkError` says nothing yet.
+
+        `others` are checkpoints seen elsewhere, by who showed them. With `whole`, entries that
+        passed before are checked again.
+        """
         try:
+            views = [self._view(who, note.parse(text.encode())) for who, text in others.items()]
             with self._file.locked():
-                await self._check(self._file.read(), clock)
+                await self._check(self._file.read(), clock, found or Pass(), views, whole)
         except FormatError as error:
             raise VerificationError("log", str(error)) from None
 
-    async def _check(self, state: _MonitorState | None, clock: Callable[[], float]) -> None:
+    async def _check(
+        self,
+        state: _MonitorState | None,
+        clock: Callable[[], float],
+        found: Pass,
+        views: list[_Sighting],
+        whole: bool,
+    ) -> None:
         # A log asks its witnesses before it serves a checkpoint, so they are read in that order.
-        asked = (self._view_of(name, party) for name, party in self._policy.witnesses.items())
-        views = [view for view in await asyncio.gather(*asked) if view]
+        asked = (self._view_of(*witness, found) for witness in self._policy.witnesses.items())
+        views += [view for view in await asyncio.gather(*asked) if view]
         if state:
             views.append(self._view("this monitor", note.parse(state.largest.encode())))
         async with LogReader(self._url, HttpxFetcher()) as remote:
@@ -168,7 +205,7 @@ class Monitor:
                     f"the log has rolled back from {state.served_size:,} entries "
                     f"to {served.checkpoint.size:,}",
                 )
-            audited = state.audited if state else _Audited(0, Manifest(2), frozenset(), None)
+            audited = state.audited if state else _NOTHING
             clean_at = state.clean_at if state else 0
             signed = largest.note.encode().decode()
             state = _MonitorState(2, signed, served.checkpoint.size, audited, clean_at)
@@ -177,16 +214,18 @@ class Monitor:
                 raise ConfigError(
                     f"--since {self._since} would pass over entry {in_force:,}, which is in force"
                 )
-            audited, findings = await self._audit(remote, largest.checkpoint, state, now)
+            start = _NOTHING if whole else audited
+            audited = await self._audit(remote, largest.checkpoint, state, start, now, found)
         self._try_to_keep(state := replace(state, audited=audited))
-        if findings:
-            raise FormatError(f"findings: {findings:,}, the first in entry {audited.size:,}")
+        if count := len(found.problems):
+            raise FormatError(f"findings: {count:,}, the first in entry {audited.size:,}")
         if largest is not served:
             self._say(f"warning: {largest.source} has seen entries that are not in force")
         witnessed = quorum(served.note, self._trust, now)
         # Only a fresh quorum shows that the log, or its mirror, had nothing much newer.
         self._file.write(replace(state, clean_at=now))
-        self._say(f"ok: {tree.size:,} entries on one history, {witnessed.summary}")
+        found.summary = f"{tree.size:,} entries on one history, {witnessed.summary}"
+        self._say(f"ok: {found.summary}")
 
     def _try_to_keep(self, state: _MonitorState) -> None:
         """Saves the state or warns, as a failed write must not hide a finding."""
@@ -195,13 +234,16 @@ class Monitor:
         except StateError as error:
             self._say(f"warning: {error}")
 
-    async def _view_of(self, name: str, witness: Party) -> _Sighting | None:
+    async def _view_of(self, name: str, witness: Party, found: Pass) -> _Sighting | None:
+        found.witnesses[name] = None
         if witness.url is None:
+            found.witnesses[name] = "the service file gives no address for it"
             return None
         try:
             return self._view(f"witness {name}", await view_of(witness, self._policy.logs[0].key))
         except (NetworkError, FormatError) as error:
             # The log is not to blame for its witness.
+            found.witnesses[name] = str(error)
             self._say(f"warning: the view of witness {name} was not compared: {error}")
             return None
 
@@ -249,15 +291,22 @@ class Monitor:
         )
 
     async def _audit(
-        self, remote: LogReader, checkpoint: Checkpoint, state: _MonitorState, now: int
-    ) -> tuple[_Audited, int]:
-        """Returns how far the log is clean, and the number of findings beyond."""
-        past, clean, findings = state.audited, state.audited, 0
-        not_before = state.clean_at - self._trust.max_age - _LAG
+        self,
+        remote: LogReader,
+        checkpoint: Checkpoint,
+        state: _MonitorState,
+        start: _Audited,
+        now: int,
+        found: Pass,
+    ) -> _Audited:
+        """Checks the entries after `start`, and returns how far the log is clean."""
+        past = clean = start
         judged: set[Release] = set()
         configs: dict[Release, GatewayConfig] = {}
         reader = _ManifestReader(remote)
         async for entry in _entries(remote, checkpoint, past.size):
+            new = past.size >= state.audited.size
+            not_before = state.clean_at - self._trust.max_age - _LAG if new else 0
             try:
                 manifest, problems = await reader.read(entry, past.manifest)
                 problems += [
@@ -282,7 +331,7 @@ class Monitor:
                             problems.append(str(error))
                 for problem in problems:
                     self._say(f"entry {past.size}: FINDING: {problem}")
-                findings += len(problems)
+                found.problems += ((past.size, problem) for problem in problems)
                 # No finding: it costs the operator money, and exposes no user.
                 for release in configs.keys() & manifest.releases:
                     if split := invariants.split_spent_store(
@@ -290,15 +339,18 @@ class Monitor:
                     ):
                         self._say(f"entry {past.size}: warning: {split}")
             past = past.then(manifest)
-            if not findings:
+            if not found.problems:
                 clean = past
-        return clean, findings
+        found.manifest = past.manifest
+        return clean
 
     async def _checked(self, remote: LogReader, release: Release, old: bool) -> GatewayConfig:
         """Checks a release against its compose files, and returns its gateway's configuration."""
         text = await _compose(remote, release.compose_sha256)
         source = f"compose/{release.compose_sha256}"
-        recompute(text, source, self._registry, release)
+        backends = (model.backend for model in release.models if model.backend)
+        claimed = [*release.images, *(image for backend in backends for image in backend.images)]
+        recompute(text, source, claimed if self._registry is None else self._registry, release)
         plan = plan_of(text, source)
         if plan.outdated and not old:  # Its backends would get weaker checks.
             raise ConfigError(f"{source} has the first layout, which only version 1 entries add")

@@ -1,0 +1,1 @@
+"""`underseal audit`: an outsider's whole check of a service."""

@@ -1,0 +1,98 @@
+"""Runs one audit after another, with one client and one monitor that remember what they saw."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+from underseal import Client
+from underseal._cli.audit import of_log, of_nodes
+from underseal._cli.audit.verdicts import PROPERTIES, Audit, Finding, is_ok, judge, rank, worst
+from underseal._options import Options
+from underseal._report import NO_PROTECTION
+from underseal._session.trust import trust_of
+from underseal._state.directory import state_directory
+from underseal._state.history import History
+from underseal_core.dates import rfc3339
+from underseal_core.errors import NetworkError, VerificationError
+from underseal_core.protocol.service import Service
+from underseal_core.verify.witnesses import policy_of
+from underseal_core.workload import Image
+from underseal_net.storage.files import load_toml
+from underseal_publisher.monitor.monitor import Monitor, Pass
+from underseal_publisher.monitor.rebuild import rebuilt
+
+
+class Auditor:
+    def __init__(
+        self,
+        path: Path,
+        options: Options,
+        log: str | None,
+        registry: Sequence[Image] | None,
+        since: int,
+        source: Path | None,
+    ) -> None:
+        self.service = load_toml(path, Service)
+        self._trust = trust_of(options)
+        self._warnings: list[str] = []
+        state = state_directory() / "audits"
+        self._monitor = Monitor(self.service.log, log, registry, state, self._note, since)
+        self._of_release = partial(
+            of_log.of_release,
+            registry=registry is not None,
+            shared_cache=options.get("allow_shared_cache", False),
+            rebuild=cache(partial(rebuilt, source)) if source else None,
+        )
+        self._whole = True
+        self.log_seen = time.monotonic()
+        # It sends no prompt, so it may trust everyone and run every check. `of_trust` then judges.
+        everyone = Options(trust_operator=True, trust_publisher=True, trust_issuer=True)
+        self.client = Client(path, **options | everyone)
+
+    def audit(self) -> Audit:
+        self._warnings = []
+        # The nodes come first, so that the log must be at least as new as what they show.
+        report = self.client.report()
+        findings = [
+            *of_nodes.of_checks(report),
+            *of_nodes.of_trust(report, self.service, self._trust),
+            *self._of_log(),
+        ]
+        if report.simulated:
+            findings.insert(0, Finding("assumed", "simulated hardware", NO_PROTECTION, PROPERTIES))
+        findings.sort(key=rank, reverse=True)
+        verdict = worst(findings)
+        return Audit(
+            ok=is_ok(verdict),
+            verdict=verdict,
+            simulated=report.simulated,
+            log=policy_of(self.service.log).logs[0].key.name,
+            time=rfc3339(int(time.time())),
+            properties=tuple(judge(name, findings) for name in PROPERTIES),
+            findings=tuple(findings),
+            warnings=tuple(self._warnings),
+            nodes=report.nodes,
+        )
+
+    def _of_log(self) -> Iterator[Finding]:
+        shown = History(self.service.log).newest()
+        others = {"a node": shown.checkpoint} if shown else {}
+        found = Pass()
+        try:
+            asyncio.run(self._monitor.check(time.time, found, others, whole=self._whole))
+        except (NetworkError, VerificationError) as error:
+            yield from of_log.of_history(found, error)
+            return
+        self._whole, self.log_seen = False, time.monotonic()
+        yield from of_log.of_history(found, None)
+        for release in found.manifest.releases:
+            yield from self._of_release(release)
+        yield from of_nodes.of_fleet(found.manifest, self.service)
+        self._warnings += found.manifest.expiry_warnings(int(time.time()))
+
+    def _note(self, line: str) -> None:
+        """Keeps the monitor's warnings, and a proof that it could not save."""
+        if line.startswith(("warning: ", "proof: ")):
+            self._warnings.append(line.removeprefix("warning: "))

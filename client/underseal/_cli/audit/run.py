@@ -1,0 +1,47 @@
+"""Reports one audit, or follows a service until one fails."""
+
+import dataclasses
+import json
+import random
+import time
+from pathlib import Path
+
+import typer
+
+from underseal._cli.audit import render
+from underseal._cli.audit.auditor import Auditor
+from underseal._cli.audit.verdicts import Audit
+from underseal_net.storage import files
+
+MEAN_PAUSE = 60.0  # Seconds between audits.
+
+
+def run(auditor: Auditor, *, as_json: bool, html: Path | None, follow: bool) -> bool:
+    """Returns whether the last audit passed. While following, it prints only what differs."""
+    printed: object = None
+    with auditor.client:
+        while True:
+            audit = auditor.audit()
+            if (gist := _gist(audit)) != printed:
+                printed = gist
+                if as_json:
+                    typer.echo(json.dumps(dataclasses.asdict(audit), indent=None if follow else 2))
+                else:
+                    render.show(audit)
+            if html:
+                files.write_atomically(html, render.page(audit).encode(), 0o644)
+            # A log that hides from its auditors for longer could mislead a client unseen.
+            hidden = time.monotonic() - auditor.log_seen > auditor.service.log.max_age
+            if not follow or audit.verdict == "failed" or hidden:
+                return audit.ok
+            _pause()
+
+
+def _pause() -> None:
+    """Waits with no rhythm, so that a host cannot tell when to hide its twins."""
+    time.sleep(random.SystemRandom().expovariate(1 / MEAN_PAUSE))
+
+
+def _gist(audit: Audit) -> object:
+    away = [node.name for node in audit.nodes if not node.ok]
+    return [(each.verdict, each.subject) for each in audit.findings], away, len(audit.warnings)

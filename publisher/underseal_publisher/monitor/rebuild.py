@@ -1,0 +1,30 @@
+"""Rebuilds the gateway's image from a commit, with that commit's own scripts and pins."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from underseal_core.errors import ConfigError
+
+
+def rebuilt(clone: Path, commit: str, cache: Path | None = None) -> str:
+    """Returns the image's digest. This runs the commit's code, so it must be one of `clone`."""
+    cache = (cache or clone / ".cache" / "images").resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch)
+        archive = f"--output={source / 'source.tar'}"
+        missing = f"{clone} is no clone that has commit {commit}; fetch it first"
+        _run(["git", "archive", archive, "--end-of-options", commit], clone, missing)
+        _run(["tar", "--extract", "--file=source.tar"], source, f"cannot unpack commit {commit}")
+        build = [sys.executable, "-m", "images.build", "gateway", f"--cache={cache}"]
+        return _run(build, source, f"commit {commit} does not build").strip().partition("@")[2]
+
+
+def _run(command: list[str], folder: Path, failure: str) -> str:
+    try:
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    except OSError as error:
+        raise ConfigError(f"{failure}: {error}") from None
+    except subprocess.CalledProcessError as error:
+        raise ConfigError(f"{failure}\n{error.stderr.strip()[-2000:]}") from None

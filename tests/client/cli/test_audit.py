@@ -1,0 +1,177 @@
+import json
+import shutil
+import subprocess
+import time
+from html.parser import HTMLParser
+
+import pytest
+from msgspec.structs import replace
+from typer.testing import CliRunner
+
+from support.service import prompts, refresh_logs
+from underseal._cli.audit import run
+from underseal._cli.audit.verdicts import ISOLATION, NO_ACCESS, SEALED, UNTARGETED, VERIFIABLE
+from underseal._cli.main import app
+from underseal_core.schema import digest
+from underseal_publisher.log.publisher import Publisher
+from underseal_sandbox import Sandbox, measured
+from underseal_sandbox.plan import Fault
+
+BROKEN = {
+    "forged-quote": ISOLATION,
+    "debug-enabled": ISOLATION,
+    "outdated-tcb": ISOLATION,
+    "replayed-evidence": ISOLATION,
+    "swapped-key": SEALED,
+    "twin-node": UNTARGETED,
+    "unpublished-release": VERIFIABLE,
+    "revoked-release": VERIFIABLE,
+    "unmeasured-boot": NO_ACCESS,
+    "foreign-node": UNTARGETED,
+    "unwitnessed-log": VERIFIABLE,
+    "stale-checkpoint": VERIFIABLE,
+    "publisher-quorum": VERIFIABLE,
+    "swapped-backend": VERIFIABLE,
+    "foreign-backend": ISOLATION,
+    "borrowed-gpu": ISOLATION,
+    "bad-gpu": ISOLATION,
+}
+
+
+def invoke(sandbox, *more):
+    arguments = ["audit", "--service", sandbox.service, *more]
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def audit(sandbox, *more):
+    done = invoke(sandbox, "--json", *more)
+    report = json.loads(done.stdout)
+    assert done.exit_code == (0 if report["ok"] else 1)
+    return report
+
+
+def verdicts(report, key="findings", name="subject"):
+    return {each[name]: each["verdict"] for each in report[key]}
+
+
+def properties(report):
+    return verdicts(report, "properties", "name")
+
+
+def change_release(sandbox, composes=(), **changes):
+    sandbox.publisher.update(
+        lambda m: replace(m, releases=(replace(m.releases[0], **changes),)), composes
+    )
+    refresh_logs(sandbox)
+
+
+def test_a_healthy_service_passes_and_gets_no_prompt(shared):
+    report = audit(shared)
+    assert report["ok"]
+    assert [each["ok"] for each in report["properties"]] == [True] * 6
+    found = verdicts(report)
+    assert found["whole log"] == found["release sandbox: file"] == found["key check"] == "passed"
+    assert found["release sandbox: boot images"] == "assumed"
+    assert found["release sandbox: gateway image"] == "assumed"
+    assert prompts(shared) == []
+    assert "The audit passed" in invoke(shared).stdout
+
+
+@pytest.mark.parametrize("fault", Fault)
+def test_each_fault_fails_its_property(fault):
+    with Sandbox(fault=fault, relay_rate=0) as sandbox:
+        report = audit(sandbox)
+        assert (report["verdict"], properties(report)[BROKEN[fault]]) == ("failed", "failed")
+        flag = {"unmeasured-boot": "--trust-operator", "publisher-quorum": "--trust-publisher"}
+        if fault in flag:
+            assert properties(audit(sandbox, flag[fault]))[BROKEN[fault]] == "assumed"
+
+
+def test_a_registry_checks_entries_that_an_earlier_audit_took_on_trust(shared, tmp_path):
+    registry = shared.plan.path("registry")
+    report = audit(shared, "--registry", registry)
+    assert verdicts(report)["release sandbox: boot images"] == "passed"
+    (other := tmp_path / "other.csv").write_text(registry.read_text().replace("simulated,", "x,"))
+    report = audit(shared, "--registry", other)
+    assert properties(report)[NO_ACCESS] == "failed"
+    assert "is not in the registry" in report["findings"][0]["detail"]
+
+
+def test_a_bad_release_fails_even_after_it_is_withdrawn(sandbox, tmp_path):
+    (good,) = sandbox.publisher.manifest().releases
+    text = sandbox.plan.published + b"<script>: 1\n"
+    bad = replace(good, name="bad", compose_sha256=digest(text))
+    sandbox.publisher.update(lambda m: replace(m, releases=(good, bad)), [text])
+    sandbox.publisher.update(lambda m: replace(m, releases=(good,)))
+    report = audit(sandbox, "--html", tmp_path / "audit.html")
+    assert all(check["ok"] for node in report["nodes"] for check in node["checks"])
+    assert properties(report)[NO_ACCESS] == "failed"
+    assert audit(sandbox, "--since", sandbox.publisher.checkpoint().size - 1)["ok"]
+
+    tags, words, parser = set(), [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.update([tag, *dict(attributes)])
+    parser.handle_data = words.append
+    parser.feed((tmp_path / "audit.html").read_text())
+    assert not tags & {"script", "link", "img", "src", "href"}
+    assert "<script>" in "".join(words)
+
+
+def test_a_log_that_shows_the_auditor_another_history_than_the_nodes(tmp_path):
+    with Sandbox(relay_rate=0) as sandbox:
+        other = Publisher(shutil.copytree(sandbox.publisher.directory, tmp_path / "copy"))
+        change_release(sandbox, name="for-nodes")
+        sandbox.stop("log")
+        other.update(lambda m: replace(m, releases=(replace(m.releases[0], name="for-you"),)))
+        shutil.copytree(other.directory, sandbox.publisher.directory, dirs_exist_ok=True)
+        sandbox.call(sandbox.parties["node-1"].log.aclose())
+        sandbox.start("log")
+        report = audit(sandbox)
+    assert report["verdict"] == "failed"
+    assert "the log has forked" in report["findings"][0]["detail"]
+
+
+def test_an_outage_is_no_pass_and_no_accusation(sandbox):
+    sandbox.stop("log")
+    report = audit(sandbox)
+    assert (report["ok"], report["verdict"]) == (False, "unknown")
+    assert (properties(report)[ISOLATION], properties(report)[NO_ACCESS]) == ("assumed", "unknown")
+    sandbox.start("log")
+    sandbox.stop("node-1")
+    assert set(properties(audit(sandbox)).values()) == {"unknown"}
+
+
+def test_an_expiry_is_told_two_weeks_ahead(sandbox):
+    assert audit(sandbox)["warnings"] == []
+    change_release(sandbox, expires=int(time.time()) + 13 * 86400)
+    (warning,) = audit(sandbox)["warnings"]
+    assert "release sandbox expires" in warning
+
+
+def test_rebuilding_compares_the_commits_image_with_the_pinned_one(sandbox, tmp_path):
+    def commit(image):
+        (tmp_path / "images/build.py").write_text(f"print({image!r})")
+        for command in ("init", "add images", "commit -m build", "rev-parse HEAD"):
+            who = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+            out = subprocess.check_output(["git", *who, *command.split()], cwd=tmp_path, text=True)
+        return out.strip()
+
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images/__init__.py").touch()
+    true, false = commit(measured.container("gateway")), commit(measured.container("other"))
+    for claimed, verdict in ((true, "passed"), (false, "failed"), ("1" * 40, "unknown")):
+        change_release(sandbox, source_commit=claimed)
+        found = verdicts(audit(sandbox, "--rebuild", tmp_path))
+        assert found["release sandbox: gateway image"] == verdict
+
+
+def test_following_outlasts_an_outage_and_ends_at_a_failure(sandbox, monkeypatch):
+    def revoke():
+        sandbox.start("log")
+        sandbox.publisher.update(lambda m: replace(m, releases=()))
+        refresh_logs(sandbox)
+
+    events = [lambda: None, lambda: sandbox.stop("log"), revoke]
+    monkeypatch.setattr(run, "_pause", lambda: events.pop(0)())
+    done = invoke(sandbox, "--json", "--follow")
+    seen = [json.loads(line)["verdict"] for line in done.stdout.splitlines()]
+    assert (done.exit_code, seen) == (1, ["assumed", "unknown", "failed"])
