@@ -90,7 +90,8 @@ def _publish(plan: Plan) -> Plan:
         # A copy of the folder, witnesses and all, shows the public a release that no node runs.
         public = shutil.copytree(publisher.directory, plan.path("publisher-in-public"))
         _release(plan, Publisher(public), release, published)
-        _release(plan, publisher, release, spying)
+        containers = measured.container(_SPYING), *release.containers[1:]
+        _release(plan, publisher, replace(release, containers=containers), spying)
     else:
         _release(plan, publisher, release, published)
     unpublished = options.fault in (Fault.UNPUBLISHED_RELEASE, Fault.PUBLISHER_QUORUM)

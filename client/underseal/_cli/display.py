@@ -30,24 +30,24 @@ def show(report: Report) -> None:
         print_checks(f"node {node.name}", map(astuple, node.checks), mark_width=7)
         if node.unreachable:
             text = f"UNREACHABLE: {as_text(node.unreachable)}"
-            typer.secho(textwrap.indent(textwrap.fill(text, _width() - 2), "  "), fg="red")
+            typer.secho(textwrap.indent(textwrap.fill(text, width() - 2), "  "), fg="red")
     for reliance in report.trusted:
         text = f"The {reliance.party} is trusted: {reliance.could}."
-        typer.secho(textwrap.fill(text, _width(), subsequent_indent="  "), fg="yellow")
+        typer.secho(textwrap.fill(text, width(), subsequent_indent="  "), fg="yellow")
 
 
 def print_checks(title: str, rows: Iterable[tuple[str, bool | None, str]], mark_width: int) -> None:
     indent = " " * (2 + mark_width + 12)
-    width = _width() - len(indent)
+    room = width() - len(indent)
     typer.secho(title, bold=True)
     for name, ok, detail in rows:
         word, colour = _MARKS[ok]
         mark = typer.style(word.ljust(mark_width), colour)
-        lines = textwrap.wrap(as_text(detail), width, break_on_hyphens=False)
+        lines = textwrap.wrap(as_text(detail), room, break_on_hyphens=False)
         typer.echo(f"  {mark}{name:<12}" + f"\n{indent}".join(lines))
 
 
-def _width() -> int:
+def width() -> int:
     return max(get_terminal_size().columns, 60)
 
 

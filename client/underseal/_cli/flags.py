@@ -31,10 +31,11 @@ TRUST = (
     _repeated("witnesses", "--witness", "VKEY", "A witness that is independent."),
     _switch("allow_simulated", "Accept simulated hardware off loopback."),
 )
+SHARED_CACHE = _switch("allow_shared_cache", "Accept a prompt cache that users share.")
 PROMPTS = (
     _switch("hold", "Have streams held back until they are whole."),
     _switch("trust_issuer", "Keep no wallet: fetch a token just before each prompt."),
-    _switch("allow_shared_cache", "Accept a prompt cache that users share."),
+    SHARED_CACHE,
 )
 ALIASES = _repeated(
     "model_aliases", "--model-alias", "FROM=TO", "Ask TO in place of FROM, where * is any text."

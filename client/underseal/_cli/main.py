@@ -10,6 +10,7 @@ import typer
 
 from underseal import AsyncClient, Client
 from underseal._cli import display, flags
+from underseal._cli.audit.command import audit
 from underseal._cli.chat import Message, choose_model, require_text, stream
 from underseal._cli.flags import ServiceFile
 from underseal._cli.inspect.command import inspect
@@ -68,6 +69,7 @@ def verify(
     raise typer.Exit(0 if report.ok else 1)
 
 
+app.command()(audit)
 app.command()(inspect)
 
 

@@ -23,7 +23,9 @@ def rebuilt(clone: Path, commit: str, cache: Path | None = None) -> str:
 
 def _run(command: list[str], folder: Path, failure: str) -> str:
     try:
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True
+        ).stdout
     except OSError as error:
         raise ConfigError(f"{failure}: {error}") from None
     except subprocess.CalledProcessError as error:

@@ -106,7 +106,8 @@ def test_a_bad_release_fails_even_after_it_is_withdrawn(sandbox, tmp_path):
     report = audit(sandbox, "--html", tmp_path / "audit.html")
     assert all(check["ok"] for node in report["nodes"] for check in node["checks"])
     assert properties(report)[NO_ACCESS] == "failed"
-    assert audit(sandbox, "--since", sandbox.publisher.checkpoint().size - 1)["ok"]
+    bad_entry = int(report["findings"][0]["subject"].removeprefix("log entry "))
+    assert audit(sandbox, "--since", bad_entry + 1)["ok"]
 
     tags, words, parser = set(), [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.update([tag, *dict(attributes)])
@@ -123,7 +124,6 @@ def test_a_log_that_shows_the_auditor_another_history_than_the_nodes(tmp_path):
         sandbox.stop("log")
         other.update(lambda m: replace(m, releases=(replace(m.releases[0], name="for-you"),)))
         shutil.copytree(other.directory, sandbox.publisher.directory, dirs_exist_ok=True)
-        sandbox.call(sandbox.parties["node-1"].log.aclose())
         sandbox.start("log")
         report = audit(sandbox)
     assert report["verdict"] == "failed"
