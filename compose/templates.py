@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from underseal_core.attestation.types import Policy
+from underseal_core.node_file.common import layout
+from underseal_core.node_file.common.platform import Hosting
+from underseal_core.node_file.common.servers import PROFILES
+from underseal_core.node_file.platforms import PROVIDERS
 from underseal_core.protocol.gateway_config import LogConfig, ModelConfig, TokenConfig
 from underseal_core.protocol.manifest import Backend, Server
 from underseal_core.workload.secretvm.images import TdxImage
-from underseal_publisher.compose.common import layout
-from underseal_publisher.compose.common.platform import Hosting
-from underseal_publisher.compose.common.servers import PROFILES
 from underseal_publisher.compose.generate import generate, node_config
-from underseal_publisher.compose.platforms import PROVIDERS
 
 REGISTERS = "_MRTD_", "_RTMR0_", "_RTMR1_", "_RTMR2_"
 

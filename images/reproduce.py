@@ -9,21 +9,20 @@ from pathlib import Path
 from images import inputs
 from images.inputs import ROOT, Failed
 from underseal_core.errors import Error
+from underseal_core.node_file.check import plan_of
+from underseal_core.node_file.release import recompute
 from underseal_core.protocol.manifest import Release
 from underseal_core.protocol.service import LogTrust, Service
+from underseal_core.release_log import entries
 from underseal_core.tlog import tiles
 from underseal_core.tlog.policy import Party
 from underseal_core.verify.witnesses import policy_of, quorum
 from underseal_core.workload import kind_of
 from underseal_net.httpx_fetcher import HttpxFetcher
-from underseal_net.remote.log import LogReader
+from underseal_net.monitor.rebuild import rebuilt
+from underseal_net.monitor.registries import read_registries
+from underseal_net.remote.log import LogReader, address_of
 from underseal_net.storage import files
-from underseal_publisher.compose.check import plan_of
-from underseal_publisher.compose.platforms import read_registries
-from underseal_publisher.compose.release import recompute
-from underseal_publisher.log import entries
-from underseal_publisher.log.service_file import address_of
-from underseal_publisher.monitor.rebuild import rebuilt
 
 
 async def logged(trust: LogTrust, url: str | None, name: str) -> tuple[Release, bytes]:

@@ -20,17 +20,18 @@ from underseal._state.wallet import Wallet
 from underseal_core.errors import ConfigError, FormatError, VerificationError
 from underseal_core.protocol.gateway_config import LogConfig
 from underseal_core.protocol.manifest import Node
+from underseal_core.release_log import entries
 from underseal_core.tlog import tiles
 from underseal_core.tokens import headers
 from underseal_core.verify import log
 from underseal_gateway.evidence.log import Log
 from underseal_gateway.tokens import redeemer
+from underseal_net.monitor.monitor import Monitor
 from underseal_publisher.issuer import keys
-from underseal_publisher.log import edits, entries
+from underseal_publisher.log import edits
 from underseal_publisher.log.ledger import Ledger
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.log.server import serving
-from underseal_publisher.monitor.monitor import Monitor
 
 NODES = Node("one", "1" * 32), Node("two", "2" * 32)
 THIRD = Node("three", "3" * 32, ("good",))

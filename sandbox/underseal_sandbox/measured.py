@@ -13,18 +13,18 @@ from functools import cache
 import msgspec
 
 from underseal_core.attestation.types import Policy
+from underseal_core.node_file.common import layout
+from underseal_core.node_file.common.layout import LocalServer, NodePlan
+from underseal_core.node_file.common.platform import Provider
+from underseal_core.node_file.dstack import registry as dstack_registry
+from underseal_core.node_file.release import containers_of
+from underseal_core.node_file.secretvm import fetching, node, stable_yaml
+from underseal_core.node_file.secretvm.backend import IDLE
 from underseal_core.protocol.gateway_config import GatewayConfig, LogConfig, ModelConfig
 from underseal_core.protocol.manifest import Server
 from underseal_core.schema import digest, to_json
 from underseal_core.workload.secretvm.images import TdxImage
-from underseal_publisher.compose.common import layout
-from underseal_publisher.compose.common.layout import LocalServer, NodePlan
-from underseal_publisher.compose.common.platform import Provider
-from underseal_publisher.compose.dstack import registry as dstack_registry
 from underseal_publisher.compose.generate import generate, node_config
-from underseal_publisher.compose.release import containers_of
-from underseal_publisher.compose.secretvm import fetching, node, stable_yaml
-from underseal_publisher.compose.secretvm.backend import IDLE
 from underseal_sandbox.hardware import image
 from underseal_sandbox.hardware.dstack import dstack_image
 from underseal_sandbox.plan import SandboxOptions

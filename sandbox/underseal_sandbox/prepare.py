@@ -8,6 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from underseal_core.node_file.check import releasable
+from underseal_core.node_file.common.layout import NodePlan
 from underseal_core.protocol.gateway_config import (
     GatewayConfig,
     LogConfig,
@@ -18,8 +20,6 @@ from underseal_core.protocol.manifest import Backend, Node, Release
 from underseal_core.schema import digest, to_json
 from underseal_core.verify.trust import Party
 from underseal_net.storage import files
-from underseal_publisher.compose.check import releasable
-from underseal_publisher.compose.common.layout import NodePlan
 from underseal_publisher.compose.generate import node_config
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts

@@ -5,8 +5,8 @@ import pytest
 from underseal_core import minimal
 from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError, FormatError
+from underseal_core.node_file.common.yaml_source import Document
 from underseal_core.schema import from_toml
-from underseal_publisher.compose.common.yaml_source import Document
 
 LONGEST = b"9" * 4300  # Python converts no longer number to or from text.
 

@@ -13,8 +13,8 @@ import yaml
 from support.compose import awkward_nodes, filled, node_compose, read
 from support.data import ROOT
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.check import plan_of
 from underseal_core.protocol.gateway_config import ENV_CONFIG, UNMEASURED
-from underseal_publisher.compose.check import plan_of
 
 COMPOSE = ROOT / "compose"
 PROGRAM = ROOT / ".cache/docker-compose/bin/docker-compose"

@@ -10,8 +10,8 @@ import pytest
 from support.compose import awkward_nodes, filled, node_compose, read
 from support.data import ROOT
 from underseal_core.errors import ConfigError
-from underseal_publisher.compose.check import releasable
-from underseal_publisher.compose.secretvm.stable_yaml import dump
+from underseal_core.node_file.check import releasable
+from underseal_core.node_file.secretvm.stable_yaml import dump
 
 PIECES = [
     *" \n:#-?,'\"\\|>&*!%@`[]{}~._01aeox=é😀",

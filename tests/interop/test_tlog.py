@@ -18,8 +18,8 @@ from underseal_core.protocol.gateway_config import LogConfig
 from underseal_core.verify import log as head
 from underseal_core.verify.witnesses import policy_of
 from underseal_gateway.evidence.log import Log
+from underseal_net.monitor.monitor import Monitor
 from underseal_publisher.log.server import serving
-from underseal_publisher.monitor.monitor import Monitor
 
 TOOLS = ROOT / ".cache/tlog"
 SUMDB = [TOOLS / "sumdb-check"]

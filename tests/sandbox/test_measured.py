@@ -4,11 +4,11 @@ import underseal
 from support.compose import node_compose
 from support.service import CHAT, chat
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.check import plan_of
+from underseal_core.node_file.release import recompute
+from underseal_core.node_file.secretvm.backend import check_backend
 from underseal_core.protocol.gateway_config import TokenConfig
-from underseal_publisher.compose.check import plan_of
-from underseal_publisher.compose.platforms import read_registries
-from underseal_publisher.compose.release import recompute
-from underseal_publisher.compose.secretvm.backend import check_backend
+from underseal_net.monitor.registries import read_registries
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox import Sandbox, prepare
 from underseal_sandbox.plan import SandboxOptions, Workload

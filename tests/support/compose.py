@@ -4,6 +4,10 @@ import hashlib
 import random
 import re
 
+from underseal_core.node_file.check import plan_of
+from underseal_core.node_file.common import layout
+from underseal_core.node_file.common.yaml_source import Document
+from underseal_core.node_file.secretvm import stable_yaml
 from underseal_core.protocol.gateway_config import (
     GatewayConfig,
     HardwareConfig,
@@ -13,11 +17,7 @@ from underseal_core.protocol.gateway_config import (
 from underseal_core.protocol.manifest import Backend
 from underseal_core.workload.dstack.images import DstackImage
 from underseal_core.workload.secretvm.images import SnpImage, TdxImage
-from underseal_publisher.compose.check import plan_of
-from underseal_publisher.compose.common import layout
-from underseal_publisher.compose.common.yaml_source import Document
 from underseal_publisher.compose.generate import generate
-from underseal_publisher.compose.secretvm import stable_yaml
 
 
 def digest(text, algorithm="sha256"):

@@ -17,7 +17,7 @@ from support.compose import GATEWAY_IMAGE, node_compose, tdx_image
 from support.containers import Container, in_namespaces, inputs, lock, registry_csv
 from support.data import ROOT
 from system.building import SOURCES, copy_source, make_images
-from underseal_publisher.compose.release import release_of
+from underseal_core.node_file.release import release_of
 from underseal_publisher.log import edits, server
 from underseal_publisher.log.publisher import Publisher
 

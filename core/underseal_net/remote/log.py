@@ -8,8 +8,10 @@ from underseal_core.tlog import note, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.merkle import HASH_SIZE
 from underseal_core.tlog.note import Note
+from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.tlog.tree import Tree
+from underseal_core.urls import require_https
 from underseal_net.fetch import USER_AGENT, Fetcher
 
 TIMEOUT = 10  # Seconds for a whole exchange.
@@ -18,6 +20,11 @@ _SLOWEST = 128 << 10  # Bytes a second: a large file gets longer, as long as it 
 
 class NotFound(NetworkError):
     pass
+
+
+def address_of(party: Party) -> str:
+    require_https(party.url or "", f"the address of {party.key.name}")
+    return party.url or ""
 
 
 class LogReader:

@@ -12,8 +12,11 @@ import underseal_publisher.issuer.cli
 import underseal_publisher.witness.cli
 from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.release import release_of
 from underseal_core.protocol.manifest import Manifest, Node
 from underseal_core.protocol.service import DEFAULT_MAX_AGE
+from underseal_core.release_log import describe
+from underseal_net.monitor.registries import read_registries
 from underseal_net.process.command import new_app
 from underseal_net.storage import files
 from underseal_publisher.cli.console import (
@@ -25,14 +28,12 @@ from underseal_publisher.cli.console import (
     serve_until_stopped,
     warn,
 )
+from underseal_publisher.cli.monitor import monitor
 from underseal_publisher.compose.cli import check_compose, compose
-from underseal_publisher.compose.dstack.cli import dstack_registry
-from underseal_publisher.compose.platforms import read_registries
-from underseal_publisher.compose.release import release_of
-from underseal_publisher.log import admission, describe, edits, fleet_file
+from underseal_publisher.compose.dstack_cli import dstack_registry
+from underseal_publisher.log import admission, edits, fleet_file
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.log.server import running
-from underseal_publisher.monitor.cli import monitor
 
 app = new_app("Publish releases in a witnessed transparency log; witness and monitor such logs.")
 node_app = new_app("Change the roster of nodes.")

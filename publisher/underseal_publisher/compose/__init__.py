@@ -1,1 +1,1 @@
-"""Writes a node's compose file, and decides whether one may be released."""
+"""The commands that write a node's measured file, and a registry of dstack images."""

@@ -7,29 +7,29 @@ from typing import Annotated, Any, Literal
 import typer
 
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.check import plan_of, releasable, rewritten
+from underseal_core.node_file.common import layout, reasons
+from underseal_core.node_file.common.choices import backend_parallel
+from underseal_core.node_file.common.compare import IMAGE
+from underseal_core.node_file.common.layout import LocalServer
+from underseal_core.node_file.common.platform import Hosting, Wanted
+from underseal_core.node_file.common.servers import PROFILES, allows
+from underseal_core.node_file.common.settings import loopback_warnings
+from underseal_core.node_file.common.yaml_source import Document
+from underseal_core.node_file.dstack.node import VERITY_ROOT
+from underseal_core.node_file.platforms import PROVIDERS
+from underseal_core.node_file.secretvm import select_images
+from underseal_core.node_file.secretvm.backend import check_backend
 from underseal_core.protocol.gateway_config import LogConfig, ModelConfig, TokenConfig
 from underseal_core.protocol.manifest import Backend, Server
 from underseal_core.protocol.service import Service
 from underseal_core.schema import digest
 from underseal_core.verify.witnesses import policy_of
+from underseal_net.monitor.registries import read_registries
 from underseal_net.storage.files import load_toml, read
 from underseal_publisher.cli.console import warn
-from underseal_publisher.compose import platforms
-from underseal_publisher.compose.check import plan_of, releasable, rewritten
-from underseal_publisher.compose.common import layout, reasons
-from underseal_publisher.compose.common.choices import backend_parallel
-from underseal_publisher.compose.common.compare import IMAGE
-from underseal_publisher.compose.common.layout import LocalServer
-from underseal_publisher.compose.common.platform import Hosting, Wanted
-from underseal_publisher.compose.common.servers import PROFILES, allows
-from underseal_publisher.compose.common.settings import loopback_warnings
-from underseal_publisher.compose.common.weights_digest import weights_digest
-from underseal_publisher.compose.common.yaml_source import Document
-from underseal_publisher.compose.dstack.node import VERITY_ROOT
 from underseal_publisher.compose.generate import generate, node_config
-from underseal_publisher.compose.platforms import PROVIDERS
-from underseal_publisher.compose.secretvm import select_images
-from underseal_publisher.compose.secretvm.backend import check_backend
+from underseal_publisher.compose.weights_digest import weights_digest
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -116,7 +116,7 @@ def compose(
             provider, backend_gpu = PROVIDERS[backend_platform or platform], gpu is not False
             if provider == "sev-guest" and not trust.hardware.snp_floor:
                 raise ConfigError(f"{service}: a backend on SEV-SNP needs hardware.snp_floor")
-            known = platforms.read_registries(backend_registry)
+            known = read_registries(backend_registry)
             images = select_images.select(
                 known, Wanted(provider, backend_gpu, backend_version or ())
             )

@@ -8,16 +8,16 @@ import tomli_w
 from msgspec.structs import replace
 
 from underseal_core.attestation.types import Policy
+from underseal_core.node_file import platforms
+from underseal_core.node_file.common.layout import LISTEN, LocalServer, NodePlan, local_models
+from underseal_core.node_file.common.platform import Provider
+from underseal_core.node_file.common.servers import parallel_of
 from underseal_core.protocol.gateway_config import (
     GatewayConfig,
     LogConfig,
     ModelConfig,
     TokenConfig,
 )
-from underseal_publisher.compose import platforms
-from underseal_publisher.compose.common.layout import LISTEN, LocalServer, NodePlan, local_models
-from underseal_publisher.compose.common.platform import Provider
-from underseal_publisher.compose.common.servers import parallel_of
 
 
 def node_config(

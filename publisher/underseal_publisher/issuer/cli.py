@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from underseal_core.errors import ConfigError
+from underseal_core.release_log.describe import free_of_charge, when
 from underseal_net import server
 from underseal_net.process.command import new_app
 from underseal_net.storage import files
@@ -14,7 +15,6 @@ from underseal_publisher.cli.console import HERE, Folder, serve_until_stopped, w
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.issuer.server import issuing
-from underseal_publisher.log.describe import free_of_charge, when
 from underseal_publisher.log.publisher import Publisher
 
 app = new_app("Issue Privacy Pass tokens to accounts. With no subcommand, serve.", serves=True)

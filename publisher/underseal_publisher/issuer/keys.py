@@ -10,10 +10,10 @@ from underseal_core.errors import ConfigError, StateError
 from underseal_core.protocol import token_keys
 from underseal_core.protocol.manifest import Manifest
 from underseal_core.protocol.token_keys import CLOCK_SKEW, TokenKey, TokenKeys
+from underseal_core.release_log.describe import when
 from underseal_core.tokens import type2
 from underseal_net.storage import files
 from underseal_publisher.issuer.signer import BlindSigner, generate
-from underseal_publisher.log.describe import when
 from underseal_publisher.log.publisher import Publisher
 
 

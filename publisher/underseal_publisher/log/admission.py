@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.check import plan_of
+from underseal_core.node_file.common.settings import loopback_warnings, require_policy
+from underseal_core.node_file.secretvm.backend import check_backend
 from underseal_core.protocol.manifest import Manifest, Release
+from underseal_core.release_log import describe, invariants
 from underseal_core.schema import digest
-from underseal_publisher.compose.check import plan_of
-from underseal_publisher.compose.common.settings import loopback_warnings, require_policy
-from underseal_publisher.compose.secretvm.backend import check_backend
-from underseal_publisher.log import describe, invariants
 from underseal_publisher.log.publisher import Publisher
 
 

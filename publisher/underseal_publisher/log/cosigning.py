@@ -13,8 +13,7 @@ from underseal_core.tlog.note import Note, Signature
 from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tree import Tree
 from underseal_net.httpx_fetcher import HttpxFetcher
-from underseal_net.remote.log import LogReader
-from underseal_publisher.log.service_file import address_of
+from underseal_net.remote.log import LogReader, address_of
 from underseal_publisher.witness.witness import Witness
 
 T = TypeVar("T")

@@ -26,6 +26,8 @@ from underseal_core.protocol.manifest import (
 )
 from underseal_core.protocol.service import DEFAULT_MAX_AGE, LogTrust, Service
 from underseal_core.protocol.token_keys import TokenKeys
+from underseal_core.release_log import entries, invariants
+from underseal_core.release_log.describe import when
 from underseal_core.schema import digest, from_json, from_toml
 from underseal_core.tlog import checkpoint, keys
 from underseal_core.tlog.keys import KeyType, Signer
@@ -33,12 +35,11 @@ from underseal_core.tlog.note import Note
 from underseal_core.tlog.policy import Party
 from underseal_core.tlog.tiles import MAX_ENTRY
 from underseal_core.verify.witnesses import policy_of, quorum
+from underseal_net.remote.views import signed_views
 from underseal_net.storage import files
-from underseal_publisher.log import entries, invariants, service_file
+from underseal_publisher.log import service_file
 from underseal_publisher.log.cosigning import Round, wait_for
-from underseal_publisher.log.describe import when
 from underseal_publisher.log.ledger import Ledger, Tip
-from underseal_publisher.log.views import signed_views
 from underseal_publisher.witness.witness import Witness
 
 _DEFAULT_HARDWARE = Policy()

@@ -9,7 +9,7 @@ import tomli_w
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.service import Service
 from underseal_core.tlog.policy import Party
-from underseal_core.urls import require_https
+from underseal_net.remote.log import address_of
 
 _COMMENTS = {
     "version": "An Underseal service: all that a client trusts beyond the hardware vendors' roots. "
@@ -57,11 +57,6 @@ def policy_text(log: Party, witnesses: list[Party], threshold: int | None) -> st
     lines += [f"witness {witness.key.name} {_fields(witness)}" for witness in witnesses]
     lines += [f"group witnesses {threshold} {' '.join(names)}", "quorum witnesses", ""]
     return "\n".join(lines)
-
-
-def address_of(party: Party) -> str:
-    require_https(party.url or "", f"the address of {party.key.name}")
-    return party.url or ""
 
 
 def _fields(party: Party) -> str:

@@ -5,7 +5,8 @@ import json
 from fuzz.harness import Target, printable_errors
 from support.compose import dstack_row, node_compose, read
 from support.dstack_image import REGISTERS, image_files, listed
-from underseal_publisher.compose.dstack import app_compose, os_image, registry
+from underseal_core.node_file.dstack import app_compose, registry
+from underseal_publisher.compose import dstack_image as os_image
 
 target = Target()
 HASH, FILES = image_files()

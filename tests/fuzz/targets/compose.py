@@ -4,10 +4,10 @@ import yaml
 
 from fuzz.harness import Target, printable_errors
 from support.compose import backend_compose, node_compose, plan_with_backend
+from underseal_core.node_file import check
+from underseal_core.node_file.common.yaml_source import Document
+from underseal_core.node_file.secretvm import backend
 from underseal_core.protocol.gateway_config import TokenConfig
-from underseal_publisher.compose import check
-from underseal_publisher.compose.common.yaml_source import Document
-from underseal_publisher.compose.secretvm import backend
 
 target = Target()
 

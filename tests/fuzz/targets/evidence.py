@@ -25,11 +25,12 @@ from underseal_core.protocol.evidence import (
 from underseal_core.protocol.manifest import Backend, Manifest, Model, Node, Release, read_roster
 from underseal_core.protocol.service import Service
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
+from underseal_core.release_log import entries
 from underseal_core.schema import digest, to_json
 from underseal_core.tlog import merkle, tiles
 from underseal_core.verify import node as verifier
 from underseal_core.verify.trust import Trust
-from underseal_publisher.log import entries, fleet_file
+from underseal_publisher.log import fleet_file
 
 target = Target()
 

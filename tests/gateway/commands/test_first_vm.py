@@ -18,6 +18,7 @@ from support.compose import COMMIT, REGISTRY
 from support.data import ROOT
 from support.mock_vendors import factory, mock_vendors
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.release import release_of
 from underseal_gateway import __main__ as cli
 from underseal_gateway.commands.first_vm import probe, steps
 from underseal_gateway.commands.first_vm.command import first_vm
@@ -26,7 +27,6 @@ from underseal_gateway.commands.first_vm.steps import PLATFORMS, Step
 from underseal_gateway.evidence import attester
 from underseal_gateway.evidence.providers import MissingGrant
 from underseal_net import server
-from underseal_publisher.compose.release import release_of
 from underseal_sandbox.hardware import Vm
 from underseal_sandbox.hardware.dstack import DstackVm, boot_events, dstack_image
 

@@ -26,9 +26,9 @@ from underseal_core.protocol.manifest import Node
 from underseal_core.verify import witnesses
 from underseal_core.workload.secretvm.images import SnpImage, TdxImage
 from underseal_publisher.__main__ import main
+from underseal_publisher.cli import monitor as monitor_cli
 from underseal_publisher.cli.console import say
 from underseal_publisher.log.publisher import Publisher
-from underseal_publisher.monitor import cli as monitor_cli
 from underseal_sandbox.ports import reserved
 
 INIT = f"init --origin log.test --relay https://relay.test --node a={'A' * 32} --node b"

@@ -15,9 +15,9 @@ from support.compose import (
 )
 from support.data import ROOT
 from underseal_core.errors import ConfigError
-from underseal_publisher.compose.common.servers import PROFILES
-from underseal_publisher.compose.secretvm.backend import check_backend
-from underseal_publisher.compose.secretvm.stable_yaml import dump
+from underseal_core.node_file.common.servers import PROFILES
+from underseal_core.node_file.secretvm.backend import check_backend
+from underseal_core.node_file.secretvm.stable_yaml import dump
 
 BACKEND = f"""\
 services:

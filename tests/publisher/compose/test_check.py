@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from support.compose import FILES, GATEWAY_IMAGE, SERVER_IMAGE, digest, node_compose, read
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.check import plan_of
+from underseal_core.node_file.common import layout
+from underseal_core.node_file.common.reasons import NEVER
+from underseal_core.node_file.secretvm.stable_yaml import dump
 from underseal_core.protocol.gateway_config import UNMEASURED, ModelConfig, TokenConfig
-from underseal_publisher.compose.check import plan_of
-from underseal_publisher.compose.common import layout
-from underseal_publisher.compose.common.reasons import NEVER
-from underseal_publisher.compose.secretvm.stable_yaml import dump
 
 SQLITE = TokenConfig(layout.SPENT_STORE)
 NODE = node_compose()

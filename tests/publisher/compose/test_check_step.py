@@ -7,9 +7,9 @@ import pytest
 
 from support.compose import FILES, GATEWAY_IMAGE, LOG_KEY, SERVER_IMAGE, VERITY_ROOT, digest, read
 from underseal_core.attestation.types import Policy
+from underseal_core.node_file.common import layout
 from underseal_core.protocol.gateway_config import LogConfig, ModelConfig
 from underseal_gateway.__main__ import main
-from underseal_publisher.compose.common import layout
 from underseal_publisher.compose.generate import generate, node_config
 
 BLOBS = [{"digest": f"sha256:{digest(blob)}", "size": 1} for blob in "ab"]

@@ -8,14 +8,14 @@ from typer.testing import CliRunner
 from support.compose import COMMIT, GATEWAY_IMAGE, SERVER_IMAGE, backend_compose, digest, read
 from support.data import data_path
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.check import plan_of
+from underseal_core.node_file.common.choices import backend_parallel
+from underseal_core.node_file.common.yaml_source import Document
+from underseal_core.node_file.release import release_of
 from underseal_core.workload.secretvm import registry as registries
 from underseal_net.process.command import new_app
 from underseal_publisher.compose import cli
-from underseal_publisher.compose.check import plan_of
-from underseal_publisher.compose.common.choices import backend_parallel
-from underseal_publisher.compose.common.weights_digest import weights_digest
-from underseal_publisher.compose.common.yaml_source import Document
-from underseal_publisher.compose.release import release_of
+from underseal_publisher.compose.weights_digest import weights_digest
 from underseal_publisher.log.publisher import Publisher
 
 app = new_app("")

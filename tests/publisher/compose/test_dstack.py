@@ -7,10 +7,10 @@ import pytest
 
 from support.compose import VERITY_ROOT, awkward_nodes, digest, node_compose, read, tdx_image
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.check import plan_of, releasable, rewritten
+from underseal_core.node_file.common import layout
 from underseal_core.protocol.gateway_config import ModelConfig, TokenConfig
 from underseal_core.protocol.manifest import Backend
-from underseal_publisher.compose.check import plan_of, releasable, rewritten
-from underseal_publisher.compose.common import layout
 
 NODE = node_compose(provider="dstack")
 DOCUMENT = json.loads(NODE)

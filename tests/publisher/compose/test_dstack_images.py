@@ -11,9 +11,10 @@ from support.compose import COMMIT, REGISTRY, dstack_row, node_compose
 from support.data import data_json
 from support.dstack_image import CMDLINE, OLD_MRTD, REGISTERS, image_files, listed
 from underseal_core.errors import ConfigError
-from underseal_publisher.compose.dstack import os_image, registry
-from underseal_publisher.compose.platforms import read_registries
-from underseal_publisher.compose.release import recompute, release_of
+from underseal_core.node_file.dstack import registry
+from underseal_core.node_file.release import recompute, release_of
+from underseal_net.monitor.registries import read_registries
+from underseal_publisher.compose import dstack_image as os_image
 
 NODE = node_compose(provider="dstack")
 ROWS = dstack_row("0.6.9"), dstack_row("0.6.10"), dstack_row("0.6.10", "large"), dstack_row("0.6.1")

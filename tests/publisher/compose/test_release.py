@@ -20,12 +20,12 @@ from support.compose import (
 from support.data import ROOT, data_bytes
 from underseal_core.attestation.types import Policy, SnpTcb
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.check import plan_of
+from underseal_core.node_file.common.settings import require_policy
+from underseal_core.node_file.release import recompute, release_of
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.protocol.manifest import Backend, Model, Release
 from underseal_core.workload.secretvm import registry as registries
-from underseal_publisher.compose.check import plan_of
-from underseal_publisher.compose.common.settings import require_policy
-from underseal_publisher.compose.release import recompute, release_of
 
 NODE = node_compose()
 FIRST_LAYOUT = Path(__file__).with_name("first_layout")

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from support.compose import digest, node_compose, read
+from underseal_core.node_file.common.servers import PROFILES
 from underseal_core.protocol.gateway_config import ENV_CONFIG, UNMEASURED
 from underseal_gateway.commands.weights import CHECKED, fetch_weights
-from underseal_publisher.compose.common.servers import PROFILES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -8,8 +8,8 @@ import pytest
 from support.compose import COMMIT, REGISTRY, dstack_row, filled
 from support.data import ROOT
 from underseal_core.errors import ConfigError
-from underseal_publisher.compose.check import plan_of
-from underseal_publisher.compose.release import release_of
+from underseal_core.node_file.check import plan_of
+from underseal_core.node_file.release import release_of
 
 TEMPLATES = sorted((ROOT / "compose" / "node").iterdir())
 

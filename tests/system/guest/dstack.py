@@ -9,8 +9,8 @@ from support.pages import blocks
 from system.guest.machine import OUTSIDE
 from system.guest.node import AGENT_PORT, Node
 from system.guest.service import CREDENTIAL, WEIGHTS
+from underseal_core.node_file.dstack import registry
 from underseal_net import server
-from underseal_publisher.compose.dstack import registry
 from underseal_sandbox.hardware.dstack import DstackVm, boot_events, dstack_image
 from underseal_sandbox.parties.dstack import SimulatedAgent
 

@@ -19,9 +19,10 @@ from underseal_core.errors import NetworkError, VerificationError
 from underseal_core.protocol.service import Service
 from underseal_core.verify.witnesses import policy_of
 from underseal_core.workload import Image
+from underseal_net.monitor.monitor import Monitor
+from underseal_net.monitor.reading import Pass
+from underseal_net.monitor.rebuild import rebuilt
 from underseal_net.storage.files import load_toml
-from underseal_publisher.monitor.monitor import Monitor, Pass
-from underseal_publisher.monitor.rebuild import rebuilt
 
 
 class Auditor:

@@ -37,7 +37,7 @@ def audit(
     """Check every node, the whole log and each release. Exit with 1 unless all of it passes."""
     from underseal._cli.audit.auditor import Auditor
     from underseal._cli.audit.run import run
-    from underseal_publisher.compose.platforms import read_registries
+    from underseal_net.monitor.registries import read_registries
 
     rows = read_registries(*registry) if registry else None
     auditor = Auditor(service, options, log, rows, since, rebuild)

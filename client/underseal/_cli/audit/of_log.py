@@ -12,7 +12,7 @@ from underseal._cli.audit.verdicts import (
 )
 from underseal_core.errors import ConfigError, Error, VerificationError
 from underseal_core.protocol.manifest import Release
-from underseal_publisher.monitor.monitor import Pass
+from underseal_net.monitor.reading import Pass
 
 _LISTED = 20  # Problems in entries that are given one by one.
 

@@ -1,0 +1,1 @@
+"""A log's entries as a whole: reading every version, their rules, and their changes in words."""
