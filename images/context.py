@@ -20,6 +20,7 @@ _UNUSED = [
     "usr/share/lintian",
     "usr/share/man",
 ]
+_FOR_OUTSIDERS = "node_file", "release_log", "monitor"  # In core, but no server runs them.
 _SCRIPT = """\
 #!/usr/bin/python3.11 -IB
 from {package}.__main__ import main
@@ -36,11 +37,12 @@ def prepare(component: str, context: Path, cache: Path) -> None:
     _write(context / own.replace("_", "-"), _SCRIPT.format(package=own), 0o755)
     for wheel in inputs.wheels(ROOT / component / "requirements.txt", cache):
         _unpack(wheel, context / "wheels")
+    unused = _FOR_OUTSIDERS if component in ("gateway", "relay") else ()
     for package in ("core/underseal_core", "core/underseal_net", *inputs.COMPONENTS[component]):
         shutil.copytree(
             ROOT / package,
             context / "code" / Path(package).name,
-            ignore=shutil.ignore_patterns("__pycache__", ".*"),
+            ignore=shutil.ignore_patterns("__pycache__", ".*", *unused),
         )
     (context / "empty").mkdir()
     shutil.copyfile(ROOT / component / "Dockerfile", context / "Dockerfile")

@@ -21,7 +21,7 @@ _VERIFIER = {"certifi", "cryptography", "dcap-qvl", "msgspec", "pyhpke", "pyjwt"
 SHARED = {
     "gateway": _VERIFIER,
     "relay": {"msgspec"},
-    "publisher": _VERIFIER | {"anyio", "filelock", "httpx", "typer"},
+    "publisher": _VERIFIER | {"anyio", "filelock", "httpx", "pyyaml", "typer"},
 }
 # cffi asks for this to parse C, but cryptography loads only cffi's compiled part.
 _UNUSED = {("gateway", "pycparser")}
