@@ -205,7 +205,7 @@ def refusals_in_the_source():
         for node in ast.walk(ast.parse(source)):
             match node:
                 case ast.Call(func=ast.Name("Unfit"), args=[_, ast.Constant(code)]) | ast.keyword(
-                    "code", ast.Constant(code)
+                    "code", ast.Constant(str(code))
                 ):
                     found.add(("400", code))
     return found

@@ -18,8 +18,8 @@ from underseal_core.errors import ConfigError, Error
 from underseal_core.protocol.constants import AUTHORITY
 
 if TYPE_CHECKING:
-    from underseal._session.floats import FloatAnswer
     from underseal._session.response import NodeAnswer
+    from underseal._session.rewritten import RewrittenAnswer
     from underseal._session.session import Session
 
 # A request that somehow missed the sealed transport has nowhere to go, and TLS around it.
@@ -67,7 +67,7 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
 
     class Body(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[name-defined, misc]
         def __init__(
-            self, answer: "NodeAnswer | FloatAnswer", translate: Callable[[Error], Exception]
+            self, answer: "NodeAnswer | RewrittenAnswer", translate: Callable[[Error], Exception]
         ) -> None:
             self._answer = answer
             self._translate = translate
@@ -118,6 +118,8 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
             stream = Body(answer, translate)
             receipt = Receipt.of(answer.node, answer.model, simulated=self._sessions.simulated)
             headers = {"content-type": answer.content_type, **receipt.headers()}
+            if answer.dropped:
+                headers["underseal-dropped"] = answer.dropped
             if answer.retry_after is not None:
                 headers["retry-after"] = str(answer.retry_after)
             return http.Response(

@@ -88,7 +88,7 @@ def test_the_relay_gets_no_header_of_the_app_and_cannot_set_a_cookie(shared):
     ("method", "path", "document", "status", "words"),
     [
         ("POST", "/v1/files", chat(), 404, CHAT),
-        ("POST", CHAT, chat(colour="red"), 400, "`colour`"),
+        ("POST", CHAT, chat(seed="one"), 400, "`seed`"),
         ("POST", CHAT, {"messages": []}, 400, "`model`"),
     ],
 )

@@ -90,8 +90,8 @@ def renamed(manifest, name):
 
 
 def test_a_refusal(shared):
-    answer = ask(shared.service, chat(nonsense=1))
-    assert (answer["status"], answer["refusal"]) == (400, "unknown_field")
+    answer = ask(shared.service, chat(temperature="warm"))
+    assert (answer["status"], answer["refusal"]) == (400, "invalid_field")
 
 
 @pytest.mark.parametrize(

@@ -134,20 +134,20 @@ async def test_what_the_sdks_derive_from_a_class_passes(ai, claude, model):
     asked = {"model": NAME, "tools": [tool]}
     await ai.chat.completions.parse(**asked, messages=HELLO)
     await ai.responses.parse(**asked, input=HELLO)
-    with pytest.raises(pydantic.ValidationError):  # The stand-in's words are not JSON.
-        await claude.messages.parse(model=NAME, max_tokens=9, messages=HELLO, output_format=Weather)
+    tools = [{"name": "weather", "input_schema": anthropic.transform_schema(Weather)}]
+    await claude.messages.create(model=NAME, max_tokens=9, messages=HELLO, tools=tools)
     assert len(model.received) == 3
     for received in model.received:
         assert received.body.index(b'"url"') < received.body.index(b'"city"')
 
 
 async def test_embeddings(ai, http):
-    packed = valid(await ai.embeddings.create(model=NAME, input=["a", "b", "a"], dimensions=4))
+    packed = valid(await ai.embeddings.create(model=NAME, input=["a", "b", "a"]))
     first, second, third = [item.embedding for item in packed.data]
     assert first == third != second
-    plain = await ai.embeddings.create(model=NAME, input="a", dimensions=4, encoding_format="float")
+    plain = await ai.embeddings.create(model=NAME, input="a", encoding_format="float")
     assert plain.data[0].embedding == pytest.approx(first)
-    native = await http.post("/api/embed", json={"model": NAME, "input": "a", "dimensions": 4})
+    native = await http.post("/api/embed", json={"model": NAME, "input": "a"})
     assert native.json()["embeddings"] == [plain.data[0].embedding]
 
 

@@ -5,9 +5,10 @@ from unittest import mock
 import pytest
 
 from support.vectors import vector
-from underseal_core.minimal import multipart, request
-from underseal_core.minimal.table.routes import Route
+from underseal_core.minimal import multipart, request, route_of
+from underseal_core.minimal.table.routes import ROUTES, Route
 from underseal_core.minimal.table.rules import Rule
+from underseal_core.protocol.manifest import Model
 
 
 def read_routes(exported):
@@ -43,13 +44,21 @@ def _exported():
     tables = {
         "ROUTES": read_routes(exported),
         "GUARDED": frozenset(exported["guarded"]),
+        "ALWAYS": frozenset(exported["always"]),
+        "READS": exported["reads"],
         "LISTINGS": exported["listings"],
         "ONE_MODEL": exported["one_model"],
     }
-    request._release_shape.cache_clear()
+    request._shape.cache_clear()
     with (
         mock.patch.multiple(request, **tables),
         mock.patch.object(multipart, "AUDIO_FORMATS", exported["audio_formats"]),
     ):
         yield
-    request._release_shape.cache_clear()
+    request._shape.cache_clear()
+
+
+def reading_all(path, server="ollama"):
+    """Returns a model whose release lets every field of a route meet its rule."""
+    fields = ROUTES[route_of(path)].shape.rules
+    return Model("m", "0" * 64, server, extra_fields=tuple(fields))

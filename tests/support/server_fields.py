@@ -22,7 +22,9 @@ def go_fields(binary, names):
             pointers |= {place: target for place, _, target in rows}
 
     def at(address):
-        return next(address - v + o for k, o, v, size in loads if k == 1 and 0 <= address - v < size)
+        return next(
+            address - v + o for k, o, v, size in loads if k == 1 and 0 <= address - v < size
+        )
 
     def strings(address):
         """A name, and then its tag. Neither is as long as 128 bytes in a request."""
@@ -55,9 +57,9 @@ def go_fields(binary, names):
         *({start - offset for start in found for offset in structs} for found in places.values())
     )
     return {
-        name: {field for start in found if start - base in structs for field in fields(structs[start - base])}
+        name: {field for s in found if s - base in structs for field in fields(structs[s - base])}
         for name, found in places.items()
-    }  # fmt: skip
+    }
 
 
 def pydantic_fields(wheel, names):

@@ -257,7 +257,7 @@ class Delivery:
         raise refusal
 
     def _seal(self, node: VerifiedNode) -> _Copy:
-        fields, body = self._call.minimal(node.models[self._call.model])
+        fields, body = self._call.minimal(node.models[self._selection.model])
         fields = [*fields, cover.request_field(self._mode)]
         if not (self._queueing or self._selection.alone):
             fields.append((QUEUE_FIELD, NO_QUEUE))
@@ -338,7 +338,7 @@ class Delivery:
         # Twice the answer's limit leaves room for filler.
         limit = 2 * (MAX_STREAMED_ANSWER if self._call.stream else MAX_WHOLE_ANSWER)
         response = SealedResponse(reply, opener, limit)
-        model = node.models[self._call.model]
+        model = node.models[self._selection.model]
         answer = NodeAnswer(
             node, model, self._call.path, response, lag, self._timeout, relay.background
         )

@@ -55,6 +55,7 @@ class NodeAnswer:
         self.content_type = ""
         self.code: str | None = None  # Of the gateway's own error.
         self.retry_after: int | None = None
+        self.dropped = ""  # What the table took out of the request.
         self.queue = 0  # With `busy`.
         self.ending = Ending.EXCUSED
 

@@ -7,6 +7,7 @@ from underseal._session.relay import NodeDown, Silent
 from underseal._session.roster import Candidates, Roster, listed, shuffled, too_few
 from underseal._session.survey import any_node
 from underseal._session.verification import AT_ONCE, LONG_AGO, Verifier, clearest
+from underseal_core import minimal
 from underseal_core.choice import Choice, Ending, Need, Stop, Turn
 from underseal_core.choice.credit import CEILING, UNIT
 from underseal_core.errors import Error, StateError, VerificationError
@@ -23,7 +24,8 @@ class Selection:
         self._roster = roster
         self._verifier = verifier
         self._cache = verifier.cache
-        self._model = model
+        self._asked = model
+        self.model = model  # As the release spells it, once a manifest is known.
         self._deadline = deadline
         self._needed = verifier.cache.service.min_nodes
         self._candidates = Candidates([], 1)
@@ -45,7 +47,7 @@ class Selection:
 
     @property
     def _choice(self) -> Choice:
-        return self._roster.choice(self._model)
+        return self._roster.choice(self.model)
 
     async def first(self, kept: str | None) -> VerifiedNode:
         """Returns the first node to send to. `kept` is this prompt's draw from an earlier call."""
@@ -70,11 +72,13 @@ class Selection:
         began, silences = time.monotonic(), 0
         while True:
             result = (await self._verifier.check(name, since, self._deadline)).result
-            if isinstance(result, VerifiedNode) and not self._roster.serves(result, self._model):
+            if isinstance(result, VerifiedNode) and not self._turn:
+                self._spell(result.head)
+            if isinstance(result, VerifiedNode) and not self._roster.serves(result, self.model):
                 if since == LONG_AGO:  # It may have only just got its model.
                     since = began - RECENT
                     continue
-                return VerificationError("model", f"node {name} does not serve {self._model!a}")
+                return VerificationError("model", f"node {name} does not serve {self.model!a}")
             silences += isinstance(result, Silent)
             down = isinstance(result, NodeDown) and time.monotonic() < began + RESTART_WAIT
             if not (self.alone and (down or (isinstance(result, Silent) and silences < 3))):
@@ -108,9 +112,15 @@ class Selection:
 
     async def _candidates_now(self, newest: Head) -> Candidates:
         with suppress(VerificationError):
-            return self._roster.candidates(newest, self._model)
+            return self._roster.candidates(newest, self._spell(newest))
         node = await any_node(self._verifier, time.monotonic() - RECENT, self._deadline)
-        return self._roster.candidates(self._cache.history.newest() or node.head, self._model)
+        newest = self._cache.history.newest() or node.head
+        return self._roster.candidates(newest, self._spell(newest))
+
+    def _spell(self, head: Head) -> str:
+        published = [model.name for release in head.manifest.releases for model in release.models]
+        self.model = minimal.model_named(self._asked, published)
+        return self.model
 
     async def _start(self) -> str | None:
         """Draws among the service file's names. That stands if it is cheap, once N is known."""
@@ -210,7 +220,7 @@ class Selection:
             if attempt.began < since:
                 continue
             node, machine = self._cache.valid(name, newest), self._candidates.machine_of.get(name)
-            if node and machine is not None and self._roster.serves(node, self._model):
+            if node and machine is not None and self._roster.serves(node, self.model):
                 found.add(machine)
                 if len(found) > self._needed:
                     break
@@ -229,8 +239,8 @@ class Selection:
         for name, result in results.items():
             if isinstance(result, Error):
                 self.failed(name, result)
-            elif not self._roster.serves(result, self._model):
-                self.failed(name, VerificationError("model", f"no node serves {self._model!a}"))
+            elif not self._roster.serves(result, self.model):
+                self.failed(name, VerificationError("model", f"no node serves {self.model!a}"))
             else:
                 self._roster.passed(self._candidates, self._candidates.machine_of[name])
         return results
@@ -264,7 +274,7 @@ class Selection:
             await self._verifier.check_all(shuffled([*others], AT_ONCE), LONG_AGO, self._deadline)
         newest = self._cache.history.newest()
         try:
-            candidates = self._roster.candidates(newest, self._model) if newest else None
+            candidates = self._roster.candidates(newest, self.model) if newest else None
         except VerificationError:
             return False
         if candidates is None or candidates is self._candidates:

@@ -21,10 +21,11 @@ from underseal._session import survey
 from underseal._session.ahead import Ahead
 from underseal._session.aliases import Aliases
 from underseal._session.delivery import Delivery
-from underseal._session.floats import FloatAnswer
+from underseal._session.memory import Memory
 from underseal._session.relay import Relay, RelayDown, Route
 from underseal._session.response import NodeAnswer
-from underseal._session.roster import Roster
+from underseal._session.rewritten import RewrittenAnswer
+from underseal._session.roster import Roster, listed
 from underseal._session.selection import Selection
 from underseal._session.trust import trust_of
 from underseal._session.verification import LONG_AGO, NodeCache, Verifier
@@ -34,7 +35,7 @@ from underseal._state.refill import Refill, RefillThread
 from underseal._state.token_source import TokenSource
 from underseal_core import bhttp, cover, minimal
 from underseal_core.errors import Error, Refusal, Timeout, TokenError
-from underseal_core.protocol.manifest import Manifest
+from underseal_core.protocol.manifest import Manifest, Model
 from underseal_core.protocol.service import Service
 from underseal_core.protocol.token_keys import TokenKeys
 
@@ -68,26 +69,31 @@ class Session:
             )
         # The draws of prompts that failed at no cost, for an app that sends the same again.
         self._kept: dict[bytes, str] = {}
+        self._memory = Memory()
         self._ahead = Ahead(self._roster, cache, relays)
         weakref.finalize(self, self._ahead.abandon)  # It also runs when the program ends.
 
     async def request(
         self, method: str, target: str, fields: bhttp.Fields, body: bytes, timeout: float
-    ) -> NodeAnswer | FloatAnswer | LocalAnswer:
+    ) -> NodeAnswer | RewrittenAnswer | LocalAnswer:
         try:
             call = minimal.parse(method, target, fields, body)
             if isinstance(call, minimal.Listing):
-                releases = (await self.manifest(timeout)).releases
-                models = {m.name: m for r in releases if r.expires > time.time() for m in r.models}
-                return LocalAnswer(200, minimal.listing(call.path, models.values()))
+                return LocalAnswer(200, minimal.listing(call.path, *await self._models(timeout)))
             if alias := self._aliases.of(call.model):
                 call = call.renamed(alias)
+            if call.path == "/api/show":
+                models, _, _ = await self._models(timeout)
+                return LocalAnswer(200, minimal.description(call.model, models))
+            call, recorder = self._memory.recall(call)
             answer = await self._deliver(call, body, timeout)
-            return FloatAnswer(answer) if call.wants_floats and answer.status == 200 else answer
         except Refusal as refusal:
-            return LocalAnswer(
-                refusal.status, minimal.error_body(target.partition("?")[0], refusal)
-            )
+            return LocalAnswer(refusal.status, minimal.error_body(target, refusal))
+        answer.dropped = call.dropped
+        rewrite = minimal.as_floats if call.wants_floats else recorder and recorder.feed
+        if rewrite and answer.status == 200:
+            return RewrittenAnswer(answer, rewrite, stream=call.stream)
+        return answer
 
     async def manifest(self, timeout: float) -> Manifest:
         node = await survey.any_node(self._verifier, LONG_AGO, time.monotonic() + timeout)
@@ -98,11 +104,31 @@ class Session:
         return await survey.Survey(self._surveyor, time.monotonic() + timeout).report()
 
     async def close(self) -> None:
+        self._memory.clear()
         self._ahead.stop()
         await self._relay.close()
         await self._relay.runtime.call(self._ahead.join)
         if self._refill:
             await self._relay.runtime.call(self._refill.close)
+
+    async def _models(self, timeout: float) -> tuple[list[Model], set[str], list[str]]:
+        """Returns the releases' models, the names of those that a node serves, and their images.
+
+        First come those that a verified node has, and then those that the roster gives to a node.
+        """
+        cache, deadline = self._verifier.cache, time.monotonic() + timeout
+        node = await survey.any_node(self._verifier, LONG_AGO, deadline)
+        head = cache.history.newest() or node.head
+        nodes = filter(None, [node, *(cache.valid(name, head) for name in list(cache.latest))])
+        seen = {
+            m for each in nodes for m in each.models.values() if self._roster.serves(each, m.name)
+        }
+        given = {name for each in listed(head) for name in each.models}
+        releases = [release for release in head.manifest.releases if release.expires > time.time()]
+        models = [model for release in reversed(releases) for model in release.models]
+        models.sort(key=lambda model: (model not in seen, model.name not in given))
+        served = given | {model.name for model in seen}
+        return models, served, [image for release in releases for image in release.containers]
 
     async def _deliver(self, call: minimal.Call, body: bytes, timeout: float) -> NodeAnswer:
         deadline = time.monotonic() + timeout

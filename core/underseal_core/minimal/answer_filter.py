@@ -29,13 +29,12 @@ REMOVED = frozenset(
         "metrics",
         "kv_transfer_params",
         "ec_transfer_params",
-        "total_duration",
-        "load_duration",
-        "prompt_eval_duration",
-        "eval_duration",
         "prompt_eval_cached_count",
     }
 )
+# Ollama's apps divide by these, so each is there and says one nanosecond.
+DURATIONS = ("total_duration", "load_duration", "prompt_eval_duration", "eval_duration")
+_TELLING = REMOVED.union(DURATIONS)
 # In these APIs an event can wrap the whole answer.
 _WRAPPERS = {"/v1/responses": "response", "/v1/messages": "message"}
 _JSON = "application/json"
@@ -295,10 +294,13 @@ def _loads(value: bytes | Raw) -> Any:
 
 def _clean(members: Members, wrapper: str | None) -> bool:
     """Removes the telling members in place. Returns whether anything may have changed."""
-    changed = not REMOVED.isdisjoint(members)
+    changed = not _TELLING.isdisjoint(members)
     if changed:
-        for name in REMOVED.intersection(members):
+        timed = not members.keys().isdisjoint(DURATIONS)
+        for name in _TELLING.intersection(members):
             del members[name]
+        if timed:  # All of them, since one that is missing can show a cached prompt.
+            members.update(dict.fromkeys(DURATIONS, Raw(b"1")))
     if "usage" in members and members["usage"] != _NULL:
         try:
             usage = _encode(_usage(msgspec.json.decode(members["usage"])))

@@ -24,18 +24,48 @@ _past_backslashes = re.compile(rb"\\*+.?", re.DOTALL).match
 # Every quote but those after exactly one backslash. Led by the quote, it skips text at full speed.
 _split_at_quotes = re.compile(rb'"(?<![^\\]\\")').split
 _ends_in_backslash = methodcaller("endswith", b"\\")
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
+_NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def read(body: bytes) -> dict[str, Any]:
-    """Decodes a JSON object. The last of duplicate keys counts, and bad Unicode is refused."""
+    """Decodes a JSON object. The last of duplicate keys counts, and bad UTF-8 is refused."""
     _check_limits(body)
+    body = body.removeprefix(codecs.BOM_UTF8)
     try:
-        document = _decode(body.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        try:
+            document = _decode(body)
+        except msgspec.DecodeError:
+            document = _decode(_mended(body))
+    except _NOT_JSON:
         raise Refusal(400, "invalid_json", "the request is not valid JSON in UTF-8") from None
     if type(document) is not dict:
         raise Refusal(400, "invalid_json", "the request must be a JSON object")
     return document
+
+
+def compact(text: str) -> str:
+    """Returns JSON without its white space. Other text, and JSON past the limits, is unchanged."""
+    data = text.encode()
+    try:
+        if len(data) > MAX_DIGITS or data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+            _check_limits(data)
+        try:
+            return msgspec.json.format(text, indent=-1)
+        except msgspec.DecodeError:
+            return msgspec.json.format(_mended(data), indent=-1).decode()
+    except (*_NOT_JSON, Refusal):
+        return text
+
+
+def _mended(text: bytes) -> bytes:
+    """Writes U+FFFD for each escape of half a surrogate pair, which is left of a cut emoji."""
+    # While the escapes are searched, each backslash must be the start of one.
+    apart = text.replace(b"\\\\", b"\xff")
+    if b"\xff" in text or not _LONE_SURROGATE.search(apart):
+        raise msgspec.DecodeError("the fault is another")
+    return _LONE_SURROGATE.sub(rb"\\ufffd", apart).replace(b"\xff", b"\\\\")
 
 
 def _check_limits(body: bytes) -> None:

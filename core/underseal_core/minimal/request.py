@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 from underseal_core.errors import Refusal
-from underseal_core.minimal import json_body, multipart
+from underseal_core.minimal import json_body, multipart, names
 from underseal_core.minimal.table import rules
-from underseal_core.minimal.table.routes import GUARDED, LISTINGS, ONE_MODEL, ROUTES
+from underseal_core.minimal.table.routes import ALWAYS, GUARDED, LISTINGS, ONE_MODEL, ROUTES
+from underseal_core.minimal.table.servers import READS
 from underseal_core.protocol.manifest import Model
 
 MAX_REQUEST_BYTES = 36 << 20
@@ -38,15 +39,29 @@ class Call:
     path: str
     model: str
     stream: bool
-    _document: dict[str, Any] = field(repr=False)
+    document: dict[str, Any] = field(repr=False)
+    _dropped: list[list[str]] = field(repr=False, init=False, default_factory=list)
+
+    @property
+    def dropped(self) -> str:
+        """Names what the table dropped when it was last applied, as a header's value."""
+        return names.for_header(self._dropped) if self._dropped else ""
 
     @property
     def wants_floats(self) -> bool:
         """Whether `minimal` asks for base64 in the app's place, so the answer needs `as_floats`."""
-        return ROUTES[self.path].packs and self._document.get("encoding_format") in (None, "float")
+        asked = self.document.get
+        return (
+            ROUTES[self.path].packs
+            and asked("encoding_format") in (None, "float")
+            and asked("embed_dtype") is asked("endianness") is None
+        )
 
     def renamed(self, model: str) -> "Call":
-        return replace(self, model=model, _document=self._document | {"model": model})
+        return replace(self, model=model)
+
+    def changed(self, **fields: Any) -> "Call":
+        return replace(self, document=self.document | fields)
 
     def minimal(self, model: Model) -> tuple[Fields, bytes]:
         """Returns the header fields and body that the client seals. No header is the app's."""
@@ -58,12 +73,23 @@ class Call:
     def checked(self, model: Model) -> dict[str, Any]:
         """Returns the fields that the table keeps. They may share values with this call."""
         route = ROUTES[self.path]
+        self._dropped.clear()
+        noting = rules.DROPPED.set(self._dropped)
         try:
-            fields = _release_shape(self.path, model.extra_fields).apply(self._document)
+            fields = _shape(self.path, model.server, model.extra_fields).apply(self.document)
+            _require_chosen_tool(self.document, fields, self._dropped)
         except rules.Unfit as unfit:
             raise refusal_of(unfit) from None
+        finally:
+            rules.DROPPED.reset(noting)
+        for old, new in route.renamed.items():
+            if old in fields:
+                fields[new] = fields.pop(old)
         checked: dict[str, Any] = route.whole.apply(fields)
-        checked.update(route.forced)
+        checked.update(route.forced, model=model.name)
+        for name, value in route.forced.items():
+            if self.document.get(name) is value:  # It is sent as it was asked.
+                self._dropped.remove([name])
         if route.streams is not None:
             checked["stream"] = self.stream
         return checked
@@ -81,8 +107,8 @@ def parse(
     method: str, target: str, fields: Sequence[tuple[str, str]], body: bytes
 ) -> Listing | Call:
     """Finds a request's route and model. The table is applied later, once the model is known."""
-    path, _, query = target.partition("?")
-    if method == "GET" and (path in LISTINGS or path.startswith(ONE_MODEL)):
+    path = names.route_of(target)
+    if method in ("GET", "HEAD") and (path in LISTINGS or path.startswith(ONE_MODEL)):
         return Listing(path)
     route = ROUTES.get(path) if method == "POST" else None
     if route is None:
@@ -92,9 +118,6 @@ def parse(
             f"no such route; this service takes POST {', '.join(ROUTES)} "
             f"and GET {', '.join(LISTINGS)}",
         )
-    # The Anthropic SDK adds this to each call under `client.beta`.
-    if query not in ("", "beta=true"):
-        raise Refusal(400, "unknown_field", f"{path} takes no query parameters")
     if len(body) > MAX_REQUEST_BYTES:
         raise Refusal(413, "too_large", f"the request is over {MAX_REQUEST_BYTES >> 20} MiB")
     headers = {name.lower(): value for name, value in fields}
@@ -104,7 +127,7 @@ def parse(
         content = multipart.read(headers.get("content-type", ""), body, route.shape.rules)
     else:
         content = json_body.read(body)
-    model = content.get("model")
+    model = next(filter(None, map(content.get, route.named_by)), content.get("model"))
     if type(model) is not str:
         raise Refusal(400, "invalid_field", "`model` must be the name of a model")
     stream = content.get("stream")
@@ -114,20 +137,43 @@ def parse(
 
 
 @lru_cache(maxsize=256)
-def _release_shape(path: str, extra_fields: tuple[str, ...]) -> rules.Shape:
-    """Adds a release's own fields to a route's, unless they are another spelling of ours."""
-    shape = ROUTES[path].shape
-    extra = {
-        name: rules.data
-        for name in extra_fields
-        if name.replace("_", "").isalnum()
-        and name.lower() not in shape.rules
-        and name.lower() not in GUARDED
+def _shape(path: str, server: str, extra_fields: tuple[str, ...]) -> rules.Shape:
+    """Returns the rules for the fields that a server reads, and for those that its release adds."""
+    route = ROUTES[path]
+    known = route.shape.rules
+    read = READS[server].get(path, known)
+    taken = {
+        name: rule
+        for name, rule in known.items()
+        if name in read or name in ALWAYS or name in extra_fields
     }
-    merged = {**extra, **shape.rules}
     for name in extra_fields:
-        merged |= ROUTES[path].extras.get(name, {})
-    return rules.Shape(merged, nullable=shape.nullable)
+        taken |= route.extras.get(name, {})
+        # No other spelling of a field that the table knows may pass unread.
+        lower = name.lower()
+        if name.replace("_", "").isalnum() and lower not in known and lower not in GUARDED:
+            taken[name] = rules.data
+    return rules.Shape(taken, nullable=route.nullable)
+
+
+def _require_chosen_tool(
+    asked: dict[str, Any], kept: dict[str, Any], dropped: list[list[str]]
+) -> None:
+    """Refuses a request that does not just offer a dropped tool, but needs it called."""
+    offered, left = asked.get("tools"), kept.get("tools", [])
+    if type(offered) is not list or len(offered) == len(left) or ["tools"] in dropped:
+        return
+    choice = asked.get("tool_choice")
+    kind = choice.get("type") if type(choice) is dict else choice
+    if kind in ("required", "any"):
+        met = bool(left)
+    elif kind == "tool" and type(choice) is dict:
+        met = any(tool.get("name") == choice.get("name") for tool in left)
+    else:
+        met = kind in (None, "auto", "none", "allowed_tools", *(tool.get("type") for tool in left))
+    if not met:
+        reason = "needs a tool that would run on the server; choose one that the app runs itself"
+        raise rules.Unfit(reason, "unsupported_field", "tool_choice")
 
 
 def refusal_of(unfit: rules.Unfit) -> FieldRefusal:

@@ -223,9 +223,9 @@ async def test_what_an_editor_asks_of_ollama_first(http, model):
 
 
 async def test_a_refusal_names_the_field(http):
-    refused = await http.post(CHAT, json=ASKED | {"surprise": 1})
+    refused = await http.post(CHAT, json=ASKED | {"seed": "one"})
     assert (refused.status_code, refused.headers["x-should-retry"]) == (400, "false")
-    assert "`surprise`" in refused.json()["error"]["message"]
+    assert "`seed`" in refused.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/api/chat"])

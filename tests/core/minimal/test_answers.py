@@ -4,6 +4,7 @@ import pytest
 
 from underseal_core.errors import FormatError, TooLarge, Truncated
 from underseal_core.minimal import AnswerFilter, answer_filter
+from underseal_core.minimal.answer_filter import DURATIONS
 
 CHAT = "/v1/chat/completions"
 JSON, SSE, NDJSON = "application/json", "text/event-stream", "application/x-ndjson"
@@ -78,7 +79,7 @@ STREAMS = {
         line({"message": SAID, "done": False})
         + line({"done": True, "eval_count": 2, "eval_duration": 5, "load_duration": 6}),
         line({"message": SAID, "done": False}),
-        line({"done": True, "eval_count": 2}),
+        line({"done": True, "eval_count": 2} | dict.fromkeys(DURATIONS, 1)),
     ),
 }
 

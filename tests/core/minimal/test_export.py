@@ -18,4 +18,4 @@ def test_the_export_reads_back_as_the_whole_table_in_its_order():
 def test_shared_parts_are_written_once_and_each_is_used():
     text = json.dumps(EXPORTED)
     assert set(re.findall(r'"#/parts/(\w+)"', text)) == EXPORTED["parts"].keys()
-    assert text.count('"safety_identifier"') == text.count('"video_url": {"video_url"') == 1
+    assert text.count('"workspace_id"') == text.count('"video_url": {"video_url"') == 1

@@ -89,9 +89,7 @@ def test_a_file_that_holds_a_form_stays_one_part():
     assert parts(*upload(("a.wav", inner)).minimal(MODEL))[0] == ("file", "audio.wav", inner)
 
 
-@pytest.mark.parametrize(
-    "data", [{"surprise": "1"}, {"Model": "other"}, {"temperature": "warm"}, {"stream": "1"}]
-)
+@pytest.mark.parametrize("data", [{"temperature": "warm"}, {"stream": "1"}])
 def test_a_refusal_names_the_field(data):
     with pytest.raises(Refusal, match=f"`{min(data)}`"):
         upload(**data).minimal(MODEL)

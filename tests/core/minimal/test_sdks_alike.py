@@ -15,7 +15,7 @@ from underseal_core.protocol.manifest import Model
 pytestmark = pytest.mark.usefixtures("either_table")
 
 RECORDED = json.loads((Path(__file__).parent / "recorded/requests.json").read_text())["requests"]
-MODEL = Model("m", "0" * 64, "ollama")
+MODEL = Model("m", "0" * 64, "vllm")
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 
 

@@ -131,7 +131,7 @@ def test_simultaneous_replays_run_once(standard, shared):
     [
         (message(chat(), "/slots"), 404),
         (message(chat(), "/v1/load_lora_adapter"), 404),
-        (message(chat(), CHAT + "/"), 404),
+        (message(chat(), CHAT + "/x"), 404),
         (message(chat(), CHAT + "/../../../slots"), 404),
         (message(chat(), "/v1/chat/%63ompletions"), 404),
         (message(chat(), method="PUT"), 404),
@@ -139,7 +139,7 @@ def test_simultaneous_replays_run_once(standard, shared):
         (message(chat(model="Stand-In")), 404),
         (message(chat(model="stand-in ")), 404),
         (message(chat(model="")), 404),
-        (message(chat(id_slot_of_another=1)), 400),
+        (message(chat(lora=[{"id": 1}])), 400),
         (message([]), 400),
         (message(chat(), fields=[("expect", "100-continue")]), 417),
         (message(chat(), fields=[(cover.CODING, "unknown")]), 400),

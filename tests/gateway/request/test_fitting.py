@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from support.request_table import reading_all
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.minimal import multipart
@@ -20,7 +21,7 @@ def parse(path, body):
 
 
 def sent(path, body):
-    return json.loads(for_server(parse(path, body), MODEL)[1])
+    return json.loads(for_server(parse(path, body), reading_all(path))[1])
 
 
 def refusal(path, body):
@@ -72,15 +73,16 @@ def chat_limit(tokens):
 )
 def test_the_cap_bounds_all_the_output(path, body, expected):
     call = parse(path, body)
-    before = call.minimal(MODEL)
-    assert json.loads(for_server(call, MODEL, CAP)[1]) == json.loads(before[1]) | expected
-    assert for_server(call, MODEL) == before
+    model = reading_all(path)
+    before = call.minimal(model)
+    assert json.loads(for_server(call, model, CAP)[1]) == json.loads(before[1]) | expected
+    assert for_server(call, model) == before
 
 
 @pytest.mark.parametrize("body", [{"n": 101}, {"best_of": 2**32 + 1}, {"prompt": ["a"] * 101}])
 def test_more_answers_than_the_cap_has_tokens_are_refused(body):
     with pytest.raises(Refusal) as caught:
-        for_server(parse("/v1/completions", body), MODEL, CAP)
+        for_server(parse("/v1/completions", body), reading_all("/v1/completions"), CAP)
     assert caught.value.code == "too_much_work"
 
 
@@ -100,9 +102,9 @@ def test_more_answers_than_the_cap_has_tokens_are_refused(body):
     ],
 )
 def test_input_counts_as_often_as_the_server_reads_it(path, fits, too_much):
-    assert for_server(parse(path, fits), MODEL, TokenConfig(None, 10_000, 100))
+    assert for_server(parse(path, fits), reading_all(path), TokenConfig(None, 10_000, 100))
     with pytest.raises(Refusal, match="one token buys"):
-        for_server(parse(path, fits | too_much), MODEL, TokenConfig(None, 10_000, 100))
+        for_server(parse(path, fits | too_much), reading_all(path), TokenConfig(None, 10_000, 100))
 
 
 @pytest.mark.parametrize(

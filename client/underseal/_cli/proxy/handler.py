@@ -21,8 +21,6 @@ from underseal_core.errors import (
     VerificationError,
 )
 
-# Apps ask before they use an Ollama server, and Codex wants at least this. No manifest names one.
-_OLLAMA_VERSION = b'{"version":"0.13.4"}'
 _ASK_FOR_KEY = ("www-authenticate", 'Basic realm="Underseal: any name, and the key as password"')
 _ERROR_EVENTS = {
     "text/event-stream": b"event: error\ndata: %b\n\n",
@@ -69,8 +67,6 @@ class Proxy:
         body = await exchange.read()
         if exchange.gets(*status.PATHS):
             await exchange.answer(200, *await status.resource(self._client, exchange.path))
-        elif exchange.gets("/api/version"):
-            await exchange.answer(200, [("content-type", "application/json")], _OLLAMA_VERSION)
         else:
             await _forward(self._client, exchange, body)
 

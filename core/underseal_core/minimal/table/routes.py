@@ -39,6 +39,8 @@ class Route(Record, dict=True):
     ends: tuple[bytes, ...] = ()  # The events that end a stream.
     form: bool = False  # multipart/form-data, not JSON.
     paired: tuple[str, ...] = ()  # A lone one of these is read again with each item of another.
+    renamed: Mapping[str, str] = field(default_factory=dict)  # A server's own names for a field.
+    named_by: tuple[str, ...] = ("model",)  # The first of these that is not empty names the model.
     whole: rules.Rule = rules.data  # For the request as one, after its fields.
     extras: Mapping[str, Rules] = field(default_factory=dict)  # What an `extra_fields` name sets.
     packs: bool = False  # A client asks for vectors in base64, and unpacks them if the app did not.
@@ -49,41 +51,46 @@ class Route(Record, dict=True):
         return Shape(merged, nullable=self.nullable)
 
 
-_SERVER_TOOL = Refuse("tools that run on the server could carry the prompt out of it")
 _STEERS = Refuse("it would steer the model server, which other people share")
+_STEERS_IF_SET = Refuse(_STEERS.reason, harmless=(False,))
 _REPORTS = Refuse("it reports on the server's caches or load", harmless=(False,))
-_RELOAD = Refuse(
-    "Ollama would load the model again for everyone; leave it out to use the release's own"
-)
+_RELOAD = Refuse("Ollama would load the model again for everyone")
+_HISTORY = Refuse(STORED.reason, "send the whole conversation each time")
 
-# These hold on every route.
+# These hold on every route. A field that is not listed is dropped too, but a release may add it.
 EVERYWHERE: Rules = {
     "model": text,
     # They name the user or link requests.
     **same(drop, "user safety_identifier metadata user_profile_id workspace_id"),
     **same(drop, "request_id session_id storage_routing client_metadata"),
-    # They ask for storage or a shared cache, and change no answer.
-    **same(drop, "store cache_control cache_prompt cache_salt id_slot keep_alive"),
+    # They ask for storage, a shared cache or a tier, and change no answer.
+    **same(drop, "store cache_control cache_prompt cache_salt id_slot keep_alive service_tier"),
     **same(drop, "prompt_cache_key prompt_cache_options prompt_cache_retention"),
-    **same(STORED, "previous_response_id conversation container thread"),
+    # They offer tools that could carry the prompt out of the machine.
+    **same(drop, "web_search_options mcp_servers tool_server container"),
+    **same(_HISTORY, "previous_response_id conversation thread"),
     "background": Refuse(STORED.reason, harmless=(False,)),
-    **same(_SERVER_TOOL, "web_search_options mcp_servers tool_server"),
-    **same(_STEERS, "chat_template template lora vllm_xargs logits_processors"),
+    **same(_STEERS, "chat_template template lora vllm_xargs logits_processors mm_payload"),
     **same(_STEERS, "mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params"),
-    **same(_STEERS, "n_cache_reuse prompt_embeds image_data multimodal_data"),
-    "priority": Refuse(_STEERS.reason, harmless=(0,)),
-    "service_tier": Refuse("there is one tier", harmless=("auto", "default", "standard_only")),
-    **same(
-        _REPORTS, "timings_per_token return_progress verbose response_fields _debug_render_only"
-    ),
+    **same(_STEERS, "prompt_embeds image_data multimodal_data"),
+    **same(_STEERS_IF_SET, "priority n_cache_reuse use_beam_search return_mm_kwargs"),
+    **same(_REPORTS, "timings_per_token return_progress verbose response_fields t_max_predict_ms"),
+    **same(_REPORTS, "_debug_render_only return_weight_versions routed_experts_prompt_start"),
 }
+
+# These meet their rule even if the server does not read them. The gateway can put the limits and
+# the format in the server's own words, and with no stored state the others would lose history.
+ALWAYS = frozenset(
+    {"model", "stream", "max_tokens", "max_completion_tokens", "text"}
+    | {"previous_response_id", "conversation", "thread", "background", "prompt"}
+)
 
 # Where a route does not list these, a release cannot add them: some server reads each on more
 # routes than it documents, and would take media or more work from it than the table has seen.
 GUARDED = frozenset(
     {"model", "stream", "options", "tools", "chat_template_kwargs"}
     | {"messages", "previous_input_messages", "prompt", "input", "content", "images", "file"}
-    | {"query", "documents", "items", "data_1", "data_2"}
+    | {"query", "documents", "texts", "items", "data_1", "data_2"}
     | {"n", "n_cmpl", "best_of", "use_beam_search", "n_predict", "num_predict"}
     | {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 )
@@ -92,72 +99,116 @@ _PROMPTS = Plain(rules.Prompts())
 _OFF = Usual(flag, (False,))
 _SAMPLING: Rules = {
     **same(number, "temperature top_p min_p typical_p frequency_penalty presence_penalty"),
-    **same(number, "repetition_penalty repeat_penalty mirostat_tau mirostat_eta"),
-    **same(integer, "top_k seed mirostat"),
-    "repeat_last_n": integer,
-    "stop": TextOr(Each(text)),
+    **same(number, "repetition_penalty repeat_penalty mirostat_tau mirostat_eta length_penalty"),
+    **same(number, "top_n_sigma xtc_probability xtc_threshold dynatemp_range dynatemp_exponent"),
+    **same(number, "dry_multiplier dry_base adaptive_target adaptive_decay"),
+    **same(integer, "top_k seed mirostat repeat_last_n min_keep min_tokens"),
+    **same(integer, "dry_allowed_length dry_penalty_last_n"),
+    **same(flag, "ignore_eos include_stop_str_in_output watermarking"),
+    **same(flag, "skip_special_tokens spaces_between_special_tokens"),
+    **same(Each(text), "dry_sequence_breakers bad_words"),
+    **same(rules.tokens, "stop_token_ids allowed_token_ids"),
+    **same(integer, "thinking_token_budget thinking_budget_tokens"),
+    **same(_STEERS_IF_SET, "backend_sampling speculative.type"),
+    "samplers": TextOr(Each(text)),
+    "repetition_detection": Shape(same(integer, "max_pattern_size min_pattern_size min_count")),
+    "logit_bias": Usual(rules.data, ({},)),
+    "structured_outputs": options.STRUCTURED_OUTPUTS,
+    "stop": Usual(Plain(Each(text)), ([],)),
+}
+_TRUNCATING: Rules = {
+    "truncate_prompt_tokens": integer,
+    "truncation_side": text,
+    "add_special_tokens": flag,
 }
 # Servers hand these to the template engine beside its own arguments, so the names are listed.
 _TEMPLATE_OPTIONS: Rules = {
     "chat_template_kwargs": Shape(
         {
             **same(flag, "enable_thinking thinking preserve_thinking clear_thinking"),
-            "reasoning_effort": text,
+            **same(flag, "drop_thinking truncate_history_thinking low_effort"),
+            **same(text, "reasoning_effort thinking_mode"),
             "thinking_budget": integer,
-        }
+        },
+        others=Refuse("it could set an argument of the server's template engine"),
     )
+}
+_TEMPLATING: Rules = {
+    **_TEMPLATE_OPTIONS,
+    **same(flag, "add_generation_prompt continue_final_message"),
+    "messages": content.CHAT_MESSAGES,
 }
 _STREAM: Rules = {
     "stream": flag,
-    "stream_options": Usual(
-        Shape({**same(_OFF, "include_usage continuous_usage_stats"), "include_obfuscation": drop}),
-        ({},),
-    ),
+    "stream_options": Usual(Shape(same(_OFF, "include_usage continuous_usage_stats")), ({},)),
 }
 _COMPLETING: Rules = {
-    **same(integer, "max_tokens min_tokens"),
-    **same(flag, "echo ignore_eos skip_special_tokens include_stop_str_in_output"),
-    "logit_bias": Usual(rules.data, ({},)),
+    **_TRUNCATING,
+    **same(integer, "max_tokens max_completion_tokens n_predict stream_interval"),
+    **same(integer, "n_probs n_indent n_keep n_discard"),
+    **same(flag, "echo post_sampling_probs return_tokens return_token_ids return_prompt_text"),
+    **same(flag, "return_tokens_as_token_ids return_token_offsets"),
+    **same(Usual(rules.count, (1,)), "n n_cmpl"),
     "json_schema": schema,
     "response_format": options.FORMAT,
-    "structured_outputs": options.STRUCTURED_OUTPUTS,
     "grammar": grammar,
-    "stop_token_ids": rules.tokens,
-    "stop": Usual(Plain(Each(text)), ([],)),
-    "n": Usual(rules.count, (1,)),
+    "reasoning_format": text,
+    "logprob_token_ids": rules.tokens,
+    "prompt_logprobs": _STEERS,  # It takes memory for the whole vocabulary at each token.
+    # llama.cpp's chat route passes these to its own parsers.
+    **same(_STEERS, "chat_format chat_parser generation_prompt preserved_tokens"),
+    **same(_STEERS_IF_SET, "grammar_type grammar_lazy grammar_triggers parse_tool_calls"),
+    **same(_STEERS, "reasoning_budget_tokens reasoning_budget_message"),
+    **same(_STEERS, "reasoning_budget_start_tag reasoning_budget_end_tag"),
 }
+_LLAMA_NAMES = {"n_predict": "max_tokens", "n_cmpl": "n"}
 _CHAT: Rules = {
     **same(options.TOOL_CHOICE, "tool_choice function_call"),
     "logprobs": _OFF,
     **same(flag, "parallel_tool_calls include_reasoning"),
-    **same(flag, "add_generation_prompt continue_final_message"),
-    **same(integer, "max_completion_tokens thinking_token_budget"),
-    **same(text, "reasoning_effort reasoning_format verbosity"),
-    "messages": content.CHAT_MESSAGES,
+    **same(text, "reasoning_effort verbosity"),
     "top_logprobs": integer,
     "tools": content.CHAT_TOOLS,
     "functions": Each(content.FUNCTION),
+    "documents": rules.data,  # For the template to print.
     "reasoning": options.REASONING,
     "prediction": Shape({"type": text, "content": content.CHAT_CONTENT}),
-    "modalities": Refuse("the models answer in text", harmless=(["text"],)),
 }
 _COMPLETIONS = {"prompt": _PROMPTS, "suffix": text, "best_of": rules.count, "logprobs": integer}
 _EMBEDDING: Rules = {"input": _PROMPTS, "dimensions": rules.count}
-_POOLING: Rules = {"encoding_format": Usual(text, ("float",)), "truncate_prompt_tokens": integer}
-_RERANK = {**same(integer, "top_n truncate_prompt_tokens"), "return_documents": flag}
+_POOLING: Rules = {
+    **_TRUNCATING,
+    **_TEMPLATE_OPTIONS,
+    "encoding_format": Usual(text, ("float",)),
+    "use_activation": flag,
+    "padding": Refuse(_STEERS.reason, harmless=("do_not_pad",)),
+}
+_VECTORS: Rules = {
+    **same(text, "embed_dtype endianness"),
+    "embd_normalize": integer,
+    "content": _PROMPTS,
+}
+_SCORING: Rules = {
+    **_POOLING,
+    **same(integer, "max_tokens_per_query max_tokens_per_doc"),
+    "instruction": text,
+}
+_RERANK: Rules = {"top_n": integer, **same(flag, "return_documents return_text")}
+_RANKED = ("query", "documents", "texts")
+_SCORED = ("text_1", "text_2", "data_1", "data_2", "queries", "documents", "items")
 _RESPONSES: Rules = {
-    **same(integer, "max_output_tokens max_tool_calls"),
+    **same(integer, "max_output_tokens max_tool_calls top_logprobs"),
+    **same(flag, "parallel_tool_calls include_reasoning enable_response_messages"),
     "instructions": text,
     "truncation": Usual(text, ("disabled",)),
     "input": content.RESPONSE_INPUT,
-    "tools": Usual(Each(content.RESPONSE_TOOL), ([],)),
+    "tools": Usual(content.RESPONSE_TOOLS, ([],)),
     "tool_choice": options.TOOL_CHOICE,
     "text": options.TEXT_OPTIONS,
     "reasoning": options.REASONING,
-    "parallel_tool_calls": flag,
-    "top_logprobs": integer,
     "include": Usual(Each(text), ([],)),
     "prompt": STORED,
+    "previous_input_messages": Refuse("they would reach the model unread", "send them as `input`"),
 }
 _MESSAGES: Rules = {
     **_TEMPLATE_OPTIONS,
@@ -168,26 +219,32 @@ _MESSAGES: Rules = {
     "messages": content.ANTHROPIC_MESSAGES,
     "system": Plain(content.TEXT_BLOCKS, "text"),
     "tools": content.ANTHROPIC_TOOLS,
-    "speed": Refuse("there is one speed", harmless=("standard",)),
-    "context_management": Refuse(
-        "the server does not edit a conversation",
-        harmless=({"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
-    ),
 }
-_MESSAGES_SAMPLING = {**same(number, "temperature top_p"), **same(integer, "max_tokens top_k")}
+_MESSAGES_SAMPLING: Rules = {
+    **same(number, "temperature top_p"),
+    **same(integer, "max_tokens min_tokens top_k"),
+    **same(flag, "stream watermarking"),
+    "stop_sequences": Usual(Each(text), ([],)),
+}
 _AUDIO: Rules = {
     "file": rules.data,
-    **same(text, "prompt response_format language to_language"),
-    **same(number, "temperature top_p"),
-    "seed": integer,
-    "stream": flag,
+    **same(text, "prompt response_format language to_language hotwords transcript_mode"),
+    **same(number, "temperature top_p min_p length_penalty"),
+    **same(number, "frequency_penalty presence_penalty repetition_penalty"),
+    **same(integer, "seed top_k max_completion_tokens"),
+    **same(flag, "stream stream_include_usage stream_continuous_usage_stats"),
+    **same(flag, "include_stop_str_in_output ignore_eos watermarking"),
+    "n": Usual(rules.count, (1,)),
 }
 _OLLAMA_OPTIONS = Usual(
     Shape(
         {
-            **_SAMPLING,
-            **same(integer, "num_predict num_keep"),
-            **same(_RELOAD, "num_ctx num_batch num_gpu main_gpu num_thread use_mmap"),
+            **same(number, "temperature top_p min_p typical_p"),
+            **same(number, "frequency_penalty presence_penalty repeat_penalty"),
+            **same(integer, "top_k seed repeat_last_n num_predict num_keep"),
+            "stop": TextOr(Each(text)),
+            "num_ctx": drop,  # Apps send it unasked. The release sets the context's length.
+            **same(_RELOAD, "num_batch num_gpu main_gpu num_thread use_mmap"),
         }
     ),
     ({},),
@@ -219,7 +276,8 @@ def _ollama_route(own: Rules) -> Route:
 # All of these take POST.
 ROUTES: dict[str, Route] = {
     "/v1/chat/completions": Route(
-        [EVERYWHERE, _SAMPLING, _STREAM, _COMPLETING, _TEMPLATE_OPTIONS, _CHAT],
+        [EVERYWHERE, _SAMPLING, _STREAM, _COMPLETING, _TEMPLATING, _CHAT],
+        renamed=_LLAMA_NAMES,
         extras={"messages.name": {"messages": content.NAMED_MESSAGES}},
         forced={"store": False},
         limits=("max_completion_tokens", "max_tokens"),
@@ -229,11 +287,12 @@ ROUTES: dict[str, Route] = {
     "/v1/completions": Route(
         [EVERYWHERE, _SAMPLING, _STREAM, _COMPLETING, _COMPLETIONS],
         nullable=("max_tokens",),  # No limit, where leaving it out means 16.
+        renamed={"max_completion_tokens": "max_tokens", **_LLAMA_NAMES},
         limits=("max_tokens",),
         streams=False,
         ends=(b"[DONE]",),
     ),
-    "/v1/embeddings": Route([EVERYWHERE, _EMBEDDING, _POOLING], packs=True),
+    "/v1/embeddings": Route([EVERYWHERE, _EMBEDDING, _POOLING, _VECTORS, _TEMPLATING], packs=True),
     "/v1/responses": Route(
         [EVERYWHERE, _SAMPLING, _STREAM, _TEMPLATE_OPTIONS, _RESPONSES],
         whole=Instructions(),
@@ -243,12 +302,7 @@ ROUTES: dict[str, Route] = {
         ends=(b'"response.completed"', b'"response.incomplete"', b'"response.failed"'),
     ),
     "/v1/messages": Route(
-        [
-            EVERYWHERE,
-            _MESSAGES,
-            _MESSAGES_SAMPLING,
-            {"stop_sequences": Usual(Each(text), ([],)), "stream": flag},
-        ],
+        [EVERYWHERE, _MESSAGES, _MESSAGES_SAMPLING],
         limits=("max_tokens",),
         streams=False,
         ends=(b'"message_stop"',),
@@ -259,12 +313,10 @@ ROUTES: dict[str, Route] = {
     ),
     "/v1/audio/translations": _audio_route({}),
     "/v1/rerank": Route(
-        [EVERYWHERE, same(content.SCORED, "query documents"), _RERANK],
-        paired=("query", "documents"),
+        [EVERYWHERE, dict.fromkeys(_RANKED, content.SCORED), _SCORING, _RERANK], paired=_RANKED
     ),
     "/v1/score": Route(
-        [EVERYWHERE, same(content.SCORED, "text_1 text_2 queries documents"), _POOLING],
-        paired=("text_1", "text_2", "queries", "documents"),
+        [EVERYWHERE, dict.fromkeys(_SCORED, content.SCORED), _SCORING], paired=_SCORED
     ),
     "/api/chat": _ollama_route({"messages": content.OLLAMA_MESSAGES, "tools": content.CHAT_TOOLS}),
     "/api/generate": _ollama_route(
@@ -273,14 +325,22 @@ ROUTES: dict[str, Route] = {
             "raw": flag,
             "images": Each(content.INLINE),
             "context": rules.tokens,
+            **same(Refuse("no output cap bounds an image", harmless=(0,)), "width height steps"),
         }
     ),
     "/api/embed": Route([EVERYWHERE, _EMBEDDING, {"truncate": flag, "options": _OLLAMA_OPTIONS}]),
     "/api/embeddings": Route([EVERYWHERE, {"prompt": text, "options": _OLLAMA_OPTIONS}]),
-    # Its answer describes the published weights alone. Go's client always sends these two fields.
-    "/api/show": Route([EVERYWHERE, {"system": text, "name": drop}]),
+    # A client answers this from the release. Any other's gets the server's own description.
+    "/api/show": Route([EVERYWHERE, {"system": text}], named_by=("model", "name")),
 }
 
 # These take GET and are answered from the manifest, as is one model under `ONE_MODEL`.
-LISTINGS = ("/v1/models", "/api/tags")
+LISTINGS = ("/v1/models", "/api/tags", "/api/ps", "/api/version")
 ONE_MODEL = "/v1/models/"
+
+# What servers and other proxies take before a route: its version twice or not at all, or the API's
+# name. Azure's SDK names a deployment there.
+PREFIX = "(?:/(?:v1|v2|api(?=/v1/|/api/)|openai(?:/deployments/[^/]+)?|anthropic|ollama)(?=/))*"
+OTHER_PATHS = {"/v1/reranking": "/v1/rerank"}
+# What Ollama takes before and after a model's name, which it reads in either case.
+NAME_EXTRAS = "^(?:registry[.]ollama[.]ai/)?library/|:latest$"

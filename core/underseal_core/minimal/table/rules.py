@@ -1,12 +1,14 @@
 """The rules in which the table is written. Each is a tagged record, so the table can be exported.
 
 Objects that belong to the API are allow-lists of exact names, so no other spelling of a key gets
-through to a server that matches keys loosely. Only `Data` lets other objects pass.
+through to a server that matches keys loosely. A key that is not listed is dropped, and noted in
+`DROPPED`. Only `Data` lets other objects pass.
 """
 
 import math
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +17,8 @@ from msgspec import Raw, field
 from underseal_core.schema import Record
 
 OMIT: Any = object()  # What a rule returns for a field that is not to be sent.
+# The place of each thing that the rules have dropped from one request, innermost name first.
+DROPPED: ContextVar[list[list[str]]] = ContextVar("dropped")
 
 
 class Unfit(Exception):
@@ -48,6 +52,8 @@ class Data(Rule, tag="data"):
 
 
 class Drop(Rule, tag="drop"):
+    """Marks a field as known and unwanted. The object that holds it notes its name."""
+
     def apply(self, value: Any) -> Any:
         return OMIT
 
@@ -148,13 +154,14 @@ class Refuse(Rule, tag="refuse"):
     """Refuses a field that cannot be honoured, or drops it if its value asks for nothing."""
 
     reason: str
+    advice: str = "leave it out"
     harmless: tuple[Any, ...] = ()  # Compared as Python does: 0 equals false, and 1 equals true.
 
     def apply(self, value: Any) -> Any:
         # Go's clients write what is unset as empty. An empty object can turn a feature on.
         if value in ("", [], *self.harmless):
             return OMIT
-        raise Unfit(f"is refused: {self.reason}", "unsupported_field")
+        raise Unfit(f"is refused: {self.reason}; {self.advice}", "unsupported_field")
 
 
 class Each(Rule, tag="each"):
@@ -168,11 +175,15 @@ class Each(Rule, tag="each"):
                 return rule.apply(value)
             raise Unfit("must be a list")
         kept: list[Any] = []
+        omitted = 0
         try:
             for item in value:
-                kept.append(rule.apply(item))
+                if (item := rule.apply(item)) is OMIT:
+                    omitted += 1
+                else:
+                    kept.append(item)
         except Unfit as unfit:
-            unfit.place.append(len(kept))
+            unfit.place.append(len(kept) + omitted)
             raise
         return kept
 
@@ -192,21 +203,30 @@ class Shape(Rule, tag="shape"):
 
     rules: Rules
     nullable: tuple[str, ...] = ()  # The keys for which a null means something.
+    others: Rule = drop  # For a key that is not listed.
 
     def apply(self, value: Any) -> dict[str, Any]:
         if type(value) is not dict:
             raise Unfit("must be an object")
-        rules = self.rules
+        rules, others = self.rules, self.others
         kept: dict[str, Any] = {}
         try:
             for name in sorted(value):
-                if (item := value[name]) is None:
+                item, rule = value[name], rules.get(name, others)
+                if rule is text and type(item) is str:
+                    kept[name] = item
+                elif item is None:
                     if name in self.nullable:
                         kept[name] = None
-                elif name not in rules:
-                    raise Unfit("is not a field that this service takes", "unknown_field")
-                elif (item := rules[name].apply(item)) is not OMIT:
-                    kept[name] = item
+                elif type(rule) is Drop:
+                    DROPPED.get().append([name])
+                else:
+                    noted = len(dropped := DROPPED.get())
+                    if (item := rule.apply(item)) is not OMIT:
+                        kept[name] = item
+                    if len(dropped) > noted:
+                        for place in dropped[noted:]:
+                            place.append(name)
         except Unfit as unfit:
             unfit.place.append(name)
             raise
@@ -214,21 +234,38 @@ class Shape(Rule, tag="shape"):
 
 
 class ByType(Rule, tag="by_type", dict=True):
-    """Takes one of several objects, told apart by their `type`."""
+    """Takes one of several objects, told apart by their `type`. `name_*` stands for any date."""
 
     kinds: Mapping[str, Rules]
     common: Rules = field(default_factory=dict)
-    code: str = "unsupported_field"  # For a type that is not listed.
+    code: str | None = "unsupported_field"  # Refuses a type that is not listed. None drops it.
+    dropped: tuple[str, ...] = ()  # Types that are dropped even so.
+    # A type that is dropped unless this key, or the `type` of its object, has one of these values.
+    only: Mapping[str, tuple[str, tuple[str | None, ...]]] = field(default_factory=dict)
 
     @cached_property
     def _shapes(self) -> dict[str, Shape]:
         common = {"type": text, **self.common}
         return {kind: Shape({**common, **own}) for kind, own in self.kinds.items()}
 
-    def apply(self, value: Any) -> dict[str, Any]:
+    def apply(self, value: Any) -> Any:
         if type(value) is not dict:
             raise Unfit("must be an object")
-        kind = value.get("type")
-        if type(kind) is not str or kind not in self.kinds:
-            raise Unfit(f"must be one of: {', '.join(self.kinds)}", self.code, "type")
-        return self._shapes[kind].apply(value)
+        if type(kind := value.get("type")) is str:
+            shape = self._shapes.get(kind) or self._shapes.get(_DATE.sub("_*", kind))
+            if shape and (kind not in self.only or _has(value, *self.only[kind])):
+                return shape.apply(value)
+            if shape or self.code is None or kind in self.dropped:
+                DROPPED.get().append([kind])
+                return OMIT
+        raise Unfit(
+            f"must be one of: {', '.join(self.kinds)}", self.code or "invalid_field", "type"
+        )
+
+
+_DATE = re.compile(r"_[0-9]{8}\Z")
+
+
+def _has(holder: dict[str, Any], key: str, values: tuple[str | None, ...]) -> bool:
+    found = holder.get(key)
+    return (found.get("type") if type(found) is dict else found) in values

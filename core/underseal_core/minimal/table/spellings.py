@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
+from underseal_core.minimal import json_body
 
 from .rules import OMIT, Rule
 
@@ -69,10 +69,7 @@ class Arguments(Rule, tag="arguments"):
 
     def apply(self, value: Any) -> Any:
         kept = self.inner.apply(value)
-        try:
-            return msgspec.json.format(kept, indent=-1) if type(kept) is str else kept
-        except (msgspec.DecodeError, RecursionError):
-            return kept
+        return json_body.compact(kept) if type(kept) is str else kept
 
 
 class Numbered(Rule, tag="numbered"):
@@ -82,7 +79,7 @@ class Numbered(Rule, tag="numbered"):
     """
 
     inner: Rule
-    key: str  # A message's own key that holds an id.
+    keys: tuple[str, ...]  # A message's own keys that hold an id.
     parts: str = ""  # A message's list of objects that hold ids,
     part_keys: tuple[str, ...] = ()  # and their keys that do.
     keeps: str = "|[^:]*:[0-9]+"  # Kimi's models read the tool's name from ids such as `f:0`.
@@ -91,8 +88,9 @@ class Numbered(Rule, tag="numbered"):
         messages = self.inner.apply(value)
         names: dict[str, str] = {}
         for message in messages:
-            if self.key in message:
-                self._rename(message, self.key, names)
+            for key in self.keys:
+                if key in message:
+                    self._rename(message, key, names)
             if type(parts := message.get(self.parts)) is list:
                 for part in parts:
                     for key in self.part_keys:

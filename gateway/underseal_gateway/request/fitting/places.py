@@ -20,7 +20,9 @@ ANSWER_SCHEMAS = _paths(
 )
 TOOL_SCHEMAS = _paths(
     """tools.*.function.parameters tools.*.parameters tools.*.tools.*.parameters
-    tools.*.input_schema functions.*.parameters"""
+    tools.*.input_schema functions.*.parameters messages.*.tools.*.function.parameters
+    input.*.tools.*.parameters input.*.tools.*.tools.*.parameters
+    messages.*.content.*.tool.definition.input_schema"""
 )
 GRAMMARS = _paths(
     """grammar structured_outputs.grammar structured_outputs.regex

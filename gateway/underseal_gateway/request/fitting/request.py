@@ -9,10 +9,14 @@ from underseal_core.minimal.table.rules import Integer, Unfit
 from underseal_core.protocol.constants import Code
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
-from underseal_gateway.request.fitting import grammars, places, work
+from underseal_gateway.request.fitting import dialects, grammars, places, work
 
 _RANGES = {
     "top_logprobs": Integer((0, 20)),
+    "n_probs": Integer((0, 20)),
+    "dry_penalty_last_n": Integer((-1, 1 << 20)),
+    **dict.fromkeys(("n_discard", "min_keep", "dry_allowed_length"), Integer((0, 1 << 20))),
+    "n_keep": Integer((-1, 1 << 20)),
     "repeat_last_n": Integer((-1, 1 << 20)),
     "options.repeat_last_n": Integer((-1, 1 << 20)),
 }
@@ -33,6 +37,7 @@ def for_server(call: Call, model: Model, tokens: TokenConfig | None = None) -> t
             places.change(checked, path, grammars.grammar.apply)
     except Unfit as unfit:
         raise refusal_of(unfit) from None
+    dialects.translate(call.path, checked, model.server)
     caps = [cap for cap in (model.max_output_tokens, tokens and tokens.max_output_tokens) if cap]
     if caps and route.limits:
         work.cap_output(checked, route, min(caps))

@@ -1,0 +1,49 @@
+"""Puts what an app sends back in the form that its server takes, where that would refuse it."""
+
+from typing import Any
+
+_THOUGHTS = ("reasoning", "thinking")
+
+
+def translate(path: str, checked: dict[str, Any], server: str) -> None:
+    if path == "/v1/chat/completions":
+        for message in checked.get("messages", ()):
+            if type(message.get("content")) is list:
+                _lift_reasoning(message, server)
+    elif path == "/v1/responses" and "input" in checked:
+        if server != "vllm":
+            _hoist_tools(checked)
+        checked["input"] = [item for item in checked["input"] if _fit_reasoning(item, server)]
+
+
+def _lift_reasoning(message: dict[str, Any], server: str) -> None:
+    """Moves earlier reasoning from a message's parts to its own field."""
+    thoughts: list[str] = []
+    others = []
+    for part in message["content"]:
+        if type(part) is dict and part["type"] in _THOUGHTS:
+            thoughts.append(part.get(part["type"]) or part.get("text", ""))
+        else:
+            others.append(part)
+    if thoughts:
+        message["content"] = others or ""
+        field = "reasoning_content" if server == "llama.cpp" else "reasoning"
+        message.setdefault(field, "".join(thoughts))
+
+
+def _hoist_tools(checked: dict[str, Any]) -> None:
+    """Moves the tools of `additional_tools` items to the request's own. The last of a name wins."""
+    added = [item for item in checked["input"] if item["type"] == "additional_tools"]
+    if added:
+        tools = [tool for holder in (checked, *added) for tool in holder.get("tools", ())]
+        checked["tools"] = list({(tool["type"], tool.get("name")): tool for tool in tools}.values())
+        checked["input"] = [item for item in checked["input"] if item["type"] != "additional_tools"]
+
+
+def _fit_reasoning(item: dict[str, Any], server: str) -> bool:
+    """Returns whether to send an item. llama.cpp refuses reasoning that comes without its text."""
+    if item["type"] != "reasoning" or server == "ollama":
+        return True
+    item.pop("encrypted_content", None)  # vLLM refuses it. Only Ollama's is plain text.
+    item.setdefault("summary", [])
+    return server == "vllm" or bool(item.get("content"))
