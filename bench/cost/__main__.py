@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from cost import clients, commands, growth, links, servers, tokens, verifying
+from cost import clients, commands, growth, links, scale, servers, tokens, verifying
 from cost.measure import HEADING
 from cost.rig import Rig
 from support.data import ROOT
@@ -31,6 +31,9 @@ GROUPS = {
     "proxy": servers.proxy,
     "tokens": tokens.tokens,
     "growth": growth.growth,
+    "scale-fleet": scale.fleet,
+    "scale-log": scale.log,
+    "scale-wallet": scale.wallet,
 }
 
 

@@ -12,18 +12,18 @@ from cost.rig import BIN, Rig, service_file
 from support.data import DATA
 from underseal_sandbox.parties.model import NAME
 
-_UNDERSEAL = BIN / "underseal"
+UNDERSEAL = BIN / "underseal"
 
 
-def _run(*command: str | Path, given: bytes = b"") -> Sample:
+def command(*words: str | Path, given: bytes = b"") -> Sample:
     def children() -> float:
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         return usage.ru_utime + usage.ru_stime
 
     def sample() -> float:
         before = children()
-        done = subprocess.run(command, input=given, capture_output=True)
-        require(done.returncode == 0, f"{command} failed: {done.stdout + done.stderr!r}")
+        done = subprocess.run(words, input=given, capture_output=True)
+        require(done.returncode == 0, f"{words} failed: {done.stdout + done.stderr!r}")
         return children() - before
 
     return sample
@@ -31,7 +31,9 @@ def _run(*command: str | Path, given: bytes = b"") -> Sample:
 
 def _beside_httpx(rig: Rig, rounds: int, *rows: tuple[str, Sample, float | None]) -> Iterator[Row]:
     samples = (sample for _, sample, _ in rows)
-    httpx, *costs = rig.medians(_run(sys.executable, "-c", "import httpx"), *samples, count=rounds)
+    httpx, *costs = rig.medians(
+        command(sys.executable, "-c", "import httpx"), *samples, count=rounds
+    )
     for (work, _, target), cost in zip(rows, costs, strict=True):
         yield Row(work, cost, "`import httpx`", httpx, target)
 
@@ -40,8 +42,8 @@ def start(rig: Rig) -> Iterator[Row]:
     return _beside_httpx(
         rig,
         7,
-        ("`import underseal`", _run(sys.executable, "-c", "import underseal"), 2),
-        ("`underseal --help`", _run(_UNDERSEAL, "--help"), 3),
+        ("`import underseal`", command(sys.executable, "-c", "import underseal"), 2),
+        ("`underseal --help`", command(UNDERSEAL, "--help"), 3),
     )
 
 
@@ -49,7 +51,7 @@ def _inspect(evidence: str, at: str, **files: str) -> Sample:
     """Real evidence, as of a time when its collateral was valid."""
     folder = DATA / "attestation"
     options = (f"--{option}={folder / name}" for option, name in files.items())
-    return _run(_UNDERSEAL, "inspect", folder / evidence, "--at", at, *options)
+    return command(UNDERSEAL, "inspect", folder / evidence, "--at", at, *options)
 
 
 def commands(rig: Rig) -> Iterator[Row]:
@@ -70,13 +72,13 @@ def commands(rig: Rig) -> Iterator[Row]:
     )
     with rig.new_service(backend=None, model=NAME) as service:  # It echoes the prompt.
         path = service_file(service)
-        chat = _UNDERSEAL, "chat", "--service", path
+        chat = UNDERSEAL, "chat", "--service", path
         yield from _beside_httpx(
             rig,
             3,
-            ("`underseal verify`", _run(_UNDERSEAL, "verify", "--service", path), None),
-            ("`underseal chat`, one line", _run(*chat, given=b"Hello"), None),
-            ("`underseal chat`, 3 MiB each way", _run(*chat, given=b"so " * MIB), None),
+            ("`underseal verify`", command(UNDERSEAL, "verify", "--service", path), None),
+            ("`underseal chat`, one line", command(*chat, given=b"Hello"), None),
+            ("`underseal chat`, 3 MiB each way", command(*chat, given=b"so " * MIB), None),
             ("`underseal inspect`, TDX quote and workload", workload, None),
             ("`underseal inspect`, one GPU", one_gpu, None),
             ("`underseal inspect`, eight GPUs", eight_gpus, None),

@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from underseal_core.errors import (
     ConfigError,
     FormatError,
@@ -159,7 +161,7 @@ class EntryReader:
         if past.size and manifest.version < past.manifest.version:
             problems.append("an entry of version 1 follows one of version 2")
         carried = past.manifest.compose_digests()
-        for release in manifest.releases:
+        for release in _undated(manifest):
             if release not in self._judged:
                 self._judged.add(release)
                 old = manifest.version == 1 or release.compose_sha256 in carried
@@ -171,7 +173,7 @@ class EntryReader:
 
     def _warn_of_split_stores(self, number: int, manifest: Manifest) -> None:
         """This is no finding: it costs the operator money, and exposes no user."""
-        for release in manifest.releases:
+        for release in _undated(manifest):
             config, nodes = self._configs.get(release), len(manifest.nodes)
             if config and (split := invariants.split_spent_store(release, config, nodes)):
                 self._say(f"entry {number}: warning: {split}")
@@ -190,6 +192,11 @@ class EntryReader:
         for sha256 in invariants.backend_composes(release):
             check_backend(await _compose(self._remote, sha256), f"compose/{sha256}", plan)
         return plan.config
+
+
+def _undated(manifest: Manifest) -> list[Release]:
+    """Returns the releases without their ends, so that a renewal is not checked all over again."""
+    return [replace(release, expires=0) for release in manifest.releases]
 
 
 async def _entries(remote: LogReader, checkpoint: Checkpoint, start: int) -> AsyncIterator[bytes]:
