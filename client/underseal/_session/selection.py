@@ -194,7 +194,7 @@ class Selection:
         if isinstance(drawn, Stop):
             return drawn
         names = self._candidates.groups[drawn]
-        self._siblings = list(names) if len(names) == 1 else shuffled(names, len(names))
+        self._siblings = list(names) if len(names) == 1 else shuffled(names, 4 * AT_ONCE)
         return None
 
     async def _verified(self, name: str) -> VerifiedNode | Error:
