@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from underseal_core import VERSION
 from underseal_core.errors import ConfigError, Error
@@ -29,18 +29,38 @@ class Parser(argparse.ArgumentParser):
         return super().format_help().replace("usage:", "Usage:", 1)  # As in the other commands.
 
 
-def new_app(help: str, *, serves: bool = False) -> "typer.Typer":
+def new_app(help: str, *, serves: bool = False, completion: bool = False) -> "typer.Typer":
     """Makes a Typer command whose tracebacks show no local variable, such as a prompt or a key."""
     import typer
 
     return typer.Typer(
         help=help,
-        add_completion=False,
+        add_completion=completion,
         no_args_is_help=not serves,  # A server serves even with no arguments.
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+
+
+def new_command(name: str, help: str, *, completion: bool = False) -> "typer.Typer":
+    """Makes a program's outermost Typer command, which has `--version`."""
+    import typer
+
+    app = new_app(help, completion=completion)
+
+    def show(asked: bool) -> None:
+        if asked:
+            typer.echo(f"{name} {VERSION}")
+            raise typer.Exit
+
+    option = typer.Option("--version", callback=show, is_eager=True, help="Print the version.")
+
+    @app.callback()
+    def main(version: Annotated[bool, option] = False) -> None:
+        pass
+
+    return app
 
 
 @contextmanager

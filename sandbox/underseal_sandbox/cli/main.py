@@ -8,10 +8,12 @@ import typer
 
 from underseal_core.errors import ConfigError
 from underseal_core.verify.trust import Party
-from underseal_net.process.command import new_app
+from underseal_net.process.command import new_command
 from underseal_sandbox.plan import Fault, SandboxOptions, Workload, require_local_origin
 
-app = new_app("A whole Underseal service on this machine, on simulated hardware.")
+app = new_command(
+    "underseal-sandbox", "A whole Underseal service on this machine, on simulated hardware."
+)
 
 Backend = Annotated[
     str | None,
