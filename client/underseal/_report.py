@@ -24,6 +24,7 @@ class NodeReport:
     checks: tuple[CheckResult, ...]  # They stop at the first that fails.
     trusted: tuple["Reliance", ...] = ()  # Who could defeat them, and was accepted by the app.
     unreachable: str | None = None  # Why no evidence came, in which case nothing was checked.
+    warnings: tuple[str, ...] = ()  # Of what will soon fail a check.
 
     @property
     def ok(self) -> bool:

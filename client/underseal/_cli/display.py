@@ -31,6 +31,8 @@ def show(report: Report) -> None:
         if node.unreachable:
             text = f"UNREACHABLE: {as_text(node.unreachable)}"
             typer.secho(textwrap.indent(textwrap.fill(text, width() - 2), "  "), fg="red")
+    for warning in dict.fromkeys(each for node in report.nodes for each in node.warnings):
+        typer.secho(f"warning: {warning}", fg="yellow")
     for reliance in report.trusted:
         text = f"The {reliance.party} is trusted: {reliance.could}."
         typer.secho(textwrap.fill(text, width(), subsequent_indent="  "), fg="yellow")

@@ -132,8 +132,10 @@ class Verifier:
         except (NetworkError, FormatError) as error:
             return unreachable(name, error, began)
         checks.sort(key=lambda check: get_args(Check).index(check.name))
-        trusted = () if isinstance(result, Error) else result.trusted
-        report = NodeReport(name, (*checks, *failed), trusted)
+        report = NodeReport(name, (*checks, *failed))
+        if not isinstance(result, Error):
+            ending = result.release.expiry_warning(int(time.time()))
+            report = replace(report, trusted=result.trusted, warnings=(ending,) if ending else ())
         return ChallengeResult(result, report, began, time.monotonic())
 
 

@@ -95,7 +95,7 @@ def test_verify_reports_every_check(shared):
     assert (status, report["ok"], report["simulated"]) == (0, True, True)
     assert set(report) == {"ok", "simulated", "nodes", "trusted"}
     assert [(set(node), len(node["checks"])) for node in report["nodes"]] == [
-        ({"name", "checks", "trusted", "unreachable"}, 10)
+        ({"name", "checks", "trusted", "unreachable", "warnings"}, 10)
     ]
     assert set(report["nodes"][0]["checks"][0]) == {"name", "ok", "detail"}
 
