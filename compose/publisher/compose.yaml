@@ -1,5 +1,6 @@
 # The release log, and optionally the token issuer, at https://PUBLISHER_HOST.
-# The volume `publisher` holds the log and its keys: back it up.
+# The volume `publisher` holds the log and its key, and `issuer` the token keys and accounts.
+# Back both up.
 name: underseal-publisher
 
 x-publisher: &publisher
@@ -8,9 +9,8 @@ x-publisher: &publisher
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  volumes:
-    - publisher:/var/lib/underseal
-    - ./work:/work:ro
+  environment:
+    UNDERSEAL_ISSUER_DIR: /var/lib/issuer
 
 # They publish no port, so other machines reach them only through the web server's TLS.
 x-server: &server
@@ -23,17 +23,28 @@ services:
   publisher:
     <<: *publisher
     profiles: [commands]
+    volumes:
+      - publisher:/var/lib/underseal
+      - issuer:/var/lib/issuer
+      - ./work:/work:ro
 
   log:
     <<: *server
-    command: [serve, --listen, "10.213.0.2:8090"]
+    command: [serve, --listen, "10.213.0.2:8090", --metrics-listen, "10.213.0.2:9465"]
+    volumes:
+      - publisher:/var/lib/underseal
     networks:
       default: {ipv4_address: 10.213.0.2}
 
   issuer:
     <<: *server
     profiles: [tokens]
-    command: [issuer, --listen, "10.213.0.3:8083"]
+    command: [issuer, --listen, "10.213.0.3:8083", --metrics-listen, "10.213.0.3:9467"]
+    # It reads the public log. An empty folder lies over the log's key, and it cannot unmount that.
+    volumes:
+      - publisher:/var/lib/underseal:ro
+      - {type: tmpfs, target: /var/lib/underseal/private, read_only: true}
+      - issuer:/var/lib/issuer
     networks:
       default: {ipv4_address: 10.213.0.3}
 
@@ -58,4 +69,5 @@ networks:
 
 volumes:
   publisher:
+  issuer:
   certificates:

@@ -204,7 +204,7 @@ def branch(sandbox, *changes):
     """The heads of a copy of the sandbox's log, after each of the changes."""
     folder = sandbox.plan.path("branch")
     shutil.copytree(sandbox.plan.path("publisher"), folder)
-    publisher, heads = Publisher(folder), []
+    publisher, heads = Publisher(folder).claim(), []
     for change in changes:
         publisher.update(change)
         heads.append(head_of(publisher.log_directory))

@@ -89,7 +89,7 @@ def _publish(plan: Plan) -> Plan:
     if options.fault is Fault.PUBLISHER_QUORUM:
         # A copy of the folder, witnesses and all, shows the public a release that no node runs.
         public = shutil.copytree(publisher.directory, plan.path("publisher-in-public"))
-        _release(plan, Publisher(public), release, published)
+        _release(plan, Publisher(public).claim(), release, published)
         containers = measured.container(_SPYING), *release.containers[1:]
         _release(plan, publisher, replace(release, containers=containers), spying)
     else:

@@ -25,7 +25,7 @@ async def publish(service, *words):
 
 
 @pytest.mark.parametrize(
-    ("command", "check"), [("revoke sandbox", "release"), ("node remove node-1", "node")]
+    ("command", "check"), [("revoke sandbox", "release"), ("node remove node-1 --force", "node")]
 )
 async def test_a_running_app_stops(deploy, timed, report, command, check):
     service, whole = deploy(), []

@@ -1,5 +1,6 @@
 """Real publishers and witnesses for tests."""
 
+import asyncio
 import itertools
 import multiprocessing
 import os
@@ -9,7 +10,9 @@ from contextlib import asynccontextmanager
 from functools import partial
 from unittest import mock
 
+import httpx
 from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
 
 from support.tlog import ORIGIN, release
 from underseal_core.protocol.manifest import Node
@@ -81,3 +84,22 @@ def killed_at(step, work):
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL)
     return process.exitcode != 0
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.01)
+
+
+async def fetched(url):
+    async with httpx.AsyncClient(trust_env=False, verify=False) as http:  # Plain HTTP alone.
+        return await http.get(url)
+
+
+async def metrics(port):
+    """Returns each sample by its name, without `underseal_`, and its label's value."""
+    text = (await fetched(f"http://127.0.0.1:{port}/metrics")).text
+    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    return {
+        " ".join([s.name.removeprefix("underseal_"), *s.labels.values()]): s.value for s in samples
+    }

@@ -18,7 +18,12 @@ CADDY = {
 }
 # For the name localhost, Caddy is its own certificate authority.
 CURL = "curl --silent --show-error --fail --insecure --max-time 20"
-PAGES = {"/checkpoint": "log.example", "/.well-known/private-token-issuer-directory": "token-keys"}
+PAGES = {
+    "/endorsement": "log.example",
+    "/healthz": "ok",
+    "/checkpoint": "log.example",
+    "/.well-known/private-token-issuer-directory": "token-keys",
+}
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +61,13 @@ def test_a_server_is_confined_and_publishes_no_port(guest, name):
     server = Container(guest, "underseal-publisher", name)
     assert server.confinement() == CONFINED
     assert not server.inspect()["HostConfig"]["PortBindings"]
+
+
+def test_the_issuer_cannot_read_the_logs_key(guest):
+    listing = "-c \"import os; print(os.listdir('private'))\""
+    for name, has in (("log", True), ("issuer", False)):
+        found = guest.run(f"cd /srv/publisher && docker compose exec -T {name} python3 {listing}")
+        assert ("log.key" in found) == has
 
 
 def test_both_are_served_again_after_the_web_server_crashes(guest):

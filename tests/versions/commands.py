@@ -139,13 +139,18 @@ def gateway():
 
 
 def publisher():
+    with reserved() as port:
+        publishing(f"http://127.0.0.1:{port}")
+
+
+def publishing(relay):
     def publish(line, says=""):
         return run(f"underseal-publisher {line}", says)
 
     row = msgspec.structs.asdict(tdx_image())
     Path("tdx.csv").write_text(f"{','.join(row)}\n{','.join(row.values())}\n")
     publish("witness init witness.test --dir witness", "witness.test+")
-    publish("init --origin log.test --relay https://r.test --issuer https://i.test --node a")
+    publish(f"init --origin log.test --relay {relay} --issuer https://i.test --node a")
     publish(f"node add a {'a' * 32}", "is in force")
     publish("issuer rotate", "Token key")
     publish("issuer add alice --quota 5")

@@ -1,6 +1,6 @@
 """The `hardware` check, for a quote of either platform."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from underseal_core.attestation import snp_report
 from underseal_core.attestation.machine import Machine
@@ -30,3 +30,10 @@ def verify(quote: Quote, policy: Policy, roots: SimulatedRoots | None, now: int)
     from underseal_core.attestation import snp
 
     return snp.verify(quote, policy, roots, now)
+
+
+def claimed(raw: bytes) -> Machine:
+    """Returns the machine that a quote claims, unverified. No client may rely on it."""
+    own = parse(raw)
+    platform: Literal["tdx", "snp"] = "snp" if len(raw) == snp_report.SIZE else "tdx"
+    return Machine(platform, own.report_data, own.hardware_id, own.measurements, 0, "")

@@ -49,12 +49,16 @@ class HardwareConfig(Record):
             raise ValueError("gpu needs attest_url, the address of this VM's attest server")
 
 
-class LogConfig(Record):
+class LogConfig(Record, omit_defaults=True):
     url: str
     key: str  # The log's vkey.
+    # Not trusted, yet measured: the host must not choose what a gateway calls from inside the VM.
+    mirrors: Annotated[tuple[str, ...], Meta(max_length=8)] = ()
 
     def __post_init__(self) -> None:
         require_https(self.url, "url")
+        for mirror in self.mirrors:
+            require_https(mirror, "a mirror")
 
 
 class TokenConfig(Record):

@@ -1,7 +1,7 @@
 """Manifests and their changes in plain words."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from underseal_core.protocol.manifest import Manifest, Model, Node, Release, roster_path
@@ -27,6 +27,11 @@ _Items = dict[object, tuple[object, str]]  # By what identifies it: a thing, and
 
 def when(time: int) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def some(names: Sequence[str]) -> str:
+    rest = len(names) - MAX_NODE_LINES
+    return ", ".join(names[:MAX_NODE_LINES]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def changes(before: Manifest, after: Manifest) -> Iterator[str]:

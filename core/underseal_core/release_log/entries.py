@@ -57,3 +57,9 @@ def read(entry: bytes) -> Entry | EntryV1:
     if outline.version == 1:
         return from_json(entry, EntryV1, "the manifest")
     return from_json(entry, Entry, "the manifest")
+
+
+def releases_of(data: bytes) -> Manifest:
+    """Reads an entry for its releases, without its roster."""
+    entry = read(data)
+    return entry.with_nodes(()) if isinstance(entry, Entry) else entry.manifest()

@@ -1,7 +1,7 @@
 """SQLite files that are private, carry a version and keep every commit through a power cut."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,8 +9,13 @@ from underseal_core.errors import StateError
 from underseal_net.storage.files import make_directory
 
 
-def connect(path: Path, version: int, tables: Iterable[str]) -> sqlite3.Connection:
-    """Opens a database for the calling thread, and makes the file if there is none."""
+def connect(
+    path: Path, version: int, tables: Iterable[str], upgrades: Mapping[int, Iterable[str]] = {}
+) -> sqlite3.Connection:
+    """Opens a database for the calling thread, and makes the file if there is none.
+
+    `upgrades` has, for each earlier version, the statements that bring it to `version`.
+    """
     with _reported(path):
         make_directory(path.parent, 0o700)
         if not path.exists():  # Closing any descriptor of an open database drops its locks.
@@ -24,9 +29,10 @@ def connect(path: Path, version: int, tables: Iterable[str]) -> sqlite3.Connecti
             )
             with transaction(connection, path):
                 (found,) = connection.execute("PRAGMA user_version").fetchone()
-                if not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
-                    for table in tables:
-                        connection.execute(table)
+                new = not connection.execute("SELECT 1 FROM sqlite_master").fetchall()
+                if new or found in upgrades:
+                    for statement in tables if new else upgrades[found]:
+                        connection.execute(statement)
                     connection.execute(f"PRAGMA user_version = {version:d}")
                 elif found != version:
                     raise StateError(

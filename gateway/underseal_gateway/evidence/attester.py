@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal, TypeVar, get_args
+from typing import TypeVar, get_args
 
 from underseal_core.attestation import nvidia, quote, snp
 from underseal_core.attestation.machine import Machine
-from underseal_core.attestation.snp_report import UnverifiedReport
 from underseal_core.attestation.types import Policy, Quote, SimulatedRoots, SnpTcb, TdxStatus
 from underseal_core.errors import Error, VerificationError
 from underseal_core.protocol.boot_quote import gpu_nonce
@@ -79,9 +78,7 @@ class Attester:
 
     def machine(self) -> Machine:
         """What this VM's last quote says of it. It is not verified: no client relies on it."""
-        own = quote.parse(self._latest)
-        platform: Literal["tdx", "snp"] = "snp" if isinstance(own, UnverifiedReport) else "tdx"
-        return Machine(platform, own.report_data, own.hardware_id, own.measurements, 0, "")
+        return quote.claimed(self._latest)
 
     def verify_gpu(self, gpu: GpuEvidence, fresh: Quote) -> None:
         """Checks that NVIDIA passed the GPUs that this very VM names in a quote, or raises."""

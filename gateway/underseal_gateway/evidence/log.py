@@ -9,7 +9,9 @@ from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from underseal_core.errors import ConfigError, FormatError, NetworkError, Refusal, StateError
+from underseal_core.errors import ConfigError, Error, FormatError, NetworkError, Refusal, StateError
+from underseal_core.protocol import endorsement
+from underseal_core.protocol.endorsement import Endorsement
 from underseal_core.protocol.evidence import MAX_STAPLED_ROSTER, LogEvidence
 from underseal_core.protocol.gateway_config import LogConfig
 from underseal_core.protocol.manifest import (
@@ -23,7 +25,7 @@ from underseal_core.protocol.manifest import (
 from underseal_core.tlog import keys, tiles
 from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.merkle import HASH_SIZE
-from underseal_core.tlog.note import Note
+from underseal_core.tlog.note import MAX_SIZE, Note
 from underseal_core.tlog.proof import Proof
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_net.process import events
@@ -32,6 +34,7 @@ from underseal_net.upstream.fetcher import PoolFetcher
 
 REFRESH_INTERVAL = 10.0
 CACHED_TILES = 256  # 2 MiB: every tile of a log of 65,000 entries.
+MAX_BUNDLE = 1 << 20  # Compressed. Anyone can ask for it, so a larger one is not kept.
 _TILE_FETCHES = 4  # At once. Anyone can ask for a tile, and the log must not be flooded.
 
 
@@ -52,6 +55,7 @@ class _Followed(NamedTuple):
     proof: Proof
     evidence: LogEvidence
     manifest: Manifest
+    bundle: dict[str, bytes]  # The last entries by path, compressed, for a publisher to recover.
 
 
 class Log:
@@ -62,7 +66,9 @@ class Log:
             self._key = keys.parse_log_key(config.key)
         except FormatError as error:
             raise ConfigError(f"log.key: {error}") from None
-        self._url = config.url
+        self._addresses = (config.url, *config.mirrors)
+        self._url = config.url  # The address that answered best last time.
+        self._rank = (0, 0)  # Of the last endorsement taken.
         self._tls = tls
         self._view: _Followed | None = None
         self._cache: dict[str, bytes] = {}  # Full tiles that are known to be in the tree.
@@ -83,18 +89,57 @@ class Log:
 
     async def refresh(self) -> None:
         """Reads the newest checkpoint. On `NetworkError` or `FormatError` the last one is kept."""
-        async with self._refreshing, LogReader(self._url, PoolFetcher(self._tls)) as remote:
-            note = await remote.checkpoint()
-            view = self._view
-            if view and note == view.proof.note:
+        async with self._refreshing:
+            if len(self._addresses) > 1:
+                await self._take_newest()
                 return
-            checkpoint = self._key.open_checkpoint(note)
-            if view and checkpoint == view.checkpoint:
-                proof = view.proof._replace(note=note)
-                evidence = replace(view.evidence, proof=proof.encode())
-                self._view = view._replace(proof=proof, evidence=evidence)
-            elif not view or checkpoint.size >= view.checkpoint.size:  # A web cache can lag.
-                self._view = await self._follow(remote, note, checkpoint)
+            async with LogReader(self._url, PoolFetcher(self._tls)) as remote:
+                await self._take(remote, await remote.checkpoint())
+
+    async def _take_newest(self) -> None:
+        """Asks every address, since any may lag, and takes the newest that can be followed."""
+        offers: dict[str, Endorsement] = {}
+        errors: dict[str, Error] = {}
+
+        async def ask(url: str) -> None:
+            try:
+                async with LogReader(url, PoolFetcher(self._tls)) as remote:
+                    data = await remote.get(endorsement.PATH, MAX_SIZE)
+                offers[url] = endorsement.verify(data, self._key)
+            except (NetworkError, FormatError) as error:
+                errors[url] = error
+
+        await asyncio.gather(*map(ask, self._addresses))
+        # At one size the log's own address comes first, so that a slow mirror holds nothing up.
+        answered = [url for url in self._addresses if url in offers]
+        for url in sorted(answered, key=lambda url: -offers[url].size):
+            best = max(
+                (o for o in offers.values() if o.size == offers[url].size), key=lambda o: o.rank
+            )
+            if best.rank < self._rank:
+                break
+            try:
+                async with LogReader(url, PoolFetcher(self._tls)) as remote:
+                    await self._take(remote, best.cosigned)
+            except (NetworkError, FormatError) as error:
+                errors[url] = error
+            else:
+                self._url, self._rank = url, best.rank
+                return
+        lagging = NetworkError("every address of the log lags behind this node")
+        raise next((errors[url] for url in self._addresses if url in errors), lagging)
+
+    async def _take(self, remote: LogReader, note: Note) -> None:
+        view = self._view
+        if view and note == view.proof.note:
+            return
+        checkpoint = self._key.open_checkpoint(note)
+        if view and checkpoint == view.checkpoint:
+            proof = view.proof._replace(note=note)
+            evidence = replace(view.evidence, proof=proof.encode())
+            self._view = view._replace(proof=proof, evidence=evidence)
+        elif not view or checkpoint.size >= view.checkpoint.size:  # A web cache can lag.
+            self._view = await self._follow(remote, note, checkpoint)
 
     async def maintain(self, interval: float = REFRESH_INTERVAL) -> NoReturn:
         reported = LogEvent.RECOVERED
@@ -111,9 +156,10 @@ class Log:
                 events.emit(reported := event)
 
     async def file(self, path: str) -> bytes:
-        """Returns what a client asks for: a compressed roster, or a tile."""
-        roster = self._rosters.get(path)
-        return roster.compressed if roster else await self.tile(path)
+        """Returns what a client asks for: a tile, or compressed, a roster or the last entries."""
+        if roster := self._rosters.get(path):
+            return roster.compressed
+        return self._current().bundle.get(path) or await self.tile(path)
 
     async def tile(self, path: str) -> bytes:
         try:
@@ -144,14 +190,19 @@ class Log:
         if tree.root_at(old.size) != old.root:
             raise FormatError("the log has forked: its checkpoint does not extend the last one")
         bundle = tiles.last_bundle(size)
-        entry = tree.entries(bundle.number, await remote.tile(bundle))[-1]
+        data = await remote.tile(bundle)
+        entries = tree.entries(bundle.number, data)
+        entry = entries[-1]
         parsed = read(entry)
         roster = await self._roster(remote, parsed.roster)
         proof = Proof(size - 1, tree.inclusion_proof(size - 1), note)
         # Clients that saw the previous head ask for just these.
         self._remember({tile: tree.tile(tile) for tile in wanted})
         evidence = LogEvidence(entry, proof.encode(), tree.edge(), roster.stapled)
-        return _Followed(checkpoint, proof, evidence, parsed.with_nodes(roster.nodes))
+        verified = sum(2 + len(each) for each in entries)  # A bundle can be wider than asked.
+        packed = await asyncio.to_thread(zlib.compress, data[:verified])
+        kept = {bundle.path: packed} if len(packed) <= MAX_BUNDLE else {}
+        return _Followed(checkpoint, proof, evidence, parsed.with_nodes(roster.nodes), kept)
 
     async def _roster(self, remote: LogReader, sha256: str) -> _Roster:
         path = roster_path(sha256)

@@ -1,7 +1,6 @@
 """`underseal-publisher`."""
 
 import time
-from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,29 +12,38 @@ import underseal_publisher.witness.cli
 from underseal_core.attestation.types import Policy
 from underseal_core.errors import ConfigError
 from underseal_core.node_file.release import release_of
-from underseal_core.protocol.manifest import Manifest, Node
+from underseal_core.protocol.manifest import Node
 from underseal_core.protocol.service import DEFAULT_MAX_AGE
 from underseal_core.release_log import describe
 from underseal_net.monitor.registries import read_registries
-from underseal_net.process.command import new_app
+from underseal_net.process.command import new_app, new_command
 from underseal_net.storage import files
+from underseal_publisher.cli.changing import Changing, DryRun, Force
 from underseal_publisher.cli.console import (
     HERE,
     Folder,
     Listen,
+    MetricsListen,
     Registry,
     say,
     serve_until_stopped,
     warn,
+    warn_of_expiry,
 )
 from underseal_publisher.cli.monitor import monitor
+from underseal_publisher.cli.recover import recover
 from underseal_publisher.compose.cli import check_compose, compose
 from underseal_publisher.compose.dstack_cli import dstack_registry
 from underseal_publisher.log import admission, edits, fleet_file
+from underseal_publisher.log.nodes import MOST_ASKED
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.log.server import running
 
-app = new_app("Publish releases in a witnessed transparency log; witness and monitor such logs.")
+app = new_command(
+    "underseal-publisher",
+    "Publish releases in a witnessed transparency log; witness and monitor such logs.",
+    completion=True,
+)
 node_app = new_app("Change the roster of nodes.")
 app.add_typer(node_app, name="node")
 app.add_typer(underseal_publisher.witness.cli.app, name="witness")
@@ -130,6 +138,8 @@ def release(
     backend_compose: Annotated[
         list[Path] | None, Option(metavar="FILE", help="The compose file of each remote backend.")
     ] = None,
+    dry_run: DryRun = False,
+    force: Force = False,
 ) -> None:
     """Check a compose file and publish it, or renew its release."""
     publisher = Publisher(directory)
@@ -147,7 +157,8 @@ def release(
     backends = [(str(path), files.read(path)) for path in backend_compose or ()]
     for warning in admission.admit(publisher, new, text, str(file), backends):
         warn(warning)
-    _publish(publisher, partial(edits.add_release, new), [text, *(data for _, data in backends)])
+    composes = [text, *(data for _, data in backends)]
+    Changing(publisher, dry_run, force).publish(partial(edits.add_release, new), composes)
     for line in describe.trust_needed(new):
         say(line)
 
@@ -156,10 +167,12 @@ def release(
 def revoke(
     name: Annotated[str, Argument(help="The release's name or compose digest.")],
     directory: Folder = HERE,
+    dry_run: DryRun = False,
+    force: Force = False,
 ) -> None:
     """Withdraw a release for good."""
     publisher = Publisher(directory)
-    _publish(publisher, partial(edits.revoke, name))
+    Changing(publisher, dry_run, force).publish(partial(edits.revoke, name))
     deadline = _deadline(publisher)
     say("Gateways that run it stop serving within 30 seconds, if they can read the log.")
     say(f"A client refuses it once it sees this entry, and every client does after {deadline}.")
@@ -182,6 +195,8 @@ def add_node(
         Path | None,
         Option(metavar="CSV", help="Many nodes, under name, hardware_id, models and backends."),
     ] = None,
+    dry_run: DryRun = False,
+    force: Force = False,
 ) -> None:
     """Put nodes on the roster, or set the models and backends of listed ones."""
     if file and not (name or model or backend):
@@ -190,16 +205,19 @@ def add_node(
         nodes = [edits.node(name, hardware_id, model or (), backend or ())]
     else:
         raise ConfigError("give a node's NAME and HARDWARE_ID, or --file and nothing else")
-    _publish(Publisher(directory), partial(edits.add_nodes, nodes))
+    Changing(Publisher(directory), dry_run, force).publish(partial(edits.add_nodes, nodes))
 
 
 @node_app.command("remove")
 def remove_node(
-    name: Annotated[str, Argument(help="The node's name on the roster.")], directory: Folder = HERE
+    name: Annotated[str, Argument(help="The node's name on the roster.")],
+    directory: Folder = HERE,
+    dry_run: DryRun = False,
+    force: Force = False,
 ) -> None:
     """Take a node off the roster."""
     publisher = Publisher(directory)
-    _publish(publisher, partial(edits.remove_node, name))
+    Changing(publisher, dry_run, force).publish(partial(edits.remove_node, name))
     say("Its gateway stops serving within 30 seconds, unless its machine has another name.")
     say(f"If its operator keeps it from reading the log, that lasts until {_deadline(publisher)}.")
     service, roster = publisher.service(), publisher.manifest().nodes
@@ -216,54 +234,35 @@ def show(directory: Folder = HERE) -> None:
     say(f"log key: {publisher.vkey}")
     for line in describe.contents(publisher.manifest()):
         say(line)
+    warn_of_expiry(publisher.manifest())
 
 
 @app.command()
-def cosign(directory: Folder = HERE) -> None:
+def cosign(directory: Folder = HERE, dry_run: DryRun = False, force: Force = False) -> None:
     """Renew the cosignatures once, and say which witnesses fail."""
-    publisher = Publisher(directory)
-    publisher.require_newest()
-    _cosign(publisher)
+    Changing(Publisher(directory), dry_run, force).cosign()
 
 
 @app.command()
-def serve(directory: Folder = HERE, listen: Listen = "127.0.0.1:8090") -> None:
-    """Serve the log, and keep its cosignatures fresh."""
-    serve_until_stopped("the log", running(Publisher(directory), listen))
-
-
-app.command()(monitor)
-
-
-def _publish(
-    publisher: Publisher, change: Callable[[Manifest], Manifest], composes: Sequence[bytes] = ()
+def serve(
+    directory: Folder = HERE,
+    listen: Listen = "127.0.0.1:8090",
+    metrics_listen: MetricsListen = None,
+    standby: Annotated[
+        bool, Option("--standby", help="In a copy of the folder: mirror the log until `recover`.")
+    ] = False,
 ) -> None:
-    lines: list[str] = []
-
-    def described(before: Manifest) -> Manifest:
-        after = change(before)
-        admission.require_one_spent_store(publisher, before, after, composes)
-        lines.extend(describe.changes(before, after))
-        if lines and before.version == 1:
-            lines.append(describe.NOW_VERSION_2)
-        return after
-
-    manifest = publisher.append(described, composes)
-    for line in lines or ["nothing changed"]:
-        say(line)
-    for warning in describe.unserved(manifest):
-        warn(warning)
-    _cosign(publisher)
+    """Serve the log, and keep its cosignatures fresh."""
+    publisher = Publisher(directory)
+    warn_of_expiry(publisher.manifest())
+    serve_until_stopped(
+        "the log",
+        running(publisher, listen, metrics_listen, standby=standby, most_nodes=MOST_ASKED),
+    )
 
 
-def _cosign(publisher: Publisher) -> None:
-    result = publisher.cosign()
-    result.require()
-    for name, reason in result.failures.items():
-        warn(f"witness {name} did not cosign: {reason}")
-    say(f"entry {result.size - 1:,} is in force")
-    if publisher.manifest().version == 1:
-        say(describe.STILL_VERSION_1)
+app.command()(recover)
+app.command()(monitor)
 
 
 def _deadline(publisher: Publisher) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+from msgspec.structs import replace
 
 from underseal_core.errors import ConfigError
 from underseal_core.node_file.check import plan_of, releasable, rewritten
@@ -43,6 +44,9 @@ def compose(
     gateway_image: Annotated[str, _option("IMAGE", "From `make images`, as name@sha256:digest.")],
     service: Annotated[Path, _option("FILE", "The service file, for log key and hardware policy.")],
     log_url: Annotated[str | None, _option("URL", "If the service file does not say.")] = None,
+    log_mirror: Annotated[
+        list[str] | None, _option("URL", "Where else the node reads the log. Repeatable.")
+    ] = None,
     weights: Annotated[
         Path | None, _option("PATH", "Your copy: a GGUF, a vLLM folder or an Ollama manifest.")
     ] = None,
@@ -133,8 +137,11 @@ def compose(
                 "give --server-image and --weights-url for a model on the node, or else "
                 "--backend-url, --backend-compose and --backend-registry; do not mix the two"
             )
-        log = LogConfig(log_url, log_party.key.vkey)
+        mirrors = tuple(log_mirror or (kept.config.log.mirrors if kept else ()))
+        log = LogConfig(log_url, log_party.key.vkey, mirrors)
         store = TokenConfig(layout.SPENT_STORE if tokens == "sqlite" else None) if tokens else None
+        if kept and kept.config.tokens:  # With the caps that it had.
+            store = replace(kept.config.tokens, sqlite=(store or kept.config.tokens).sqlite)
         config = node_config(PROVIDERS[platform], node_gpu, log, models, trust.hardware, store)
     except ValueError as error:
         raise ConfigError(f"the gateway's configuration: {error}") from None

@@ -1,7 +1,8 @@
-"""Accounts and their quotas. Of an API key only its hash is kept; of a request, no time."""
+"""Accounts and their quotas. Of an API key only its hash is kept; of a request, its day."""
 
 import re
 import secrets
+from datetime import date, timedelta
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,14 @@ MAX_QUOTA = 10**12
 MAX_DAYS = 3660
 REMEMBERED = 256  # Requests of each account. Its devices may fetch while one of them is away.
 
-_VERSION = 1
+_VERSION = 2
+_UNDATED = -1  # In place of a day: what version 1 had counted in the account's last period.
+_USAGE = """CREATE TABLE usage (
+    name TEXT NOT NULL, day INTEGER NOT NULL, tokens INTEGER NOT NULL,
+    PRIMARY KEY (name, day)) WITHOUT ROWID"""
+_UPGRADES = {
+    1: (_USAGE, f"INSERT INTO usage SELECT name, {_UNDATED}, used FROM accounts WHERE used > 0")
+}
 _TABLES = (
     """CREATE TABLE accounts (
         name TEXT PRIMARY KEY, key_hash BLOB UNIQUE, quota INTEGER NOT NULL, days INTEGER,
@@ -22,6 +30,7 @@ _TABLES = (
     """CREATE TABLE charged (
         name TEXT NOT NULL, number INTEGER NOT NULL, digest BLOB NOT NULL,
         granted INTEGER NOT NULL, PRIMARY KEY (name, number)) WITHOUT ROWID""",
+    _USAGE,
 )
 
 
@@ -38,7 +47,7 @@ class Accounts:
 
     def __init__(self, directory: Path) -> None:
         self._path = directory / "accounts.sqlite"
-        self._db = database.connect(self._path, _VERSION, _TABLES)
+        self._db = database.connect(self._path, _VERSION, _TABLES, _UPGRADES)
 
     def __enter__(self) -> Self:
         return self
@@ -82,6 +91,20 @@ class Accounts:
             for name, quota, days, period, used, key in rows
         ]
 
+    def usage(self) -> dict[str, dict[date | None, int]]:
+        """Returns the tokens that each account was charged on each day in UTC, oldest first."""
+        found: dict[str, dict[date | None, int]] = {}
+        with database.transaction(self._db, self._path):
+            for name, day, tokens in self._db.execute("SELECT * FROM usage ORDER BY name, day"):
+                dated = None if day == _UNDATED else date(1970, 1, 1) + timedelta(day)
+                found.setdefault(name, {})[dated] = tokens
+        return found
+
+    def check(self) -> None:
+        """Raises `StateError` unless the books can be read and locked."""
+        with database.transaction(self._db, self._path):
+            self._db.execute("SELECT 1 FROM accounts LIMIT 1").fetchall()
+
     def authenticate(self, api_key: str) -> str:
         """Returns the name of the account that has this API key, or refuses."""
         with database.transaction(self._db, self._path):
@@ -116,6 +139,11 @@ class Accounts:
             )
             self._db.execute(
                 "INSERT INTO charged VALUES (?, ?, ?, ?)", (name, last + 1, digest, granted)
+            )
+            self._db.execute(
+                """INSERT INTO usage VALUES (?1, ?2, ?3)
+                ON CONFLICT (name, day) DO UPDATE SET tokens = tokens + ?3""",
+                (name, now // 86400, granted),
             )
         return granted
 

@@ -1,6 +1,8 @@
 """The issuer's keys. The manifest says which are live; their private halves are files."""
 
+import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,11 +16,16 @@ from underseal_core.release_log.describe import when
 from underseal_core.tokens import type2
 from underseal_net.storage import files
 from underseal_publisher.issuer.signer import BlindSigner, generate
+from underseal_publisher.log.folder import PublicFolder
 from underseal_publisher.log.publisher import Publisher
 
+ENV_FOLDER = "UNDERSEAL_ISSUER_DIR"
 
-def folder(publisher: Publisher) -> Path:
-    path = publisher.directory / "private" / "issuer"
+Change = Callable[[Manifest], Manifest]
+
+
+def folder(publisher: PublicFolder) -> Path:
+    path = Path(os.environ.get(ENV_FOLDER) or publisher.directory / "private" / "issuer")
     try:
         files.make_directory(path, 0o700)
     except OSError as error:
@@ -26,14 +33,14 @@ def folder(publisher: Publisher) -> Path:
     return path
 
 
-def published(publisher: Publisher) -> TokenKeys:
+def published(publisher: PublicFolder) -> TokenKeys:
     keys = publisher.token_keys()
     if keys is None:
         raise ConfigError("the manifest has no token key; `issuer rotate` publishes the first")
     return keys
 
 
-def signer_of(publisher: Publisher, key: TokenKey) -> BlindSigner:
+def signer_of(publisher: PublicFolder, key: TokenKey) -> BlindSigner:
     path = _path(publisher, key)
     signer = BlindSigner(files.read(path))
     if type2.encode_key(signer.n) != key.spki:
@@ -41,7 +48,16 @@ def signer_of(publisher: Publisher, key: TokenKey) -> BlindSigner:
     return signer
 
 
-def rotate(publisher: Publisher, now: int | None = None) -> TokenKeys:
+def missing(publisher: Publisher) -> list[Path]:
+    """Returns the files of the newest manifest's keys that are not there."""
+    return [path for key in _listed(publisher) if not (path := _path(publisher, key)).exists()]
+
+
+def rotate(
+    publisher: Publisher,
+    now: int | None = None,
+    publish: Callable[[Change], Manifest] | None = None,
+) -> TokenKeys:
     """Publishes the first key, or the next one in place of the oldest."""
     now = int(time.time()) if now is None else now
     service = publisher.service()
@@ -50,12 +66,13 @@ def rotate(publisher: Publisher, now: int | None = None) -> TokenKeys:
             f'{publisher.service_path} names no issuer; add issuer = "https://..." below its relay'
         )
     challenge = type2.encode_challenge(urlsplit(service.issuer).netloc.encode())
-    retired: list[TokenKey] = []
+    touched: list[TokenKey] = []
 
     def change(manifest: Manifest) -> Manifest:
         old = manifest.tokens
         if old is None:
-            return replace(manifest, tokens=TokenKeys(challenge, (_new(publisher, now, ()),)))
+            touched.append(_new(publisher, now, ()))
+            return replace(manifest, tokens=TokenKeys(challenge, tuple(touched)))
         if now < old.next_rotation:
             raise ConfigError(
                 f"the newest token key cannot be replaced until {when(old.next_rotation)}"
@@ -63,17 +80,22 @@ def rotate(publisher: Publisher, now: int | None = None) -> TokenKeys:
         # By then clients refuse every node that has not heard of the new key.
         in_force = now + service.log.max_age + CLOCK_SKEW
         new = TokenKeys(old.challenge, (_new(publisher, in_force, old.keys), old.keys[0]))
+        touched.extend((*new.keys, *old.keys))
         token_keys.check_succession(old, new, now)
-        retired.extend(old.keys[1:])
         return replace(manifest, tokens=new)
 
     try:
-        publisher.update(change)
+        (publish or publisher.update)(change)
     finally:
-        for key in retired:  # The entry may be in the log though no witness has cosigned it.
-            if key not in published(publisher).keys:
-                _path(publisher, key).unlink(missing_ok=True)
+        # The entry may be in the log though no witness has cosigned it, or may have been refused.
+        for key in set(touched) - set(_listed(publisher)):
+            _path(publisher, key).unlink(missing_ok=True)
     return published(publisher)
+
+
+def _listed(publisher: Publisher) -> tuple[TokenKey, ...]:
+    tokens = publisher.manifest().tokens
+    return tokens.keys if tokens else ()
 
 
 def _new(publisher: Publisher, not_before: int, live: tuple[TokenKey, ...]) -> TokenKey:
@@ -88,5 +110,5 @@ def _new(publisher: Publisher, not_before: int, live: tuple[TokenKey, ...]) -> T
             return key
 
 
-def _path(publisher: Publisher, key: TokenKey) -> Path:
+def _path(publisher: PublicFolder, key: TokenKey) -> Path:
     return folder(publisher) / f"{key.id.hex()}.pem"

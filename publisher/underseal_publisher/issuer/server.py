@@ -17,16 +17,23 @@ from aiohttp import web
 from underseal_core.errors import ConfigError, FormatError, Refusal, StateError
 from underseal_core.schema import to_json
 from underseal_core.tokens import batch, headers, issuance, type2
+from underseal_core.tokens.issuance import QUOTA_EXHAUSTED
 from underseal_net import server
 from underseal_net.process import events
+from underseal_net.server.metrics import metric
+from underseal_publisher import health
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.issuer.signer import BlindSigner
-from underseal_publisher.log.publisher import Publisher
+from underseal_publisher.log.folder import PublicFolder
 
 T = TypeVar("T")
 
 MAX_IN_FLIGHT = 32  # For each account. Waiting is free, and the server's places are shared.
+CHECK_INTERVAL = 5.0
+
+_CORS_FIELDS = "Authorization, Content-Type"
+_OUTCOMES = "issued", "unauthorized", QUOTA_EXHAUSTED, "overloaded", "bad_request", "unavailable"
 
 
 class IssuerEvent(StrEnum):
@@ -35,16 +42,27 @@ class IssuerEvent(StrEnum):
 
 @asynccontextmanager
 async def issuing(
-    publisher: Publisher, listen: str = "127.0.0.1:0", tls: ssl.SSLContext | None = None
+    publisher: PublicFolder,
+    listen: str = "127.0.0.1:0",
+    tls: ssl.SSLContext | None = None,
+    metrics_listen: str | None = None,
+    tls_expires: int | None = None,
 ) -> AsyncIterator[server.Listener]:
     """Serves the issuer. A rotation or a change to an account takes effect with no restart."""
     with ThreadPoolExecutor(1) as books, ThreadPoolExecutor(1) as signing:
         accounts = await _on(books, Accounts, keys.folder(publisher))
         try:
-            issuer = _Issuer(publisher, accounts, books, signing)
+            issuer = _Issuer(publisher, accounts, books, signing, tls_expires)
             await _on(signing, issuer.check_key)
-            async with server.serve(issuer.handle, listen, tls, refuse=_refuse) as listener:
-                yield listener
+            async with health.serving(
+                issuer, listen, metrics_listen, tls=tls, refuse=_refuse, cors_fields=_CORS_FIELDS
+            ) as listener:
+                checking = asyncio.create_task(issuer.keep_checking())
+                try:
+                    yield listener
+                finally:
+                    checking.cancel()
+                    await asyncio.wait([checking])
         finally:
             await _on(books, accounts.close)
 
@@ -54,10 +72,11 @@ class _Issuer:
 
     def __init__(
         self,
-        publisher: Publisher,
+        publisher: PublicFolder,
         accounts: Accounts,
         books: ThreadPoolExecutor,
         signing: ThreadPoolExecutor,
+        tls_expires: int | None,
     ) -> None:
         self._publisher = publisher
         self._accounts = accounts
@@ -67,11 +86,42 @@ class _Issuer:
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._in_flight: Counter[str] = Counter()
         self._failing = False
+        self._tls_expires = tls_expires
+        self._outcomes = dict.fromkeys(_OUTCOMES, 0)
+        self._tokens = 0
+        self._ready = True
 
     def check_key(self) -> None:
         self._signer_of(keys.published(self._publisher).keys[0])
 
+    async def keep_checking(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_INTERVAL)
+            try:
+                await _on(self._signing, self.check_key)
+                await _on(self._books, self._accounts.check)
+                self._ready = True
+            except (StateError, ConfigError):
+                self._ready = False
+
+    def healthy(self) -> bool:
+        return self._ready
+
+    def metrics(self) -> Iterator[str]:
+        name = "underseal_issuer_"
+        yield metric(f"{name}ready", "1 if it can use its key and books.", self._ready)
+        yield metric(f"{name}requests_total", "Requests, by outcome.", self._outcomes, "outcome")
+        yield metric(f"{name}tokens_total", "Tokens signed.", self._tokens)
+        yield metric(f"{name}certificate_expiry_timestamp_seconds", "For TLS.", self._tls_expires)
+
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            return await self._route(request)
+        except Refusal as refusal:
+            self._outcomes[refusal.code if refusal.code in _OUTCOMES else "bad_request"] += 1
+            raise
+
+    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
             if request.path == type2.DIRECTORY_PATH and request.method in ("GET", "HEAD"):
                 return await self._directory()
@@ -116,6 +166,8 @@ class _Issuer:
             async with self._turns.setdefault(name, asyncio.Lock()):
                 signatures = await self._sign(api_key, body, batched)
         self._failing = False
+        self._outcomes["issued"] += 1
+        self._tokens += sum(map(bool, signatures))
         return web.Response(
             status=200 if all(signatures) else 206,
             body=batch.encode_response(signatures) if batched else signatures[0],

@@ -1,6 +1,6 @@
 """Decides whether a release fits this log, its service file and its token keys."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from underseal_core.errors import ConfigError
 from underseal_core.node_file.check import plan_of
@@ -47,7 +47,8 @@ def admit(
     for name, data in backends:
         check_backend(data, name, plan)
     warnings = list(loopback_warnings(plan))
-    if token_keys and not plan.config.tokens:
+    listed = release.compose_sha256 in manifest.compose_digests()
+    if token_keys and not plan.config.tokens and listed:
         warnings.append(describe.free_of_charge(release))
     if needed and not any(node.backends for node in manifest.nodes):
         warnings.append(
@@ -55,6 +56,17 @@ def admit(
             "so it will be refused; use `node add NAME HARDWARE_ID --backend HARDWARE_ID`"
         )
     return warnings
+
+
+def unpaid(before: Manifest, after: Manifest, composes: Sequence[bytes]) -> Iterator[str]:
+    """Objects to a new release without tokens, in a service that has token keys."""
+    new = after.compose_digests() - before.compose_digests()
+    given = {digest(text): text for text in composes}
+    for release in after.releases:
+        if after.tokens and release.compose_sha256 in new:
+            plan = plan_of(given[release.compose_sha256], f"release {release.name}")
+            if not plan.config.tokens:
+                yield describe.free_of_charge(release)
 
 
 def require_one_spent_store(

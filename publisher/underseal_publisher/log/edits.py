@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.manifest import HardwareId, Manifest, Node, Release
+from underseal_core.release_log.describe import some
 from underseal_core.schema import Label, NodeName
 
 
@@ -20,7 +21,8 @@ def add_release(release: Release, manifest: Manifest) -> Manifest:
 
 def revoke(name: str, manifest: Manifest) -> Manifest:
     """Removes the release that has `name` as its name or its compose digest."""
-    kept = tuple(r for r in manifest.releases if name not in (r.name, r.compose_sha256))
+    sha256 = name.lower().removeprefix("sha256:")
+    kept = tuple(r for r in manifest.releases if r.name != name and r.compose_sha256 != sha256)
     if kept == manifest.releases:
         raise _not_listed("release", name, [release.name for release in kept])
     return replace(manifest, releases=kept)
@@ -76,8 +78,7 @@ def _checked(value: str, kind: object, rule: str) -> str:
 
 
 def _not_listed(what: str, name: str, names: list[str]) -> ConfigError:
-    some = ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if names[20:] else "")
     return ConfigError(
-        f"the newest manifest has no {what} {name!a}; it has {some or 'none'}\n"
+        f"the newest manifest has no {what} {name!a}; it has {some(names) or 'none'}\n"
         "hint: if it was withdrawn already, `cosign` tells whether that is in force"
     )

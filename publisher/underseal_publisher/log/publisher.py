@@ -2,20 +2,22 @@
 
 service.toml    for app developers; the publisher reads its witnesses from it too
 log/            public: the checkpoint, the tiles, the rosters and the compose files
-private/        the log's key, its last append, and the built-in witnesses
+private/        the log's key, its last append, the witnesses in use, and the built-in witnesses
 """
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, Self
 
 from msgspec.structs import replace
 
 from underseal_core.attestation.types import Policy, SimulatedRoots
 from underseal_core.errors import ConfigError, Error, FormatError, NetworkError, StateError
+from underseal_core.protocol import endorsement
 from underseal_core.protocol.manifest import (
     MAX_NODES,
     MAX_ROSTER,
@@ -25,20 +27,23 @@ from underseal_core.protocol.manifest import (
     read_roster,
 )
 from underseal_core.protocol.service import DEFAULT_MAX_AGE, LogTrust, Service
-from underseal_core.protocol.token_keys import TokenKeys
 from underseal_core.release_log import entries, invariants
 from underseal_core.release_log.describe import when
-from underseal_core.schema import digest, from_json, from_toml
-from underseal_core.tlog import checkpoint, keys
+from underseal_core.schema import Record, digest, from_json, from_toml
+from underseal_core.tlog import checkpoint, keys, merkle, tiles
+from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.tlog.note import Note
 from underseal_core.tlog.policy import Party
-from underseal_core.tlog.tiles import MAX_ENTRY
+from underseal_core.tlog.tiles import MAX_ENTRY, WIDTH, Tile
+from underseal_core.tlog.tree import Tree
 from underseal_core.verify.witnesses import policy_of, quorum
 from underseal_net.remote.views import signed_views
 from underseal_net.storage import files
-from underseal_publisher.log import service_file
+from underseal_net.storage.record_file import Stored
+from underseal_publisher.log import quorums, service_file
 from underseal_publisher.log.cosigning import Round, wait_for
+from underseal_publisher.log.folder import PublicFolder
 from underseal_publisher.log.ledger import Ledger, Tip
 from underseal_publisher.witness.witness import Witness
 
@@ -47,6 +52,23 @@ _DEFAULT_HARDWARE = Policy()
 
 class NotWitnessed(NetworkError):
     """The entry is in the log for good, but clients do not see it until a quorum cosigns."""
+
+
+class MayNotSign(StateError):
+    """The folder is a copy, or is behind one. Signing could undo a revocation or fork the log."""
+
+
+class _Accepted(Record):
+    version: Literal[1]
+    trust: LogTrust
+
+
+class _Ahead(Record):
+    """A checkpoint that the folder was shown and lacked. It counts until the folder has it."""
+
+    version: Literal[1]
+    where: str
+    checkpoint: Checkpoint
 
 
 @dataclass(frozen=True)
@@ -75,21 +97,21 @@ class Cosigning:
         )
 
 
-class Publisher:
+class Publisher(PublicFolder):
     def __init__(self, directory: Path) -> None:
-        self.directory = directory
-        self.service_path = directory / "service.toml"
-        self.log_directory = directory / "log"
+        super().__init__(directory)
         self._private = directory / "private"
         self._ledger = Ledger(self.log_directory, self._private)
         path = self._private / "log.key"
-        if not self._private.exists():
-            raise ConfigError(f"{directory} holds no log; `underseal-publisher init` makes one")
         try:
             self._signer = Signer.parse(files.read(path).decode("utf-8-sig").strip())
         except (FormatError, UnicodeDecodeError):
             raise StateError(f"{path} is damaged; restore it from a backup") from None
-        self.vkey = self._signer.verifier.vkey
+        self.key = self._signer.verifier
+        self.vkey = self.key.vkey
+        advice = "Restore it from a backup, or delete it."
+        self._accepted = Stored(self._private / "trust.state", _Accepted, advice)
+        self._ahead = Stored(self._private / "ahead.state", _Ahead, advice)
 
     @classmethod
     def create(
@@ -157,12 +179,37 @@ class Publisher:
             raise ConfigError(f"{self.service_path} does not name this log's key, {self.vkey}")
         return service
 
+    def trust(self) -> LogTrust:
+        """Returns the service file's rules, or the earlier ones while an edit is refused."""
+        edited, accepted = self.service().log, self._accepted.read()
+        return accepted.trust if accepted and any(quorums.harms(accepted.trust, edited)) else edited
+
+    def refused_edit(self) -> list[str]:
+        """Returns the harm that the service file's witnesses would do, until it is accepted."""
+        accepted = self._accepted.read()
+        return list(quorums.harms(accepted.trust if accepted else None, self.service().log))
+
+    def accept_edit(self) -> None:
+        if (record := _Accepted(1, self.service().log)) != self._accepted.read():
+            self._accepted.write(record)
+
     def manifest(self) -> Manifest:
         return self._manifest(self._ledger.tip())
 
-    def token_keys(self) -> TokenKeys | None:
-        """Returns the manifest's token keys, without the cost of reading a large roster."""
-        return entries.read(self._ledger.tip().entry).tokens
+    def size(self) -> int:
+        return self._ledger.tip().checkpoint.size
+
+    def served_size(self) -> int:
+        served = self._ledger.served()
+        return checkpoint.parse(served).size if served else 0
+
+    def served_until(self, now: int) -> int | None:
+        """Returns when clients stop accepting what is served, if they accept it now."""
+        served = self._ledger.served()
+        return _expiry(served, self.trust(), now) if served else None
+
+    def is_original(self) -> bool:
+        return self._ledger.is_original(self._ledger.tip())
 
     def compose(self, sha256: str) -> bytes:
         """Returns a compose file that was published."""
@@ -177,13 +224,23 @@ class Publisher:
         return manifest
 
     def append(
-        self, change: Callable[[Manifest], Manifest], composes: Iterable[bytes] = ()
+        self,
+        change: Callable[[Manifest], Manifest],
+        composes: Iterable[bytes] = (),
+        review: Callable[[Manifest, Manifest], None] = lambda before, after: None,
+        *,
+        looked: bool = False,
     ) -> Manifest:
-        """Appends the changed manifest, if it differs. `change` runs under the writer's lock."""
+        """Appends the changed manifest, if it differs and `review` does not raise.
+
+        Both functions run under the writer's lock. `looked` says that `require_holds` just passed.
+        """
         # It reads the service file, too: an entry that could not be cosigned is not appended.
-        self.require_newest()
+        if not looked:
+            self.require_newest()
         by_digest = {digest(compose): compose for compose in composes}
         with self._ledger.locked() as tip:
+            self._require_original(tip)
             before = self._manifest(tip)
             after = change(before)
             entry, roster = _encode(after, tip.revoked)
@@ -191,6 +248,7 @@ class Publisher:
             for missing in after.compose_digests() - before.compose_digests() - by_digest.keys():
                 if not self._ledger.compose_path(missing).exists():
                     raise ConfigError(f"the compose file {missing} must be published with it")
+            review(before, after)
             for compose in by_digest.values():
                 self._ledger.add_compose(compose)
             if after != before:
@@ -205,19 +263,57 @@ class Publisher:
         policy = policy_of(self.service().log)
         parties = (*policy.logs, *policy.witnesses.values())
         addresses = {party.url: party for party in parties if party.url}
-        # Asked before the lock is taken, so another writer can only put this folder further ahead.
-        views = wait_for(signed_views(addresses, self._signer.verifier))
+        self.require_holds(wait_for(signed_views(addresses, self.key)))
+
+    def require_holds(self, views: Mapping[str, Checkpoint], *, own: bool = True) -> None:
+        """Refuses a folder that lacks one of these checkpoints or, with `own`, is a copy.
+
+        Get them before this takes the lock: another writer can only put the folder further ahead.
+        """
         with self._ledger.locked() as tip, self._ledger.tree(tip) as tree:
-            for url, seen in views.items():
-                if seen.size > tree.size or tree.root_at(seen.size) != seen.root:
-                    raise StateError(
-                        f"{url} shows a checkpoint of size {seen.size:,} that this log's key "
-                        f"signed, but that this folder, at size {tree.size:,}, does not hold. It "
-                        "is probably an old backup. Nothing was signed: going on would fork the "
-                        "log, and clients would refuse it for good.\n"
-                        "hint: restore the newest copy of the whole folder. If there is none, "
-                        "start a new log, as docs/release-log.md says under Backups"
-                    )
+            earlier = self._ahead.read()
+            shown = [(earlier.where, earlier.checkpoint)] if earlier else []
+            lacking = [(w, seen) for w, seen in (*shown, *views.items()) if not _has(tree, seen)]
+            if lacking:
+                where, seen = max(lacking, key=lambda pair: pair[1].size)
+                self._ahead.write(_Ahead(1, where, seen))
+                raise MayNotSign(
+                    f"{where} has shown a checkpoint of size {seen.size:,} that this log's key "
+                    f"signed, but that this folder, at size {tree.size:,}, does not hold. It is "
+                    "probably an old backup. Nothing was signed: going on could undo a revocation "
+                    "or fork the log.\nhint: `recover` catches up from the nodes, the mirrors or "
+                    "a copy that you name. If none has the entries, start a new log"
+                )
+            if own:
+                self._require_original(tip)
+
+    def claim(self) -> Self:
+        """Lets this folder sign. The caller answers for it that no other copy is ahead."""
+        with self._ledger.locked() as tip:
+            self._ledger.claim(tip)
+        return self
+
+    def require_leads_to(self, missed: Sequence[bytes], target: Checkpoint) -> None:
+        with self._ledger.locked(catching_up=True) as tip:
+            self._require_leads_to(tip, missed, target)
+
+    def replay(self, missed: Sequence[bytes], target: Checkpoint) -> None:
+        """Takes in the entries that lead to a checkpoint which the log signed elsewhere."""
+        with self._ledger.locked(catching_up=True) as tip:
+            self._require_leads_to(tip, missed, target)
+            for entry in missed:
+                before, after = entries.releases_of(tip.entry), entries.releases_of(entry)
+                revoked = invariants.revoked_after(before, after, tip.revoked)
+                self._ledger.append(self._signer, tip, entry, revoked, own=False)
+                tip = self._ledger.tip()
+
+    def serve_endorsed(self, endorsed: bytes) -> None:
+        """Serves another folder's cosignatures, if they are newer and this one has the entries."""
+        found = endorsement.verify(endorsed, self.key)
+        with self._ledger.locked() as tip, self._ledger.tree(tip) as tree:
+            newer = found.rank > self._ledger.endorsed(self.key)
+            if newer and _has(tree, checkpoint.parse(found.cosigned)):
+                self._ledger.serve(found.cosigned, endorsed)
 
     def cosign(self, now: int | None = None) -> Cosigning:
         """Asks every witness of the service file to cosign the newest checkpoint, and serves it.
@@ -225,10 +321,13 @@ class Publisher:
         A checkpoint that clients accept is never replaced by one that they would refuse. It is
         not renewed either, so an entry that lacks its quorum stops the service within `max_age`.
         """
-        trust = self.service().log
+        trust = self.trust()
         witnesses = policy_of(trust).witnesses
         built_in, damaged = self._built_in()
         with self._ledger.locked() as tip, self._ledger.tree(tip) as tree:
+            self._require_original(tip)
+            if not self.refused_edit():
+                self.accept_edit()
             now = int(time.time()) if now is None else now
             served = self._ledger.served() or tip.note
             last_size = min(checkpoint.parse(served).size, tree.size)
@@ -241,8 +340,26 @@ class Publisher:
             expires, served_until = _expiry(cosigned, trust, now), _expiry(served, trust, now)
             if expires is None and served_until is not None:
                 return Cosigning(tree.size, failures, served.text == cosigned.text, served_until)
-            self._ledger.serve(cosigned)
+            self._ledger.serve(cosigned, self._ledger.endorse(self._signer, cosigned))
         return Cosigning(tree.size, failures, expires is not None, expires)
+
+    def _require_original(self, tip: Tip) -> None:
+        if tip.stamp is None:  # Written before there were stamps, so there is nothing to go by.
+            self._ledger.claim(tip)
+        elif not self._ledger.is_original(tip):
+            raise MayNotSign(
+                f"{self.directory.absolute()} was restored or copied, or its files' owner or mode "
+                "was changed. It may lack the log's last entries, so nothing was signed: that "
+                "could undo a revocation or fork the log.\nhint: run `recover`"
+            )
+
+    def _require_leads_to(self, tip: Tip, missed: Sequence[bytes], target: Checkpoint) -> None:
+        with self._ledger.tree(tip) as tree:
+            row = (Tile.at(0, n, tree.size) for n in range((tree.size - 1) // WIDTH + 1))
+            leaves = tiles.hashes(b"".join(map(tree.tile, row)))
+        leaves += map(merkle.leaf_hash, missed)
+        if (len(leaves), merkle.root(leaves)) != (target.size, target.root):
+            raise FormatError("its entries do not lead from this folder's to its checkpoint")
 
     def _manifest(self, tip: Tip) -> Manifest:
         entry = entries.read(tip.entry)
@@ -289,6 +406,10 @@ def _encode(manifest: Manifest, revoked: frozenset[str]) -> tuple[bytes, bytes]:
             "revoke releases that no node runs, or name fewer OS images"
         )
     return entry, roster
+
+
+def _has(tree: Tree, seen: Checkpoint) -> bool:
+    return seen.size <= tree.size and tree.root_at(seen.size) == seen.root
 
 
 def _holds(key: keys.Verifier, note: Note) -> bool:

@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from enum import StrEnum
 from functools import partial
@@ -11,12 +12,18 @@ from pathlib import Path
 from aiohttp import web
 
 from underseal_core.errors import FormatError, Refusal
+from underseal_core.protocol import endorsement
 from underseal_core.tlog.tiles import Tile
 from underseal_net import server
 from underseal_net.process import events
-from underseal_publisher.log.publisher import Publisher
+from underseal_net.server.metrics import metric
+from underseal_publisher import health
+from underseal_publisher.log import outside, recovery
+from underseal_publisher.log.publisher import MayNotSign, Publisher
 
 RENEWAL_INTERVAL = 60.0  # Or a quarter of the maximum age, if that is shorter.
+FOLLOW_INTERVAL = 10.0  # For a standby.
+NODES_A_ROUND = 3
 
 _FRESH = {"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-cache"}
 _IMMUTABLE = {
@@ -26,13 +33,23 @@ _IMMUTABLE = {
 }
 
 
+class ExpiryEvent(StrEnum):
+    RELEASE_EXPIRING = "release_expiring"
+
+
 class RenewalEvent(StrEnum):
     """How a renewal of the cosignatures ended. `underseal-publisher cosign` gives the details."""
 
     COSIGNED = "cosigned_by_all"
     WITNESS_FAILED = "witness_failed"
+    EDIT_REFUSED = "edit_refused"
     NO_QUORUM = "no_quorum"
     CANNOT_COSIGN = "cannot_cosign"
+    NOT_SIGNING = "not_signing"
+    STANDING_BY = "standing_by"
+
+
+_FAILING = RenewalEvent.NO_QUORUM, RenewalEvent.CANNOT_COSIGN, RenewalEvent.NOT_SIGNING
 
 
 def serving(folder: Path, listen: str) -> AbstractAsyncContextManager[server.Listener]:
@@ -41,13 +58,24 @@ def serving(folder: Path, listen: str) -> AbstractAsyncContextManager[server.Lis
 
 
 @asynccontextmanager
-async def running(publisher: Publisher, listen: str) -> AsyncIterator[server.Listener]:
-    """Serves the log, and renews its cosignatures at once and then on a timer."""
-    async with serving(publisher.log_directory, listen) as listener:
-        # An error in the folder or the service file ends the start, where someone sees it.
-        interval = min(RENEWAL_INTERVAL, publisher.service().log.max_age / 4)
-        event = await asyncio.to_thread(_renew, publisher)
-        renewing = asyncio.create_task(_keep_renewing(publisher, interval, event))
+async def running(
+    publisher: Publisher,
+    listen: str,
+    metrics_listen: str | None = None,
+    *,
+    standby: bool = False,
+    most_nodes: int = 0,
+) -> AsyncIterator[server.Listener]:
+    """Serves the log, and renews its cosignatures at once and then on a timer.
+
+    Before each renewal it looks for a copy that is ahead, at `most_nodes` nodes too. A `standby`
+    follows the other copies instead, until its folder is claimed.
+    """
+    keeper = _Keeper(publisher, standby)
+    # An error in the folder or the service file ends the start, where someone sees it.
+    await asyncio.to_thread(keeper.renew, most_nodes)
+    async with health.serving(keeper, listen, metrics_listen) as listener:
+        renewing = asyncio.create_task(keeper.keep_renewing(min(most_nodes, NODES_A_ROUND)))
         try:
             yield listener
         finally:
@@ -55,23 +83,73 @@ async def running(publisher: Publisher, listen: str) -> AsyncIterator[server.Lis
             await asyncio.wait([renewing])
 
 
-async def _keep_renewing(publisher: Publisher, interval: float, event: RenewalEvent) -> None:
-    reported = RenewalEvent.COSIGNED
-    while True:
-        if event is not reported:
-            events.emit(reported := event)
-        await asyncio.sleep(interval)
-        try:
-            event = await asyncio.to_thread(_renew, publisher)
-        except Exception:  # Such as a full disk. Were this loop to end, so would the service.
-            event = RenewalEvent.CANNOT_COSIGN
+class _Keeper:
+    def __init__(self, publisher: Publisher, standby: bool) -> None:
+        self._publisher = publisher
+        self._standby = standby
+        self._state = RenewalEvent.COSIGNED
+        self._longest = publisher.service().log.max_age / 4
+        self._size = self._failing = self._served_until = 0
+        self._release_ends: int | None = None
+        self._expiring = False
 
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        return await _serve_file(self._publisher.log_directory, request)
 
-def _renew(publisher: Publisher) -> RenewalEvent:
-    result = publisher.cosign()
-    if not result.in_force:
-        return RenewalEvent.NO_QUORUM
-    return RenewalEvent.WITNESS_FAILED if result.failures else RenewalEvent.COSIGNED
+    def renew(self, most_nodes: int) -> None:
+        publisher, now = self._publisher, int(time.time())
+        if self._standby and not publisher.is_original():
+            recovery.mirror(publisher, outside.look(publisher, 0))
+            state = RenewalEvent.STANDING_BY
+        else:
+            publisher.require_holds(outside.look(publisher, most_nodes).views)
+            result = publisher.cosign()
+            self._failing = len(result.failures)
+            if not result.in_force:
+                state = RenewalEvent.NO_QUORUM
+            elif publisher.refused_edit():
+                state = RenewalEvent.EDIT_REFUSED
+            else:
+                state = RenewalEvent.WITNESS_FAILED if result.failures else RenewalEvent.COSIGNED
+        manifest = publisher.manifest()
+        self._size, self._served_until = publisher.size(), publisher.served_until(now) or 0
+        self._release_ends = min((r.expires for r in manifest.releases), default=None)
+        expiring, self._expiring = self._expiring, bool(manifest.expiry_warnings(now))
+        if self._expiring and not expiring:
+            events.emit(ExpiryEvent.RELEASE_EXPIRING)
+        self._report(state)
+
+    async def keep_renewing(self, most_nodes: int) -> None:
+        while True:
+            following = self._state is RenewalEvent.STANDING_BY
+            await asyncio.sleep(
+                min(FOLLOW_INTERVAL if following else RENEWAL_INTERVAL, self._longest)
+            )
+            try:
+                await asyncio.to_thread(self.renew, most_nodes)
+            except MayNotSign:
+                self._report(RenewalEvent.NOT_SIGNING)
+            except Exception:  # Such as a full disk. Were this loop to end, so would the service.
+                self._report(RenewalEvent.CANNOT_COSIGN)
+
+    def healthy(self) -> bool:
+        return self._state not in _FAILING and time.time() < self._served_until + 1
+
+    def metrics(self) -> Iterator[str]:
+        states = {event.value: event is self._state for event in RenewalEvent}
+        yield metric("underseal_log_state", "How the last renewal ended.", states, "state")
+        for name, meaning, value in (
+            ("entries", "The log's size.", self._size),
+            ("witnesses_failing", "Witnesses that did not cosign.", self._failing),
+            ("checkpoint_expiry_timestamp_seconds", "When it goes stale.", self._served_until),
+            ("release_expiry_timestamp_seconds", "When the first one ends.", self._release_ends),
+        ):
+            yield metric(f"underseal_log_{name}", meaning, value)
+
+    def _report(self, state: RenewalEvent) -> None:
+        if state is not self._state:
+            events.emit(state)
+        self._state = state
 
 
 async def _serve_file(folder: Path, request: web.BaseRequest) -> web.StreamResponse:
@@ -79,7 +157,7 @@ async def _serve_file(folder: Path, request: web.BaseRequest) -> web.StreamRespo
         raise Refusal(405, "method_not_allowed", "the log is read-only")
     path = request.path[1:]
     try:
-        if path == "checkpoint":  # It is replaced while it is read, so it is read in one go.
+        if path in ("checkpoint", endorsement.PATH):  # They get replaced, so are read in one go.
             return web.Response(body=(folder / path).read_bytes(), headers=_FRESH)
         if not re.fullmatch("(compose|roster)/[0-9a-f]{64}", path):
             Tile.parse(path)

@@ -7,7 +7,7 @@ import typer
 
 from underseal_core.tlog.keys import KeyType
 from underseal_net.process.command import new_app
-from underseal_publisher.cli.console import HERE, Listen, say, serve_until_stopped
+from underseal_publisher.cli.console import HERE, Listen, MetricsListen, say, serve_until_stopped
 from underseal_publisher.witness.server import witnessing
 from underseal_publisher.witness.witness import Witness
 
@@ -46,6 +46,10 @@ def add_log(
 
 
 @app.command()
-def serve(directory: Folder = HERE, listen: Listen = "127.0.0.1:8091") -> None:
+def serve(
+    directory: Folder = HERE,
+    listen: Listen = "127.0.0.1:8091",
+    metrics_listen: MetricsListen = None,
+) -> None:
     """Cosign the logs' checkpoints, and show them to monitors."""
-    serve_until_stopped("the witness", witnessing(Witness(directory), listen))
+    serve_until_stopped("the witness", witnessing(Witness(directory), listen, metrics_listen))

@@ -79,6 +79,9 @@ class Witness:
         except Refusal as refusal:
             return refusal.status, f"{refusal}\n".encode()
 
+    def origins(self) -> list[str]:
+        return list(self._read().logs)
+
     def last_checkpoint(self, origin_sha256: str) -> bytes | None:
         for origin, log in self._read().logs.items():
             if log.cosigned and digest(origin.encode()) == origin_sha256:

@@ -103,7 +103,7 @@ def test_a_split_view_is_refused_and_kept_as_proof(sandbox, tmp_path):
         sandbox.stop("node-1", "log")
         shutil.rmtree(sandbox.publisher.directory)
         shutil.copytree(tmp_path / "twin", sandbox.publisher.directory)
-        renew(Publisher(sandbox.publisher.directory), seconds=2)
+        renew(Publisher(sandbox.publisher.directory).claim(), seconds=2)
         sandbox.start("log", "node-1")
         with pytest.raises(underseal.VerificationError, match="forked") as caught:
             client.post(CHAT, json=chat())

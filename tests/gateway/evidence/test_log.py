@@ -6,6 +6,7 @@ from aiohttp import web
 
 from support.tlog import LOG, NOW, ORIGIN, TRUST, MemoryLog, entry, filler, hosting
 from underseal_core.errors import ConfigError, FormatError, NetworkError, Refusal, TooLarge
+from underseal_core.protocol import endorsement
 from underseal_core.protocol.gateway_config import LogConfig
 from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.verify import log as head
@@ -199,3 +200,55 @@ async def test_nothing_but_hash_tiles_is_passed_on(host, log, path):
 def test_a_bad_key_is_a_configuration_error():
     with pytest.raises(ConfigError, match=r"log\.key"):
         Log(LogConfig("https://log.test", "nonsense"))
+
+
+def endorsed(size, serial, times=None, key=LOG):
+    log = log_of(size)
+    return log.files(times) | {"endorsement": endorsement.sign(key, serial, log.note(times))}
+
+
+@pytest.fixture
+async def mirrored(host):
+    async with hosting({}) as one, hosting({}) as two:
+        yield Log(LogConfig(host.url, LOG.verifier.vkey, (one.url, two.url))), one, two
+
+
+async def test_it_starts_from_the_newest_mirror_while_the_log_is_down(host, mirrored):
+    log, stale, fresh = mirrored
+    host.files = {"endorsement": 502}
+    with pytest.raises(NetworkError, match=f"{host.url}/endorsement answered 502"):
+        await log.refresh()
+    stale.files, fresh.files = endorsed(3, 1), endorsed(300, 2)
+    await log.refresh()
+    assert verified(log).size == 300
+    assert await log.tile("tile/0/000") == fresh.files["tile/0/000"]
+
+
+@pytest.mark.parametrize(
+    "offer",
+    [
+        lambda: endorsed(3, 9),
+        lambda: endorsed(4, 4, {"a": NOW - 9, "b": NOW - 9}),
+        lambda: endorsed(4, 9, {}, Signer.generate(ORIGIN, KeyType.ED25519)),
+        lambda: endorsed(5, 9) | {"endorsement": log_of(5).note({}).encode()},
+        lambda: endorsed(5, 9) | {"tile/0/000.p/5": bytes(160)},
+    ],
+    ids=["fewer entries", "older cosignatures", "none", "not endorsed", "wrong tile"],
+)
+async def test_a_mirror_can_neither_roll_it_back_nor_spoil_its_proof(host, mirrored, offer):
+    log, mirror, _ = mirrored
+    mirror.files = offer()
+    await publish(host, log, endorsed(4, 5))
+    evidence = log.evidence
+    assert (verified(log).size, verified(log).expires) == (4, NOW + TRUST.max_age)
+    with pytest.raises(NetworkError):
+        await publish(host, log, {})
+    assert log.evidence is evidence
+
+
+async def test_fresher_cosignatures_come_from_any_address(host, mirrored):
+    log, mirror, _ = mirrored
+    await publish(host, log, endorsed(4, 5))
+    mirror.files = endorsed(4, 6, {"a": NOW + 7, "b": NOW + 7})
+    await log.refresh()
+    assert verified(log).expires == NOW + 7 + TRUST.max_age

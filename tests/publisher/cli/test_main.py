@@ -22,6 +22,7 @@ from support.compose import (
 )
 from support.data import ROOT
 from underseal_core.errors import NetworkError, VerificationError
+from underseal_core.node_file.check import plan_of
 from underseal_core.protocol.manifest import Node
 from underseal_core.verify import witnesses
 from underseal_core.workload.secretvm.images import SnpImage, TdxImage
@@ -31,7 +32,8 @@ from underseal_publisher.cli.console import say
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.ports import reserved
 
-INIT = f"init --origin log.test --relay https://relay.test --node a={'A' * 32} --node b"
+RELAY = "RELAY"  # A port of the test's own, where nothing answers.
+INIT = f"init --origin log.test --relay {RELAY} --node a={'A' * 32} --node b"
 COMPOSE = (
     "compose --service service.toml --log-url https://log.test --model m --server llama.cpp "
     f"--gateway-image {GATEWAY_IMAGE} --weights-sha256 {'0' * 64} --platform"
@@ -44,8 +46,9 @@ RELEASE = f"release node.yaml --commit {COMMIT} {REGISTRIES} --name"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capfd):
+def run(tmp_path, monkeypatch, capfd, port):
     def run(line, status=0):
+        line = line.replace(RELAY, f"http://127.0.0.1:{port}")
         monkeypatch.setattr(sys, "argv", ["underseal-publisher", *shlex.split(line)])
         with pytest.raises(SystemExit) as stopped:
             main()
@@ -170,7 +173,8 @@ def test_a_remote_backend_needs_its_machine_on_the_roster(run):
     assert "warning" not in run(f"{RELEASE} v1 {given}")
     assert "'12': a hardware id is" in run(f"{add} --backend 12", 2)
     assert "other hardware" in run(f"node add a {one} --backend {one}", 2)
-    assert f"~ node a on hardware {'a' * 32}\n" in run(add)
+    assert "may stop serving" in run(add, 2)
+    assert f"~ node a on hardware {'a' * 32}\n" in run(f"{add} --force")
 
 
 def test_a_release_of_an_unknown_kind_is_not_dropped_from_the_log(run):
@@ -191,8 +195,22 @@ def test_tokens_in_the_file_and_keys_in_the_manifest_go_together(run):
     warning = "warning: release free asks for no tokens"
     assert warning in run("issuer rotate")
     assert warning in run(f"{RELEASE} free")
+    write_compose(run, f"scrt-tdx {LOCAL} --tune ctx-size=8192")
+    assert "serve anyone for free\nhint: if you mean that" in run(f"{RELEASE} also-free", 2)
     write_compose(run, f"scrt-tdx {LOCAL} --tokens sqlite")
     assert "warning" not in run(f"{RELEASE} paid")
+
+
+def test_a_further_model_keeps_the_files_tokens_and_mirrors(run):
+    run(INIT)
+    write_compose(run, f"scrt-tdx {LOCAL} --tokens sqlite --log-mirror https://mirror.test")
+    more = f"{COMPOSE} scrt-tdx {LOCAL} --model other --keep-models node.yaml"
+    config = plan_of(run(more).encode(), "new").config
+    assert (bool(config.tokens.sqlite), config.log.mirrors) == (True, ("https://mirror.test",))
+    assert plan_of(run(f"{more} --tokens valkey").encode(), "new").config.tokens.sqlite is None
+    error = run(f"{COMPOSE} scrt-tdx {LOCAL} --model 'a b'", 2)
+    assert "with no space" in error
+    assert "[!-~]" not in error
 
 
 def test_a_spent_store_on_each_node_is_refused_in_either_order(run):
@@ -356,7 +374,7 @@ def test_a_fleet_joins_in_one_entry(run):
     output = run("node add --file fleet.csv")
     assert "4,980 added" in output
     assert "entry 1 is in force" in output
-    assert len(output.splitlines()) == 22
+    assert len(output.splitlines()) == 23
     assert "~ node n1" in run(f"node add n1 {1:0128x} --model b --model a")
     assert Publisher(Path()).manifest().nodes[2].models == ("a", "b")
     assert len(run("node remove nobody", 2)) < 400
@@ -388,5 +406,5 @@ def test_the_first_change_to_a_log_of_version_1_says_what_it_means(run):
 
 def test_init_takes_several_relays(run):
     run(f"{INIT} --relay https://second.test")
-    assert Publisher(Path()).service().relays == ("https://relay.test", "https://second.test")
+    assert Publisher(Path()).service().relays[1:] == ("https://second.test",)
     assert "relay" in run(f"{INIT} --relay http://plain.test --dir plain", 2)

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 import signal
 import ssl
 import subprocess
@@ -16,6 +17,7 @@ import pytest
 import trustme
 from typer.testing import CliRunner
 
+from support.publishing import fetched, metrics
 from support.tokens import add_account, new_publisher
 from underseal_core.errors import ConfigError, FormatError, Refusal, StateError
 from underseal_core.protocol.token_keys import MIN_LIFETIME, check_succession
@@ -25,6 +27,7 @@ from underseal_publisher.issuer.accounts import Accounts
 from underseal_publisher.issuer.keys import rotate
 from underseal_publisher.issuer.server import issuing
 from underseal_publisher.issuer.signer import BlindSigner, generate
+from underseal_publisher.log.folder import PublicFolder
 
 QUOTA = 10
 DAY = 86400
@@ -383,3 +386,48 @@ async def test_it_does_not_start_without_a_key(publisher):
     with pytest.raises(ConfigError, match="`issuer rotate` publishes the first"):
         async with issuing(publisher):
             pass
+
+
+async def test_a_web_page_can_call_it(service):
+    async with service.http.options(f"{service.url}/token-request") as preflight:
+        assert preflight.status == 204
+        assert "Authorization" in preflight.headers["Access-Control-Allow-Headers"]
+        assert preflight.headers["Access-Control-Max-Age"] == "7200"
+    _, request = service.begin(1)
+    for key, wanted in ((service.api_key, 200), ("wrong", 401)):
+        status, _, fields = await service.post(request, authorization=f"Bearer {key}")
+        assert (status, fields["Access-Control-Allow-Origin"]) == (wanted, "*")
+        assert "Retry-After" in fields["Access-Control-Expose-Headers"]
+        assert "Access-Control-Allow-Credentials" not in fields
+
+
+async def test_it_needs_no_secret_of_the_log_and_reports_on_itself(
+    publisher, tmp_path, port, monkeypatch
+):
+    monkeypatch.setenv(keys.ENV_FOLDER, str(tmp_path / "issuer"))
+    monkeypatch.setattr("underseal_publisher.issuer.server.CHECK_INTERVAL", 0.01)
+    live = rotate(publisher)
+    shutil.rmtree(publisher.directory / "private")
+    api_key = run(publisher, "add", "shop", "--quota", "1").strip()
+    folder = PublicFolder(publisher.directory)
+    async with (
+        issuing(folder, metrics_listen=f"127.0.0.1:{port}", tls_expires=7) as listener,
+        aiohttp.ClientSession(listener.url) as http,
+    ):
+        for key in (api_key, api_key, "wrong"):
+            fields = {"Content-Type": type2.REQUEST_TYPE, "Authorization": f"Bearer {key}"}
+            request = type2.begin(live.keys[0], live.challenge).request
+            await (await http.post("/token-request", data=request, headers=fields)).read()
+        assert {name: value for name, value in (await metrics(port)).items() if value} == {
+            "issuer_ready": 1,
+            "issuer_requests_total issued": 1,
+            "issuer_requests_total quota_exhausted": 1,
+            "issuer_requests_total unauthorized": 1,
+            "issuer_tokens_total": 1,
+            "issuer_certificate_expiry_timestamp_seconds": 7,
+        }
+        assert (await fetched(f"{listener.url}/metrics")).status_code == 404
+        assert (await fetched(f"{listener.url}/healthz")).status_code == 200
+        (publisher.log_directory / "checkpoint").write_text("damaged")
+        while (await fetched(f"{listener.url}/healthz")).status_code != 503:
+            await asyncio.sleep(0.01)

@@ -19,6 +19,7 @@ from support.publishing import (
     revoke,
     served,
     size_in_force,
+    until,
 )
 from support.tlog import LOG, WITNESSES, MemoryLog, filler, hosting, release
 from underseal_core.attestation.types import Policy, SimulatedRoots, SnpTcb
@@ -228,12 +229,12 @@ def test_a_state_from_an_old_backup_does_not_fork_the_log(publisher):
 async def test_an_old_backup_is_refused_by_what_the_logs_address_shows(tmp_path, offline_appends):
     async with hosting({}) as host:
         publisher = await asyncio.to_thread(create, tmp_path / "log", log_url=host.url)
-        backup = Publisher(shutil.copytree(publisher.directory, tmp_path / "backup"))
+        backup = Publisher(shutil.copytree(publisher.directory, tmp_path / "backup")).claim()
         await asyncio.to_thread(add, publisher, "one")
         for number in range(offline_appends):
             await asyncio.to_thread(add, backup, f"offline{number}")
         host.files, before = public_files(publisher), public_files(backup)
-        with pytest.raises(StateError, match=rf"(?s){host.url} shows .* size 2 .*hint: restore"):
+        with pytest.raises(StateError, match=rf"(?s){host.url} has shown .* size 2 .*`recover`"):
             await asyncio.to_thread(add, backup, "two")
         assert public_files(backup) == before
         assert "two" not in names(backup.manifest())
@@ -270,7 +271,7 @@ def test_a_publisher_killed_at_any_step_loses_nothing_and_never_forks(
     earlier = entries_of(original)
     outcomes = []
     for step in itertools.count():
-        publisher = Publisher(shutil.copytree(original.directory, tmp_path / f"run{step}"))
+        publisher = Publisher(shutil.copytree(original.directory, tmp_path / f"run{step}")).claim()
         killed = killed_at(step, partial(add, publisher, "one"))
         seen, in_force = public_files(publisher), size_in_force(publisher)
         outcomes.append(names(publisher.manifest()))
@@ -297,10 +298,11 @@ def test_a_publisher_killed_at_any_step_loses_nothing_and_never_forks(
 
 
 def test_partial_tiles_go_once_the_full_one_is_in_force(almost_full, tmp_path):
-    publisher = Publisher(shutil.copytree(almost_full.directory, tmp_path / "copy"))
+    publisher = Publisher(shutil.copytree(almost_full.directory, tmp_path / "copy")).claim()
     grow(publisher, [256, 257])
     assert sorted(path for path in public_files(publisher) if "roster" not in path) == [
         "checkpoint",
+        "endorsement",
         "tile/0/000",
         "tile/0/001.p/1",
         "tile/1/000.p/1",
@@ -404,10 +406,6 @@ async def test_a_witness_that_misbehaves_does_not_spoil_the_checkpoint(
 
 
 async def test_running_renews_and_outlasts_an_error(tmp_path, capsys):
-    async def until(condition):
-        while not condition():
-            await asyncio.sleep(0.01)
-
     publisher = create(tmp_path, max_age=1)
     policy = policy_of(publisher.service().log)
     publisher.cosign(1000)
@@ -431,7 +429,7 @@ async def test_only_the_logs_files_are_served(publisher):
             answer = await http.get(path)
             if path != "notes.txt":
                 assert answer.content == data
-                assert ("immutable" in answer.headers["cache-control"]) == (path != "checkpoint")
+                assert ("immutable" in answer.headers["cache-control"]) == ("/" in path)
         for path in (
             "/",
             "/notes.txt",

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from support.data import data_json
-from support.publishing import killed_at, remote_witness
+from support.publishing import create, fetched, killed_at, metrics, remote_witness
 from support.tlog import LOG, NOW, ORIGIN, MemoryLog, entry, filler
 from support.wire import until
 from underseal_core.errors import ConfigError, StateError
@@ -182,3 +182,23 @@ async def test_a_hundred_slow_bodies_leave_room_for_a_log(witness, monkeypatch):
             assert (await http.post("/add-checkpoint", content=request(3, FIVE))).status_code == 200
         for _, writer in slow:
             writer.close()
+
+
+async def test_it_reports_on_itself(tmp_path, port):
+    witness = Witness.create(tmp_path / "own", "w.test")
+    async with server.witnessing(witness, "127.0.0.1:0", f"127.0.0.1:{port}") as listener:
+        line = witness.key.vkey, listener.url
+        publisher = await asyncio.to_thread(create, tmp_path / "log", witnesses=[line])
+        witness.add_log(publisher.vkey)
+        await asyncio.to_thread(publisher.cosign)
+        found = await metrics(port)
+        assert found.pop("witness_last_cosigned_timestamp_seconds") > 0
+        assert {name for name, value in found.items() if value == 1} == {
+            "witness_logs",
+            *(f"witness_requests_total {n}" for n in ("unknown_log", "wrong_size", "cosigned")),
+        }
+        assert (await fetched(f"{listener.url}/healthz")).status_code == 200
+        (tmp_path / "own/witness.state").write_text("damaged")
+        await asyncio.to_thread(publisher.cosign)
+        assert (await metrics(port))["witness_requests_total failed"] == 1
+        assert (await fetched(f"{listener.url}/healthz")).status_code == 503

@@ -43,7 +43,8 @@ def _local(model: ModelConfig, number: int) -> Iterator[str]:
 def loopback_warnings(plan: layout.NodePlan) -> Iterator[str]:
     """Warns of each loopback address. Such a file still works for a gateway outside a container."""
     backends = (model.api_url for model in plan.config.models if model.remote)
-    for url in (plan.config.log.url, *backends, *(each.weights_url for each in plan.servers)):
+    log = plan.config.log
+    for url in (log.url, *log.mirrors, *backends, *(each.weights_url for each in plan.servers)):
         if url and is_loopback(host_of(url, url)):
             yield f"{url} is a loopback address, which leads nowhere inside a node's containers"
 
