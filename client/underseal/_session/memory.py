@@ -113,7 +113,7 @@ class Recorder:
 
     def __init__(self, memory: Memory, asked: _Entry, stream: bool) -> None:
         self._memory, self._asked, self._stream = memory, asked, stream
-        self._ending = "_" + secrets.token_hex(16)
+        self.ending = "_" + secrets.token_hex(16)
         self._ids: dict[bytes, bytes] = {}
 
     def feed(self, data: bytes) -> bytes:
@@ -146,8 +146,8 @@ class Recorder:
         name = holder.get("id") if type(holder) is dict else None
         if type(name) is not str or not _is_id(name) or len(self._ids) >= MAX_IDS:
             return None
-        self._ids[name.encode()] = (name + self._ending).encode()
-        return name + self._ending
+        self._ids[name.encode()] = (name + self.ending).encode()
+        return name + self.ending
 
 
 def _is_reference(item: Any) -> bool:

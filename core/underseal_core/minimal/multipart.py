@@ -9,14 +9,15 @@ import msgspec
 
 from underseal_core.errors import Refusal
 from underseal_core.minimal.table import rules
+from underseal_core.minimal.table.spellings import Usual
 from underseal_core.ohttp import media
 
 MAX_PARTS = 256
 MAX_PART_HEAD = 2048
 _SCALAR = re.compile(r"true|false|-?(?:0|[1-9]\d{0,18})(?:\.\d+)?(?:[eE][+-]?\d{1,3})?", re.A)
 # The standard library's parser is for mail: it runs any codec that a parameter names.
-_PARAMETER = re.compile(r';\s*([\w*-]+)=(?:"((?:[^"\\]|\\.)*)"|([^;\s]*))')
-_NOT_TEXT = (rules.Flag, rules.Number, rules.Integer)
+_PARAMETER = re.compile(r';\s*([\w*-]+)=(?:"((?:[^"\\]|\\.)*)"|([^;\s]*))', re.A)
+_NOT_TEXT = (rules.Flag, rules.Number, rules.Integer, rules.Refuse, Usual)
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
 # Some servers go by the extension, so that much of a file's name is kept.

@@ -33,10 +33,15 @@ def _bare(name: str) -> str:
     return re.sub(NAME_EXTRAS, "", name.lower()) if name.isascii() and name.isprintable() else name
 
 
+def shown(name: str) -> str:
+    """Cuts short and percent-encodes a name that the caller chose."""
+    return quote(name[:MAX_NAME], safe="[]")
+
+
 def for_header(places: Iterable[list[str]]) -> str:
     """Lists places, each given innermost name first. What does not fit becomes `...`."""
-    distinct = {".".join(name[:MAX_NAME] for name in reversed(place)) for place in places}
-    named = ", ".join(sorted(quote(place, safe="") for place in distinct))
+    distinct = {".".join(map(shown, reversed(place))) for place in set(map(tuple, places))}
+    named = ", ".join(sorted(distinct))
     if len(named) <= MAX_NAMED:
         return named
     return named[: named.rfind(" ", 0, MAX_NAMED - 3) + 1] + "..."

@@ -177,9 +177,9 @@ def _require_chosen_tool(
 
 
 def refusal_of(unfit: rules.Unfit) -> FieldRefusal:
-    """Names the field at fault. The caller chose the names, so they are cut short and escaped."""
+    """Names the field at fault."""
     place = "".join(
-        f"[{step}]" if isinstance(step, int) else "." + ascii(step[:64])[1:-1]
+        f"[{step}]" if isinstance(step, int) else "." + names.shown(step)
         for step in reversed(unfit.place)
     ).removeprefix(".")
     refusal = FieldRefusal(400, unfit.code, f"`{place}` {unfit.reason}")

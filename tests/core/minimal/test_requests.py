@@ -321,7 +321,7 @@ def test_media_must_be_inline(path, body, url):
         (
             CHAT,
             {"chat_template_kwargs": {"\x1b[2J" + "x" * 99: 1}},
-            "chat_template_kwargs.\\x1b[2J" + "x" * 60,
+            "chat_template_kwargs.%1B[2J" + "x" * 60,
         ),
         (CHAT, turn({"type": "tool_call"}, {"type": "surprise"}), "content[1].type"),
         (
