@@ -376,7 +376,7 @@ def test_the_script_still_makes_the_vectors():
     made = json.loads(schema.to_json(made))
     assert made.keys() == {path.stem for path in DOCS.glob("vectors/*.json")}
     # The others hold random keys or the shaper's pacing.
-    for name in ("binding", "size-classes", "request-table", "twins"):
+    for name in ("binding", "size-classes", "request-table", "requests", "twins"):
         assert made[name] == vector(name)
     for name in EVIDENCE:
         assert failed_check(made[name]["input"]) is None

@@ -483,6 +483,7 @@ def vectors():
         "choice": choice_vector(),
         "exchange": exchange_vector(),
         "request-table": request_table(),
+        "requests": runpy.run_path(str(Path(__file__).with_name("make_requests.py")))["vector"](),
         "evidence-tdx": evidence_vector(tdx_cases),
         "twins": twins_vector(),
         "evidence-dstack": evidence_vector(dstack_cases, workload="dstack"),

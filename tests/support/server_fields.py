@@ -76,6 +76,8 @@ def pydantic_fields(wheel, names):
         for node in classes.get(name, ()):
             for base in node.bases:
                 yield from fields(ast.unparse(base))
-            yield from (line.target.id for line in node.body if isinstance(line, ast.AnnAssign))
+            for line in node.body:
+                if isinstance(line, ast.AnnAssign) and "ClassVar" not in ast.unparse(line):
+                    yield line.target.id
 
     return {name: {field for field in fields(name) if field[0] != "_"} for name in names}

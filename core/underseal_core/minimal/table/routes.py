@@ -109,7 +109,7 @@ _SAMPLING: Rules = {
     **same(Each(text), "dry_sequence_breakers bad_words"),
     **same(rules.tokens, "stop_token_ids allowed_token_ids"),
     **same(integer, "thinking_token_budget thinking_budget_tokens"),
-    **same(_STEERS_IF_SET, "backend_sampling speculative.type"),
+    "backend_sampling": _STEERS_IF_SET,
     "samplers": TextOr(Each(text)),
     "repetition_detection": Shape(same(integer, "max_pattern_size min_pattern_size min_count")),
     "logit_bias": Usual(rules.data, ({},)),

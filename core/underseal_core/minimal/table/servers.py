@@ -14,7 +14,7 @@ _LLAMA_SAMPLING = """
     xtc_threshold dynatemp_range dynatemp_exponent repeat_last_n repeat_penalty frequency_penalty
     presence_penalty dry_multiplier dry_base dry_allowed_length dry_penalty_last_n
     dry_sequence_breakers mirostat mirostat_tau mirostat_eta adaptive_target adaptive_decay seed
-    min_keep samplers logit_bias ignore_eos stop backend_sampling speculative.type lora id_slot
+    min_keep samplers logit_bias ignore_eos stop backend_sampling lora id_slot
     cache_prompt n_cache_reuse timings_per_token return_progress response_fields t_max_predict_ms
     verbose"""
 _LLAMA_COMPLETING = """
