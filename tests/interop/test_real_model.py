@@ -44,8 +44,9 @@ def test_openai(service):
     with underseal.openai_client(service) as ai:
         stream = ai.chat.completions.create(**CHAT, stream=True)
         assert whole([chunk.choices[0].delta.content for chunk in stream]) == ANSWER
-        events = ai.responses.create(**RESPONSE, stream=True)
-        assert whole([getattr(event, "delta", "") for event in events]) == ANSWER
+        with ai.responses.stream(**RESPONSE) as events:
+            assert whole([getattr(event, "delta", "") for event in events]) == ANSWER
+            assert events.get_final_response().output_text == ANSWER
 
 
 async def test_async_openai(service):

@@ -12,6 +12,7 @@ from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol.constants import NO_QUEUE, QUEUE_FIELD, Code
 from underseal_gateway.backends.routing import Upstream
 from underseal_gateway.node import GatewayNode
+from underseal_gateway.request.fitting.responses import filter_for
 from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
 from underseal_gateway.tokens import redeemer
@@ -69,8 +70,11 @@ class Admission:
             server = await self._ready(prompt.model, key) if queued else upstream
             return await server.post(prompt.path, prompt.fields, prompt.body)
 
-        rate = node.models[prompt.model].tokens_per_second or cover.DEFAULT_RATE
-        return held.enter_context(ModelAnswer(post, prompt.path, prompt.stream, share, leave, rate))
+        model = node.models[prompt.model]
+        rate = model.tokens_per_second or cover.DEFAULT_RATE
+        new_filter = filter_for(model, prompt.path)
+        answer = ModelAnswer(post, prompt.path, prompt.stream, share, leave, rate, new_filter)
+        return held.enter_context(answer)
 
     async def _ready(self, model: str, key: GatewayKey) -> Upstream:
         upstream = await self._node.backends.verified(model)

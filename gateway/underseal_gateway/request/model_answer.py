@@ -31,6 +31,7 @@ class ModelAnswer:
         share: Share,
         on_done: Callable[[], None],
         rate: int,
+        new_filter: Callable[..., minimal.AnswerFilter],
     ) -> None:
         self.path = path
         self.stream = stream
@@ -44,6 +45,7 @@ class ModelAnswer:
         self._post: Callable[[], Awaitable[Response]] | None = post
         self._on_done = on_done  # Frees the model's slot, which cover may outlast.
         self._share = share
+        self._new_filter = new_filter
         self._response: Response | None = None
         self._size = 0
         self._charged = 0
@@ -86,7 +88,7 @@ class ModelAnswer:
         self._share.release()
         if response.status < 400 and response.status != 200:  # No redirect reaches a client.
             raise Refusal(502, Code.BACKEND_FAILED, f"the model server answered {response.status}")
-        self._filter = minimal.AnswerFilter(
+        self._filter = self._new_filter(
             self.path, response.status, response.headers.get("content-type"), stream=self.stream
         )
         self.status, self.content_type = response.status, self._filter.content_type
