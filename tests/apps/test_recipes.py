@@ -48,6 +48,38 @@ def test_on_the_real_llama_cpp(user, llama_cpp, title):
     assert ANSWER in user.follow(RECIPES[title], llama_cpp.service)
 
 
+# These run their loops unstreamed by default. Each ending takes the place of a recipe's last line.
+STREAMED = {
+    "Vercel AI": 'const { streamText } = await import("ai");\n'
+    "const run = streamText({ model: openai(model), prompt, tools, stopWhen: stepCountIs(5) });\n"
+    "console.log(await run.text);",
+    "LangChain.js": 'const run = await agent.streamEvents({ messages: prompt }, { version: "v3" });'
+    "console.log((await run.output).messages.at(-1).text);",
+    "Agents SDK": "import asyncio\nasync def main():\n"
+    "    async for _ in (run := Runner.run_streamed(agent, prompt)).stream_events(): pass\n"
+    "    print(run.final_output)\nasyncio.run(main())",
+    "Pydantic AI": 'agent = Agent(f"openai:{model}", tools=[read])\n'
+    "print(agent.run_stream_sync(prompt).get_output())",
+}
+
+
+@pytest.mark.parametrize("server", ["vllm", "llama_cpp"])
+@pytest.mark.parametrize("title", STREAMED)
+def test_streamed(user, request, server, title):
+    start = RECIPES[title].text.rstrip().rpartition("\n")[0]
+    recipe = RECIPES[title]._replace(text=f"{start}\n{STREAMED[title]}")
+    assert ANSWER in user.follow(recipe, request.getfixturevalue(server).service)
+
+
+def test_codex_is_served_under_its_vendors_model_names_too(user, llama_cpp):
+    """For those it offers other tools: `tool_search`, a grammar, and `additional_tools`."""
+    codex = RECIPES["Codex"]
+    script = f"{codex.text} -m gpt-5.5\n{codex.text} -m gpt-6.3-astra"
+    alias = "--model-alias 'gpt-*=stand-in'"
+    said = user.follow(codex._replace(text=script), llama_cpp.service, alias).splitlines()
+    assert said == [ANSWER, "Please show me note.txt"]  # The script cannot write the second's code.
+
+
 # Where each app keeps its user's usual provider, and how.
 SAVED = {
     "Codex": (".codex/config.toml", 'openai_base_url = "$at"'),

@@ -57,6 +57,6 @@ class User:
         (self._folder / name).write_text(recipe.text)
         return f"{program} ../{name} < /dev/null\n"
 
-    def follow(self, recipe, service):
+    def follow(self, recipe, service, flags=""):
         shutil.copy(service, self.project / "service.toml")
-        return self.type(OPEN_SHELL, self.save(recipe))
+        return self.type(OPEN_SHELL.replace(" -- ", f" {flags} -- "), self.save(recipe))
