@@ -1,6 +1,7 @@
 """The spent store on a real Valkey server."""
 
 import asyncio
+import shutil
 import subprocess
 import threading
 import time
@@ -15,10 +16,12 @@ from support.compose import LOG_KEY
 from support.data import ROOT
 from support.holding import HoldingContract
 from support.service import Standard, prompts
+from support.stored import stored_tokens
 from support.tokens import StoreContract, header, live, outcome, prompt_with, redeem, token_for
 from underseal_core.errors import ConfigError, StateError
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_gateway.tokens.redeemer import Redeemer
+from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox import Sandbox
 
 PASSWORD = "hunter2"
@@ -195,3 +198,17 @@ async def test_a_user_with_an_awkward_password_reaches_the_named_database(gatewa
     redeemer = await gateway(f"valkey://node:a%20b%2F%40@127.0.0.1:{server.port}/3")
     await redeem(redeemer, header(), live(0))
     assert list(server.client.info("keyspace")) == ["db3"]
+
+
+async def test_a_token_that_10234b1_spent_stays_spent(tmp_path, port):
+    stored = shutil.copytree(ROOT / "tests/stored/10234b1", tmp_path / "stored")
+    server, (live, held) = Server(stored / "valkey", port), stored_tokens(stored)
+    gateway = Redeemer(TokenConfig(), server.address, Publisher(stored / "publisher").vkey)
+    try:
+        await gateway.start()
+        outcomes = [await outcome(gateway, token, live) for token in held]
+    finally:
+        await gateway.close()
+        server.client.close()
+        server.kill()
+    assert sorted(outcomes) == ["honoured", "token_spent"]
