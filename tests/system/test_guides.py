@@ -24,6 +24,7 @@ CANNOT_RUN = {
     "vmm-cli.py": "needs a dstack host",
     "caddy": "needs a public name and a certificate authority",
     "certbot": "needs a public name and a certificate authority",
+    "tar -": "the test of the second day runs it",
     "cd compose/publisher": "needs Docker, so test_guest_publisher.py runs it",
     "cd compose/relay": "needs Docker, so test_guest_secretvm.py runs it",
     "cd compose/kubernetes": "needs a cluster",
@@ -36,15 +37,23 @@ def test_each_excuse_is_still_needed(start):
     assert any(block.text.startswith(start) for block in blocks())
 
 
-@pytest.mark.timeout(600)
-def test_every_other_block_runs(tmp_path):
-    script = Path(__file__).with_name("following_guides.py")
+def follow(script, folder):
     subprocess.run(
-        in_namespaces(sys.executable, script, tmp_path),
+        in_namespaces(sys.executable, Path(__file__).with_name(script), folder),
         env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
         check=True,
         timeout=500,
     )
+
+
+@pytest.mark.timeout(600)
+def test_the_second_day_loses_no_prompt(tmp_path):
+    follow("second_day.py", tmp_path)
+
+
+@pytest.mark.timeout(600)
+def test_every_other_block_runs(tmp_path):
+    follow("following_guides.py", tmp_path)
     ran = json.loads((tmp_path / "ran.json").read_text())
     left = [block for block in blocks() if [block.page, block.number] not in ran]
     left = [block for block in left if block.text not in SECTION]  # `make apps` runs those.

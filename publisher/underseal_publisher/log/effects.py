@@ -56,7 +56,7 @@ def effect(
 
     lines = [f"{_nodes(names)}: {words}" for words, names in groups.items()]
     if unheard:
-        risk = "and may stop serving" if at_risk else "and nothing that it could run is withdrawn"
+        risk = "and may stop serving" if at_risk else "but not affected"
         lines.append(f"{_nodes(unheard)}: not heard from, {risk}")
     harms = [f"{_nodes(stopped)} would stop serving"] if stopped else []
     if withdrawal and not (after.releases and groups):
@@ -116,10 +116,10 @@ def _served(releases: Sequence[Release], listing: Node) -> frozenset[str]:
 
 def _words(old: _Work, new: _Work) -> str:
     if not new.models:
-        return f"{'STOPS serving' if old.models else 'does not serve'}, as {new.why}"
+        return f"{'will STOP serving' if old.models else 'will not serve'}, as {new.why}"
     if lost := old.models - new.models:
-        return f"STOPS serving {some(sorted(lost))}"
-    return f"{'keeps' if old.models else 'starts'} serving {new.why}"
+        return f"will STOP serving {some(sorted(lost))}"
+    return f"will {'keep' if old.models else 'start'} serving {new.why}"
 
 
 def _nodes(names: list[str]) -> str:

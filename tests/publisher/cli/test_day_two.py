@@ -86,8 +86,10 @@ def renewal(publisher, tmp_path):
 def test_a_renewal_that_drops_the_running_image_is_refused(publisher, renewal):
     line, as_before = renewal
     refused(publisher, line, "nodes node-1, node-2 would stop serving(?s:.*)--force")
-    assert "node-1, node-2: keeps serving release sandbox" in run(publisher, f"{line} {as_before}")
-    assert "STOPS serving, as no release lists" in run(publisher, f"{line} --force")
+    assert "node-1, node-2: will keep serving release sandbox" in run(
+        publisher, f"{line} {as_before}"
+    )
+    assert "will STOP serving, as no release lists" in run(publisher, f"{line} --force")
 
 
 def test_it_is_refused_too_when_no_node_can_be_asked(publisher, renewal, service, port):
@@ -96,7 +98,7 @@ def test_it_is_refused_too_when_no_node_can_be_asked(publisher, renewal, service
     publisher.service_path.write_text(silent)
     line, as_before = renewal
     refused(publisher, line, "sure of 0 of its 2 machines")
-    assert "not heard from, and nothing" in run(publisher, f"{line} {as_before}")
+    assert "not heard from, but not affected" in run(publisher, f"{line} {as_before}")
     # A withdrawal is never held up by a guess.
     add(publisher, "next")
     assert "not heard from, and may stop" in run(publisher, "revoke sandbox")
@@ -108,8 +110,8 @@ def test_a_dry_run_shows_the_effect_and_writes_nothing(publisher, renewal):
     before = contents(publisher)
     for line, effect in (
         (" ".join(renewal), "~ release sandbox"),
-        ("revoke sandbox", "node-1, node-2: STOPS serving"),
-        ("node remove node-2", "node node-2: STOPS serving, as its machine is not on"),
+        ("revoke sandbox", "node-1, node-2: will STOP serving"),
+        ("node remove node-2", "node node-2: will STOP serving, as its machine is not on"),
         (f"node add node-3 {'3' * 32}", "node node-3: not heard from"),
         ("issuer rotate", "+ token key"),
         ("cosign", ""),
@@ -124,14 +126,14 @@ def test_a_dry_run_shows_the_effect_and_writes_nothing(publisher, renewal):
 def test_a_revocation_before_the_nodes_have_moved_needs_force(publisher):
     add(publisher, "next")
     refused(publisher, "revoke sandbox", "sure of 0 of its 2 machines")
-    assert "keeps serving" in run(publisher, "revoke next")
+    assert "will keep serving" in run(publisher, "revoke next")
     add(publisher, "third")
-    assert "STOPS serving" in run(publisher, "revoke sandbox --force")
+    assert "will STOP serving" in run(publisher, "revoke sandbox --force")
 
 
 def test_the_last_release_is_revoked_at_once_even_by_a_digest_in_capitals(publisher):
     (sha256,) = publisher.manifest().compose_digests()
-    assert "STOPS serving" in run(publisher, f"revoke {sha256.upper()}")
+    assert "will STOP serving" in run(publisher, f"revoke {sha256.upper()}")
     assert not publisher.manifest().releases
 
 

@@ -26,14 +26,15 @@ from underseal_core.attestation.types import Policy, SimulatedRoots, SnpTcb
 from underseal_core.errors import ConfigError, StateError
 from underseal_core.protocol.gateway_config import LogConfig
 from underseal_core.protocol.manifest import Entry, Manifest, Node
+from underseal_core.protocol.service import LogTrust
 from underseal_core.schema import digest, from_json
 from underseal_core.tlog import checkpoint, tiles
-from underseal_core.tlog.keys import KeyType
+from underseal_core.tlog.keys import KeyType, Signer
 from underseal_core.verify import log as head
 from underseal_core.verify.witnesses import policy_of
 from underseal_gateway.evidence.log import Log
 from underseal_net import server
-from underseal_publisher.log import edits
+from underseal_publisher.log import edits, outside, quorums, recovery
 from underseal_publisher.log.publisher import NotWitnessed, Publisher
 from underseal_publisher.log.server import running, serving
 
@@ -482,3 +483,45 @@ def test_a_lost_roster_is_named_and_nothing_is_signed(tmp_path):
     with pytest.raises(StateError, match=f"{path.name} is missing or damaged"):
         add(publisher, "one")
     assert size_in_force(publisher) == 1
+
+
+def test_a_backup_catches_up_across_a_full_bundle(almost_full, tmp_path):
+    backup, ahead = (Publisher(shutil.copytree(almost_full.directory, tmp_path / n)) for n in "ab")
+    grow(ahead.claim(), range(256, 259))
+    seen = outside.look(backup, 0, [str(ahead.directory)])
+    assert recovery.catch_up(backup, seen) == []
+    backup.claim().cosign().require()
+    assert (served(backup).text, backup.manifest()) == (served(ahead).text, ahead.manifest())
+
+
+@pytest.mark.parametrize(("built_in", "enough"), [(1, True), (2, False)])
+async def test_outside_witnesses_confirm_a_backup_if_every_quorum_has_one(
+    tmp_path, built_in, enough
+):
+    async with remote_witness(tmp_path, "a.test") as (witness, line):
+        options = {"witnesses": [line], "built_in": built_in}
+        publisher = await asyncio.to_thread(create, tmp_path / "log", **options)
+        witness.add_log(publisher.vkey)
+        await asyncio.to_thread(publisher.cosign)
+        seen = await asyncio.to_thread(outside.look, publisher, 0)
+    assert (list(seen.witnessed), recovery.confirmed(publisher, seen)) == (["a.test"], enough)
+
+
+@pytest.mark.parametrize(
+    ("groups", "splits"),
+    [
+        ("group all 2 a b c", False),
+        ("group all 1 a b", True),
+        ("group ab 1 a b\ngroup all 2 ab c", False),
+        ("group ab 2 a b\ngroup all 1 ab c", True),
+        ("group ab 1 a b\ngroup all 1 ab", True),
+        ("group all 1 a again", False),
+    ],
+)
+def test_a_quorum_must_not_split_in_two(groups, splits):
+    again = Signer.generate(WITNESSES["a"].verifier.name, KeyType.MLDSA44_COSIGNATURE)
+    lines = [
+        f"witness {n} {key.verifier.vkey}" for n, key in (WITNESSES | {"again": again}).items()
+    ]
+    trust = LogTrust("\n".join([f"log {LOG.verifier.vkey}", *lines, groups, "quorum all"]))
+    assert any(quorums.harms(None, trust)) == splits
