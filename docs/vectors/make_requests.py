@@ -44,6 +44,7 @@ OWN = [
     '{"b": 1.0, "2": [1e999, -0, null], "1": {"user": "u"}, "__proto__": 1, "b": 1.50}',
     r'"{ \"a\" : [1.0, \"b \\\" \\ud83d\"] }"',
     '"{ no json"',
+    f'"[ {"9" * 401}]"',
 ]
 MEDIA = ['"data:image/png;name=alice;base64,AAAA"'] * 6 + ['"AAAA"', '"https://a.invalid/a"']
 ANY = [*TEXTS[:4], *NUMBERS[:4], *OWN, "null", "true", "false", "[1]", "1e999"]

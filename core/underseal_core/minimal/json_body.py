@@ -46,10 +46,10 @@ def read(body: bytes) -> dict[str, Any]:
 
 
 def compact(text: str) -> str:
-    """Returns JSON without its white space. Other text, and JSON past the limits, is unchanged."""
+    """Returns JSON without its white space. Other text, and JSON too deep to read, is unchanged."""
     data = text.encode()
     try:
-        if len(data) > MAX_DIGITS or data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
             _check_limits(data)
         try:
             return msgspec.json.format(text, indent=-1)

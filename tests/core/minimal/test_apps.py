@@ -1,11 +1,13 @@
 """What the release's own server would accept is served, and what it would ignore is named."""
 
 import json
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.vectors import vector
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.minimal.table.routes import ROUTES
@@ -231,3 +233,14 @@ def test_listings_say_what_the_release_states_and_no_more():
     assert shown["capabilities"] == ["thinking"]
     running = json.loads(minimal.listing("/api/ps", models, {"m"}))["models"]
     assert [entry["name"] for entry in running] == ["m"]
+
+
+def test_the_gateway_finds_nothing_to_change_in_what_a_client_sends():
+    for case in vector("requests")["requests"]:
+        if "path" in (sent := case["expected"]):
+            served = Model("m", "0" * 64, case["server"], extra_fields=tuple(case["extra_fields"]))
+            once = [("content-type", sent["content_type"])], sent["body"].encode()
+            call = minimal.parse("POST", sent["path"], *once)
+            assert call.write(call.checked(served)) == once
+            with suppress(Refusal):  # It may still guard its server.
+                for_server(call, served)

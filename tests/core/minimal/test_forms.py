@@ -134,3 +134,8 @@ def test_odd_parameters_raise_nothing_but_refusals(parameter):
     for fields in FIELDS, [("content-type", "multipart/form-data; boundary" + boundary)]:
         with suppress(Refusal):
             assert minimal.parse("POST", PATH, fields, body).minimal(MODEL)
+
+
+def test_an_unknown_part_is_dropped_and_a_false_switch_asks_for_nothing():
+    call = upload(surprise="1", use_beam_search="false", n="1")
+    assert (call.minimal(MODEL), call.dropped) == (upload().minimal(MODEL), "surprise")

@@ -59,10 +59,10 @@ export function write(value: Json): string {
   return `{${members.join()}}`;
 }
 
-/** Returns JSON without its white space. Other text, and JSON past the limits, is unchanged. */
+/** Returns JSON without its white space. Other text, and JSON too deep to read, is unchanged. */
 export function compact(text: string): string {
   try {
-    checkLimits(text);
+    if (text.split(/[[{]/, LIMITS.max_depth + 2).length > LIMITS.max_depth + 1) checkLimits(text);
     JSON.parse(text);
   } catch {
     return text;
