@@ -145,7 +145,7 @@ def _shape(path: str, server: str, extra_fields: tuple[str, ...]) -> rules.Shape
     taken = {
         name: rule
         for name, rule in known.items()
-        if name in read or name in ALWAYS or name in extra_fields
+        if name in read or name in ALWAYS or (name in extra_fields and name not in route.renamed)
     }
     for name in extra_fields:
         taken |= route.extras.get(name, {})

@@ -145,7 +145,8 @@ function rulesFor(
 ): Map<string, Rule> {
   const read = own<readonly string[]>(READS[model.server], path) ?? route.rules.keys();
   const taken = new Map<string, Rule>();
-  for (const name of [...read, ...ALWAYS, ...model.extra_fields]) {
+  const added = model.extra_fields.filter((name) => !own(route.renamed, name));
+  for (const name of [...read, ...ALWAYS, ...added]) {
     const rule = route.rules.get(name);
     if (rule) taken.set(name, rule);
   }
