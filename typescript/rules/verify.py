@@ -1,6 +1,9 @@
 """What the verifier needs: records, vendors' pins and layouts, and the protocol's constants."""
 
-from typing import get_args
+import re
+from typing import Any, get_args
+
+import msgspec
 
 from rules._values import pick
 from underseal._state import history
@@ -13,6 +16,22 @@ from underseal_core.verify import node, twins, witnesses
 from underseal_core.workload import KINDS
 from underseal_core.workload.dstack import events, images
 from underseal_core.workload.secretvm import measure
+
+
+class Collateral(msgspec.Struct):
+    """dcap-qvl's JSON form. Its Python binding checks these types, but its JavaScript does not."""
+
+    pck_crl_issuer_chain: str
+    root_ca_crl: str
+    pck_crl: str
+    tcb_info_issuer_chain: str
+    tcb_info: str
+    tcb_info_signature: str
+    qe_identity_issuer_chain: str
+    qe_identity: str
+    qe_identity_signature: str
+    pck_certificate_chain: str | None = None
+
 
 RECORDS = {
     "Service": service.Service,
@@ -30,6 +49,8 @@ RECORDS = {
     "NrasResponse": nvidia._Response,
     "NrasOverall": nvidia._Overall,
     "NrasHeader": nvidia._Header,
+    "NrasClaims": dict[str, Any],
+    "Collateral": Collateral,
 }
 
 _COMPOSE = bytes(range(32))  # Stands for a release's digest, of which some events are a prefix.
@@ -94,15 +115,17 @@ FILES = {
         "COMPOSE_EVENT": events.COMPOSE,
         "EVENT_TYPE": events._TYPE,
         "EXPECTED_EVENTS": [_expected(event) for event in events.expected(_COMPOSE.hex())],
-        **pick(events, "KEY_PROVIDER NO_KEY_PROVIDER"),
+        **pick(events, "KEY_PROVIDER"),
         **pick(measure, "MAX_VCPUS _PAGE _NORMAL _VMSA _ZERO _SECRETS _CPUID _VMSA_GPA"),
         **pick(measure, "_RESET_VECTOR _TABLE _CMDLINE _INITRD _KERNEL"),
+        # The bytes that are not zero in the registers of a vCPU which starts at address 0.
+        "RESET_STATE": [(run.start(), run[0]) for run in re.finditer(b"[^\0]+", measure._vmsa(0))],
     },
     "pki": pick(pki, "MAX_CERTIFICATE"),
     "tdx": pick(tdx, "MAX_QUOTE MAX_COLLATERAL"),
     "snp": {
         **pick(snp, "MAX_CRL ARKS CHIP_ID_OID TCB_OIDS MIGRATION DEBUG"),
-        **pick(snp_report, "PRODUCTS SIZE SIGNED VERSIONS TCB_LAYOUT"),
+        **pick(snp_report, "PRODUCTS SIZE SIGNED VERSIONS FIELDS TCB_LAYOUT"),
         # By the processor's family and the high half of its model.
         "PROCESSORS": {
             f"{family}/{high}": product

@@ -14,6 +14,28 @@ PRODUCTS: tuple[Product, ...] = ("Milan", "Genoa", "Turin")
 SIZE = 1184
 SIGNED = 0x2A0
 VERSIONS = range(2, 6)
+# Each field's offset and size. Numbers are little-endian.
+FIELDS = {
+    "version": (0x000, 4),
+    "guest_policy": (0x008, 8),
+    "family_id": (0x010, 16),
+    "image_id": (0x020, 16),
+    "vmpl": (0x030, 4),
+    "signature_algorithm": (0x034, 4),
+    "key_info": (0x048, 4),
+    "report_data": (0x050, 64),
+    "launch_digest": (0x090, 48),
+    "report_id": (0x140, 32),
+    "reported_tcb": (0x180, 8),
+    "cpu_family": (0x188, 1),
+    "cpu_model": (0x189, 1),
+    "chip_id": (0x1A0, 64),
+    "launch_tcb": (0x1F0, 8),
+    "launch_mitigations": (0x1F8, 8),
+    "current_mitigations": (0x200, 8),
+    "signature_r": (SIGNED, 72),
+    "signature_s": (SIGNED + 72, 72),
+}
 
 # The byte that holds each component of a TCB_VERSION.
 _ZEN_3_AND_4 = {"boot_loader": 0, "tee": 1, "snp": 6, "microcode": 7}
@@ -83,29 +105,32 @@ def parse(raw: bytes) -> UnverifiedReport:
         raise Truncated(f"the SEV-SNP report has {len(raw):,} of its {SIZE:,} bytes")
     limit(raw, SIZE, "the SEV-SNP report")
 
-    def number(at: int, size: int) -> int:
-        return int.from_bytes(raw[at : at + size], "little")
+    field = {name: raw[at : at + size] for name, (at, size) in FIELDS.items()}
 
-    version = number(0x00, 4)
+    def number(name: str) -> int:
+        return int.from_bytes(field[name], "little")
+
+    version = number("version")
     if version not in VERSIONS:
         raise FormatError(f"the SEV-SNP report has the unknown version {version}")
-    if number(0x34, 4) != 1:
+    if number("signature_algorithm") != 1:
         raise FormatError("the SEV-SNP report is not signed with ECDSA P-384")
+    mitigations = number("launch_mitigations"), number("current_mitigations")
     return UnverifiedReport(
         version=version,
-        guest_policy=number(0x08, 8),
-        vmpl=number(0x30, 4),
-        signing_key=number(0x48, 4) >> 2 & 7,
-        report_data=raw[0x50:0x90],
+        guest_policy=number("guest_policy"),
+        vmpl=number("vmpl"),
+        signing_key=number("key_info") >> 2 & 7,
+        report_data=field["report_data"],
         measurements=SnpMeasurements(
-            raw[0x90:0xC0].hex(), raw[0x10:0x20], raw[0x20:0x30], raw[0x140:0x160]
+            field["launch_digest"].hex(), field["family_id"], field["image_id"], field["report_id"]
         ),
-        product=_product(raw[0x188], raw[0x189]) if version > 2 else None,
-        chip_id=raw[0x1A0:0x1E0],
-        reported_tcb=raw[0x180:0x188],
-        launch_tcb=raw[0x1F0:0x1F8],
-        mitigations=(number(0x1F8, 8), number(0x200, 8)) if version >= 5 else None,
-        signature=(number(SIGNED, 72), number(SIGNED + 72, 72)),
+        product=_product(number("cpu_family"), number("cpu_model")) if version > 2 else None,
+        chip_id=field["chip_id"],
+        reported_tcb=field["reported_tcb"],
+        launch_tcb=field["launch_tcb"],
+        mitigations=mitigations if version >= 5 else None,
+        signature=(number("signature_r"), number("signature_s")),
     )
 
 

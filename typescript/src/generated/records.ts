@@ -354,3 +354,20 @@ export interface NrasHeader {
   readonly kid: string;
 }
 export const NrasHeader: Schema<NrasHeader> = {is: "record", fields: {kid: {is: "str"}}, open: true};
+
+export type NrasClaims = ReadonlyMap<string, unknown>;
+export const NrasClaims: Schema<NrasClaims> = {is: "map", key: {is: "str"}, item: {is: "any"}};
+
+export interface Collateral {
+  readonly pck_crl_issuer_chain: string;
+  readonly root_ca_crl: string;
+  readonly pck_crl: string;
+  readonly tcb_info_issuer_chain: string;
+  readonly tcb_info: string;
+  readonly tcb_info_signature: string;
+  readonly qe_identity_issuer_chain: string;
+  readonly qe_identity: string;
+  readonly qe_identity_signature: string;
+  readonly pck_certificate_chain: string | null;
+}
+export const Collateral: Schema<Collateral> = {is: "record", fields: {pck_crl_issuer_chain: {is: "str"}, root_ca_crl: {is: "str"}, pck_crl: {is: "str"}, tcb_info_issuer_chain: {is: "str"}, tcb_info: {is: "str"}, tcb_info_signature: {is: "str"}, qe_identity_issuer_chain: {is: "str"}, qe_identity: {is: "str"}, qe_identity_signature: {is: "str"}, pck_certificate_chain: {is: "union", of: [{is: "str"}, {is: "null"}]}}, defaults: {pck_certificate_chain: null}, open: true};

@@ -49,7 +49,7 @@ def launch_digests(image: SnpImage, compose_sha256: str) -> Iterator[str]:
                 state = _add_page(state, _CPUID, section.gpa)
             case 16:
                 state = _add_page(state, _NORMAL, section.gpa, _hashes_page(image, compose_sha256))
-    first, other = _vmsa(_RESET_VECTOR), _vmsa(image.sev_es_reset_eip)
+    first, other = (sha384(_vmsa(eip)).digest() for eip in (_RESET_VECTOR, image.sev_es_reset_eip))
     for vcpu in range(MAX_VCPUS):
         state = _add_page(state, _VMSA, _VMSA_GPA, other if vcpu else first)
         yield state.hex()
@@ -78,7 +78,7 @@ def _hashes_page(image: SnpImage, compose_sha256: str) -> bytes:
 
 
 def _vmsa(eip: int) -> bytes:
-    """The digest of a vCPU's registers at reset, as QEMU sets them for the CPU model EPYC."""
+    """The page of a vCPU's registers at reset, as QEMU sets them for the CPU model EPYC."""
     page = bytearray(_PAGE)
     # ES, CS, SS, DS, FS, GS, GDTR, LDTR, IDTR and TR.
     for index, attributes in enumerate(b"\x93\x9b\x93\x93\x93\x93\x00\x82\x00\x8b"):
@@ -101,4 +101,4 @@ def _vmsa(eip: int) -> bytes:
     }
     for offset, value in registers.items():
         struct.pack_into("<Q", page, offset, value)
-    return sha384(page).digest()
+    return bytes(page)

@@ -1,0 +1,40 @@
+/**
+ * The vendors' verifiers. Each is loaded when first needed, and runs in a thread of its own.
+ *
+ * scripts/vendors.js bundles each twice: as a worker's text, which no app's bundler has to
+ * understand, and as a module, for where no worker can start. A device downloads one of the two.
+ */
+
+import type { GpuToken, Quote, Service } from "../generated/records.ts";
+import type { Gpus, Machine } from "../verify/machine.ts";
+import { offThread } from "./thread.ts";
+
+const tdx = offThread(
+  () => import("./bundled/tdx.worker.js"),
+  () => import("./bundled/tdx.js"),
+);
+const snp = offThread(
+  () => import("./bundled/snp.worker.js"),
+  () => import("./bundled/snp.js"),
+);
+const nvidia = offThread(
+  () => import("./bundled/nvidia.worker.js"),
+  () => import("./bundled/nvidia.js"),
+);
+
+/** Verifies a quote and returns its machine. Simulated roots replace the vendors' own. */
+export function verifyQuote(quote: Quote, service: Service, now: number): Promise<Machine> {
+  const { hardware, simulated } = service;
+  return quote.platform === "tdx"
+    ? tdx(quote, hardware, simulated, now)
+    : snp(quote, hardware, simulated, now);
+}
+
+export function verifyGpus(
+  token: GpuToken,
+  nonce: Uint8Array,
+  service: Service,
+  now: number,
+): Promise<Gpus> {
+  return nvidia(token, nonce, service.simulated, now);
+}

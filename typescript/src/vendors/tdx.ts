@@ -1,0 +1,139 @@
+/** Verifies Intel TDX quotes, versions 4 and 5. dcap-qvl checks signatures; the policy is ours. */
+
+import * as dcap from "@phala/dcap-qvl";
+import { Buffer } from "buffer";
+
+import { FormatError } from "../errors.ts";
+import { excerpt, fromHex, limit, parsing, reason, toHex, utf8 } from "../formats/bytes.ts";
+import { fromJson } from "../formats/schema.ts";
+import {
+  Collateral,
+  type Policy,
+  type SimulatedRoots,
+  type TdxQuote,
+} from "../generated/records.ts";
+import { MAX_COLLATERAL, MAX_QUOTE } from "../generated/tdx.ts";
+import { requireCurrent } from "../verify/dates.ts";
+import type { Machine } from "../verify/machine.ts";
+import { loadCertificate, loadCrl } from "./pki.ts";
+
+const QE_VENDOR = "939a7233f79c4ca9940a0db3957f0607"; // Intel.
+const QE_AUTH_DATA_SIZE = 32;
+const MAX_CHAIN = 4;
+const WHAT = "Intel's collateral";
+
+// The library exports these without types.
+const { utils, oids } = dcap as unknown as {
+  utils: {
+    extractCerts(pem: Uint8Array): Uint8Array[];
+    getIntelExtension(der: Uint8Array): Uint8Array;
+    findExtension(path: string[], extension: Uint8Array): Uint8Array;
+  };
+  oids: { PPID: string };
+};
+
+type Span = readonly [what: string, validity: readonly [number, number]];
+
+export function verify(
+  quote: TdxQuote,
+  policy: Policy,
+  roots: SimulatedRoots | null,
+  now: number,
+): Machine {
+  const { body, ownChain } = parse(quote.raw);
+  const json = utf8(quote.collateral);
+  limit(json, MAX_COLLATERAL, WHAT);
+  const collateral = fromJson(json, Collateral, WHAT);
+  // Collateral may carry a PCK chain of its own, so the quote's is not always the one checked.
+  const pck = chain(
+    collateral.pck_certificate_chain ? utf8(collateral.pck_certificate_chain) : ownChain,
+  );
+
+  // dcap-qvl returns no expiry, and its errors name no date.
+  const spans = parsing(WHAT, () => spansOf(collateral, pck));
+  for (const [what, [start, end]] of spans) requireCurrent(what, [start, end], "hardware", now);
+
+  // This refuses debug mode, anything revoked, and collateral whose signer does not stand directly
+  // under the root, as a chip's key does not. It leaves the status for us to judge.
+  let verified;
+  try {
+    const verifier = new dcap.QuoteVerifier(roots ? Buffer.from(roots.intel) : undefined);
+    verified = verifier.verify(quote.raw, collateral as dcap.Collateral, now);
+  } catch (error) {
+    throw new FormatError(`the TDX quote does not verify: ${reason(error)}`);
+  }
+
+  const advisories = excerpt(verified.advisory_ids.join(", "));
+  const status = verified.status + (advisories && ` (${advisories})`);
+  if (!policy.tdx_statuses.some((accepted) => accepted === verified.status)) {
+    const accepted = policy.tdx_statuses.join(" or ") || "none";
+    throw new FormatError(`the TDX platform's status is ${status}; the policy accepts ${accepted}`);
+  }
+  // The library's own `ppid` is empty whenever it misreads another field.
+  const ppid = parsing("the PCK certificate", () =>
+    utils.findExtension([oids.PPID], utils.getIntelExtension(pck[0]!)),
+  );
+  const signer = roots ? "a simulated root" : "Intel's root";
+  return {
+    reportData: Uint8Array.from(body.reportData),
+    hardwareId: toHex(ppid),
+    measurements: {
+      platform: "tdx",
+      mrtd: toHex(body.mrTd),
+      rtmr0: toHex(body.rtMr0),
+      rtmr1: toHex(body.rtMr1),
+      rtmr2: toHex(body.rtMr2),
+      rtmr3: toHex(body.rtMr3),
+    },
+    expires: Math.min(...spans.map(([, [, end]]) => end)),
+    summary: `Intel TDX quote under ${signer}, nothing revoked, debug off, status ${status}`,
+  };
+}
+
+/** Reads a quote, and refuses what the Rust dcap-qvl refuses and this one lets through. */
+function parse(raw: Uint8Array) {
+  limit(raw, MAX_QUOTE, "the TDX quote");
+  return parsing("the TDX quote", () => {
+    const quote = dcap.Quote.parse(raw);
+    const body = quote.report.asTd10();
+    if (!body) throw new FormatError("the quote is of an SGX enclave, not of a TDX VM");
+    if (toHex(quote.header.qeVendorId) !== QE_VENDOR) {
+      throw new FormatError("the TDX quote is of an unknown QE vendor");
+    }
+    if (quote.authData.intoV3().qeAuthData.length !== QE_AUTH_DATA_SIZE) {
+      throw new FormatError("the TDX quote's QE authentication data has the wrong length");
+    }
+    return { body, ownChain: quote.rawCertChain() };
+  });
+}
+
+/** The library's time on a chain grows with the square of its length, so that is bounded first. */
+function chain(pem: Uint8Array): Uint8Array[] {
+  if (Buffer.from(pem).toString().split("-----BEGIN").length - 1 > MAX_CHAIN) {
+    throw new FormatError(`a chain of Intel's has over ${MAX_CHAIN} certificates`);
+  }
+  return utils.extractCerts(pem);
+}
+
+function spansOf(collateral: Collateral, pck: Uint8Array[]): Span[] {
+  function dated(what: string, json: string): Span {
+    const { issueDate, nextUpdate } = JSON.parse(json) as { issueDate: string; nextUpdate: string };
+    return [what, [Date.parse(issueDate) / 1000, Date.parse(nextUpdate) / 1000]];
+  }
+  const [list, certificate] = ["Intel's revocation list", "Intel's certificate"];
+  const crls = [collateral.pck_crl, collateral.root_ca_crl];
+  const certificates = [
+    collateral.pck_crl_issuer_chain,
+    collateral.tcb_info_issuer_chain,
+    collateral.qe_identity_issuer_chain,
+  ].flatMap((pem) => chain(utf8(pem)));
+  return [
+    dated("Intel's TCB info", collateral.tcb_info),
+    dated("Intel's QE identity", collateral.qe_identity),
+    ...crls.map((hex): Span => [list, loadCrl(fromHex(hex), list).validity]),
+    ...[...pck, ...certificates].map((der): Span => [
+      certificate,
+      loadCertificate(der, certificate).validity,
+    ]),
+  ];
+}

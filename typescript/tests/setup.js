@@ -1,0 +1,3 @@
+import { bundleVendors } from "../scripts/vendors.js";
+
+export const setup = () => bundleVendors();
