@@ -2,7 +2,7 @@
 
 import os
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypedDict
 
 ServicePath = str | os.PathLike[str]
@@ -20,5 +20,6 @@ class Options(TypedDict, total=False):
     allow_simulated: bool  # Accept simulated hardware behind a relay that is not on loopback.
     allow_shared_cache: bool  # Accept a model server that shares its prompt cache between users.
     model_aliases: Sequence[str]  # Each is "FROM=TO", where * in FROM is any text.
+    on_wait: Callable[[str], object]  # Is told why a prompt waits for a token, on any thread.
     proxy: str | None  # For the hops to the relay and the issuer. Default: HTTPS_PROXY.
     tls: ssl.SSLContext  # For the same hops.

@@ -4,10 +4,16 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 from functools import partial
+from types import SimpleNamespace
+
+from msgspec.structs import replace
 
 import underseal
 from underseal._cli.proxy.access import Access
 from underseal._cli.proxy.listen import serve
+from underseal_core.attestation import nvidia, quote
+from underseal_core.verify.witnesses import policy_of
+from underseal_publisher.log import service_file
 from underseal_sandbox.parties import model_answers
 
 
@@ -18,6 +24,21 @@ async def proxy_to(sandbox, listen="127.0.0.1:0", key=None, origins=(), **option
         serve(client, listen, Access(key, origins)) as origin,
     ):
         yield origin
+
+
+def as_real(sandbox, monkeypatch):
+    """Returns the sandbox under a real service's file, with its roots in the vendors' place."""
+    service = sandbox.publisher.service()
+    for vendor in (quote, nvidia):
+
+        def verify(proof, expected, _, now, real=vendor.verify):
+            return real(proof, expected, service.simulated, now)
+
+        monkeypatch.setattr(vendor, "verify", verify)
+    path = sandbox.plan.path("real.toml")
+    path.write_bytes(service_file.render(replace(service, simulated=None)))
+    witnesses = [party.key.vkey for party in policy_of(service.log).witnesses.values()]
+    return SimpleNamespace(service=path, witnesses=witnesses)
 
 
 def cut_streams(model, monkeypatch):

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import httpx
 import msgspec
@@ -18,6 +18,7 @@ class _Delta(msgspec.Struct):
 
 class _Choice(msgspec.Struct):
     delta: _Delta
+    finish_reason: str | None = None
 
 
 class _Problem(msgspec.Struct):
@@ -51,7 +52,13 @@ def choose_model(listing: httpx.Response, named: str | None = None) -> str:
     return named or names[0]
 
 
-def stream(client: httpx.Client, model: str, messages: list[Message]) -> Iterator[str]:
+def stream(
+    client: httpx.Client,
+    model: str,
+    messages: list[Message],
+    ended: Callable[[str], object] = lambda _: None,
+) -> Iterator[str]:
+    """Yields the answer's text, and tells `ended` why the model stopped."""
     request = {"model": model, "messages": messages, "stream": True}
     with client.stream("POST", "/v1/chat/completions", json=request) as response:
         if response.is_error:
@@ -72,6 +79,8 @@ def stream(client: httpx.Client, model: str, messages: list[Message]) -> Iterato
                     event = _parse(data)
                     if event.error:
                         raise Error(f"the model server failed: {event.reason()!a}")
+                    if event.choices and (why := event.choices[0].finish_reason):
+                        ended(why)
                     text = "".join(choice.delta.content or "" for choice in event.choices or ())
                     yield pairs.decode(text.encode("utf-16-le", "surrogatepass"))
         if unpaired := pairs.decode(b"", final=True):

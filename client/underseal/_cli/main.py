@@ -18,12 +18,16 @@ from underseal._options import Options
 from underseal._report import NO_PROTECTION
 from underseal_core.errors import ConfigError, Error, TokenError
 from underseal_core.protocol.service import Service
-from underseal_net.process.command import new_app
+from underseal_net.process.command import new_command
 from underseal_net.storage.files import load_toml
 
 Model = Annotated[str | None, typer.Option(metavar="NAME", help="Default: the first one listed.")]
 
-app = new_app("Private inference that this device verifies before a prompt leaves it.")
+app = new_command(
+    "underseal",
+    "Private inference that this device verifies before a prompt leaves it.",
+    completion=True,
+)
 
 
 @app.command()
@@ -35,6 +39,7 @@ def chat(
     model: Model = None,
 ) -> None:
     """Send a sealed prompt and print the answer. With no prompt, hold a conversation."""
+    options["on_wait"] = lambda why: typer.echo(f"Waiting: {why}.", err=True)
     with Client(service, **options) as client:
         if prompt in ("-", None) and sys.stdin is None:
             raise ConfigError("standard input is closed; give the prompt as an argument")
@@ -147,19 +152,23 @@ def tokens(
 
 
 def _answer(client: Client, model: str, messages: list[Message]) -> str:
-    pieces = []
+    pieces: list[str] = []
+    endings: list[str] = []
     try:
-        for piece in stream(client, model, messages):
+        for piece in stream(client, model, messages, endings.append):
             pieces.append(piece)
             print(display.as_text(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     finally:
         if pieces:
             print()
+    if "length" in endings:
+        typer.echo("Cut short: the model reached its length limit.", err=True)
     return "".join(pieces)
 
 
 def _converse(client: Client, model: str) -> None:
-    typer.echo(f"Talking to {model}. Each turn sends the whole talk so far. Ctrl-D ends.", err=True)
+    end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+    typer.echo(f"Talking to {model}. Each turn sends the whole talk so far. {end} ends.", err=True)
     messages: list[Message] = []
     while True:
         typer.echo("> ", nl=False, err=True)

@@ -32,7 +32,7 @@ from underseal._session.verification import LONG_AGO, NodeCache, Verifier
 from underseal._state.credit import StoredAccount
 from underseal._state.history import History
 from underseal._state.refill import Refill, RefillThread
-from underseal._state.token_source import TokenSource
+from underseal._state.token_source import Supply, TokenSource
 from underseal_core import bhttp, cover, minimal
 from underseal_core.errors import Error, Refusal, Timeout, TokenError
 from underseal_core.protocol.manifest import Manifest, Model
@@ -41,6 +41,7 @@ from underseal_core.protocol.token_keys import TokenKeys
 
 _MAX_KEPT = 256
 _KEYS_WAIT = 15.0
+_NO_ISSUER = "this service asks for tokens, but its file names no issuer"
 
 
 class LocalAnswer(NamedTuple):
@@ -99,6 +100,19 @@ class Session:
         node = await survey.any_node(self._verifier, LONG_AGO, time.monotonic() + timeout)
         return node.head.manifest
 
+    def on_offer(self) -> tuple[Manifest | None, list[Model]]:
+        """Returns the newest manifest, and the models of the nodes now verified. It asks nobody."""
+        cache = self._verifier.cache
+        head = cache.history.newest()
+        nodes = filter(None, (cache.valid(name, head) for name in sorted(cache.latest)))
+        models = [m for n in nodes for m in n.models.values() if self._roster.serves(n, m.name)]
+        return head.manifest if head else None, models
+
+    async def supply(self, keys: TokenKeys, *, fetch: bool) -> Supply:
+        if self._tokens is None:
+            return Supply(0, TokenError(_NO_ISSUER))
+        return await self._relay.runtime.call(partial(self._tokens.supply, keys, fetch=fetch))
+
     async def report(self, timeout: float) -> tuple[Report, Error | None]:
         """Challenges every node. The error, if any, is what a prompt would now raise."""
         return await survey.Survey(self._surveyor, time.monotonic() + timeout).report()
@@ -153,7 +167,7 @@ class Session:
 
     async def _token(self, deadline: float, keys: TokenKeys) -> str:
         if self._tokens is None:
-            raise TokenError("this service asks for tokens, but its file names no issuer")
+            raise TokenError(_NO_ISSUER)
         try:
             return await self._relay.runtime.call(partial(self._tokens.take, keys), deadline)
         except TimeoutError:

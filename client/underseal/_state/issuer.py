@@ -19,6 +19,14 @@ from underseal_core.tokens.type2 import Pending
 _TIMEOUT = 15
 
 
+class NoApiKey(TokenError):
+    pass
+
+
+class BadApiKey(TokenError):
+    pass
+
+
 class Issuer:
     """Fetches batches of tokens. Keys come from the manifest, never the issuer's directory."""
 
@@ -37,16 +45,16 @@ class Issuer:
     def account(self) -> bytes:
         """Returns a name for the API key that may be stored. Raises if there is no key to send."""
         if not self._api_key:
-            raise TokenError("fetching tokens needs an API key: pass one or set UNDERSEAL_API_KEY")
+            raise NoApiKey("fetching tokens needs an API key: pass one or set UNDERSEAL_API_KEY")
         if not issuance.bearer_is_wellformed(self._api_key):
-            raise TokenError("the API key holds a character that no API key has")
+            raise BadApiKey("the API key holds a character that no API key has")
         return sha256(f"{self._url} {self._api_key}".encode()).digest()
 
     def issue(self, key: TokenKey, pending: Sequence[Pending]) -> list[bytes]:
         """Returns at least one verified token; perhaps fewer than were asked for."""
         status, body = complete(self._post(batch.encode_request([one.request for one in pending])))
         if status == 401:
-            raise TokenError(f"{self.name} does not accept this API key")
+            raise BadApiKey(f"{self.name} does not accept this API key")
         if status == 429 and problem_in(body).code == issuance.QUOTA_EXHAUSTED:
             raise QuotaExhausted("this account has used up its quota of tokens")
         if status not in (200, 206):

@@ -3,16 +3,18 @@
 import os
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from underseal._io.settings import ConnectionSettings
 from underseal._options import Options
 from underseal._state.directory import name_of, state_directory
 from underseal._state.issuer import Issuer
-from underseal._state.wallet import SPACING, Balance, Wallet, balance_in
-from underseal_core.errors import ConfigError, FormatError, QuotaExhausted, TokenError
+from underseal._state.wallet import SPACING, Balance, MustRest, Wallet, balance_in
+from underseal_core.errors import ConfigError, Error, FormatError, QuotaExhausted, TokenError
 from underseal_core.protocol import token_keys
 from underseal_core.protocol.service import Service
 from underseal_core.protocol.token_keys import TokenKeys
@@ -24,6 +26,11 @@ MAX_TOKENS = 1024
 
 class ShortBatch(TokenError):
     """The issuer held tokens back, though the quota had not ended."""
+
+
+class Supply(NamedTuple):
+    left: int | None  # None with no wallet.
+    problem: Error | None = None  # Why no more will come, as far as this device knows.
 
 
 @dataclass
@@ -39,7 +46,10 @@ class _Process:
 class TokenSource:
     """Gives each prompt a token. With no directory it keeps none, and fetches each as needed."""
 
-    def __init__(self, issuer: Issuer, directory: Path | None) -> None:
+    def __init__(
+        self, issuer: Issuer, directory: Path | None, on_wait: Callable[[str], object] | None = None
+    ) -> None:
+        self._on_wait = on_wait or (lambda _: None)
         self._issuer = issuer
         self._directory = directory
         self._processes: dict[int, _Process] = {}
@@ -53,8 +63,10 @@ class TokenSource:
         api_key = options.get("api_key") or os.environ.get("UNDERSEAL_API_KEY")
         issuer = Issuer(url, api_key, lambda: ConnectionSettings.to(url, options))
         if options.get("trust_issuer"):
-            return cls(issuer, None)
-        return cls(issuer, state_directory() / "tokens" / name_of(service.log))
+            return cls(issuer, None, options.get("on_wait"))
+        return cls(
+            issuer, state_directory() / "tokens" / name_of(service.log), options.get("on_wait")
+        )
 
     @property
     def can_fill(self) -> bool:
@@ -62,7 +74,38 @@ class TokenSource:
 
     def take(self, keys: TokenKeys) -> str:
         """Returns an Authorization value that no thread or process has had before."""
-        return headers.authorization(self._take(keys) if self._directory else self._fetch_one(keys))
+        try:
+            token = self._take(keys) if self._directory else self._fetch_one(keys)
+        except MustRest as rest:
+            self._on_wait(
+                f"the wallet rests for up to {rest.seconds} s, to keep prompts unlinkable"
+            )
+            raise
+        return headers.authorization(token)
+
+    def supply(self, keys: TokenKeys, *, fetch: bool) -> Supply:
+        """Says how the tokens stand. `fetch` fills an empty wallet, as the next prompt would."""
+        left = 0 if self._directory else None
+        try:
+            if left is not None:
+                wallet = self._wallet(keys)
+                if fetch and self.can_fill and not any(wallet.balance()) and wallet.may_fetch():
+                    with suppress(TokenError):  # It is kept as the last failure.
+                        self.fetch(keys, 1)
+                left = sum(wallet.balance())
+            self._issuer.account()  # Raises if there is no API key to send.
+            return Supply(left, None if left is None else self._obstacle(wallet, left))
+        except Error as error:
+            return Supply(left, error)
+
+    def _obstacle(self, wallet: Wallet, left: int) -> TokenError | None:
+        if failure := self._process().failure:
+            return failure[1]
+        if wallet.quota_ended():
+            return QuotaExhausted("this account has used up its quota of tokens")
+        if not left and not wallet.may_fetch():
+            return MustRest("a fetch so soon after the last prompt could link it to this account")
+        return None
 
     def balance(self, keys: TokenKeys | None = None) -> Balance:
         """Counts the wallet's tokens by a manifest's keys, or else by those that it last saw."""
@@ -92,6 +135,7 @@ class TokenSource:
             except TokenError as error:
                 process.failure = time.monotonic(), error
                 raise
+            process.failure = None
             return True
 
     def _take(self, keys: TokenKeys) -> bytes:
@@ -104,6 +148,8 @@ class TokenSource:
                 if token := wallet.take():
                     self.taken += 1
                     return token
+            if self._issuer.has_api_key:
+                self._on_wait(f"fetching tokens from {self._issuer.name}")
             try:
                 self.fetch(keys, 1)
             except TokenError as error:
@@ -114,6 +160,7 @@ class TokenSource:
     def _fetch_one(self, keys: TokenKeys) -> bytes:
         _check(keys)
         self._issuer.account()  # Raises if there is no API key to send.
+        self._on_wait(f"fetching a token from {self._issuer.name}")
         key = keys.current(_now())
         return self._issuer.issue(key, [type2.begin(key, keys.challenge)])[0]
 

@@ -141,6 +141,10 @@ class Wallet:
         """Whether the rest after the last token is over, or may be cut short."""
         return not self._read().emptied(self._clock())
 
+    def quota_ended(self) -> bool:
+        """Whether that was the issuer's last word."""
+        return self._read().quota_ended
+
     def take(self) -> bytes | None:
         """Takes a token, or returns None if a fetch is needed. It raises during a rest."""
         with self._changing() as contents:

@@ -8,8 +8,11 @@ import sys
 from contextlib import suppress
 
 import pytest
+from typer.testing import CliRunner
 
 from support.service import DONE, begin_stream, event, prompts, scripted_model
+from underseal._cli.main import app
+from underseal_core import VERSION
 from underseal_sandbox import Sandbox
 from underseal_sandbox.parties.model import GREETING
 
@@ -87,6 +90,28 @@ def test_chat_fails_if_the_stream_is_cut(shared):
         status, _, err = run("chat", "--service", shared.service, "hi")
     assert status == 1
     assert "broke off" in err
+
+
+def test_chat_says_when_an_answer_met_its_length_limit(shared):
+    async def model(request):
+        response = await begin_stream(request)
+        last = b'data: {"choices":[{"delta":{},"finish_reason":"length"}]}\n\n'
+        await response.write(event("half") + last + DONE)
+        return response
+
+    with scripted_model(shared, model):
+        result = CliRunner().invoke(app, ["chat", "--service", str(shared.service), "hi"])
+    assert result.stdout == "half\n"
+    assert "length limit" in result.stderr
+
+
+def test_the_version_and_completion():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"underseal {VERSION}\n"
+    assert "--install-completion" in CliRunner().invoke(app, ["--help"]).stdout
+    typed = {"COMP_WORDS": "underseal run --trust-o", "COMP_CWORD": "2"}
+    variables = {"_UNDERSEAL_COMPLETE": "complete_bash", **typed}
+    result = CliRunner().invoke(app, prog_name="underseal", env=variables)
+    assert result.stdout.split() == ["--trust-operator"]
 
 
 def test_verify_reports_every_check(shared):

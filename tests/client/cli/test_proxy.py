@@ -322,7 +322,7 @@ async def test_the_status_page_and_its_facts(http):
     page = await http.get("/")
     assert "default-src 'none'" in page.headers["content-security-policy"]
     for path in re.findall('(?:src|href)="(?!data:)([^"]+)"', page.text):
-        assert path.startswith("/page.")
+        assert path.startswith("page.")
         assert (await http.get(path)).status_code == 200
     facts = (await http.get("/status.json")).json()
     assert facts["report"]["ok"]

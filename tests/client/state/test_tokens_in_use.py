@@ -128,8 +128,25 @@ def test_programs_with_no_lasting_state_can_waste_no_token(paid, monkeypatch, tm
     for run in "ab":
         monkeypatch.setenv("UNDERSEAL_STATE_DIR", str(tmp_path / run))
         command = ["chat", "--service", str(paid.service), "--trust-issuer", "fig"]
-        assert "fig" in CliRunner().invoke(app, command).stdout
+        result = CliRunner().invoke(app, command)
+        assert "fig" in result.stdout
+        assert "Waiting: fetching a token from the token issuer" in result.stderr
     assert left(paid, "stateless") == 498
+
+
+def test_an_app_is_told_of_each_wait_for_a_token(paid, monkeypatch):
+    def rest(_):
+        raise wallet.MustRest
+
+    told, keys = [], paid.publisher.manifest().tokens
+    options = {"api_key": add_account(paid.publisher, "told", 2), "on_wait": told.append}
+    source = token_source.TokenSource.of(load_toml(paid.service, Service), options)
+    assert source.supply(keys, fetch=False) == (0, None)
+    assert source.take(keys) != source.take(keys)
+    monkeypatch.setattr(wallet.Wallet, "take", rest)
+    with pytest.raises(wallet.MustRest):
+        source.take(keys)
+    assert [why.split()[:2] for why in told] == [["fetching", "tokens"], ["the", "wallet"]]
 
 
 # Forks while its fetch is stuck, and exits without closing. The child then sends a prompt.

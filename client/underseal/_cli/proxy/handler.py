@@ -41,6 +41,7 @@ class Proxy:
     def __init__(self, client: AsyncClient, access: Access) -> None:
         self._client = client
         self._access = access
+        self._page = status.StatusPage(client, keyed=access.keyed)
 
     async def handle(self, exchange: ProxyExchange) -> None:
         key, exchange.target = split_key(exchange.target)
@@ -66,7 +67,7 @@ class Proxy:
     async def _serve(self, exchange: ProxyExchange) -> None:
         body = await exchange.read()
         if exchange.gets(*status.PATHS):
-            await exchange.answer(200, *await status.resource(self._client, exchange.path))
+            await exchange.answer(200, *await self._page.resource(exchange.path))
         else:
             await _forward(self._client, exchange, body)
 

@@ -1,5 +1,7 @@
 // Whatever comes from the service or the model enters the page as a text node, never as markup.
 
+import { call, read } from "./answer.js";
+
 const QUESTIONS = {
   hardware: "Is it genuine, up-to-date protected hardware?",
   freshness: "Was the proof made just now?",
@@ -14,7 +16,10 @@ const QUESTIONS = {
 };
 
 const $ = (id) => document.getElementById(id);
-let releases = [];
+let facts = null; // Those of the last check that ended.
+let checking = false;
+let asking = null; // The controller of the prompt that is under way.
+let failed = null; // A finding about the last prompt, which puts the last check in doubt.
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -22,52 +27,95 @@ function element(tag, className, ...children) {
   return made;
 }
 
-function showVerdict(tone, headline, summary) {
-  $("verdict").className = `verdict ${tone}`;
-  $("headline").textContent = headline;
-  $("summary").textContent = summary;
+// A button that is truly disabled loses the keyboard's focus.
+const enable = (id, on) => $(id).setAttribute("aria-disabled", !on);
+const row = (term, ...value) => [element("dt", "", term), element("dd", "", ...value)];
+const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const canSend = () => Boolean(facts?.can_ask && $("model").value) && !checking && !asking;
+
+function showFindings([first, ...others]) {
+  $("verdict").className = `verdict ${first.tone}`;
+  $("headline").textContent = first.title;
+  $("summary").textContent = first.text;
+  $("step").textContent = first.step ?? "";
+  $("findings").replaceChildren(...others.map(({ tone, title, text, step }) =>
+    element("li", tone, element("h2", "", title), element("p", "", text), element("p", "step", step))));
 }
 
-function verdict({ nodes, simulated, trusted }) {
-  const passed = nodes.filter((node) => node.ok).length;
-  const all = nodes.length === 1 ? "The machine" : `All ${nodes.length} machines`;
-  const tally = `${passed === nodes.length ? all : `${passed} of ${nodes.length} machines`} passed every check`;
-  const pretend = "The hardware is simulated, so there is no hardware protection.";
-  if (!passed) {
-    const failed = nodes.find((node) => !node.unreachable);
-    const summary = failed
-      ? `No machine passed every check. With ${failed.name}, ${failed.checks.find((check) => !check.ok).detail}.`
-      : `No machine could be reached: ${nodes[0].unreachable}.`;
-    return ["bad", `${failed ? "Not verified" : "Unreachable"}: no prompt will be sent`, simulated ? `${summary} ${pretend}` : summary];
+function showBanner() {
+  $("can-ask").textContent = $("tally").textContent = "";
+  if (checking) {
+    showFindings([{ tone: "", title: "Checking the service…", text: "Each machine is being asked to prove which software it runs." }]);
+    return;
   }
-  if (simulated) return ["warn", "A test service: send nothing private", `${pretend} ${tally}, but only as a rehearsal.`];
-  if (passed < nodes.length) return ["warn", "Some machines did not pass", `${tally}. Prompts go only to those.`];
-  if (trusted.length) {
-    const parties = [...new Set(trusted.map(({ party }) => party))].join(" and its ");
-    return ["warn", `Verified, if you trust its ${parties}`, `${tally}, but ${trusted.map(({ could }) => could).join(". Also, ")}.`];
-  }
-  return ["good", "The service is verified", `${tally}. Prompts are sealed so that only published software can read them, and it is not told who asked.`];
+  const found = facts?.findings ?? [];
+  const rank = ({ tone }) => ["danger", "stopped", "caution"].indexOf(tone);
+  showFindings(failed ? [...found.filter(({ verified }) => !verified), failed].sort((a, b) => rank(a) - rank(b)) : found);
+  $("can-ask").textContent = !facts?.can_ask ? "No prompt will be sent." : failed ? "" : "You can ask.";
+  if (!facts) return;
+  const { nodes } = facts.report;
+  const passed = nodes.filter((node) => !node.unreachable && node.checks.every(({ ok }) => ok)).length;
+  const time = new Date(facts.checked * 1000).toLocaleTimeString();
+  const left = facts.tokens?.left;
+  const tokens = !facts.tokens ? "" : left !== null ? `${count(left, "token")} left in the wallet.`
+    : facts.can_ask ? "Each prompt fetches its own token, so only a prompt shows whether your account has one." : "";
+  const checked = failed ? "Last checked" : `${passed} of ${count(nodes.length, "machine")} passed`;
+  $("tally").textContent = `${tokens} ${checked} at ${time}.`;
 }
 
-function nodeCard(node, open, simulated) {
-  const tone = (ok, pretend) => (!ok ? "bad" : pretend ? "warn" : "good");
-  const checks = node.checks.map(({ name, ok, detail }) =>
-    element("li", tone(ok, simulated && name === "hardware"),
-      element("p", "", QUESTIONS[name] ?? name),
+function nodeCard(node, index) {
+  const { simulated } = facts.report;
+  const tones = facts.tones[node.name];
+  const stale = checking || failed;
+  const shown = (tone, pretend) => (tone !== "good" ? tone : stale ? "stale" : pretend ? "caution" : tone);
+  const checks = node.checks.map(({ name, ok, detail }, place) =>
+    element("li", shown(tones[place], simulated && name === "hardware"),
+      element("p", "", QUESTIONS[name] ?? name, element("span", "unseen", ok ? " Passed." : " Failed.")),
       element("p", "quiet", element("code", "", name), ": ", detail)));
   if (node.unreachable) {
-    checks.push(element("li", "bad", element("p", "", "Could it be reached?"), element("p", "quiet", node.unreachable)));
+    checks.push(element("li", "stopped", element("p", "", "It could not be reached"), element("p", "quiet", node.unreachable)));
   }
-  const word = node.unreachable ? "unreachable" : !node.ok ? "failed" : simulated ? "passed, simulated" : "passed";
-  const badge = element("span", `badge ${tone(node.ok, simulated)}`, word);
+  const tone = node.unreachable ? "stopped" : tones.find((each) => each !== "good") ?? "good";
+  const word = checking ? "checking…" : node.unreachable ? "unreachable"
+    : { danger: "failed", stopped: "not used" }[tone] ?? (failed ? "not checked since" : simulated ? "passed, simulated" : "passed");
+  const badge = element("span", `badge ${checking ? "stale" : shown(tone, simulated)}`, word);
   const card = element("details", "card",
     element("summary", "", `Machine ${node.name} `, badge), element("ul", "checks", ...checks));
-  card.open = open;
+  card.open = tone === "danger" || (index === 0 && facts.report.ok);
   return card;
 }
 
+function copyable(name, text, note = "") {
+  const code = element("code", "", text);
+  const button = element("button", "plain", "Copy");
+  button.setAttribute("aria-label", `Copy ${text}`);
+  button.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      button.textContent = "Copied";
+      $("copied").textContent = `Copied ${text}`;
+      setTimeout(() => (button.textContent = "Copy"), 2000);
+    } catch { // Browsers lend the clipboard only to loopback and HTTPS.
+      getSelection().selectAllChildren(code);
+    }
+  };
+  return row(name, element("span", "", code, note && element("div", "quiet", note)), button);
+}
+
+function showSettings() {
+  const { origin, hostname } = location;
+  const { keyed, models = [] } = facts ?? {};
+  $("settings").replaceChildren(
+    ...copyable("OpenAI base URL", `${origin}/v1`),
+    ...copyable(keyed ? "Anthropic base URL" : "Anthropic or Ollama", origin),
+    ...(keyed ? copyable("Ollama base URL", `${origin}/key/KEY`, "Put the key in place of KEY.") : []),
+    ...models.flatMap(({ name }) => copyable("Model", name)),
+    ...row("API key", keyed ? "The one in the proxy’s key file." : "Anything. It never leaves this computer."),
+    ...copyable("Behind a web proxy", `NO_PROXY=${hostname.replace(/[[\]]/g, "")}`,
+      "Set this, or the app will hand its prompts to that proxy unsealed."));
+}
+
 function releaseCard(release) {
-  const row = (term, ...value) => [element("dt", "", term), element("dd", "", ...value)];
   const model = ({ name, weights_sha256, backend, shared_cache }) => row("Model", name,
     element("div", "quiet", backend && !backend.pins_weights
       ? "Known by name only: the release does not fix its weights."
@@ -79,92 +127,104 @@ function releaseCard(release) {
     ...row("Accepted until", new Date(release.expires * 1000).toLocaleString([], { dateStyle: "long", timeStyle: "short" }))));
 }
 
-async function call(path, options) {
-  const response = await fetch(path, options).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("the proxy is not running");
-  });
-  if (!response.ok) throw new Error(messageOf((await response.json()).error));
-  return response;
+// Shows what a check or a prompt changes while it runs.
+function showState() {
+  showBanner();
+  const nodes = facts?.report.nodes ?? [];
+  $("nodes").replaceChildren(...nodes.map(nodeCard));
+  $("checked").hidden = !nodes.length;
+  enable("again", !checking);
+  enable("send", canSend());
 }
 
-const messageOf = (error) => error?.message ?? String(error);
-
-async function check() {
-  $("again").disabled = true;
-  let report = { nodes: [], simulated: false, trusted: [] };
-  releases = [];
-  try {
-    ({ report, releases } = await (await call("/status.json")).json());
-    for (const node of report.nodes) node.ok = !node.unreachable && node.checks.every((check) => check.ok);
-    showVerdict(...verdict(report));
-  } catch (error) {
-    showVerdict("bad", "The service could not be checked", `The reason: ${error.message}`);
-  }
-  $("trusted").replaceChildren(...report.trusted.map(({ party, could }) =>
+function showService() {
+  const { report, releases = [], models = [], issuer } = facts ?? {};
+  $("trusted").replaceChildren(...(report?.trusted ?? []).map(({ party, could }) =>
     element("li", "", element("b", "", `The service’s ${party}.`), ` You accepted that ${could}.`)));
-  $("pretend").hidden = !report.simulated;
-  $("nodes").replaceChildren(...report.nodes.map((node, index) =>
-    nodeCard(node, index === 0 || !node.ok, report.simulated)));
+  $("pretend").hidden = !report?.simulated;
+  $("issuer").hidden = $("issuer-trust").hidden = !issuer;
   $("releases").replaceChildren(...releases.map(releaseCard));
   $("published").hidden = !releases.length;
-  const names = new Set(releases.flatMap((release) => release.models.map((model) => model.name)));
   const chosen = $("model").value;
-  $("model").replaceChildren(...[...names].map((name) => new Option(name, name, false, name === chosen)));
-  $("trial").hidden = !names.size && $("result").hidden;
-  $("again").disabled = false;
+  $("model").replaceChildren(...models.filter(({ chat }) => chat).map(({ name }) => new Option(name, name, false, name === chosen)));
+  $("trial").hidden &&= !$("model").length; // Once shown, it stays, with what was typed.
+  if (!$("model").length) $("model").append(new Option("None", ""));
+  showSettings();
 }
 
-// The proxy sends whole events, with each one's data on a single line.
-async function* pieces(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(messageOf(event.error));
-      yield event.choices?.[0]?.delta?.content ?? "";
-    }
+async function check() {
+  if (checking) return;
+  checking = true;
+  showState();
+  try {
+    facts = await (await call("status.json")).json();
+    failed = null;
+  } catch (error) {
+    facts = null;
+    failed = { tone: "stopped", title: "The service could not be checked", text: `The reason: ${error.message}.`, step: "Put that right, and check again." };
   }
-  throw new Error("it was cut short");
+  checking = false;
+  showService();
+  showState();
 }
 
 function showOutcome(tone, text) {
-  $("outcome").className = `quiet ${tone}`;
+  $("outcome").className = tone;
   $("outcome").textContent = text;
+}
+
+function outcomeOf(ending, source) {
+  const [answered, reasoned] = [$("answer"), $("thoughts")].map((part) => part.textContent.trim());
+  const limit = ending === "length" ? "reached its length limit" : "stopped";
+  if (!answered) return ["caution", `No answer: the model ${limit} ${reasoned ? "while it was reasoning" : "before it wrote any"}.`];
+  if (ending === "length") return ["caution", `Cut short: the model ${limit}. From ${source}.`];
+  return ["quiet", `Answered by ${source}.`];
 }
 
 async function ask(event) {
   event.preventDefault();
+  if (!canSend()) return;
   const model = $("model").value;
-  const stopper = new AbortController();
-  $("stop").onclick = () => stopper.abort();
-  $("send").disabled = true;
-  $("stop").hidden = $("result").hidden = false;
-  $("answer").replaceChildren();
-  showOutcome("", "Waiting for the answer…");
+  const { signal } = (asking = new AbortController());
+  enable("send", false);
+  enable("stop", true);
+  $("result").hidden = $("reasoning").hidden = true;
+  for (const id of ["answer", "thoughts"]) $(id).replaceChildren();
+  showOutcome("quiet", "Waiting for the answer…");
   try {
-    const response = await call("/v1/chat/completions", {
+    const response = await call("v1/chat/completions", {
       method: "POST",
       headers: { "content-type": "application/json" },
       body: JSON.stringify({ model, stream: true, messages: [{ role: "user", content: $("prompt").value }] }),
-      signal: stopper.signal,
+      signal,
     });
-    for await (const piece of pieces(response)) $("answer").append(piece);
-    showOutcome("", `Answered by ${model}, from release ${response.headers.get("underseal-release")}.`);
+    const ending = await read(response, (text, thought) => {
+      $("answer").append(text);
+      $("thoughts").append(thought);
+      $("result").hidden &&= !text && !thought;
+      $("reasoning").hidden &&= !thought;
+    });
+    showOutcome(...outcomeOf(ending, `${model}, from release ${response.headers.get("underseal-release")}`));
+    if (failed?.tone !== "danger") failed = null;
   } catch (error) {
-    if (stopper.signal.aborted) showOutcome("", "Stopped.");
-    else showOutcome("bad", `No complete answer: ${error.message}`);
+    if (signal.aborted) showOutcome("quiet", "Stopped.");
+    else {
+      const tone = error.code === "verification_failed" ? "danger" : "stopped";
+      showOutcome(tone, `No complete answer: ${error.message}`);
+      failed = { tone, title: "The last prompt failed", text: `The reason: ${error.message}`, step: "Check again, to see how the service stands now." };
+    }
   }
-  $("stop").hidden = true;
-  $("send").disabled = false;
+  enable("stop", false);
+  // This counts the tokens again, and asks nothing of the service.
+  facts &&= await call("latest.json").then((response) => response.json()).catch(() => facts);
+  asking = null;
+  showState();
 }
 
-$("origin").textContent = location.origin;
-$("openai").textContent = `${location.origin}/v1`;
-$("no-proxy").textContent = `NO_PROXY=${location.hostname.replace(/[[\]]/g, "")}`;
 $("again").addEventListener("click", check);
 $("try").addEventListener("submit", ask);
+$("stop").addEventListener("click", () => asking?.abort());
+// An answer can end between the two clicks of a double click.
+$("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+showService();
 check();
