@@ -33,6 +33,7 @@ from underseal_net.remote.log import TIMEOUT, LogReader, NotFound
 from underseal_net.upstream.fetcher import PoolFetcher
 
 REFRESH_INTERVAL = 10.0
+MIRROR_WAIT = 2.0  # Once the log itself has answered.
 CACHED_TILES = 256  # 2 MiB: every tile of a log of 65,000 entries.
 MAX_BUNDLE = 1 << 20  # Compressed. Anyone can ask for it, so a larger one is not kept.
 _TILE_FETCHES = 4  # At once. Anyone can ask for a tile, and the log must not be flooded.
@@ -109,8 +110,14 @@ class Log:
             except (NetworkError, FormatError) as error:
                 errors[url] = error
 
-        await asyncio.gather(*map(ask, self._addresses))
-        # At one size the log's own address comes first, so that a slow mirror holds nothing up.
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(ask(url)) for url in self._addresses]
+            await tasks[0]
+            # A silent mirror must not delay a revocation.
+            await asyncio.wait(tasks, timeout=MIRROR_WAIT if self._addresses[0] in offers else None)
+            for task in tasks:
+                task.cancel()
+        # At one size, the files come from the log's own address.
         answered = [url for url in self._addresses if url in offers]
         for url in sorted(answered, key=lambda url: -offers[url].size):
             best = max(

@@ -252,3 +252,12 @@ async def test_fresher_cosignatures_come_from_any_address(host, mirrored):
     mirror.files = endorsed(4, 6, {"a": NOW + 7, "b": NOW + 7})
     await log.refresh()
     assert verified(log).expires == NOW + 7 + TRUST.max_age
+
+
+async def test_a_silent_mirror_holds_nothing_up(host, monkeypatch):
+    monkeypatch.setattr(remote_log, "TIMEOUT", 1000)
+    monkeypatch.setattr("underseal_gateway.evidence.log.MIRROR_WAIT", 0.01)
+    async with server.serve(lambda _: asyncio.Future(), "127.0.0.1:0") as silent:
+        log = Log(LogConfig(host.url, LOG.verifier.vkey, (silent.url,)))
+        await publish(host, log, endorsed(4, 1))
+    assert verified(log).size == 4
