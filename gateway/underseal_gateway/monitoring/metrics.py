@@ -105,7 +105,7 @@ class Metrics:
         ends = {
             "release": node.withdrawal.release_expires,
             "certificate": node.hop.expires,
-            "hardware_evidence": vitals.evidence_expires,
+            **vitals.expiries,
             "backend_evidence": node.backends.evidence_expires(),
         }
         known = {what: end for what, end in ends.items() if end is not None}

@@ -30,7 +30,7 @@ class Trouble(StrEnum):
 class Vitals:
     def __init__(self, node: GatewayNode) -> None:
         self.quote_seconds: float | None = None
-        self.evidence_expires: int | None = None
+        self.expiries: dict[str, int] = {}  # Of the evidence that last passed.
         self._node = node
         self._checks = SingleFlight(self._check)
         self._found: set[Trouble] | None = None
@@ -86,11 +86,13 @@ class Vitals:
         self.quote_seconds = time.monotonic() - began
         now = int(time.time())
         try:
-            expires = quote.verify(fresh, node.config.policy, node.roots, now).expires
+            machine = quote.verify(fresh, node.config.policy, node.roots, now)
+            self.expiries["collateral"] = machine.expires
             if gpu := node.attester.gpu:
                 nonce = gpu_nonce(quote.parse(gpu.boot_quote.raw).report_data)
-                expires = min(expires, nvidia.verify(gpu.token, nonce, node.roots, now).expires)
+                self.expiries["gpu_token"] = nvidia.verify(
+                    gpu.token, nonce, node.roots, now
+                ).expires
         except VerificationError:
             return {Trouble.HARDWARE_REFUSED}
-        self.evidence_expires = expires
         return set()

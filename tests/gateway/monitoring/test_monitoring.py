@@ -65,7 +65,7 @@ def some_of_everything(watched):
     held = [cover.request_field(cover.Mode.HOLD)]
     watched.evidence(bytes(32))
     watched.ask(message(chat()))
-    watched.ask(message(chat(unheard_of=1)))
+    watched.ask(message(chat(temperature="hot")))
     watched.ask(message(chat(model="other")))
     for copy in [watched.seal(message(chat()))[0]] * 2:
         watched.post(copy)
@@ -109,7 +109,7 @@ def test_every_expiry_is_shown(paid):
     page, now = paid.next_page(), time.time()
     ends = {key[1]: end for key, end in page.items() if key[0] == "expiry_timestamp_seconds"}
     assert ends.pop("release") == paid.sandbox.publisher.manifest().releases[0].expires
-    assert ends.keys() == {"hardware_evidence", "backend_evidence"}
+    assert ends.keys() == {"collateral", "backend_evidence"}
     assert min(ends.values()) > now >= page["cosigned_timestamp_seconds",] > now - 600
     assert page["model_up", "stand-in"] == 1
 
