@@ -73,6 +73,7 @@ def test_nested_fields_are_named_once_by_their_place():
     asked = {"messages": [message] * 2, "user": "u", "store": False, "unset": None}
     kept = {"messages": [{"role": "user", "content": "t"}] * 2}
     assert minimised(CHAT, asked) == (kept, "messages.content.new, messages.new, user")
+    assert minimised(CHAT, {"messages": [{"role": "user", "name": "a"}]})[1] == "messages.name"
     assert minimised(CHAT, {"store": True}) == ({}, "store")
     assert minimised("/api/chat", {"options": {"num_ctx": 9}}, "ollama") == ({}, "options.num_ctx")
 

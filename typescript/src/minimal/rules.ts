@@ -90,7 +90,9 @@ export function apply(rule: Rule, value: Json, dropped: Dropped): Json | undefin
     case "numbered":
       return numbered(rule, apply(rule.inner, value, dropped) as Members[]);
     case "chat_turns":
-      return (apply(rule.inner, value, dropped) as Members[]).map((turn) => chatTurn(rule, turn));
+      return (apply(rule.inner, value, dropped) as Members[]).map((turn) =>
+        chatTurn(rule, turn, dropped),
+      );
     case "instructions":
       return instructions(value as Members);
   }
@@ -227,8 +229,9 @@ function numbered(rule: Of<"numbered">, messages: Members[]): Members[] {
   return messages;
 }
 
-function chatTurn(rule: Of<"chat_turns">, message: Members): Members {
-  if (!rule.named.includes(message.get("role") as string)) message.delete("name");
+function chatTurn(rule: Of<"chat_turns">, message: Members, dropped: Dropped): Members {
+  const keepsName = rule.named.includes(message.get("role") as string);
+  if (!keepsName && message.delete("name")) dropped.push(["name"]);
   if (!message.has("tool_calls") || !isEmpty(message.get("content"))) return message;
   return new Map(sorted(message.set("content", null)));
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 from underseal_core.minimal import json_body
 
-from .rules import OMIT, Rule
+from .rules import DROPPED, OMIT, Rule
 
 
 class Usual(Rule, tag="usual"):
@@ -114,6 +114,7 @@ class ChatTurns(Rule, tag="chat_turns"):
         for place, message in enumerate(messages):
             if "name" in message and message.get("role") not in self.named:
                 del message["name"]
+                DROPPED.get().append(["name"])
             if "tool_calls" in message and not message.get("content"):
                 messages[place] = dict(sorted({**message, "content": None}.items()))
         return messages
