@@ -14,6 +14,7 @@ from underseal_core.protocol.gateway_config import (
 )
 from underseal_core.schema import digest, to_json
 from underseal_gateway import settings
+from underseal_gateway.backends.leases import Leases
 from underseal_gateway.backends.routing import Backends
 from underseal_gateway.evidence.attester import Attester, Platform
 from underseal_gateway.evidence.challenges import Challenges
@@ -35,6 +36,7 @@ class GatewayNode:
         spent_store = self.environment.get(ENV_SPENT_STORE)
         self.models = {model.name: model.published() for model in config.models}
         self.keys = Keys()
+        self.leases = Leases()
         # A key stands for the backends that its clients verified, so it goes when one changes.
         self.backends = Backends(config, platform, backend_api_key, self.keys.replace)
         self.attester = Attester(config, platform)
@@ -68,6 +70,7 @@ class GatewayNode:
             while True:
                 await asyncio.sleep(1)
                 self.keys.age()
+                self.leases.expire()
                 self.withdrawn()
 
     async def close(self) -> None:

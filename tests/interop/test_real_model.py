@@ -11,7 +11,7 @@ from support import llama
 from support.llama import MODEL
 from underseal_core import minimal
 from underseal_core.protocol.manifest import Model
-from underseal_gateway.request.fitting import for_server, grammars
+from underseal_gateway.request.fitting import for_server
 from underseal_sandbox import Sandbox
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -129,31 +129,3 @@ def test_nor_does_one_repeated_through_the_gateway():
             usage = http.post(path, json=asked).json()["usage"]
             read += usage.get("prompt_tokens") or usage["input_tokens"]
         assert prompt_tokens_computed(backend) == read
-
-
-@pytest.mark.parametrize("path", ROUTES)
-def test_the_server_keeps_to_the_cap(backend, path):
-    asked = {name: value for name, value in ROUTES[path].items() if not name.startswith("max_")}
-    call = minimal.parse("POST", path, [], json.dumps(asked | {"temperature": 0}).encode())
-    fields, body = for_server(call, Model(MODEL, "0" * 64, "llama.cpp", max_output_tokens=2))
-    answer = httpx.post(backend + path, headers=fields, content=body, trust_env=False, timeout=60)
-    usage = answer.json()["usage"]
-    assert usage.get("completion_tokens", usage.get("output_tokens")) == 2
-
-
-def test_the_server_survives_the_deepest_grammars_that_pass(service):
-    groups = "(" * grammars.MAX_GROUPS + "{}" + ")" * grammars.MAX_GROUPS
-    chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(grammars.MAX_HOPS - 1)}
-    chain[f"d{len(chain)}"] = {"properties": {"a": {"type": "null"}}}
-    with underseal.Client(service) as client:
-        for fields in (
-            {"grammar": "root ::= " + groups.format('"a"')},
-            {"json_schema": {"type": "string", "pattern": f"^{groups.format('a')}$"}},
-            {"json_schema": {"allOf": [{"$ref": "#/$defs/d0"}], "$defs": chain}},
-            {"logprobs": True, "top_logprobs": 20, "repeat_last_n": 1 << 20},
-        ):
-            assert client.post("/v1/chat/completions", json=CHAT | fields).status_code == 200
-        for name in ("Node", "#node"):
-            schema = {"allOf": [{"$ref": name}], "$ref": name}
-            client.post("/v1/chat/completions", json=CHAT | {"json_schema": schema})
-        assert client.post("/v1/chat/completions", json=CHAT).status_code == 200

@@ -44,7 +44,7 @@ async def http(session):
         target = request.url.raw_path.decode()
         call = minimal.parse(request.method, target, request.headers.items(), request.content)
         asks = isinstance(call, minimal.Call)
-        fields, body = for_server(call, MODEL) if asks else ([], b"")
+        fields, body = for_server(call, MODEL)[:2] if asks else ([], b"")
         async with session.request(request.method, call.path, headers=fields, data=body) as reply:
             kept = minimal.AnswerFilter(
                 call.path, reply.status, reply.content_type, stream=asks and call.stream

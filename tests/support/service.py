@@ -79,7 +79,8 @@ def serving(sandbox, handler, listen="127.0.0.1:0", tls=None):
 @contextmanager
 def scripted_model(sandbox, handler):
     async def handle(request):
-        return web.Response() if request.path == "/health" else await handler(request)
+        probe = request.path in ("/health", "/props")
+        return web.Response() if probe else await handler(request)
 
     sandbox.stop("model")
     with serving(sandbox, handle, sandbox.plan.listen("model")):

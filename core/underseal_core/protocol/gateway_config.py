@@ -84,6 +84,7 @@ class ModelConfig(Record):
     context_length: TokenCount | None = None  # For one request and its answer.
     max_output_tokens: TokenCount | None = None
     abilities: tuple[Ability, ...] | None = None
+    projector_sha256: Sha256 | None = None  # Of the second file that llama.cpp needs for images.
 
     def __post_init__(self) -> None:
         host_of(self.api_url, "api_url")
@@ -93,6 +94,13 @@ class ModelConfig(Record):
             raise ValueError("api_url of a model tagged tee must start with https://")
         if not self.remote and (self.backend or self.attest_port):
             raise ValueError('backend and attest_port need tags = ["tee"]')
+        if self.projector_sha256 and (self.remote or self.server != "llama.cpp"):
+            raise ValueError("projector_sha256 is for llama.cpp on the node itself")
+        if "cache" in (self.abilities or ()):
+            if self.remote or self.server == "ollama":
+                raise ValueError("the ability cache needs llama.cpp or vLLM on the node itself")
+            if self.server == "vllm" and "audio" in (self.abilities or ()):
+                raise ValueError("vLLM cannot keep the caches of audio apart; drop cache or audio")
 
     @property
     def remote(self) -> bool:

@@ -46,7 +46,7 @@ class Backend(Record):
 
 TokenRate = Annotated[int, Meta(ge=1, le=3200)]
 TokenCount = Annotated[int, Meta(ge=1, le=1 << 31)]
-Ability = Literal["chat", "tools", "vision", "reasoning", "embeddings", "rerank", "audio"]
+Ability = Literal["chat", "tools", "vision", "reasoning", "embeddings", "rerank", "audio", "cache"]
 
 
 class Model(Record):
@@ -61,6 +61,11 @@ class Model(Record):
     context_length: TokenCount | UnsetType = UNSET  # For one request and its answer.
     max_output_tokens: TokenCount | UnsetType = UNSET
     abilities: tuple[Label, ...] | UnsetType = UNSET  # A reader skips any that is no `Ability`.
+
+    @property
+    def keeps_cache(self) -> bool:
+        """Whether its node keeps a private cache for a conversation that asks."""
+        return "cache" in (self.abilities or ())
 
 
 class Release(Record):

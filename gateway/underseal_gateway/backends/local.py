@@ -13,6 +13,7 @@ from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_core.urls import host_of, is_loopback
 from underseal_gateway.backends.failure import model_down
 from underseal_gateway.backends.health import Health
+from underseal_gateway.backends.seats import Seats
 from underseal_net.upstream.pool import Pool, Response
 
 ROUTES = Path("/proc/net/route")
@@ -32,6 +33,7 @@ class LocalBackend:
             )
         self._pool = Pool(model.api_url)
         self.health = Health(model.api_url, model.server)
+        self.seats = Seats(model.api_url) if model.server == "llama.cpp" else None
 
     async def reach(self) -> None:
         await self.health.recheck()
@@ -50,6 +52,8 @@ class LocalBackend:
     def close(self) -> None:
         self._pool.close()
         self.health.close()
+        if self.seats:
+            self.seats.close()
 
 
 def _on_internal_network(host: str, routes: Path) -> bool:

@@ -69,6 +69,7 @@ class Backends:
                 names = (model.name for model in local)
                 self._local |= dict.fromkeys(names, LocalBackend(local[0], routes))
         self._healths = {backend.health for backend in self._local.values()}
+        self.seats = {name: each.seats for name, each in self._local.items() if each.seats}
         for models in sharing.values():
             appraiser = Appraiser(models[0], ports, platform, config.policy, clock)
             remote = RemoteBackend(models, appraiser, api_key, on_change, clock)
@@ -79,6 +80,7 @@ class Backends:
         """Probes or attests each server. One that fails is left out until it passes."""
         await asyncio.gather(
             *(health.refresh() for health in self._healths),
+            *(seats.count() for seats in set(self.seats.values())),
             *(status.refresh() for status in self._statuses),
         )
 
@@ -98,6 +100,8 @@ class Backends:
         async with asyncio.TaskGroup() as group:
             for health in self._healths:
                 group.create_task(health.watch())
+            for seats in set(self.seats.values()):
+                group.create_task(seats.maintain())
             for status in self._statuses:
                 group.create_task(status.maintain())
             for remote in set(self._remote.values()):

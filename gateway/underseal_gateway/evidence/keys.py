@@ -56,6 +56,9 @@ class Keys:
             live = [self._generate(), *live[:1]]
         self._keep(live)
 
+    def has(self, key: GatewayKey) -> bool:
+        return self.by_id.get(key.config.key_id) is key
+
     def require(self, key: GatewayKey) -> Generation:
         """Returns the key's generation, or refuses a request whose key has gone since it began."""
         for generation in self.live:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
 
 from underseal_core import bhttp, cover
 from underseal_core.errors import Refusal
@@ -15,18 +14,9 @@ from underseal_gateway.node import GatewayNode
 from underseal_gateway.request.fitting.responses import filter_for
 from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
+from underseal_gateway.request.posting import Posting, Prompt
 from underseal_gateway.tokens import redeemer
 from underseal_net.upstream.pool import Response
-
-
-class Prompt(NamedTuple):
-    """All that is kept of a checked request. Parsed, it can be forty times as large."""
-
-    path: str
-    model: str
-    stream: bool
-    fields: bhttp.Fields
-    body: bytes
 
 
 class Admission:
@@ -58,23 +48,33 @@ class Admission:
         upstream = await self._ready(prompt.model, key)
         slots = node.backends.slots[prompt.model]
         turn = slots.join(queue=asked.get(QUEUE_FIELD) != NO_QUEUE)
-        leave = partial(slots.leave, turn)
+        posting: Posting | None = None
+
+        def leave() -> None:
+            if posting:  # First, so that the next in the queue finds its slot free.
+                posting.leave()
+            slots.leave(turn)
+
         held.callback(leave)
         queued = not turn.done()
         if node.redeemer and token:
             await node.redeemer.spend(token)
 
+        lease = None
+        if prompt.handle:  # Only now, so that a lease costs a token where prompts do.
+            lease = node.leases.begin_turn(prompt.handle, partial(node.keys.has, key))
+            held.callback(node.leases.end_turn, lease)
+        path, model, stream = prompt[:3]
+        posting = Posting(prompt, lease, node.backends.seats.get(model))
+
         async def post() -> Response:
             await turn
             # After a wait in the queue, what was checked before it is no longer known.
-            server = await self._ready(prompt.model, key) if queued else upstream
-            return await server.post(prompt.path, prompt.fields, prompt.body)
+            return await posting.post(await self._ready(model, key) if queued else upstream)
 
-        model = node.models[prompt.model]
-        rate = model.tokens_per_second or cover.DEFAULT_RATE
-        new_filter = filter_for(model, prompt.path)
-        answer = ModelAnswer(post, prompt.path, prompt.stream, share, leave, rate, new_filter)
-        return held.enter_context(answer)
+        rate = node.models[model].tokens_per_second or cover.DEFAULT_RATE
+        new_filter = filter_for(node.models[model], path)
+        return held.enter_context(ModelAnswer(post, path, stream, share, leave, rate, new_filter))
 
     async def _ready(self, model: str, key: GatewayKey) -> Upstream:
         upstream = await self._node.backends.verified(model)

@@ -11,16 +11,17 @@ from aiohttp import web
 from underseal_core import bhttp, cover, minimal
 from underseal_core.errors import Refusal
 from underseal_core.ohttp.keyconfig import GatewayKey
-from underseal_core.protocol import challenge, parcel
+from underseal_core.protocol import cache, challenge, parcel
 from underseal_core.protocol.constants import LOG_PREFIX, QUEUE_FIELD
 from underseal_core.tokens.headers import www_authenticate
 from underseal_gateway.backends.slots import Busy
 from underseal_gateway.node import GatewayNode
-from underseal_gateway.request.admission import Admission, Prompt
+from underseal_gateway.request.admission import Admission
 from underseal_gateway.request.fitting import for_server
 from underseal_gateway.request.inner import InnerRequest
 from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
+from underseal_gateway.request.posting import Prompt
 from underseal_gateway.request.reply import SealedReply
 from underseal_net import server
 
@@ -53,6 +54,9 @@ class InnerExchange:
                 file = await node.log.file(path.removeprefix(LOG_PREFIX))
                 self._share.take(len(file))  # A roster can be large.
                 return reply.whole(200, _BYTES, file)
+            if (head.method, path) == ("DELETE", cache.PATH):
+                node.leases.end(cache.read(dict(head.fields).get(cache.FIELD, "")))
+                return reply.whole(200, _BYTES, b"")
             if withdrawn := node.withdrawn():
                 raise withdrawn
 
@@ -112,5 +116,7 @@ class InnerExchange:
         if call.model not in models:
             message = f"this node serves no such model; it has {', '.join(models)}"
             raise Refusal(404, "model_not_found", message)
-        fields, body = for_server(call, models[call.model], tokens)
-        return Prompt(call.path, call.model, call.stream, fields, body)
+        model, asked = models[call.model], dict(head.fields).get(cache.FIELD)
+        handle = cache.read(asked) if asked and cache.is_kept(model, call.path) else None
+        fitted = for_server(call, model, tokens, leased=handle is not None)
+        return Prompt(call.path, call.model, call.stream, fitted, handle)

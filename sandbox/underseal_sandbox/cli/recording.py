@@ -29,7 +29,8 @@ def chunk_sizes(answer: bytes) -> list[int]:
 
 def last_post(tap: TcpRecorder) -> RecordedPost:
     exchanges = [seen for conversation in tap.conversations for seen in _parse(conversation)]
-    return [seen for seen in exchanges if seen.head.method == b"POST"][-1]
+    posts = [seen for seen in exchanges if seen.head.method == b"POST"]
+    return [seen for seen in posts if seen.head.target != b"/completion"][-1]  # That erases a slot.
 
 
 def _parse(conversation: Conversation) -> list[RecordedPost]:

@@ -64,6 +64,8 @@ class StandIn:
         body = await request.content.read()
         if request.path == "/health":
             return _json(b"{}", 503 if self.status == 503 else 200)
+        if request.path == "/props":  # It keeps no prompt, so it has no slot to erase.
+            return _json(b'{"total_slots": 0}')
         if request.path == "/control":
             return self._control(body)
         headers = {name.lower(): value for name, value in request.headers.items()}

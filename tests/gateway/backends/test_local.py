@@ -87,6 +87,8 @@ async def test_a_local_server_gets_no_api_key_and_outlives_a_failed_remote_one(r
     absent = rig.remote("far", attest_port=rig.dead_port())
     backends = await rig.start(absent, local(rig.model.url), api_key="key")
     assert await rig.ask() is None
-    assert rig.requests == [("/health", None), ("/v1/chat/completions", None)]
+    assert set(rig.requests) == {
+        (path, None) for path in ("/health", "/props", "/v1/chat/completions")
+    }
     assert (backends.models(), backends.evidence()) == (("m",), {})
     assert [entry["modelId"] for entry in backends.status()] == ["far"]

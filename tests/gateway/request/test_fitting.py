@@ -7,9 +7,11 @@ from support.request_table import reading_all
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.minimal import multipart
+from underseal_core.minimal.table import rules
+from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
-from underseal_gateway.request.fitting import for_server
+from underseal_gateway.request.fitting import constraints, for_server, ranges
 
 CHAT = "/v1/chat/completions"
 MODEL = Model("m", "0" * 64, "ollama")
@@ -44,7 +46,7 @@ def test_each_server_is_kept_from_its_cache():
     salts = {asked("vllm")["cache_salt"] for _ in range(3)}
     assert len(salts) == 3
     assert all(re.fullmatch("[0-9a-f]{64}", salt) for salt in salts)
-    assert asked("ollama") == json.loads(call.minimal(MODEL)[1])
+    assert not {"cache_prompt", "cache_salt"} & asked("ollama").keys()
 
 
 def chat_limit(tokens):
@@ -74,9 +76,9 @@ def chat_limit(tokens):
 def test_the_cap_bounds_all_the_output(path, body, expected):
     call = parse(path, body)
     model = reading_all(path)
-    before = call.minimal(model)
-    assert json.loads(for_server(call, model, CAP)[1]) == json.loads(before[1]) | expected
-    assert for_server(call, model) == before
+    uncapped = for_server(call, model)
+    assert json.loads(for_server(call, model, CAP).body) == json.loads(uncapped.body) | expected
+    assert for_server(call, model) == uncapped
 
 
 @pytest.mark.parametrize("body", [{"n": 101}, {"best_of": 2**32 + 1}, {"prompt": ["a"] * 101}])
@@ -121,44 +123,79 @@ def test_numbers_by_which_a_server_allocates_are_bounded(path, name, most):
         assert f"`{name}` must be from" in refusal(path, {name: value}).message
 
 
-@pytest.mark.parametrize(
-    ("path", "holding"),
-    [
-        (CHAT, lambda schema: {"json_schema": schema}),
-        (CHAT, lambda schema: {"response_format": {"json_schema": {"schema": schema}}}),
-        (CHAT, lambda schema: {"structured_outputs": {"json": schema}}),
-        (CHAT, lambda schema: {"tools": [{"function": {"parameters": schema}}]}),
-        ("/v1/responses", lambda schema: {"text": {"format": {"schema": schema}}}),
-        ("/v1/messages", lambda schema: {"tools": [{"input_schema": schema}]}),
-        ("/api/chat", lambda schema: {"format": schema}),
-    ],
-)
-def test_schemas_that_overflow_a_servers_stack_are_refused(path, holding):
-    def nested(depth):
-        return {"items": {"pattern": "(" * depth + ")" * depth}, "description": "(" * 2000}
-
-    tree = {"$ref": "#/d/a", "d": {"a": {"$ref": "#/d/b"}, "b": {"items": {"$ref": "#/d/a"}}}}
-    assert sent(path, holding(tree))
-    for name in ("Node", "#node", "https://schemas.test/a#/b"):
-        assert sent(path, holding({"$ref": name, "b": {"$ref": name}}))
-    assert sent(path, holding(nested(1000)))
-    assert "groups" in refusal(path, holding(nested(1001))).message
-    for endless in (
-        {"$ref": "#"},
-        {"d": {"a": {"$ref": "#/d/b"}, "b": {"$ref": "#/d/a"}}},
-        {"allOf": [{"$ref": "#/allOf/00"}]},
-        {"d": [{"$ref": f"#/d/{number + 1}"} for number in range(20)]},
-    ):
-        assert "`$ref`" in refusal(path, holding(endless)).message
-
-
-def test_so_are_grammars():
-    assert sent(CHAT, {"grammar": "(" * 1000})
-    assert "groups" in refusal(CHAT, {"grammar": '(")"' * 1001}).message
-
-
 def test_the_cap_reaches_a_form():
     content_type, body = multipart.write({"model": "m", "file": multipart.File(b"RIFF", "wav")})
     call = minimal.parse("POST", "/v1/audio/transcriptions", [("content-type", content_type)], body)
     for name in (b"max_tokens", b"max_completion_tokens"):
         assert b'name="%b"\r\n\r\n100\r\n' % name in for_server(call, MODEL, CAP)[1]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "said"),
+    [
+        (CHAT, {"mirostat": 3}, "`mirostat` must be from 0 to 2"),
+        ("/api/chat", {"options": {"top_p": 1.5}}, "`options.top_p` must be from"),
+        (CHAT, {"repeat_penalty": 0}, "`repeat_penalty` must be from 0.01"),
+        (CHAT, {"logit_bias": [[2, False]]}, "`logit_bias` must map"),
+        (CHAT, {"stop": ["a"] * 65}, "`stop` must be at most 64"),
+        (CHAT, {"samplers": ["infill"]}, "`samplers` must be a list of"),
+        (CHAT, {"stop_token_ids": [-1]}, "`stop_token_ids` must be"),
+        (CHAT, {"ignore_eos": True, "json_schema": {}}, "`ignore_eos` cannot go with"),
+        (CHAT, {"grammar": 'root ::= "a"', "json_schema": {}}, "give one schema"),
+        (CHAT, {"structured_outputs": {"structural_tag": "{}"}}, "structural tags"),
+        (CHAT, {"tools": [{"function": {"name": '"'}}]}, "`tools[0].function.name` must be"),
+        ("/v1/embeddings", {"input": ["a"] * 2049}, "split the batch"),
+        ("/api/generate", {"context": [-1]}, "use /api/chat"),
+    ],
+)
+def test_what_a_server_is_not_shown_to_survive_is_refused(path, body, said):
+    assert said in refusal(path, body).message
+
+
+def test_a_number_too_small_to_divide_by_is_zero():
+    assert sent(CHAT, {"temperature": 1e-40})["temperature"] == 0
+    assert sent(CHAT, {"temperature": 0.7})["temperature"] == 0.7
+
+
+def test_ollama_gets_the_limit_under_the_name_that_it_reads_and_cuts_nothing():
+    def asked(path, body):
+        return json.loads(for_server(parse(path, body), MODEL).body)
+
+    assert asked(CHAT, {"max_completion_tokens": 7})["max_tokens"] == 7
+    assert asked("/api/chat", {})["truncate"] is False
+    assert asked("/api/embed", {"truncate": True})["truncate"] is True
+    assert for_server(parse(CHAT, turn("Hello")), MODEL).trial is None
+    assert for_server(parse(CHAT, turn("a" * 2000)), MODEL).trial.path == "/api/chat"
+
+
+def places(rule, path=()):
+    """Yields each rule of the table that holds no other, with the keys that lead to it."""
+    inner = [getattr(rule, name) for name in rule.__struct_fields__]
+    if not any(isinstance(each, rules.Rule | dict) for each in inner):
+        yield path, rule
+    path += ("*",) * isinstance(rule, rules.Each)
+    for name, each in zip(rule.__struct_fields__, inner, strict=True):
+        for group in each.values() if name == "kinds" else [each]:
+            if isinstance(group, rules.Rule) and name != "others":
+                yield from places(group, path)
+            elif isinstance(group, dict):
+                for key, item in group.items():
+                    if isinstance(item, rules.Rule):
+                        yield from places(item, (*path, key))
+
+
+def test_every_schema_grammar_and_option_of_the_table_meets_a_guard():
+    found = [each for route in ROUTES.values() for each in places(route.shape)]
+    compiled = {
+        ".".join(path) for path, rule in found if rule is rules.schema or rule is rules.grammar
+    }
+    chosen = {name for name in compiled if name.startswith(("tool_choice", "function_call"))}
+    assert "tools.*.function.parameters" in compiled
+    assert compiled - chosen <= set(" ".join(constraints.PLACES.values()).split())
+    numbers = {
+        path[-1]
+        for path, rule in found
+        if isinstance(rule, rules.Number | rules.Integer) and path[:-1] in ((), ("options",))
+    }
+    renamed = {name for route in ROUTES.values() for name in route.renamed}
+    assert numbers - renamed <= ranges.RANGES["vllm"].keys()

@@ -27,7 +27,7 @@ FAILURES = {
 
 
 async def handle(request):
-    if request.path == "/health":
+    if request.path in ("/health", "/props"):
         return web.Response()
     prompt = json.loads(await request.read())["messages"][0]["content"]
     print(prompt, flush=True)

@@ -1,4 +1,4 @@
-"""Puts what an app sends back in the form that its server takes, where that would refuse it."""
+"""Puts a request in its server's own words, where that would refuse or ignore the app's."""
 
 from typing import Any
 
@@ -6,6 +6,10 @@ _THOUGHTS = ("reasoning", "thinking")
 
 
 def translate(path: str, checked: dict[str, Any], server: str) -> None:
+    if server == "llama.cpp":
+        _keep_format(path, checked)
+    elif server == "ollama" and path in ("/api/chat", "/api/generate", "/api/embed"):
+        checked.setdefault("truncate", False)
     if path == "/v1/chat/completions":
         for message in checked.get("messages", ()):
             if type(message.get("content")) is list:
@@ -14,6 +18,15 @@ def translate(path: str, checked: dict[str, Any], server: str) -> None:
         if server != "vllm":
             _hoist_tools(checked)
         checked["input"] = [item for item in checked["input"] if _fit_reasoning(item, server)]
+
+
+def _keep_format(path: str, checked: dict[str, Any]) -> None:
+    """llama.cpp reads only Chat's `response_format`, and only with a schema."""
+    if path == "/v1/responses" and (wanted := checked.get("text", {}).pop("format", None)):
+        nested = {"type": "json_schema", "json_schema": {"schema": wanted.get("schema")}}
+        checked["response_format"] = nested if "schema" in wanted else wanted
+    if checked.get("response_format") == {"type": "json_object"}:
+        checked["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
 
 
 def _lift_reasoning(message: dict[str, Any], server: str) -> None:

@@ -7,6 +7,7 @@ import msgspec
 from underseal_core.errors import Refusal
 from underseal_core.minimal.table.routes import Route
 from underseal_core.protocol.constants import Code
+from underseal_gateway.request.fitting.ranges import INT32
 
 
 def _answer_count(checked: dict[str, Any]) -> int:
@@ -20,23 +21,29 @@ def bytes_read(checked: dict[str, Any], route: Route, size: int) -> int:
     return size * _answer_count(checked) + lone * (max(map(len, sides), default=1) - 1)
 
 
-def cap_output(checked: dict[str, Any], route: Route, max_output_tokens: int) -> None:
-    """Shares the cap among all the sequences that the request would have the server generate."""
-    sequences = _answer_count(checked)
-    batch = checked.get("prompt")
-    if type(batch) is list and batch and type(batch[0]) is not int:
-        sequences *= len(batch)
-    share = max_output_tokens // sequences
-    if not share:
-        raise Refusal(
-            400,
-            Code.TOO_MUCH_WORK,
-            f"`n`, `best_of` and `prompt` ask for more than {max_output_tokens} answers",
-        )
+def cap_output(checked: dict[str, Any], route: Route, cap: int | None) -> None:
+    """Writes the limit on an answer under each name that servers read, and within any cap."""
     parent = route.limits[0].rpartition(".")[0]
-    holder = checked.setdefault(parent, {}) if parent else checked
+    holder = checked.get(parent, {}) if parent else checked
     names = [limit.rpartition(".")[2] for limit in route.limits]
     asked = next((holder[name] for name in names if holder.get(name) is not None), -1)
-    # Servers read a negative limit as none, and Ollama reads zero so too. They differ in which
-    # name they read, so each gets the value.
-    holder.update(dict.fromkeys(names, share if asked < 0 else min(max(asked, 1), share)))
+    share = INT32 if cap is None else _share(checked, cap)
+    # Servers read a negative limit as none, and Ollama reads zero so too.
+    if asked >= 0 or cap is not None:
+        holder.update(dict.fromkeys(names, share if asked < 0 else min(max(asked, 1), share)))
+        if parent:
+            checked[parent] = holder
+
+
+def sequences(checked: dict[str, Any]) -> int:
+    """Counts the answers that the request would have the server generate."""
+    batch = checked.get("prompt")
+    several = type(batch) is list and batch and type(batch[0]) is not int
+    return _answer_count(checked) * (len(checked["prompt"]) if several else 1)
+
+
+def _share(checked: dict[str, Any], cap: int) -> int:
+    if not (share := cap // sequences(checked)):
+        message = f"`n`, `best_of` and `prompt` ask for more than {cap} answers"
+        raise Refusal(400, Code.TOO_MUCH_WORK, message)
+    return share

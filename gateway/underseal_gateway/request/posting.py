@@ -1,0 +1,67 @@
+"""Hands an admitted prompt to its server: in its slot, with its cache, and never to be cut."""
+
+from typing import NamedTuple
+
+from underseal_core.errors import Refusal
+from underseal_core.schema import to_json
+from underseal_gateway.backends.leases import Lease
+from underseal_gateway.backends.routing import Upstream
+from underseal_gateway.backends.seats import Seat, Seats
+from underseal_gateway.request.fitting import Fitted
+from underseal_net.upstream.pool import Response
+
+_POOLED = ("/v1/embeddings", "/v1/rerank")
+_SLOTLESS = ("/v1/messages/count_tokens",)
+
+
+class Prompt(NamedTuple):
+    """All that is kept of a checked request. Parsed, it can be forty times as large."""
+
+    path: str
+    model: str
+    stream: bool
+    fitted: Fitted
+    handle: bytes | None  # Of its lease.
+
+
+class Posting:
+    def __init__(self, prompt: Prompt, lease: Lease | None, seats: Seats | None) -> None:
+        self._path = prompt.path
+        self._fitted: Fitted | None = prompt.fitted
+        self._lease = lease
+        self._seats = None if prompt.path in _SLOTLESS else seats
+        self._seat: Seat | None = None
+        self._status = 0
+
+    async def post(self, server: Upstream) -> Response:
+        assert self._fitted is not None
+        (fields, body, placeable, trial), self._fitted = self._fitted, None
+        if trial:
+            await _require_fit(await server.post(trial.path, fields, trial.body))
+        added: dict[str, object] = {}
+        if self._seats:
+            seat = self._seat = self._seats.take(self._lease, placeable=placeable)
+            await self._seats.wait(seat)
+            added |= {"id_slot": seat.slot.number} if seat.slot else {}
+            added |= {"cache_prompt": seat.warm} if self._lease else {}
+        elif self._lease:
+            added["cache_salt"] = self._lease.salt
+        if added:
+            body = b",".join((memoryview(body)[:-1], to_json(added)[1:]))
+        response = await server.post(self._path, fields, body)
+        self._status = response.status
+        if self._seat:
+            self._seat.begun.set()
+        return response
+
+    def leave(self) -> None:
+        if self._seats and self._seat:
+            self._seats.leave(self._seat, self._status, pooled=self._path in _POOLED)
+
+
+async def _require_fit(trial: Response) -> None:
+    """Raises if Ollama found the prompt too long. The real request will meet any other fault."""
+    with trial:
+        if trial.status >= 400 and b"context" in await trial.read():
+            message = "the prompt is too long: it exceeds the model's maximum context length"
+            raise Refusal(400, "context_length_exceeded", message)
