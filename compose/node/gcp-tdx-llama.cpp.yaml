@@ -71,6 +71,7 @@ services:
         server = "llama.cpp"
         tags = []
         extra_fields = []
+        parallel = 4
 
         [policy]
         tdx_statuses = [
@@ -107,6 +108,8 @@ services:
       - --cache-ram
       - "0"
       - --offline
+      - --parallel
+      - "4"
     attach: false
     logging:
       driver: none

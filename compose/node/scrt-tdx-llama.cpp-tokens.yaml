@@ -74,6 +74,7 @@ services:
         server = "llama.cpp"
         tags = []
         extra_fields = []
+        parallel = 4
 
         [policy]
         tdx_statuses = [
@@ -115,6 +116,8 @@ services:
       - --cache-ram
       - "0"
       - --offline
+      - --parallel
+      - "4"
     attach: false
     logging:
       driver: none

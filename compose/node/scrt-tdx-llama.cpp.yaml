@@ -72,6 +72,7 @@ services:
         server = "llama.cpp"
         tags = []
         extra_fields = []
+        parallel = 4
 
         [policy]
         tdx_statuses = [
@@ -108,6 +109,8 @@ services:
       - --cache-ram
       - "0"
       - --offline
+      - --parallel
+      - "4"
     attach: false
     logging:
       driver: none

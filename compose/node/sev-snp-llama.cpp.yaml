@@ -70,6 +70,7 @@ services:
         server = "llama.cpp"
         tags = []
         extra_fields = []
+        parallel = 4
 
         [policy]
         tdx_statuses = [
@@ -106,6 +107,8 @@ services:
       - --cache-ram
       - "0"
       - --offline
+      - --parallel
+      - "4"
     attach: false
     logging:
       driver: none

@@ -26,12 +26,16 @@ def main() -> None:
             from underseal_gateway.commands.weights import fetch_weights
 
             source = options.server, options.url, options.sha256
-            fetch_weights(*source, options.into, options.name, options.files, options.mark_boot)
+            projector = options.projector_url, options.projector_sha256
+            kept = options.into, options.name, options.files
+            fetch_weights(*source, *kept, options.mark_boot, projector)
         elif options.command == "check-weights":
             from underseal_gateway.commands.weights import check_weights
 
             model = options.server, options.sha256
-            check_weights(*model, options.folder, options.name, options.files)
+            check_weights(
+                *model, options.folder, options.name, options.files, options.projector_sha256
+            )
         elif options.command == "first-vm":
             from underseal_gateway.commands.first_vm.command import first_vm
 
@@ -70,6 +74,8 @@ def _parser() -> command.Parser:
         add("--sha256", required=True, help="The model's weights_sha256.")
         add("--name", default="", help="For Ollama: the model, as model:tag.")
         add("--files", default="", help="For vLLM: the text of the listing.")
+        add("--projector-sha256", default="", help="For llama.cpp: the digest of mmproj.gguf.")
+    fetch("--projector-url", default="", help="Where that file is.")
     check("--folder", required=True, type=Path, help="Where they are.")
     fetch("--url", required=True, help="The GGUF file, the folder or the Ollama manifest.")
     fetch("--into", required=True, type=Path, help="A folder that holds nothing else.")

@@ -7,6 +7,7 @@ import msgspec
 
 from underseal_core.errors import ConfigError
 from underseal_core.node_file import platforms
+from underseal_core.node_file.check import releasable
 from underseal_core.node_file.common.layout import NodePlan
 from underseal_core.node_file.common.platform import Wanted
 from underseal_core.protocol.manifest import Release
@@ -31,7 +32,7 @@ def release_of(
     `versions` (by default the newest) and one of `templates` (by default any).
     """
     platform = platforms.of_file(compose)
-    plan = platform.read_new(compose, source)
+    plan = releasable(compose, source)
     _require_backends(plan, registry, source)
     hardware = plan.config.hardware
     images = platform.select(registry, Wanted(hardware.provider, hardware.gpu, versions, templates))

@@ -1,7 +1,7 @@
 """Checks a local model's weights, fetching them if need be, before its server may start.
 
 The measured compose file holds one digest per model. It is the SHA-256 of
-- llama.cpp: the GGUF file;
+- llama.cpp: the GGUF file, and for a vision model another for its projector;
 - vLLM: a listing, as `sha256sum` prints it, of every file in the model's folder;
 - Ollama: the model's manifest, which lists its blobs. `/api/tags` shows the same digest.
 """
@@ -58,16 +58,22 @@ def fetch_weights(
     name: str = "",
     files: str = "",
     mark_boot: bool = False,
+    projector: tuple[str, str] = ("", ""),
 ) -> None:
-    """Fetches a model's weights, and succeeds only if the folder then holds exactly them."""
+    """Fetches a model's weights, and succeeds only if the folder then holds exactly them.
+
+    `projector` is the address and digest of llama.cpp's second file, if the model has one.
+    """
     require_https(url, "--url")
+    if any(projector):
+        require_https(projector[0], "--projector-url")
     if server == "ollama" and "/manifests/" not in url:
         raise ConfigError("--url of an Ollama model must end in /manifests/<tag>")
     try:
         into.mkdir(parents=True, exist_ok=True)
         for leftover in (into / PARTIAL, *into.glob(f"{CHECKED}*")):
             leftover.unlink(missing_ok=True)
-        _settle(_ensure, server, url, sha256, into, name, files)
+        _settle(_ensure, server, url, sha256, into, name, files, projector)
         if mark_boot:
             (into / f"{CHECKED}{BOOT_ID.read_text().strip()}").touch()
     except OSError as error:
@@ -76,11 +82,11 @@ def fetch_weights(
 
 
 def check_weights(
-    server: Server, sha256: str, folder: Path, name: str = "", files: str = ""
+    server: Server, sha256: str, folder: Path, name: str = "", files: str = "", projector: str = ""
 ) -> None:
     """Succeeds only if a folder holds exactly a model's weights. It writes and fetches nothing."""
     try:
-        _settle(_require, server, "", sha256, folder, name, files)
+        _settle(_require, server, "", sha256, folder, name, files, ("", projector))
     except OSError as error:
         raise StateError(f"cannot read {error.filename or folder}: {error.strerror}") from None
     print(f"the weights match {sha256}", file=sys.stderr)
@@ -94,6 +100,7 @@ def _settle(
     folder: Path,
     name: str,
     files: str,
+    projector: tuple[str, str],
 ) -> None:
     """Calls `have` for each file of the weights, and refuses all else in the folder."""
     if not re.fullmatch(r"[0-9a-f]{64}", sha256):
@@ -107,6 +114,7 @@ def _settle(
         wanted = _listed(url, files, sha256)
     else:
         wanted = [File("model.gguf", url, sha256)]
+        wanted += [File("mmproj.gguf", *projector)] if any(projector) else []
     _refuse_others(folder, [file.path for file in wanted])
     for file in wanted:
         have(folder, file)

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast, get_args
 
 import typer
 from msgspec.structs import replace
@@ -22,14 +22,14 @@ from underseal_core.node_file.platforms import PROVIDERS
 from underseal_core.node_file.secretvm import select_images
 from underseal_core.node_file.secretvm.backend import check_backend
 from underseal_core.protocol.gateway_config import LogConfig, ModelConfig, TokenConfig
-from underseal_core.protocol.manifest import Backend, Server
+from underseal_core.protocol.manifest import Ability, Backend, Server
 from underseal_core.protocol.service import Service
 from underseal_core.schema import digest
 from underseal_core.verify.witnesses import policy_of
 from underseal_net.monitor.registries import read_registries
 from underseal_net.storage.files import load_toml, read
 from underseal_publisher.cli.console import warn
-from underseal_publisher.compose.generate import generate, node_config
+from underseal_publisher.compose.generate import described, generate, node_config
 from underseal_publisher.compose.weights_digest import weights_digest
 
 
@@ -58,6 +58,17 @@ def compose(
         list[str] | None,
         _option("NAME[=VALUE]", "A server option, like ctx-size=8192. Repeatable."),
     ] = None,
+    ability: Annotated[
+        list[str] | None,
+        _option("NAME", f"What the model can do: {', '.join(get_args(Ability))}. Repeatable."),
+    ] = None,
+    max_output_tokens: Annotated[
+        int | None, typer.Option(min=1, max=1 << 31, metavar="N", help="A cap on each answer.")
+    ] = None,
+    projector: Annotated[
+        Path | None, _option("FILE", "Your copy of the mmproj GGUF, for images on llama.cpp.")
+    ] = None,
+    projector_url: Annotated[str | None, _option("URL", "Where a SecretVM fetches it.")] = None,
     gpu: Annotated[
         bool | None, typer.Option(help="Use and attest GPUs. Default: only with --backend-url.")
     ] = None,
@@ -110,10 +121,16 @@ def compose(
         _require_dstack_options(server_image, verity_root, weights_url, gpu_count)
     elif verity_root:
         raise ConfigError("--verity-root is for dstack; a SecretVM fetches from --weights-url")
+    if bool(projector_url) != bool(projector and not on_dstack):
+        raise ConfigError("--projector-url goes with --projector, and on SecretVM alone")
+    if unknown := set(ability or ()) - set(get_args(Ability)):
+        raise ConfigError(f"--ability {min(unknown)!a}: choose from {', '.join(get_args(Ability))}")
+    projector_sha256 = weights_digest("llama.cpp", projector)[0] if projector else None
+    tuning = _tuning(server, tune)
     try:
         if server_image and (weights_url or verity_root) and not any(remote):
-            tuning, root = _tuning(server, tune), (verity_root or "").lower()
-            servers.append(LocalServer(server_image, weights_url or "", listing, tuning, root))
+            places = (verity_root or "").lower(), projector_url or ""
+            servers.append(LocalServer(server_image, weights_url or "", listing, tuning, *places))
             models.append(ModelConfig(model, layout.api_url(len(servers)), sha256, server))
             node_gpu |= bool(gpu)
         elif backend_url and backend_compose and backend_registry and not any(local):
@@ -142,6 +159,11 @@ def compose(
         store = TokenConfig(layout.SPENT_STORE if tokens == "sqlite" else None) if tokens else None
         if kept and kept.config.tokens:  # With the caps that it had.
             store = replace(kept.config.tokens, sqlite=(store or kept.config.tokens).sqlite)
+        cap = max_output_tokens
+        if store:
+            cap = min(cap or store.max_output_tokens, store.max_output_tokens)
+        added = replace(models[-1], projector_sha256=projector_sha256)
+        models[-1] = described(added, tuning, cast(list[Ability], ability or []), cap)
         config = node_config(PROVIDERS[platform], node_gpu, log, models, trust.hardware, store)
     except ValueError as error:
         raise ConfigError(f"the gateway's configuration: {error}") from None
@@ -159,6 +181,9 @@ def compose(
         check_backend(text, str(backend_compose), plan)
     for warning in loopback_warnings(plan):
         warn(warning)
+    if server == "llama.cpp" and "--ctx-size" in tuning and "--parallel" not in tuning:
+        each = models[-1].context_length or 0
+        warn(f"llama.cpp's slots share ctx-size, so a request has {each:,} tokens; tune parallel")
     sys.stdout.buffer.write(data)
 
 

@@ -301,7 +301,7 @@ def test_an_operator_may_tune_the_server_and_move_the_port():
     compose = edited("services.model-1.command", plus("--ctx-size", "8192", "--embeddings"))
     plan = plan_of(edited("services.gateway.ports", ["8443:8443"], compose), "node.yaml")
     assert plan.port == 8443
-    assert plan.servers[0].tuning == {"--ctx-size": "8192", "--embeddings": None}
+    assert plan.servers[0].tuning == {"--ctx-size": "8192", "--embeddings": None, "--parallel": "4"}
 
 
 READ_ONLY = "read_only: true"

@@ -64,7 +64,7 @@ def test_a_model_and_a_platform_become_a_file_that_passes(compose, publisher, tm
     assert (plan.config.log.url, plan.config.log.key) == ("https://log.example", publisher.vkey)
     assert (plan.config.hardware.provider, plan.config.hardware.gpu) == ("sev-guest", True)
     assert plan.config.tokens.sqlite
-    assert plan.servers[0].tuning == {"--ctx-size": "8192", "--embeddings": None}
+    assert plan.servers[0].tuning == {"--ctx-size": "8192", "--embeddings": None, "--parallel": "4"}
 
     (tmp_path / "node.yaml").write_bytes(written)
     checked = CliRunner().invoke(app, ["check-compose", str(tmp_path / "node.yaml")])

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from underseal_core.node_file.common.servers import PORT, PROFILES, Options, is_flag
+from underseal_core.node_file.common.servers import PORT, PROFILES, WEIGHTS, Options, is_flag
 from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig, ModelConfig
 
 Tree = dict[str, Any]
@@ -30,6 +30,7 @@ class LocalServer:
     weights_files: str | None = None  # vLLM only: the listing whose digest is weights_sha256.
     tuning: Options = field(default_factory=dict)
     verity_root: str = ""  # Of the volume on which dstack mounts them.
+    projector_url: str = ""
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,21 @@ def weights_arguments(model: ModelConfig, server: LocalServer) -> list[str]:
     """What the step that checks a model's weights needs to know beyond their digest."""
     if model.server == "ollama":
         return ["--name", model.name]
+    if model.projector_sha256:
+        return ["--projector-sha256", model.projector_sha256]
     return ["--files", server.weights_files or ""] if model.server == "vllm" else []
+
+
+def options_for(model: ModelConfig) -> Options:
+    """Returns the options that a local model's server must have."""
+    options = dict(PROFILES[model.server].required)
+    if model.projector_sha256:
+        options["--mmproj"] = f"{WEIGHTS}/mmproj.gguf"
+    if model.server == "vllm" and model.published().keeps_cache:
+        # The gateway's salts keep the prompts apart: one for each lease, or else for each request.
+        del options["--no-enable-prefix-caching"]
+        options["--enable-prefix-caching"] = None
+    return options
 
 
 def _gateway(plan: NodePlan) -> Tree:
@@ -121,7 +136,7 @@ def _server(plan: NodePlan, model: ModelConfig, server: LocalServer, number: int
     profile = PROFILES[model.server]
     command = [profile.operand[0]] if profile.operand else []
     environment = {"HOME": "/tmp"}
-    for option, value in {**profile.node, **profile.required, **server.tuning}.items():
+    for option, value in {**profile.node, **options_for(model), **server.tuning}.items():
         words = [] if value is None else [value.format(name=model.name)]
         if is_flag(option):
             command += [option, *words]

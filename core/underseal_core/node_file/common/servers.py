@@ -168,6 +168,13 @@ PROFILES: dict[Server, Profile] = {
 }
 
 
+def context_of(tuning: Options) -> int | None:
+    """Returns the tokens that one request may hold, if the tuning says. Slots share llama.cpp's."""
+    shared = int(tuning.get("--ctx-size") or 0) // (parallel_of(tuning) or 1)
+    own = tuning.get("--max-model-len") or tuning.get("OLLAMA_CONTEXT_LENGTH")
+    return int(own or shared) or None
+
+
 def parallel_of(tuning: Options) -> int | None:
     """Returns how many prompts a server with this tuning runs at once, unless it is the default."""
     options = "--parallel", "--max-num-seqs", "OLLAMA_NUM_PARALLEL"

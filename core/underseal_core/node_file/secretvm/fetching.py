@@ -27,6 +27,7 @@ def add(root: Tree, plan: NodePlan) -> None:
         # New weights get a new volume, since the fetch step refuses to find other files in it.
         name = f"weights-{number}"
         volume = f"{name}-{model.weights_sha256}"
+        volume += f"-{model.projector_sha256}" if model.projector_sha256 else ""
         root.setdefault("volumes", {})[volume] = {}
         root["services"][name] = layout.confined(plan.gateway_image, layout.NOBODY, "no") | {
             "command": _command(model, server),
@@ -43,6 +44,7 @@ def add(root: Tree, plan: NodePlan) -> None:
 def _command(model: ModelConfig, server: LocalServer) -> list[str]:
     command = ["fetch-weights", "--server", model.server, "--url", server.weights_url]
     command += ["--sha256", model.weights_sha256, "--into", WEIGHTS]
+    command += ["--projector-url", server.projector_url] if model.projector_sha256 else []
     return [*command, *layout.weights_arguments(model, server), "--mark-boot"]
 
 
@@ -50,10 +52,13 @@ def read(document: Document, model: ModelConfig, number: int, server: LocalServe
     """Reads the address of a model's weights from its fetch step."""
     step = choices.weights_step(number)
     url = choices.argument(document, step, "--url")
+    projector_url = choices.argument(document, step, "--projector-url")
     try:
         require_https(url, "--url")
+        if model.projector_sha256:
+            require_https(projector_url, "--projector-url")
     except ValueError as error:
         raise document.refusal(step, str(error)) from None
     if model.server == "ollama" and not re.search(r"/manifests/[^/]+\Z", urlsplit(url).path):
         raise document.refusal(step, "--url of an Ollama model must end in /manifests/TAG")
-    return replace(server, weights_url=url)
+    return replace(server, weights_url=url, projector_url=projector_url)
