@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.constants import GATEWAY_PATH
+from underseal_core.protocol.manifest import Server
 from underseal_core.schema import Record, from_json
 from underseal_core.urls import host_of, is_loopback
 from underseal_net.storage import files
@@ -59,6 +60,8 @@ class SandboxOptions(Record):
     own_models: bool = False  # Each node gets a stand-in: "model-1" for "node-1", and so on.
     node_file: bytes | None = None  # An operator's own, to rehearse with.
     gpu: bool = False  # Whether that file asks for GPUs.
+    server: Server = "llama.cpp"  # What the release says that it is.
+    context_length: int | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.nodes <= MAX_NODES:

@@ -170,8 +170,16 @@ def _models(plan: Plan) -> tuple[ModelConfig, ...]:
     if given := _given(options):
         return given.config.models
     weights = digest(measured.weights_files(options.model).encode())
+    model = ModelConfig(options.model, plan.model_url, weights, options.server)
+    cached = options.server != "ollama" and not options.remote
     return (
-        ModelConfig(options.model, plan.model_url, weights, "llama.cpp", parallel=options.slots),
+        replace(
+            model,
+            parallel=options.slots,
+            context_length=options.context_length,
+            max_output_tokens=TokenConfig().max_output_tokens if options.tokens else None,
+            abilities=("chat", "tools", "cache") if cached else ("chat", "tools"),
+        ),
     )
 
 

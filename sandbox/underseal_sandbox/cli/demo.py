@@ -32,11 +32,12 @@ def demo(
     fault: str | None,
     workloads: Sequence[str],
     trusted: Collection[Party],
+    server: str,
 ) -> None:
     """Shows the first platform in full, and then whom each of them leaves trusted."""
     first, *others = workloads
     messages = [{"role": "user", "content": prompt}]
-    with _service(backend, model, fault, first, trusted) as (client, at_relay, at_model):
+    with _service(backend, model, fault, first, trusted, server) as (client, at_relay, at_model):
         _heading("1. This device checks the node before it sends anything")
         reports = {first: client.report()}
         display.show(reports[first])
@@ -53,7 +54,7 @@ def demo(
         typer.echo("The app had also set: " + ", ".join(map(": ".join, _APP_HEADERS.items())))
 
     for workload in others:
-        with _service(backend, model, fault, workload, trusted) as (client, *_):
+        with _service(backend, model, fault, workload, trusted, server) as (client, *_):
             reports[workload] = report = client.report()
             if not report.ok:
                 _heading(f"The same service on {KINDS[workload].title}")
@@ -71,7 +72,12 @@ def demo(
 
 @contextmanager
 def _service(
-    backend: str | None, model: str, fault: str | None, workload: str, trusted: Collection[Party]
+    backend: str | None,
+    model: str,
+    fault: str | None,
+    workload: str,
+    trusted: Collection[Party],
+    server: str,
 ) -> Iterator[tuple[underseal.Client, TcpRecorder, TcpRecorder]]:
     """Yields a new service's client, and the recorders before its relay and its model."""
     with ExitStack() as stack:
@@ -82,7 +88,14 @@ def _service(
             stack.enter_context(TcpRecorder()),
         )
         sandbox = stack.enter_context(
-            Sandbox(backend=at_model.url, model=model, fault=fault, workload=workload, delay=0.02)
+            Sandbox(
+                backend=at_model.url,
+                model=model,
+                fault=fault,
+                workload=workload,
+                delay=0.02,
+                server=server,
+            )
         )
         if backend is None:
             sandbox.start("model")
@@ -91,7 +104,10 @@ def _service(
         service = folder / "service.toml"
         service.write_text(sandbox.service.read_text().replace(at_relay.target, at_relay.url))
         with underseal.Client(
-            service, trust_operator="operator" in trusted, trust_publisher="publisher" in trusted
+            service,
+            trust_operator="operator" in trusted,
+            trust_publisher="publisher" in trusted,
+            allow_shared_cache=True,  # The report says if Ollama shares one.
         ) as client:
             yield client, at_relay, at_model
 

@@ -1,12 +1,14 @@
 """The `underseal-sandbox` command."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import httpx
 import typer
 
 from underseal_core.errors import ConfigError
+from underseal_core.protocol.manifest import Server
 from underseal_core.verify.trust import Party
 from underseal_net.process.command import new_command
 from underseal_sandbox.plan import Fault, SandboxOptions, Workload, require_local_origin
@@ -26,7 +28,8 @@ FaultName = Annotated[
     Fault | None,
     typer.Option(metavar="NAME", help=f"Make the service dishonest: {', '.join(Fault)}."),
 ]
-_NOT_CHOSEN = None, "tdx", Workload.SECRETVM, False, False
+_OWNERS: dict[str, Server] = {"llamacpp": "llama.cpp", "vllm": "vllm", "ollama": "ollama"}
+_NOT_CHOSEN = None, None, "tdx", Workload.SECRETVM, False, False
 
 
 @app.command()
@@ -59,7 +62,8 @@ def demo(
         SandboxOptions(workload=each, fault=fault)  # Refuses a fault that it cannot have.
     flags: dict[Party, bool] = {"operator": trust_operator, "publisher": trust_publisher}
     trusted = [party for party, given in flags.items() if given]
-    demo(prompt, backend, _model(backend, model), fault, workloads, trusted)
+    name, server, _ = _served(backend, model, None)
+    demo(prompt, backend, name, fault, workloads, trusted, server)
 
 
 @app.command()
@@ -67,6 +71,9 @@ def up(
     directory: Annotated[Path, typer.Option("--dir", metavar="DIR", help="For state and logs.")],
     backend: Backend = None,
     model: Model = None,
+    server: Annotated[
+        Server | None, typer.Option(help="Default: what --backend says it is, or else llama.cpp.")
+    ] = None,
     nodes: Annotated[int, typer.Option(metavar="N", help="How many gateways.")] = 1,
     platform: Annotated[Literal["tdx", "snp"], typer.Option(help="What to simulate.")] = "tdx",
     workload: Annotated[Workload, typer.Option(help="The platform.")] = Workload.SECRETVM,
@@ -89,9 +96,10 @@ def up(
     from underseal_sandbox.cli.up import up
     from underseal_sandbox.prepare import rehearsing
 
+    served = _served(None if node_file else backend, model, server)
     options = SandboxOptions(
         backend,
-        SandboxOptions().model if node_file else _model(backend, model),
+        served.model,
         nodes,
         platform,
         remote_backend,
@@ -99,22 +107,41 @@ def up(
         relay_rate,
         fault,
         workload=workload,
+        server=served.server,
+        context_length=served.context_length,
     )
     if node_file:
-        if (model, platform, workload, remote_backend, tokens) != _NOT_CHOSEN:
+        if (model, server, platform, workload, remote_backend, tokens) != _NOT_CHOSEN:
             raise ConfigError(
-                "--node-file sets --model, --platform, --workload, --remote-backend and --tokens"
+                "--node-file sets --model, --server, --platform, --workload, --remote-backend "
+                "and --tokens"
             )
         options = rehearsing(options, node_file)
     up(directory, options)
 
 
-def _model(backend: str | None, model: str | None) -> str:
+class _Served(NamedTuple):
+    model: str
+    server: Server
+    context_length: int | None = None
+
+
+def _served(backend: str | None, model: str | None, server: Server | None) -> _Served:
+    """Asks a backend for what the options do not say. A wrong label would hide a shared cache."""
     if backend is None:
-        return model or SandboxOptions().model
+        return _Served(model or SandboxOptions().model, server or "llama.cpp")
     require_local_origin(backend)
-    try:
-        url = f"{backend.rstrip('/')}/v1/models"
-        return model or str(httpx.get(url, trust_env=False).json()["data"][0]["id"])
-    except (httpx.HTTPError, ValueError, LookupError, TypeError):
-        raise ConfigError(f"{url} lists no model: start the server, or give --model") from None
+    url, found = f"{backend.rstrip('/')}/v1/models", None
+    listed: dict[str, Any] = {}
+    with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+        if httpx.get(backend, trust_env=False).text == "Ollama is running":
+            found = "ollama"
+        models = httpx.get(url, trust_env=False).json()["data"]
+        listed = next((each for each in models if model in (None, each["id"])), {})
+    known = _OWNERS.get(found or str(listed.get("owned_by")))
+    if known and server and known != server:
+        raise ConfigError(f"the server at {backend} is {known}, but --server says {server}")
+    if not (model or listed):
+        raise ConfigError(f"{url} lists no model: start the server, or give --model")
+    context = listed.get("max_model_len") or listed.get("meta", {}).get("n_ctx")
+    return _Served(model or str(listed["id"]), server or known or "llama.cpp", context)
