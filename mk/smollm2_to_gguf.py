@@ -48,12 +48,11 @@ def add_tokenizer(writer, config):
     writer.add_chat_template(settings("tokenizer_config.json")["chat_template"])
 
 
-def add_weights(writer, config):
+def add_weights(writer, config, weights):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head = config["hidden_size"] // config["num_attention_heads"]
     # Transformers rotates row i of a head with row i + head/2; llama.cpp rotates neighbours.
     paired = np.arange(head).reshape(2, -1).T.ravel()
-    weights = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
     for name, tensor in sorted(weights.items()):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             tensor = tensor[np.arange(len(tensor)).reshape(-1, head)[:, paired].ravel()]
@@ -62,11 +61,15 @@ def add_weights(writer, config):
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.astype(precision))
 
 
-def main(path):
-    config = settings("config.json")
+def write(path, config, weights):
     writer = gguf.GGUFWriter(path, "llama")
-    for add in (add_architecture, add_tokenizer, add_weights):
-        add(writer, config)
+    add_architecture(writer, config)
+    add_tokenizer(writer, config)
+    add_weights(writer, config, weights)
+    finish(writer)
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -74,4 +77,5 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    weights = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+    write(sys.argv[1], settings("config.json"), weights)

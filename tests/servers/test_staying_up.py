@@ -1,0 +1,208 @@
+"""llama.cpp, Ollama and vLLM behind the gateway: what they survive, and what they keep to."""
+
+import base64
+import json
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+import underseal
+from servers import real, survival
+from servers.survival import send
+from support import generated
+from underseal_core.errors import Refusal
+from underseal_gateway.request.fitting import schemas
+from underseal_sandbox import Sandbox
+from underseal_sandbox.cli.main import _served
+
+pytestmark = pytest.mark.timeout(600)
+
+CHAT = "/v1/chat/completions"
+
+
+def asking(path, text="Hello", **more):
+    messages = [{"role": "user", "content": text}]
+    if path in ("/v1/completions", "/api/generate"):
+        return {"model": real.MODEL, "prompt": text, "stream": False, **more}
+    key = "input" if path == "/v1/responses" else "messages"
+    return {"model": real.MODEL, key: messages, "stream": False, **more}
+
+
+def routes(server):
+    own = ["/api/chat", "/api/generate"] * (server.name == "ollama")
+    return [CHAT, "/v1/completions", "/v1/responses", "/v1/messages", *own]
+
+
+def client(sandbox):
+    return underseal.Client(sandbox.service, allow_shared_cache=True)
+
+
+def until(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def test_generated_requests_leave_it_up(server):
+    tally, fatal = survival.run(server, 250)
+    assert not fatal
+    assert tally[200] > 150
+
+
+@pytest.mark.parametrize("server", ["llama.cpp"], indirect=True)
+def test_without_the_guard_the_same_run_ends_it(server, monkeypatch):
+    def unguarded(running, path, body):
+        return running.http.post(path, json={"model": real.MODEL, **body})
+
+    monkeypatch.setattr(survival, "send", unguarded)
+    monkeypatch.setattr(generated, "request", lambda *_: (CHAT, asking(CHAT, mirostat=3)))
+    assert survival.run(server, 1)[1]
+
+
+def holding(properties, **more):
+    return {"type": "object", "properties": properties, **more}
+
+
+def largest():
+    """Yields schemas at each limit of the subset."""
+    name, deep = "n" * schemas.MAX_NAME, {"type": "null"}
+    for _ in range(schemas.MAX_DEPTH - 1):
+        deep = holding({name: deep}, additionalProperties=True)
+    yield deep
+    many = {f"{n}{name}"[: len(name)]: {"type": "boolean"} for n in range(schemas.MAX_PROPERTIES)}
+    yield holding(many, additionalProperties=True)
+    yield {"enum": [f"{n}{name}"[:60] for n in range(schemas.MAX_CHOICES)]}
+    bounds = {"type": "integer", "minimum": 1 - 10**15 + 77, "maximum": 10**15 - 78}
+    yield holding({f"n{n}": bounds for n in range(100)})
+    chain = {f"d{n}": holding({"a": {"$ref": f"#/$defs/d{n + 1}"}}) for n in range(127)}
+    yield {"$ref": "#/$defs/d0", "$defs": chain | {"d127": {"type": "null"}}}
+    yield {"type": "array", "items": {"type": "string", "maxLength": 1500}, "maxItems": 1500}
+    for pattern in ("^[a-z]{1,1490}$", "^" + "(" * 32 + "a" + ")" * 32 + "$", "a.*b.*c"):
+        yield {"type": "string", "pattern": pattern}
+
+
+def test_the_largest_schemas_that_pass_leave_it_up(server):
+    processes, passed = server.processes(), 0
+    for schema in largest():
+        wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+        tools = [
+            {"type": "function", "function": {"name": "f", "parameters": holding({"a": schema})}}
+        ]
+        for more in ({"response_format": wanted}, {"tools": tools, "tool_choice": "required"}):
+            try:
+                answer = send(server, CHAT, asking(CHAT, max_tokens=4, **more))
+            except Refusal as refusal:
+                assert "tools" not in more, refusal  # noqa: PT017
+                continue
+            assert answer.status_code in (200, 400), (str(schema)[:80], answer.text[:300])
+            passed += answer.is_success
+    assert processes <= server.processes()
+    assert passed >= 14
+
+
+def test_an_answer_follows_its_rewritten_pattern(server):
+    schema = holding({"a": {"type": "string", "pattern": r'^(?:x|y)\d{2}"$'}}, required=["a"])
+    named = {"name": "s", "schema": schema | {"additionalProperties": False}}
+    body = asking("/v1/responses", text="Hello", max_output_tokens=400, temperature=0)
+    body["text"] = {"format": {"type": "json_schema", **named}}
+    written = send(server, "/v1/responses", body).json()["output"][0]["content"][0]["text"]
+    value = json.loads(written)["a"]
+    assert (value[0] in "xy", value[1:3].isdigit(), value[3:]) == (True, True, '"')
+
+
+def written(answer):
+    usage = answer.json().get("usage") or answer.json()
+    return next(
+        usage[k] for k in ("completion_tokens", "output_tokens", "eval_count") if k in usage
+    )
+
+
+def test_the_cap_holds_on_every_route(server):
+    for path in routes(server):
+        names = "max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"
+        greedy = dict.fromkeys(names, 50) | {"options": {"num_predict": 50}}
+        for more in ({}, greedy):
+            body = asking(path, temperature=0, **more)
+            assert written(send(server, path, body, max_output_tokens=3)) == 3, path
+    assert written(send(server, CHAT, asking(CHAT, max_completion_tokens=2, temperature=0))) == 2
+
+
+def test_a_prompt_past_the_context_is_an_error(server, service):
+    short = {"max_tokens": 1, "max_output_tokens": 1, "options": {"num_predict": 1}}
+    with client(service) as http:
+        for path in routes(server):
+            for words, status in ((real.CONTEXT - 200, 200), (real.CONTEXT, 400)):
+                answer = http.post(path, json=asking(path, " hi" * words, temperature=0, **short))
+                assert answer.status_code == status, (path, answer.text)
+            assert "context" in answer.text
+        # Ollama would leave out the early messages.
+        turns = [{"role": role, "content": " hi" * 900} for role in ("user", "assistant") * 3][:-1]
+        assert http.post(CHAT, json=asking(CHAT, **short) | {"messages": turns}).status_code == 400
+
+
+@pytest.mark.parametrize("server", ["llama.cpp"], indirect=True)
+def test_long_prompts_at_once_fail_nobody(server, service):
+    body = asking(CHAT, " hi" * (real.CONTEXT - 100), max_tokens=4, temperature=0)
+    with client(service) as http, ThreadPoolExecutor(6) as pool:
+        answers = pool.map(lambda _: http.post(CHAT, json=body), range(6))
+        assert {answer.status_code for answer in answers} == {200}
+
+
+@pytest.mark.parametrize("server", ["llama.cpp"], indirect=True)
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages"])
+def test_a_finished_prompt_leaves_its_slot(server, service, path):
+    def reused():
+        body = asking(CHAT, "a secret " * 20, max_tokens=1, temperature=0, cache_prompt=True)
+        answers = (server.http.post(CHAT, json=body | {"id_slot": n}) for n in range(real.SLOTS))
+        return max(answer.json()["timings"]["cache_n"] for answer in answers)
+
+    slots = service.parties["node-1"].node.backends.seats[real.MODEL].slots
+    with client(service) as http:
+        assert http.post(path, json=asking(path, "a secret " * 20, max_tokens=1)).is_success
+    until(lambda: not any(slot.dirty or slot.erasing for slot in slots))
+    assert reused() == 0
+    assert reused() > 40
+    assert server.http.post("/slots/0?action=save", json={"filename": "a"}).status_code == 501
+
+
+def test_while_it_is_dead_its_node_turns_prompts_away(server, service):
+    body = asking(CHAT, max_tokens=1, temperature=0)
+    health = f"{service.plan.url('node-1')}/healthz"
+    with client(service) as http:
+        assert http.post(CHAT, json=body).is_success
+        engine = server.processes() - {server.process.pid} if server.name == "vllm" else ()
+        for process in engine or [server.process.pid]:
+            os.kill(process, signal.SIGKILL)
+        server.process.wait(120)  # It exits, with whatever status, so `restart: always` acts.
+        until(lambda: httpx.get(health, trust_env=False).status_code == 503)
+        assert http.post(CHAT, json=body).json()["error"]["code"] == "model_down"
+        server.stop()
+        server.start()
+        until(lambda: httpx.get(health, trust_env=False).is_success)
+        assert http.post(CHAT, json=body).is_success
+
+
+def test_the_sandbox_finds_out_which_server_it_has(server):
+    context = None if server.name == "ollama" else real.CONTEXT
+    assert _served(server.origin, None, None) == (real.MODEL, server.name, context)
+    with pytest.raises(underseal.Error, match="--server says"):
+        _served(server.origin, None, "vllm" if server.name == "ollama" else "ollama")
+
+
+def test_llama_cpp_reads_an_image_with_its_second_file():
+    pixel = b"P6 1 1 255\n\x80\x80\x80"
+    url = f"data:image/png;base64,{base64.b64encode(pixel).decode()}"
+    body = asking(CHAT, [{"type": "image_url", "image_url": {"url": url}}], max_tokens=1)
+    with (
+        real.serve("llama.cpp", {"--mmproj": real.TINY / "mmproj.gguf"}) as server,
+        Sandbox(backend=server.origin, model=real.MODEL) as sandbox,
+        client(sandbox) as http,
+    ):
+        assert http.post(CHAT, json=body).json()["usage"]["prompt_tokens"] > 16
+        slots = sandbox.parties["node-1"].node.backends.seats[real.MODEL].slots
+        until(lambda: not any(slot.dirty or slot.erasing for slot in slots))
