@@ -2,18 +2,20 @@ import json
 import shutil
 import subprocess
 import time
+from functools import partial
 from html.parser import HTMLParser
 
 import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from support.service import prompts, refresh_logs
+from support.service import prompts, refresh_logs, serving
 from underseal._cli.audit import run
 from underseal._cli.audit.verdicts import ISOLATION, NO_ACCESS, SEALED, UNTARGETED, VERIFIABLE
 from underseal._cli.main import app
 from underseal_core.schema import digest
 from underseal_publisher.log.publisher import Publisher
+from underseal_publisher.log.server import _serve_file
 from underseal_sandbox import Sandbox, measured
 from underseal_sandbox.plan import Fault
 
@@ -119,13 +121,12 @@ def test_a_bad_release_fails_even_after_it_is_withdrawn(sandbox, tmp_path):
 
 def test_a_log_that_shows_the_auditor_another_history_than_the_nodes(tmp_path):
     with Sandbox(relay_rate=0) as sandbox:
-        other = Publisher(shutil.copytree(sandbox.publisher.directory, tmp_path / "copy"))
+        other = Publisher(shutil.copytree(sandbox.publisher.directory, tmp_path / "copy")).claim()
         change_release(sandbox, name="for-nodes")
         sandbox.stop("log")
         other.update(lambda m: replace(m, releases=(replace(m.releases[0], name="for-you"),)))
-        shutil.copytree(other.directory, sandbox.publisher.directory, dirs_exist_ok=True)
-        sandbox.start("log")
-        report = audit(sandbox)
+        with serving(sandbox, partial(_serve_file, other.log_directory)) as url:
+            report = audit(sandbox, "--log", url)
     assert report["verdict"] == "failed"
     assert "the log has forked" in report["findings"][0]["detail"]
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-import pkgutil
 from collections import Counter
 from types import SimpleNamespace
 
@@ -24,7 +23,7 @@ from underseal_core.errors import Refusal
 from underseal_core.ohttp import media
 from underseal_core.protocol.manifest import Node
 from underseal_net import server
-from underseal_sandbox import Sandbox
+from underseal_sandbox import Sandbox, prepare
 
 
 @pytest.fixture(scope="module")
@@ -406,15 +405,13 @@ def test_a_challenge_has_a_deadline_of_its_own(shared, monkeypatch):
 
 
 def test_one_models_answers_do_not_pay_for_steering_anothers_prompts(monkeypatch):
-    def with_second(kind):
-        return lambda models, **rest: kind(models=(*models, replace(*models, name="rare")), **rest)
-
     async def steer(post, request):
         return None if post.is_challenge else await fail_all_but_one(post, request)
 
-    for made in ("prepare.Release", "parties.node.GatewayConfig"):
-        made = f"underseal_sandbox.{made}"
-        monkeypatch.setattr(made, with_second(pkgutil.resolve_name(made)))
+    one = prepare._models
+    monkeypatch.setattr(
+        prepare, "_models", lambda plan: (*one(plan), replace(*one(plan), name="rare"))
+    )
     with (
         Sandbox(nodes=12, relay_rate=0) as sandbox,
         meddling(sandbox, min_nodes=1) as relay,

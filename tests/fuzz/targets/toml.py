@@ -16,6 +16,7 @@ from underseal_core.protocol.gateway_config import (
 from underseal_core.protocol.manifest import Backend
 from underseal_core.protocol.service import LogTrust, Service
 from underseal_core.schema import from_toml
+from underseal_publisher.compose.generate import _without_none
 from underseal_relay.addresses import Proxies
 from underseal_relay.config import RelayConfig, TlsFiles
 
@@ -55,7 +56,7 @@ RELAY = RelayConfig(
 
 
 def seed(record):
-    return lambda: [tomli_w.dumps(msgspec.to_builtins(record)).encode()]
+    return lambda: [tomli_w.dumps(_without_none(msgspec.to_builtins(record))).encode()]
 
 
 @target.parser(seed(SERVICE))

@@ -37,7 +37,7 @@ class Wire(asyncio.Transport):
 
 
 async def exchange(pieces):
-    connection, wire = UpstreamConnection(lambda connection, seconds: None, None), Wire()
+    connection, wire = UpstreamConnection(lambda connection, seconds: None, None, None), Wire()
     connection.connection_made(wire)
     waiting = asyncio.create_task(connection.exchange(b"request", None))
     await asyncio.sleep(0)
