@@ -60,6 +60,7 @@ def _system(root: Path, cache: Path) -> None:
         # Where vulnerability scanners look in an image without dpkg.
         name = run("dpkg-deb", "--field", deb, "Package").strip()
         _write(root / "var/lib/dpkg/status.d" / name, run("dpkg-deb", "--field", deb))
+    (root / "lib64").symlink_to("usr/lib64")  # Programs look there for Debian 13's loader.
     authorities = sorted((root / "usr/share/ca-certificates/mozilla").iterdir())
     _write(root / "usr/lib/ssl/cert.pem", "\n".join(path.read_text() for path in authorities))
     _write(root / "etc/nsswitch.conf", "hosts: files dns\n")

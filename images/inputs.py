@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -24,7 +24,7 @@ COMPONENTS["sandbox"] = [
     *(package for packages in COMPONENTS.values() for package in packages),
 ]
 
-# Wheels for the image, whatever runs pip: Debian 12 has Python 3.11 and glibc 2.36.
+# Wheels for the image, whatever runs pip: it has Python 3.11, and glibc 2.36 or later.
 _PLATFORMS = [
     *(f"manylinux_2_{minor}_x86_64" for minor in range(36, 4, -1)),
     "manylinux2014_x86_64",
@@ -35,7 +35,8 @@ PIP_DOWNLOAD = [
     *("--python-version=3.11", "--implementation=cp"),
     *(f"--platform={platform}" for platform in _PLATFORMS),
 ]
-APT_DOWNLOAD = ["apt-get", "download", "-qq"]
+# From Debian 13: a handshake costs far more on Debian 12's OpenSSL. The other two come with it.
+NEWER = {"libssl3t64", "libc6", "libzstd1"}
 
 
 class Failed(Exception):
@@ -74,10 +75,46 @@ def read_lock(path: Path) -> dict[str, str]:
     return pins
 
 
+def debian_13(folder: Path) -> list[str]:
+    """Returns apt's options for Debian 13, on this machine's mirrors and with lists in `folder`."""
+    targets = run("apt-get", "indextargets", "--format=$(REPO_URI) $(CODENAME)", "Origin: Debian")
+    mirrors = sorted(set(re.findall(r"(?m)^(\S+) [a-z]+(-security)?$", targets)))
+    if not mirrors:
+        raise Failed("apt knows no mirror of Debian; run `apt-get update`")
+    key = "[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]"
+    sources = (f"deb {key} {uri} trixie{part} main\n" for uri, part in mirrors)
+    (folder / "sources.list").write_text("".join(sources))
+    (folder / "status").touch()
+    (folder / "lists").mkdir()
+    settings = {
+        "Dir::Etc::SourceList": folder / "sources.list",
+        "Dir::Etc::SourceParts": "-",
+        "Dir::State": folder,
+        "Dir::State::status": folder / "status",
+        "Dir::Cache": folder,
+        "APT::Install-Recommends": "false",
+        "APT::Sandbox::User": "root",
+        "Acquire::Retries": 3,
+    }
+    options = [f"--option={name}={value}" for name, value in settings.items()]
+    run("apt-get", "-qq", *options, "update", "--error-on=any")
+    return options
+
+
+def download_debs(packages: Collection[str], into: Path) -> None:
+    """Fetches packages, each named as `NAME:amd64` with or without `=VERSION`."""
+    newer = [each for each in packages if each.partition(":")[0] in NEWER]
+    if older := [each for each in packages if each not in newer]:
+        run("apt-get", "download", "-qq", *older, cwd=into)
+    if newer:
+        with tempfile.TemporaryDirectory() as lists:
+            run("apt-get", "download", "-qq", *debian_13(Path(lists)), *newer, cwd=into)
+
+
 def debs(lock: Path, cache: Path) -> list[Path]:
     def download(pins: dict[str, str], into: Path) -> None:
         try:
-            run(*APT_DOWNLOAD, *pins, cwd=into)
+            download_debs(pins, into)
         except Failed as error:
             if "was not found" not in str(error):
                 raise

@@ -13,7 +13,8 @@ from images.inputs import ROOT, run
 # Python and the libraries that our code makes it load. Debian's own dependencies would add dpkg.
 DEBIAN = """
     ca-certificates libbz2-1.0 libc6 libexpat1 libffi8 libgcc-s1 liblzma5 libpython3.11-minimal
-    libpython3.11-stdlib libsqlite3-0 libssl3 libstdc++6 libuuid1 python3.11-minimal zlib1g
+    libpython3.11-stdlib libsqlite3-0 libssl3t64 libstdc++6 libuuid1 libzstd1 python3.11-minimal
+    zlib1g
 """.split()  # noqa: SIM905
 
 # What each image needs of the plain install, which is the client's. Its extra comes on top.
@@ -40,9 +41,9 @@ def requirements(component: str) -> list[str]:
 
 def lock_debian(path: Path) -> None:
     today = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    lines = [f"# Debian 12 as of {today}. Written by `make images-lock`.\n"]
+    lines = [f"# Debian 12 and 13 as of {today}. Written by `make images-lock`.\n"]
     with tempfile.TemporaryDirectory() as scratch:
-        run(*inputs.APT_DOWNLOAD, *(f"{name}:amd64" for name in DEBIAN), cwd=Path(scratch))
+        inputs.download_debs([f"{name}:amd64" for name in DEBIAN], Path(scratch))
         for deb in sorted(Path(scratch).iterdir()):
             package = run("dpkg-deb", "--showformat=${Package}:amd64=${Version}", "--show", deb)
             lines.append(inputs.lock_line(package, inputs.sha256(deb)))

@@ -3,5 +3,5 @@
 system: .cache/guest/installed
 
 .cache/guest/installed: tests/system/guest/build.py tests/system/guest/init
-	$(PYTHON) $< $(@D)
+	PYTHONPATH=. $(PYTHON) $< $(@D)
 	@touch $@

@@ -84,6 +84,8 @@ async def main(dist, work):
     def publish(words):
         return publisher.command(words.split(), [*volumes, f"{log}:/var/lib/underseal"])
 
+    # With another owner, the folder looks like a copy.
+    subprocess.check_output(publish("recover --assume-newest --dir /var/lib/underseal"))
     compose = subprocess.check_output(
         publish(
             "compose --platform scrt-tdx --gpu --server llama.cpp --model stand-in"

@@ -43,6 +43,7 @@ def test_another_folder_time_and_umask_give_the_same_digests(source, tmp_path):
 
 IMPORT_ALL = """
 import importlib, pkgutil, ssl, sys
+assert ssl.OPENSSL_VERSION_INFO >= (3, 5)
 package = importlib.import_module(sys.argv[1])
 for module in pkgutil.walk_packages(package.__path__, f"{sys.argv[1]}."):
     if module.name != "underseal._httpx2":  # For apps that bring that library.
@@ -56,7 +57,7 @@ def test_an_image_has_all_that_its_code_needs_and_no_other_program(source, name,
     container = Container(source / "dist", name, tmp_path)
     files = container.files()
     own = Path(inputs.COMPONENTS[name][0]).name
-    programs = {path for path in files if path.split("/")[-2] in ("bin", "sbin")}
+    programs = {path for path in files if Path(path).parent.name in ("bin", "sbin")}
     assert programs == {"usr/bin/python3.11", f"usr/local/bin/{own.replace('_', '-')}"}
     assert not [path for path, status in files.items() if status.st_mode & 0o6000]
     assert not [path for path in files if {"pip", "ensurepip"} & set(path.split("/"))]
@@ -196,7 +197,7 @@ def test_a_download_with_other_bytes_is_refused(source, tmp_path):
 
 
 def test_a_version_that_debian_no_longer_has_says_what_to_do(tmp_path):
-    (tmp_path / "lock").write_text(inputs.lock_line("libc6:amd64=2.36-1", "0" * 64))
+    (tmp_path / "lock").write_text(inputs.lock_line("zlib1g:amd64=1:1.0-1", "0" * 64))
     with pytest.raises(inputs.Superseded, match="make images-lock"):
         inputs.debs(tmp_path / "lock", tmp_path)
 

@@ -10,10 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-SUITE = "trixie"
+from images.inputs import debian_13
+
 PACKAGES = {
     "emulator": "qemu-system-x86 busybox-static",
     "caddy": "base-files caddy",
+    "haproxy": "base-files haproxy",
     "root": """
         base-files base-passwd bash busybox-static coreutils cryptsetup-bin curl dash dnsmasq-base
         docker-cli docker-compose docker.io grep iproute2 iptables kmod libc-bin mount procps sed
@@ -30,25 +32,7 @@ def run(*command, cwd=None):
 class Apt:
     def __init__(self, folder):
         self._folder = folder
-        mirrors = run("apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian").split()
-        if not mirrors:
-            sys.exit("error: apt knows no mirror of Debian; run `apt-get update`")
-        keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
-        (folder / "sources.list").write_text(f"deb [signed-by={keyring}] {mirrors[0]} {SUITE} main")
-        (folder / "status").touch()
-        (folder / "lists").mkdir()
-        settings = {
-            "Dir::Etc::SourceList": folder / "sources.list",
-            "Dir::Etc::SourceParts": "-",
-            "Dir::State": folder,
-            "Dir::State::status": folder / "status",
-            "Dir::Cache": folder,
-            "APT::Install-Recommends": "false",
-            "APT::Sandbox::User": "root",
-            "Acquire::Retries": 3,
-        }
-        self._options = [f"--option={name}={value}" for name, value in settings.items()]
-        run("apt-get", "-qq", *self._options, "update", "--error-on=any")
+        self._options = debian_13(folder)
 
     def unpack(self, packages, into):
         """Unpacks packages with all that they depend on. No package's script runs."""
