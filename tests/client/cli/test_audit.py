@@ -125,8 +125,8 @@ def test_a_log_that_shows_the_auditor_another_history_than_the_nodes(tmp_path):
         change_release(sandbox, name="for-nodes")
         sandbox.stop("log")
         other.update(lambda m: replace(m, releases=(replace(m.releases[0], name="for-you"),)))
-        with serving(sandbox, partial(_serve_file, other.log_directory)) as url:
-            report = audit(sandbox, "--log", url)
+        with serving(sandbox, partial(_serve_file, other.log_directory)) as log:
+            report = audit(sandbox, "--log", log.url)
     assert report["verdict"] == "failed"
     assert "the log has forked" in report["findings"][0]["detail"]
 
