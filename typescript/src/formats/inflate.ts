@@ -1,6 +1,6 @@
 /** zlib (RFC 1950) for what is public: evidence and rosters. Never for a prompt. */
 
-import { Unzlib } from "fflate";
+import { inflateSync, Unzlib } from "fflate";
 
 import { FormatError, TooLarge } from "../errors.ts";
 import { grouped, parsing, view } from "./bytes.ts";
@@ -24,11 +24,21 @@ export function inflate(data: Uint8Array, limit: number, what: string): Uint8Arr
     const plain = new Uint8Array(size);
     pieces.reduce((at, piece) => (plain.set(piece, at), at + piece.length), 0);
     // fflate leaves the checksum unread.
-    if (!whole || adler32(plain) !== view(data).getUint32(data.length - 4)) {
+    if (!whole || adler32(plain) !== view(data).getUint32(data.length - 4) || endsEarly(data)) {
       throw new FormatError(`${what} is cut short, or goes on after its end`);
     }
     return plain;
   });
+}
+
+/** fflate also ignores what follows the last block. A stream that fills `data` needs its last byte. */
+function endsEarly(data: Uint8Array): boolean {
+  try {
+    inflateSync(data.subarray(2, -5));
+    return true;
+  } catch {
+    return false;
+  }
 }
 
 function adler32(data: Uint8Array): number {

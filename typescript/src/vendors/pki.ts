@@ -3,11 +3,12 @@
  * serial number 0 and no key identifiers. Signatures are remembered; dates are checked on each use.
  */
 
+import { DER } from "@noble/curves/abstract/der.js";
 import { type AlgorithmIdentifier, BasicConstraints, type Time } from "@peculiar/asn1-x509";
 import { Certificate as X509, CertificateList, id_ce_basicConstraints } from "@peculiar/asn1-x509";
 
 import { FormatError } from "../errors.ts";
-import { digest, limit, parsing, toHex } from "../formats/bytes.ts";
+import { digest, equal, limit, parsing, toHex } from "../formats/bytes.ts";
 import { MAX_CERTIFICATE } from "../generated/pki.ts";
 import { requireCurrent } from "../verify/dates.ts";
 import { AsnParser, AsnSerializer, bytesOf } from "./asn1.ts";
@@ -41,7 +42,9 @@ export type SignedBy = (signed: Signed, key: Uint8Array) => boolean;
 export function loadCertificate(der: Uint8Array, role: string): Certificate {
   limit(der, MAX_CERTIFICATE, role);
   return parsing(role, () => {
-    const { tbsCertificate: tbs, tbsCertificateRaw, signatureValue } = AsnParser.parse(der, X509);
+    const parsed = AsnParser.parse(der, X509);
+    const { tbsCertificate: tbs, tbsCertificateRaw, signatureValue } = parsed;
+    requireWrapper(der, parsed.signatureAlgorithm, tbs.signature);
     const extensions = new Map(tbs.extensions?.map((e) => [e.extnID, bytesOf(e.extnValue)]));
     const constraints = extensions.get(id_ce_basicConstraints);
     return {
@@ -65,7 +68,9 @@ export function loadCertificate(der: Uint8Array, role: string): Certificate {
 /** A list with no expiry counts as expired. */
 export function loadCrl(der: Uint8Array, what: string): Crl {
   return parsing(what, () => {
-    const { tbsCertList: tbs, tbsCertListRaw, signature } = AsnParser.parse(der, CertificateList);
+    const parsed = AsnParser.parse(der, CertificateList);
+    const { tbsCertList: tbs, tbsCertListRaw, signature } = parsed;
+    requireWrapper(der, parsed.signatureAlgorithm, tbs.signature);
     return {
       tbs: bytesOf(tbsCertListRaw!),
       algorithm: tbs.signature,
@@ -88,6 +93,12 @@ export function verifyChain(chain: Certificate[], signedBy: SignedBy, now: numbe
   });
   for (const each of chain) requireCurrent(each.role, each.validity, "hardware", now);
   return Math.min(...chain.map((each) => each.validity[1]));
+}
+
+/** No signature covers the bytes around the signed part, and the library does not look at them. */
+function requireWrapper(der: Uint8Array, outer: object, signed: object): void {
+  if (DER._tlv.decode(0x30, der).l.length) throw new Error("bytes follow its end");
+  if (!equal(encoded(outer), encoded(signed))) throw new Error("it names two algorithms");
 }
 
 function encoded(value: object): Uint8Array {

@@ -45,9 +45,8 @@ export function verify(
   limit(json, MAX_COLLATERAL, WHAT);
   const collateral = fromJson(json, Collateral, WHAT);
   // Collateral may carry a PCK chain of its own, so the quote's is not always the one checked.
-  const pck = chain(
-    collateral.pck_certificate_chain ? utf8(collateral.pck_certificate_chain) : ownChain,
-  );
+  const carried = collateral.pck_certificate_chain;
+  const pck = chain(typeof carried === "string" ? utf8(carried) : ownChain);
 
   // dcap-qvl returns no expiry, and its errors name no date.
   const spans = parsing(WHAT, () => spansOf(collateral, pck));

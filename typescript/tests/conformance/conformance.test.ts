@@ -1,17 +1,22 @@
-import { expect, test } from "vitest";
+import { describe, expect, test } from "vitest";
 
 import { fromHex, utf8 } from "../../src/formats/bytes.ts";
 import { fromJson } from "../../src/formats/schema.ts";
 import { Evidence, Sighting } from "../../src/generated/records.ts";
 import { findTwins, MissingPart, unpack } from "../../src/verify/index.ts";
-import { deviations } from "./run.ts";
-import { EVIDENCE, read, SIMULATED } from "./suites.ts";
+import { deviation, type Suite } from "./run.ts";
+import { EVIDENCE, read, REAL, SIMULATED } from "./suites.ts";
 
 const json = (value: unknown) => utf8(JSON.stringify(value));
 
-test("simulated evidence", async () => {
-  expect((await deviations(SIMULATED)).wrong).toEqual([]);
-});
+function run(suites: Suite[]): void {
+  for (const { input, cases } of suites) {
+    test.each(cases)("$name", async (each) => expect(await deviation(input, each)).toBeUndefined());
+  }
+}
+
+describe("simulated evidence", () => run(SIMULATED));
+describe.skipIf(!REAL.length)("real evidence", () => run(REAL));
 
 test.each(EVIDENCE)("parcels %#", ({ input, parcel, brief_parcel }) => {
   const [evidence, parts] = unpack(fromHex(parcel));

@@ -3,21 +3,20 @@
 import { base64 } from "@scure/base";
 import { stringify } from "smol-toml";
 
-import { ConfigError, FormatError, VerificationError } from "../../src/errors.ts";
+import { ConfigError, VerificationError } from "../../src/errors.ts";
 import { fromHex, utf8 } from "../../src/formats/bytes.ts";
 import { fromJson, type Schema } from "../../src/formats/schema.ts";
 import * as records from "../../src/generated/records.ts";
 import { verifyGpus, verifyQuote } from "../../src/vendors/index.ts";
 import { checking } from "../../src/verify/checking.ts";
 import * as verifier from "../../src/verify/index.ts";
-import { bootOf } from "../../src/workload/index.ts";
 
 type Json = Record<string, unknown>;
 
 export interface Case {
   name: string;
   check: string | null;
-  edits: { path: string[]; set?: unknown; flip?: number }[];
+  edits: { path: string[]; set?: unknown; flip?: number; join?: (string | [number, number])[] }[];
   expected?: Json;
 }
 
@@ -31,13 +30,13 @@ const typed = <T>(value: unknown, schema: Schema<T>) =>
 
 function edited(input: Json, edits: Case["edits"]): Json {
   const result = JSON.parse(JSON.stringify(input)) as Json;
-  for (const { path, set, flip } of edits) {
+  for (const { path, set, flip, join } of edits) {
     const holder = path.slice(0, -1).reduce((above, key) => above[key] as Json, result);
     const key = path.at(-1)!;
-    holder[key] =
-      flip === undefined
-        ? set
-        : base64.encode(base64.decode(holder[key] as string).map((b, at) => b ^ +(at === flip)));
+    const old = holder[key] as string;
+    if (join) holder[key] = join.map((p) => (typeof p === "string" ? p : old.slice(...p))).join("");
+    else if (flip === undefined) holder[key] = structuredClone(set);
+    else holder[key] = base64.encode(base64.decode(old).map((byte, at) => byte ^ +(at === flip)));
   }
   return result;
 }
@@ -81,10 +80,10 @@ async function node(given: Json, now: number): Promise<Json> {
   };
 }
 
-/** Real evidence is no whole node's: it is a quote, perhaps with its software, or a GPU's token. */
+/** Real evidence is no whole node's: it is a quote, or a GPU's token. */
 async function part(given: Json, now: number): Promise<Json> {
   const service = {
-    hardware: typed(given.policy, records.Policy),
+    hardware: typed(given.policy ?? {}, records.Policy),
     simulated: null,
   } as records.Service;
   if (given.token) {
@@ -93,10 +92,6 @@ async function part(given: Json, now: number): Promise<Json> {
   }
   const quote = typed(given.quote, records.Quote);
   const machine = await checking("hardware", () => verifyQuote(quote, service, now));
-  if (given.release) {
-    const boot = bootOf(machine, typed(given.release, records.Release), new Uint8Array());
-    if (!boot || boot.flaw) throw new VerificationError("release", "other software");
-  }
   return { hardware_id: machine.hardwareId, expires: machine.expires };
 }
 
@@ -109,21 +104,11 @@ export async function deviation(input: Json, wanted: Case): Promise<string | und
   } catch (error) {
     why = String(error);
     if (error instanceof VerificationError) check = error.check;
-    else
-      check =
-        error instanceof ConfigError ? "config" : error instanceof FormatError ? "format" : "crash";
+    else check = error instanceof ConfigError ? "config" : "crash";
   }
   if (check !== wanted.check) return `${wanted.name}: ${check} for ${wanted.check} ${why}`;
   const wrong = Object.entries(wanted.expected ?? {}).find(
     ([key, value]) => JSON.stringify(found[key]) !== JSON.stringify(value),
   );
   return wrong && `${wanted.name}: ${wrong[0]} is ${JSON.stringify(found[wrong[0]])}`;
-}
-
-export async function deviations(suites: Suite[]): Promise<{ ran: number; wrong: string[] }> {
-  const results = [];
-  for (const { input, cases } of suites) {
-    for (const each of cases) results.push(await deviation(input, each));
-  }
-  return { ran: results.length, wrong: results.filter((result) => result !== undefined) };
 }
