@@ -2,8 +2,11 @@
 
 import ast
 import json
+import os
 import re
 import runpy
+import subprocess
+import sys
 from typing import get_args
 
 import msgspec
@@ -11,33 +14,31 @@ import pytest
 from msgspec import inspect
 
 from support import sealing
+from support.conformance import verdict
 from support.data import ROOT
 from support.vectors import edited, vector
-from underseal._session import relay, selection, verification
-from underseal._state.history import History
-from underseal_core import bhttp, cover, schema, workload
-from underseal_core.attestation import snp, snp_report, types
+from underseal._session import relay, verification
+from underseal_core import bhttp, cover, minimal, schema, workload
+from underseal_core.attestation import nvidia, snp, snp_report, types
 from underseal_core.choice import credit, fleet
 from underseal_core.cover import padding
-from underseal_core.errors import Check, FormatError, VerificationError
+from underseal_core.errors import Check, FormatError
 from underseal_core.ohttp import exchange, framing, hpke, keyconfig, media
-from underseal_core.protocol import challenge, constants, parcel
+from underseal_core.protocol import cache, challenge, constants, parcel
 from underseal_core.protocol.evidence import (
     MAX_STAPLED_ROSTER,
     Evidence,
-    LogEvidence,
     NonceProof,
     Statement,
     statement_binding,
 )
-from underseal_core.protocol.manifest import MAX_ROSTER, Entry, HardwareId, Roster
+from underseal_core.protocol.manifest import MAX_ROSTER, Entry, HardwareId, Model, Roster
 from underseal_core.protocol.service import Service
 from underseal_core.tlog import merkle
-from underseal_core.verify import log, twins, witnesses
+from underseal_core.tokens import batch, issuance
 from underseal_core.verify import node as verifier
-from underseal_core.verify.trust import Trust
+from underseal_core.verify import twins, witnesses
 from underseal_core.workload.secretvm import measure
-from underseal_gateway.evidence import keys
 
 DOCS = ROOT / "docs"
 PAGE = (DOCS / "protocol.md").read_text()
@@ -48,6 +49,12 @@ def rows(after):
     """The cells of the first table that follows some text, without its head."""
     table = re.search(r"(?m)(^\|.*\n)+", PAGE[PAGE.index(after) :])[0]
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+
+
+def block(kind):
+    """The lines of all fenced blocks of one kind, without their comments."""
+    text = "".join(re.findall(rf"(?s)```{kind}\n(.*?)```", PAGE))
+    return [line.partition("#")[0].rstrip() for line in text.splitlines()]
 
 
 # The records.
@@ -77,9 +84,9 @@ def spelled_out(kind, records):
             records[kind.cls.__name__] = kind
             return kind.cls.__name__
         case inspect.UnionType():
-            return " or ".join(notation(member, records) for member in kind.types)
+            return "|".join(notation(member, records) for member in kind.types)
         case inspect.LiteralType():
-            return " or ".join(map(json.dumps, sorted(kind.values)))
+            return "|".join(map(json.dumps, sorted(kind.values)))
         case inspect.VarTupleType():
             length = bounds(kind.min_length, kind.max_length)[1:-1]
             return f"[{notation(kind.item_type, records)}{length and ', '}{length}]"
@@ -93,7 +100,7 @@ def spelled_out(kind, records):
             return "string" + bounds(kind.min_length, kind.max_length)
         case inspect.StrType(min_length=None, max_length=None):
             pattern = re.fullmatch(r"\\A(?:\(\?:)?(.*?)\)?\\Z", kind.pattern)[1]
-            return f"string({pattern.replace('|', ' or ')})"
+            return f"string({pattern})"
     return {inspect.BoolType: "bool", inspect.NoneType: "null"}[type(kind)]
 
 
@@ -107,7 +114,7 @@ def field_table(record, records):
     for field in record.fields:
         text = notation(field.type, records)
         if not field.required and field.default is field.default_factory is msgspec.NODEFAULT:
-            text += ", or absent"
+            text += ", optional"
         elif not field.required:
             default = (
                 field.default_factory() if field.default is msgspec.NODEFAULT else field.default
@@ -116,7 +123,7 @@ def field_table(record, records):
             empty = isinstance(default, msgspec.Struct) and default == type(default)()
             text += f" = {json.dumps({} if empty else default)}"
         table.append((field.encode_name, text))
-    return [[f"`{name}`", f"`{text}`"] for name, text in table]
+    return [f"{name}: {text}" for name, text in table]
 
 
 def test_every_record_has_its_table():
@@ -127,14 +134,17 @@ def test_every_record_has_its_table():
         record = records[name := unvisited.pop()]
         assert record.forbid_unknown_fields
         tables[name] = field_table(record, records)
-    headings = re.findall(r"(?m)^#### `(\w+)`$", PAGE)
-    assert {name: [row[:2] for row in rows(f"#### `{name}`")] for name in headings} == tables
+    written = {}
+    for line in block("records"):
+        if not line.startswith(" "):
+            fields = written[line] = []
+        else:
+            fields.append(line.strip())
+    assert written == tables
 
 
 def test_the_named_types():
-    assert dict(rows("| name | is |")) == {
-        f"`{name}`": f"`{spelled_out(kind, {})}`" for name, kind in NAMED.items()
-    }
+    assert block("types") == [f"{name}: {spelled_out(kind, {})}" for name, kind in NAMED.items()]
 
 
 # Names and numbers.
@@ -147,45 +157,81 @@ def test_the_checks_are_numbered_as_in_the_code():
 
 
 PHRASES = [
-    f"| key identifier | `{challenge.KEY_ID}` |",
-    f"| public key | `{challenge.KEY.config.public_key.hex()}` |",
-    f"X25519 (`{challenge.KEY.config.kem_id:#06x}`), HKDF",
-    f"HKDF-SHA256 (`{keyconfig.SUITES[0][0]:#06x}`), AES-128-GCM (`{keyconfig.SUITES[0][1]:#06x}`)",
+    f"key identifier {challenge.KEY_ID} ",
+    f"public key {challenge.KEY.config.public_key.hex()}",
+    f"X25519 ({challenge.KEY.config.kem_id:#06x}), HKDF",
+    f"HKDF-SHA256 ({keyconfig.SUITES[0][0]:#06x}), AES-128-GCM ({keyconfig.SUITES[0][1]:#06x})",
     f"P-256 (`{hpke.P256:#06x}`) and X-Wing (`{hpke.XWING:#06x}`)",
-    f"*nonce*: {challenge.NONCE_SIZE} bytes",
+    f"*nonce* is {challenge.NONCE_SIZE} new",
     f"`POST https://{constants.AUTHORITY}/challenge`",
-    f"`GET {constants.LOG_PREFIX}`",
+    f"`GET {constants.LOG_PREFIX}tile",
+    f"`{constants.GATEWAY_PATH}`",
     f"inner field `{constants.ERROR_FIELD}`",
-    f"the refusal `{constants.Code.STALE_KEY}`",
     f"| `{cover.CODING}` | `{cover.Mode.STREAM}` for",
     f"otherwise `{cover.Mode.HOLD}`",
     f"`Content-Type: {media.REQUEST}` | `Content-Type: {media.RESPONSE}`",
     f"`Content-Type: {media.CHUNKED_REQUEST}`, `Incremental: ?1`",
     f"?1` | `Content-Type: {media.CHUNKED_RESPONSE}`",
     f"`{media.KEY_PROBLEM}`",
-    f"at most {framing.MAX_CHUNK:,} bytes of plaintext",
-    f"a sealed request is at most {constants.MAX_SEALED_REQUEST >> 20} MiB",
-    f"Read at most {constants.MAX_EVIDENCE >> 20} MiB",
+    f"with {framing.MAX_CHUNK:,} bytes of plaintext",
+    f"A sealed request is at most {constants.MAX_SEALED_REQUEST >> 20} MiB",
     f"a `Parcel` of at most {constants.MAX_EVIDENCE >> 20} MiB",
-    f"a `Roster` of at most {MAX_ROSTER >> 20} MiB",
-    f"staples it up to {MAX_STAPLED_ROSTER >> 10} KiB",
-    f"follow it: {challenge.VERSION}, the protocol's version",
+    f"inflates to at most {MAX_ROSTER >> 20} MiB",
+    f"null above {MAX_STAPLED_ROSTER >> 10} KiB",
+    f"`nonce ‖ {challenge.VERSION:#04x} ‖ brief`",
     f"differ by at most {twins.MAX_DISAGREEMENT:g} second",
     f"than {1 + twins.DRIFT:g} times the longer reading, plus {twins.SLACK:g} seconds",
     f"The first class is {padding.FLOOR:,} bytes",
     f"t ≤ now + {witnesses.CLOCK_SKEW}`",
+    " ".join(witnesses.PUBLIC),
     f"- {verifier.MAX_EVIDENCE_AGE:,} seconds after the check",
-    f"Stop using it {verification.MARGIN} seconds before",
-    f"every {keys.ROTATE_AFTER // 60} minutes and drops each set after {keys.LIFETIME // 60}.",
+    f"stop using it {verification.MARGIN} seconds before",
     f"set aside for {fleet.FIRST_BACK_OFF} seconds",
     f"its ceiling of {credit.CEILING // credit.UNIT}",
     f"The first lasts {credit.FIRST_PAUSE} seconds",
     f"or {relay.HUNG:g} seconds of silence",
-    f"it gets {selection.RESTART_WAIT:g} seconds",
     f"any of the first {measure.MAX_VCPUS}.",
-    f"report, of {snp_report.SIZE:,} bytes",
-    f"`{snp.CHIP_ID_OID}` in `vcek`",
+    f"The report has {snp_report.SIZE:,} bytes",
+    f"`{snp.CHIP_ID_OID}` holds the chip id",
+    *(f"{product} {key}" for key, product in snp.ARKS.items()),
+    f"P-384 key: {nvidia.ROOT_KEY.hex()} ",
+    f"`iss` is `{nvidia.ISSUER}`, `sub` is `{nvidia.SUBJECT}`",
+    f"{nvidia.CLOCK_SKEW} ≤ now < exp`",
+    f"Fetch {batch.MAX_COUNT} at once: `POST ISSUER{issuance.REQUEST_PATH}`",
+    f"{batch.REQUEST_TYPE} the TokenRequests, of {batch.REQUEST_SIZE} bytes",
+    batch.RESPONSE_TYPE,
+    f"| `{cache.FIELD}` |",
+    f"`DELETE {cache.PATH}`",
+    f"after {cache.IDLE} idle seconds",
 ]
+
+
+def test_nvidias_claims():
+    section = PAGE[PAGE.index("```\nmeasres") : PAGE.index("## Matching")]
+    common, old, new = section.split("\nIf ")
+    both = {name: json.loads(value) for name, value in re.findall(r"(?m)^(\S+): (.*)", common)}
+    good = dict(re.findall(r'`(x-\S+)` is `"(\w+)"`', new))
+    old, new = (re.findall(r"(?m)^    (\S+)", text) for text in (old, new))
+    written = {"2.0": both | dict.fromkeys(old, True), "3.0": both | dict.fromkeys(new, good)}
+    assert written == nvidia.REQUIRED
+
+
+def test_amds_layouts():
+    for name, number, *places in rows("| level |"):
+        name = name.strip("`")
+        assert snp.TCB_OIDS[name] == f"1.3.6.1.4.1.3704.1.3.{number}"
+        layouts = (snp_report.TCB_LAYOUT[product] for product in ("Genoa", "Turin"))
+        assert places == [str(layout.get(name, "none")) for layout in layouts]
+    fields = snp_report.FIELDS.values()
+    for at, size in re.findall(r"(?m)^    (0x\w{3}) +(\d+)", PAGE):
+        assert int(at, 16) in {start for start, _ in fields}
+        assert int(at, 16) + int(size) in set(map(sum, fields))
+
+
+def test_the_minimised_example():
+    given, sealed = re.findall(r'(?m)^    (\{"m.*)', PAGE)
+    call = minimal.parse("POST", "/v1/chat/completions", [], given.encode())
+    assert call.minimal(Model("m", "0" * 64, "vllm"))[1] == sealed.encode()
 
 
 def test_the_constants():
@@ -224,8 +270,10 @@ def test_the_refusals():
 
 
 def test_the_page_lists_the_vectors():
-    listed = {file.strip("`") for file, _ in rows("## Test vectors")}
-    assert listed == {path.name for path in DOCS.glob("vectors/*.json")}
+    listed = {
+        name for names, _ in rows("## Test vectors") for name in re.findall(r"[\w.-]+", names)
+    }
+    assert listed == {path.name for path in DOCS.glob("vectors/*.json*")}
 
 
 def opened(key, sealed, *, chunked):
@@ -302,51 +350,26 @@ def test_the_exchange(monkeypatch):
     assert uncovered(response) == given["answer"]
 
 
-def verify(given, passed=lambda *_: None):
-    service, now = msgspec.convert(given["service"], Service), given["now"]
-    history = History(service.log)
-    for seen in msgspec.convert(given["seen"], list[LogEvidence]):
-        history.observe(log.verify(seen, service.log, now), {})
-    try:
-        evidence, nonce = msgspec.convert(given["evidence"], Evidence), unhex(given["nonce"])
-    except msgspec.ValidationError as error:
-        raise VerificationError("hardware", str(error)) from None
-    appraisal = verifier.appraise(evidence, nonce, service, now, passed, Trust())
-    newest = history.observe(appraisal.head, {})
-    passed("consistency", "")
-    return verifier.admit(given["node"], appraisal, newest, service, now, passed)
-
-
-def failed_check(given):
-    try:
-        verify(given)
-    except VerificationError as error:
-        return error.check
-    return None
-
-
 EVIDENCE = ["evidence-tdx", "evidence-snp", "evidence-dstack"]
-CASES = [(name, case) for name in EVIDENCE for case in vector(name)["cases"]]
+SUITES = [*map(vector, EVIDENCE), *vector("evidence-forged"), *vector("evidence-real")]
+CASES = [(suite["input"], case) for suite in SUITES for case in suite["cases"]]
 
 
 @pytest.mark.parametrize("name", EVIDENCE)
 def test_whole_evidence(name):
     order = []
-    node = verify(vector(name)["input"], lambda check, _: order.append(check))
-    assert vector(name)["expected"] == {
-        "hardware_id": node.hardware_id,
-        "release": node.release.name,
-        "models": list(node.models),
-        "key_id": node.seal("GET", "/", (), b"")[0][0],
-        "expires": node.expires,
-    }
+    check, found = verdict(vector(name)["input"], lambda check, _: order.append(check))
+    assert check is None
+    assert vector(name)["expected"].items() <= found.items()
     numbers = ", ".join(str(get_args(Check).index(check) + 1) for check in order)
     assert f"in the order **{numbers}**" in PAGE
 
 
-@pytest.mark.parametrize(("name", "case"), CASES, ids=[f"{n}: {c['name']}" for n, c in CASES])
-def test_edited_evidence(name, case):
-    assert failed_check(edited(vector(name)["input"], case["edits"])) == case["check"]
+@pytest.mark.parametrize(("given", "case"), CASES, ids=[case["name"] for _, case in CASES])
+def test_edited_evidence(given, case):
+    check, found = verdict(edited(given, case["edits"]))
+    assert check == case["check"], found
+    assert found == case.get("expected", found)
 
 
 @pytest.mark.parametrize("name", EVIDENCE)
@@ -368,18 +391,23 @@ def test_twins(given):
 
 
 def test_each_check_has_a_case():
-    assert {case["check"] for _, case in CASES} == {*get_args(Check), None}
+    assert {case["check"] for _, case in CASES} == {*get_args(Check), "config", None}
 
 
 def test_the_script_still_makes_the_vectors():
     made = runpy.run_path(str(DOCS / "vectors" / "make.py"))["vectors"]()
     made = json.loads(schema.to_json(made))
-    assert made.keys() == {path.stem for path in DOCS.glob("vectors/*.json")}
+    assert made.keys() == {path.stem for path in DOCS.glob("vectors/*.json")} - {"evidence-real"}
     # The others hold random keys or the shaper's pacing.
     for name in ("binding", "size-classes", "request-table", "requests", "twins"):
         assert made[name] == vector(name)
     for name in EVIDENCE:
-        assert failed_check(made[name]["input"]) is None
+        assert verdict(made[name]["input"])[0] is None
         assert [c["name"] for c in made[name]["cases"]] == [
             c["name"] for c in vector(name)["cases"]
         ]
+
+
+def test_the_forged_and_real_cases_are_not_stale():
+    command = [sys.executable, DOCS / "vectors/conformance/make.py", "--check"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, check=True)

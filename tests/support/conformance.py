@@ -20,18 +20,18 @@ from underseal_core.schema import from_json, to_json
 from underseal_core.verify import log, node, witnesses
 
 
-def verdict(given):
+def verdict(given, passed=lambda *_: None):
     """Returns the check that fails and why, or None and what the input yields."""
     try:
         with tempfile.TemporaryDirectory() as state:
-            return None, _node(given, Path(state)) if "service" in given else _part(given)
+            return None, _node(given, Path(state), passed) if "service" in given else _part(given)
     except VerificationError as error:
         return error.check, str(error)
     except ConfigError as error:
         return "config", str(error)
 
 
-def _node(given, state):
+def _node(given, state, passed):
     try:
         service = msgspec.convert(given["service"], Service)
     except msgspec.ValidationError as error:
@@ -47,9 +47,10 @@ def _node(given, state):
             evidence, _ = parcel.unpack(b64decode(given["parcel"]), {})
         else:
             evidence = from_json(to_json(given["evidence"]), Evidence, "the evidence")
-    nonce, passed = bytes.fromhex(given["nonce"]), lambda *_: None
+    nonce = bytes.fromhex(given["nonce"])
     appraisal = node.appraise(evidence, nonce, service, now, passed, trust)
     newest = History(service.log, state).observe(appraisal.head, tiles)
+    passed("consistency", "")
     found = node.admit(given["node"], appraisal, newest, service, now, passed)
     tokens = found.head.manifest.tokens
     return {

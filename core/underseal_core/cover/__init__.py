@@ -1,6 +1,6 @@
 """Cover: a content coding that hides the sizes and times of an answer's pieces.
 
-docs/traffic-shape.md gives the format, and what an observer still learns.
+docs/protocol.md gives the format, and docs/traffic-shape.md what an observer still learns.
 """
 
 from underseal_core.cover.coding import CODING, Head, Mode, request_field, requested_mode

@@ -40,7 +40,6 @@ KEYS = [
 GONE = object()  # In `put`, removes the key.
 
 
-
 def plain(value):
     return json.loads(to_json(value))
 

@@ -30,7 +30,7 @@ def pieces(old, new, shortest=24):
         if (start := starts.get(new[at : at + shortest])) is None:
             at += 1
             continue
-        size = len(commonprefix([old[start:], new[at : at + len(old)]]))
+        size = len(commonprefix([old[start:], new[at : at + len(old)]]))  # noqa: RUF071
         found += [new[done:at], [start, start + size]]
         done = at = at + size
     return [piece for piece in (*found, new[done:]) if piece]

@@ -1,4 +1,4 @@
-"""Real evidence. The cases name files of ../shared/data/attestation, and hold none of their bytes."""
+"""Real evidence. The cases name files of ../shared/data/attestation, and copy none of them."""
 
 JULY, LAST_JULY = 1782864000, 1751328000  # The first of July, in 2026 and in 2025.
 FLOOR = {"boot_loader": 0, "tee": 0, "snp": 0, "microcode": 0}
