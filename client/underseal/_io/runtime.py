@@ -15,11 +15,12 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Protocol, TypeVar
 
 import anyio
-import httpcore
 
 from underseal._io.background import Background, Tasks, Threads, Worker
 from underseal._io.blocking import complete
-from underseal._io.pool import AsyncConnection, BlockingConnection, Connections, HttpReply
+from underseal._io.connection import Request
+from underseal._io.pool import Connections, HttpReply
+from underseal._io.sockets import AsyncSocket, BlockingSocket
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class Lock(Protocol):
 
 
 class Runtime(Protocol):
-    async def send(self, request: httpcore.Request, deadline: float) -> HttpReply: ...
+    async def send(self, request: Request, deadline: float) -> HttpReply: ...
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T: ...
     async def sleep(self, seconds: float) -> None: ...
     def lock(self) -> Lock: ...
@@ -67,7 +68,7 @@ async def side_by_side(
 
 
 class Blocking(Connections):
-    _connection = BlockingConnection
+    _socket = BlockingSocket
 
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
         return blocking()  # A thread cannot be interrupted; each such call has its own limit.
@@ -94,7 +95,7 @@ class Blocking(Connections):
 
 
 class Suspending(Connections):
-    _connection = AsyncConnection
+    _socket = AsyncSocket
 
     async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
         with anyio.fail_after(deadline - time.monotonic()):

@@ -1,7 +1,6 @@
 """How this device reaches the relay or the issuer. A proxy only ever carries these hops."""
 
 import ssl
-import sys
 from importlib.util import find_spec
 from typing import NamedTuple, Self
 from urllib.request import getproxies, proxy_bypass
@@ -15,7 +14,7 @@ from underseal_core.urls import host_of, is_loopback
 
 
 class ConnectionSettings(NamedTuple):
-    """The arguments of a runtime, by httpcore's names."""
+    """The arguments of a runtime."""
 
     ssl_context: ssl.SSLContext
     proxy: httpcore.Proxy | None
@@ -40,9 +39,3 @@ class ConnectionSettings(NamedTuple):
         if through.url.scheme.startswith("socks") and find_spec("socksio") is None:
             raise ConfigError("a SOCKS proxy needs one more package: pip install socksio")
         return cls(tls, httpcore.Proxy(str(through.url), through.raw_auth))
-
-
-def socks_errors() -> tuple[type[Exception], ...]:
-    """Returns the errors of the optional SOCKS package, which httpcore lets through."""
-    socksio = sys.modules.get("socksio")
-    return (socksio.SOCKSError,) if socksio else ()

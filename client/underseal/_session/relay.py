@@ -7,17 +7,17 @@ either, and gains by neither: the first keeps the draw, and the second is paid f
 import secrets
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from http.client import responses
 from typing import NamedTuple, TypeVar
 
 import httpcore
 
+from underseal._io.connection import Headers, Request
 from underseal._io.pool import FAILURES, TIMEOUTS, HttpReply
 from underseal._io.problem import Problem, problem_in
 from underseal._io.runtime import Runtime
-from underseal._io.settings import socks_errors
 from underseal_core import bhttp
 from underseal_core.errors import Error, FormatError, NetworkError, RelayError, Timeout
 from underseal_core.ohttp import media
@@ -36,7 +36,6 @@ SLOW_UPLINK = 16 << 10  # Bytes a second.
 
 _WHOLE = [(b"content-type", media.REQUEST.encode())]
 _CHUNKED = [(b"content-type", media.CHUNKED_REQUEST.encode()), (b"incremental", b"?1")]
-_SLICE = 1 << 18
 _NEVER = float("inf")
 _CANNOT = "cannot connect to the relay"
 
@@ -220,7 +219,7 @@ class Relay:
             return error
         began, status = time.monotonic(), getattr(error, "status", None)
         try:
-            reply = await self._send(number, "", [], None, min(deadline, began + 2 * HUNG))
+            reply = await self._send(number, "", [], b"", min(deadline, began + 2 * HUNG))
             await reply.close()
         except RelayDown as down:
             return down
@@ -237,8 +236,7 @@ class Relay:
     async def _post(
         self, number: int, node: str, sealed: bytes, deadline: float, chunked: bool, only: bool
     ) -> HttpReply:
-        length = (b"content-length", b"%d" % len(sealed))
-        headers = [*(_CHUNKED if chunked else _WHOLE), length]
+        headers = _CHUNKED if chunked else _WHOLE
         began, patience = time.monotonic(), self.patience(chunked=chunked)
         upload = len(sealed) // SLOW_UPLINK
         limit = deadline if only else min(deadline, began + patience + upload)
@@ -264,43 +262,15 @@ class Relay:
             await reply.close()
 
     async def _send(
-        self,
-        number: int,
-        node: str,
-        headers: list[tuple[bytes, bytes]],
-        body: bytes | None,
-        deadline: float,
+        self, number: int, node: str, headers: Headers, body: bytes, deadline: float
     ) -> HttpReply:
-        url, runtime = self._routes[number]
-        timeouts = {"connect": CONNECT_TIMEOUT, "write": SILENCE_TIMEOUT, "read": SILENCE_TIMEOUT}
-        request = httpcore.Request(
-            b"POST" if body else b"GET",
-            f"{url.rstrip('/')}/{node}",
-            headers=[(b"host", url.split("/")[2].encode()), *headers],
-            content=_Slices(body) if body and len(body) > _SLICE else body,
-            extensions={"timeout": timeouts},
-        )
+        relay, runtime = self._routes[number]
+        url = f"{relay.rstrip('/')}/{node}"
+        request = Request(url, headers, body, CONNECT_TIMEOUT, SILENCE_TIMEOUT)
         try:
             return await runtime.send(request, deadline)
         except FAILURES as error:
             raise _explain(error) from None
-        except socks_errors():
-            raise RelayDown(f"{_CANNOT}: the SOCKS proxy failed", None, _NEVER) from None
-
-
-class _Slices:
-    """Gives a body in slices, as httpcore copies the rest of a piece after each partial write."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def __iter__(self) -> Iterator[bytes]:
-        for start in range(0, len(self._data), _SLICE):
-            yield self._data[start : start + _SLICE]
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for piece in self:
-            yield piece
 
 
 def silent(node: str) -> Silent:

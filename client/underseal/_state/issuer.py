@@ -7,10 +7,11 @@ from hashlib import sha256
 import httpcore
 
 from underseal._io.blocking import complete
+from underseal._io.connection import Request
 from underseal._io.pool import FAILURES, TIMEOUTS
 from underseal._io.problem import problem_in
 from underseal._io.runtime import Blocking
-from underseal._io.settings import ConnectionSettings, socks_errors
+from underseal._io.settings import ConnectionSettings
 from underseal_core.errors import FormatError, QuotaExhausted, TokenError
 from underseal_core.protocol.token_keys import TokenKey
 from underseal_core.tokens import batch, issuance
@@ -70,20 +71,18 @@ class Issuer:
 
     async def _post(self, content: bytes) -> tuple[int, bytes]:
         headers = [
-            ("host", self._url.split("/")[2]),
-            ("authorization", f"Bearer {self._api_key}"),
-            ("content-type", batch.REQUEST_TYPE),
-            ("accept", batch.RESPONSE_TYPE),
-            ("accept-encoding", "identity"),
-            ("content-length", str(len(content))),
+            (b"authorization", f"Bearer {self._api_key}".encode()),
+            (b"content-type", batch.REQUEST_TYPE.encode()),
+            (b"accept", batch.RESPONSE_TYPE.encode()),
+            (b"accept-encoding", b"identity"),
         ]
-        request = httpcore.Request("POST", self._url, headers=headers, content=content)
+        request = Request(self._url, headers, content)
         deadline, runtime = time.monotonic() + _TIMEOUT, Blocking(**self._settings()._asdict())
         try:
             reply = await runtime.send(request, deadline)
             body = await reply.read_past(batch.MAX_SIZE, deadline)
-        except socks_errors():
-            raise TokenError(f"cannot reach {self.name}: the SOCKS proxy failed") from None
+        except httpcore.ProxyError as error:
+            raise TokenError(f"cannot reach {self.name}: {error}") from None
         except TIMEOUTS:
             raise TokenError(f"{self.name} did not answer within {_TIMEOUT} seconds") from None
         except FAILURES as error:

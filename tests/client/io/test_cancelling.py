@@ -11,12 +11,12 @@ from contextlib import asynccontextmanager, suppress
 from unittest import mock
 
 import anyio
-import httpcore
 import pytest
 import trustme
 
 import underseal
 from support.service import CHAT, begin_stream, chat, event, scripted_model, wait_until
+from underseal._io.connection import Connection, Request
 from underseal._io.runtime import Suspending
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nhi\r\n"
@@ -122,7 +122,7 @@ def open_files():
 
 async def fetch(runtime, url):
     deadline = time.monotonic() + 60
-    reply = await runtime.send(httpcore.Request("GET", url, headers={"host": "peer"}), deadline)
+    reply = await runtime.send(Request(url), deadline)
     try:
         assert await reply.read(deadline) == b"hi"
         if url.endswith("/whole"):
@@ -203,7 +203,7 @@ def test_the_model_stops_when_ctrl_c_meets_the_closing(shared):
         request = client.build_request("POST", CHAT, json=chat(stream=True))
         response = client.send(request, stream=True)
         with (
-            mock.patch.object(httpcore.HTTP11Connection, "close", side_effect=KeyboardInterrupt),
+            mock.patch.object(Connection, "renew", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             response.close()
