@@ -26,19 +26,24 @@ _split_at_quotes = re.compile(rb'"(?<![^\\]\\")').split
 _ends_in_backslash = methodcaller("endswith", b"\\")
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
-_NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def read(body: bytes) -> dict[str, Any]:
     """Decodes a JSON object. The last of duplicate keys counts, and bad UTF-8 is refused."""
-    _check_limits(body)
+    check_limits(body)
+    return decode(body)
+
+
+def decode(body: bytes) -> dict[str, Any]:
+    """Decodes a body that has passed `check_limits`."""
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
         try:
             document = _decode(body)
         except msgspec.DecodeError:
             document = _decode(_mended(body))
-    except _NOT_JSON:
+    except NOT_JSON:
         raise Refusal(400, "invalid_json", "the request is not valid JSON in UTF-8") from None
     if type(document) is not dict:
         raise Refusal(400, "invalid_json", "the request must be a JSON object")
@@ -50,12 +55,12 @@ def compact(text: str) -> str:
     data = text.encode()
     try:
         if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
-            _check_limits(data)
+            check_limits(data)
         try:
             return msgspec.json.format(text, indent=-1)
         except msgspec.DecodeError:
             return msgspec.json.format(_mended(data), indent=-1).decode()
-    except (*_NOT_JSON, Refusal):
+    except (*NOT_JSON, Refusal):
         return text
 
 
@@ -68,7 +73,7 @@ def _mended(text: bytes) -> bytes:
     return _LONE_SURROGATE.sub(rb"\\ufffd", apart).replace(b"\xff", b"\\\\")
 
 
-def _check_limits(body: bytes) -> None:
+def check_limits(body: bytes) -> None:
     """Measures the brackets, commas and digits outside strings, before any object is built."""
     marks = b"".join(_marks(body))
     if b"0" * (MAX_DIGITS + 1) in marks:

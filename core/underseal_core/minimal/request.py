@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from underseal_core.errors import Refusal
-from underseal_core.minimal import json_body, multipart, names
+from underseal_core.minimal import long_texts, multipart, names
 from underseal_core.minimal.table import rules
 from underseal_core.minimal.table.routes import ALWAYS, GUARDED, LISTINGS, ONE_MODEL, ROUTES
 from underseal_core.minimal.table.servers import READS
@@ -126,7 +126,7 @@ def parse(
     if route.form:
         content = multipart.read(headers.get("content-type", ""), body, route.shape.rules)
     else:
-        content = json_body.read(body)
+        content = long_texts.read(body)
     model = next(filter(None, map(content.get, route.named_by)), content.get("model"))
     if type(model) is not str:
         raise Refusal(400, "invalid_field", "`model` must be the name of a model")

@@ -199,3 +199,15 @@ def test_every_schema_grammar_and_option_of_the_table_meets_a_guard():
     }
     renamed = {name for route in ROUTES.values() for name in route.renamed}
     assert numbers - renamed <= ranges.RANGES["vllm"].keys()
+
+
+@pytest.mark.parametrize("server", ["llama.cpp", "ollama", "vllm"])
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages"])
+def test_a_text_that_is_kept_raw_is_fitted_as_any_other(path, server, monkeypatch):
+    def fitted():
+        call = parse(path, turn('A "long"\ntext. ' * 200))
+        return for_server(call, Model("m", "0" * 64, server), leased=True)
+
+    expected = fitted()
+    monkeypatch.setattr("underseal_core.minimal.long_texts.LARGE_BODY", 0)
+    assert fitted() == expected

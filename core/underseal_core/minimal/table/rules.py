@@ -14,6 +14,7 @@ from typing import Any
 
 from msgspec import Raw, field
 
+from underseal_core.minimal.long_texts import is_raw_text
 from underseal_core.schema import Record
 
 OMIT: Any = object()  # What a rule returns for a field that is not to be sent.
@@ -59,8 +60,8 @@ class Drop(Rule, tag="drop"):
 
 
 class Text(Rule, tag="text"):
-    def apply(self, value: Any) -> str:
-        if type(value) is not str:
+    def apply(self, value: Any) -> Any:
+        if type(value) is not str and not is_raw_text(value):
             raise Unfit("must be a string")
         return value
 
@@ -128,7 +129,7 @@ class Media(Rule, tag="media"):
     bare: bool = False  # Takes bare base64 too. Every address has a colon, and base64 has none.
 
     def apply(self, value: Any) -> str:
-        url = text.apply(value)
+        url: str = text.apply(value)
         if self.bare and ":" not in url:
             return url
         if not (found := re.match(self.head, url)):

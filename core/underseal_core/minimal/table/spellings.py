@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from underseal_core.minimal import json_body
+from underseal_core.minimal.long_texts import is_raw_text
 
 from .rules import DROPPED, OMIT, Rule
 
@@ -27,7 +28,7 @@ class Plain(Rule, tag="plain"):
     kind: str | None = None  # The `type` of a part that has only a `text`.
 
     def apply(self, value: Any) -> Any:
-        if type(value) is str:
+        if type(value) is str or is_raw_text(value):
             return value
         kept = self.inner.apply(value)
         if len(kept) != 1:

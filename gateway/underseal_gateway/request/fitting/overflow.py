@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from underseal_core.minimal import long_texts
+
 SHORT_PROMPT = 1024  # Bytes. A token has at least one, and Ollama's context is at least 2,048.
 SHORT_INPUT = 120  # The same for an embedding model, whose context can be 128.
 _MARGIN = " x" * 16  # For what this conversion and Ollama's differ in.
@@ -73,7 +75,7 @@ def _parts(value: Any) -> Iterator[dict[str, Any]]:
     elif type(value) is dict:
         yield value
         for key in ("content", "output", "tool_calls", "function"):
-            yield from _parts(value.get(key))
+            yield from _parts(long_texts.decoded(value.get(key)))
 
 
 def _arguments(call: dict[str, Any]) -> Any:

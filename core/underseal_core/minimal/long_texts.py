@@ -1,0 +1,75 @@
+"""Keeps the long texts of a large request's messages as the JSON that they came in.
+
+No rule looks inside such a text, and decoding and encoding it would take most of the request's
+time and memory. It stays `Raw` only if encoding would give the same bytes, so this never shows.
+"""
+
+import codecs
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from underseal_core.minimal import json_body
+
+LARGE_BODY = 256 << 10
+LONG_TEXT = 1 << 10
+_WINDOW = 64 << 10
+
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_messages = msgspec.json.Decoder(list[dict[str, Raw]]).decode
+_has_optional_escape = re.compile(rb"\\[u/]").search  # Every other escape has one spelling.
+
+
+def read(body: bytes) -> dict[str, Any]:
+    """Reads as `json_body.read` does, but the `content` of a message may be a raw text."""
+    # A value takes three bytes or more before it costs much, so a shorter body can wait.
+    if checked := len(body) > 3 * json_body.MAX_VALUES:
+        json_body.check_limits(body)
+    rest, texts = _taken_out(body) if len(body) >= LARGE_BODY else (body, {})
+    if not checked:
+        json_body.check_limits(rest)
+    document = json_body.decode(rest)
+    for place, text in texts.items():
+        document["messages"][place]["content"] = text
+    return document
+
+
+def is_raw_text(value: object) -> bool:
+    return type(value) is Raw and memoryview(value)[0] == ord('"')  # A fraction is `Raw` too.
+
+
+def decoded(value: Any) -> Any:
+    """Returns a raw text as a string, and any other value as it is."""
+    return msgspec.json.decode(value) if is_raw_text(value) else value
+
+
+def _taken_out(body: bytes) -> tuple[bytes, dict[int, Raw]]:
+    """Returns the body without its long texts, and those by their message's place."""
+    try:
+        members = _members(body)
+        messages = _messages(members.get("messages", b"[]"))
+        if len(messages) * LONG_TEXT > len(body):
+            return body, {}
+        texts = {
+            place: text
+            for place, message in enumerate(messages)
+            if len(text := message.get("content", Raw())) >= LONG_TEXT
+            and is_raw_text(text)
+            and not _has_optional_escape(text)
+        }
+        if 2 * sum(map(len, texts.values())) < len(body):  # The rest would have to be copied.
+            return body, {}
+        _require_utf8(body)
+    except json_body.NOT_JSON:  # The usual way will mend it, or say what is wrong.
+        return body, {}
+    for place in texts:
+        del messages[place]["content"]
+    return msgspec.json.encode({**members, "messages": messages}), texts
+
+
+def _require_utf8(body: bytes) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    for start in range(0, len(body), _WINDOW):
+        decoder.decode(body[start : start + _WINDOW], final=start + _WINDOW >= len(body))
