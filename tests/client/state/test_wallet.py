@@ -260,7 +260,8 @@ def test_bad_answers_leave_the_wallet_empty(issuer, new_source, answer, why):
     issuer.answer, source = answer, new_source()
     with pytest.raises(TokenError, match=why) as caught:
         source.take(live(0))
-    assert (type(caught.value), f":{issuer.server_port}" in str(caught.value)) == (TokenError, True)
+    assert type(caught.value) is (BadApiKey if "API key" in why else TokenError)
+    assert f":{issuer.server_port}" in str(caught.value)
     assert (len(issuer.seen), source.balance().tokens) == (1, 0)
 
 
@@ -363,7 +364,7 @@ def test_threads_that_wait_for_one_fetch_share_its_failure(issuer, new_source, m
 # Forks while a thread is taking tokens; all three then take until none is left or they are killed.
 TAKE = """
 import os, pathlib, sys, threading
-from underseal._state.issuer import Issuer
+from underseal._state.issuer import BadApiKey, Issuer
 from underseal._state.token_source import TokenSource
 from underseal_core.errors import TokenError
 from underseal_core.schema import from_json
