@@ -6,8 +6,8 @@ RULES := PYTHONPATH=typescript $(BIN)/python -m rules
 
 typescript: $(VENV)/tools-installed $(TYPESCRIPT_TOOLS)
 	$(RULES) --check
-	cd typescript && npm run --silent typecheck
 	cd typescript && npm run --silent build
+	cd typescript && npm run --silent typecheck
 	cd typescript && npm run --silent lint
 	cd typescript && npm test --silent
 

@@ -1,6 +1,61 @@
 // Written by `make typescript-rules` from the Python source. Do not edit.
 import type { Schema } from "../formats/schema.ts";
 
+export interface Credit {
+  readonly version: 1;
+  readonly balance: number;
+  readonly paused: boolean;
+  readonly pause: number;
+  readonly since: number;
+}
+export const Credit: Schema<Credit> = {is: "record", fields: {version: {is: "enum", values: [1]}, balance: {is: "int", min: 0, max: 18000}, paused: {is: "bool"}, pause: {is: "int", min: 0, max: 3600}, since: {is: "int"}}, defaults: {balance: 18000, paused: false, pause: 0, since: 0}};
+
+export interface TokenKey {
+  readonly spki: Uint8Array;
+  readonly not_before: number;
+  readonly serial: number;
+}
+export const TokenKey: Schema<TokenKey> = {is: "record", fields: {spki: {is: "bytes"}, not_before: {is: "int", min: 0, max: 253402300799}, serial: {is: "int", min: 0, max: 2147483647}}, defaults: {serial: 0}};
+
+export interface TokenKeys {
+  readonly challenge: Uint8Array;
+  readonly keys: ReadonlyArray<TokenKey>;
+}
+export const TokenKeys: Schema<TokenKeys> = {is: "record", fields: {challenge: {is: "bytes"}, keys: {is: "list", item: TokenKey, min: 1, max: 2}}};
+
+export interface Pending {
+  readonly input: Uint8Array;
+  readonly blind: Uint8Array;
+  readonly request: Uint8Array;
+}
+export const Pending: Schema<Pending> = {is: "record", fields: {input: {is: "bytes"}, blind: {is: "bytes"}, request: {is: "bytes"}}};
+
+export interface Resting {
+  readonly tokens: Uint8Array;
+  readonly until: number;
+}
+export const Resting: Schema<Resting> = {is: "record", fields: {tokens: {is: "bytes"}, until: {is: "int"}}};
+
+export interface Purse {
+  readonly key: TokenKey;
+  readonly tokens: Uint8Array;
+  readonly pending: ReadonlyArray<Pending>;
+  readonly account: Uint8Array;
+  readonly resting: ReadonlyArray<Resting>;
+}
+export const Purse: Schema<Purse> = {is: "record", fields: {key: TokenKey, tokens: {is: "bytes"}, pending: {is: "list", item: Pending}, account: {is: "bytes"}, resting: {is: "list", item: Resting}}, defaults: {tokens: "", pending: [], account: "", resting: []}};
+
+export interface WalletContents {
+  readonly version: 1 | 2;
+  readonly keys: TokenKeys;
+  readonly since: number;
+  readonly purses: ReadonlyArray<Purse>;
+  readonly wait: number;
+  readonly emptied_until: number;
+  readonly quota_ended: boolean;
+}
+export const WalletContents: Schema<WalletContents> = {is: "record", fields: {version: {is: "enum", values: [1, 2]}, keys: TokenKeys, since: {is: "int"}, purses: {is: "list", item: Purse}, wait: {is: "int"}, emptied_until: {is: "int"}, quota_ended: {is: "bool"}}, defaults: {wait: 0, emptied_until: 0, quota_ended: false}};
+
 export interface LogTrust {
   readonly policy: string;
   readonly max_age: number;
@@ -210,19 +265,6 @@ export interface Release {
   readonly workload: string;
 }
 export const Release: Schema<Release> = {is: "record", fields: {name: {is: "str", pattern: /^[!-~]{1,200}$/}, compose_sha256: {is: "str", pattern: /^[0-9a-f]{64}$/}, images: {is: "list", item: {is: "union", of: [TdxImage, SnpImage, DstackImage]}, min: 1}, containers: {is: "list", item: {is: "str"}}, source_commit: {is: "str"}, models: {is: "list", item: Model}, gpu: {is: "bool"}, expires: {is: "int", min: 0, max: 253402300799}, workload: {is: "str", pattern: /^[!-~]{1,200}$/}}, defaults: {workload: "secretvm"}};
-
-export interface TokenKey {
-  readonly spki: Uint8Array;
-  readonly not_before: number;
-  readonly serial: number;
-}
-export const TokenKey: Schema<TokenKey> = {is: "record", fields: {spki: {is: "bytes"}, not_before: {is: "int", min: 0, max: 253402300799}, serial: {is: "int", min: 0, max: 2147483647}}, defaults: {serial: 0}};
-
-export interface TokenKeys {
-  readonly challenge: Uint8Array;
-  readonly keys: ReadonlyArray<TokenKey>;
-}
-export const TokenKeys: Schema<TokenKeys> = {is: "record", fields: {challenge: {is: "bytes"}, keys: {is: "list", item: TokenKey, min: 1, max: 2}}};
 
 export interface Entry {
   readonly version: 2;

@@ -57,7 +57,7 @@ export function verify(
   let verified;
   try {
     const verifier = new dcap.QuoteVerifier(roots ? Buffer.from(roots.intel) : undefined);
-    verified = verifier.verify(quote.raw, collateral as dcap.Collateral, now);
+    verified = verifier.verify(quote.raw, collateral, now);
   } catch (error) {
     throw new FormatError(`the TDX quote does not verify: ${reason(error)}`);
   }

@@ -1,0 +1,6 @@
+# The example chat page, against a sandbox. FAULT=swapped-key shows a refusal.
+.PHONY: demo-web
+
+demo-web: $(VENV)/installed typescript/node_modules/.package-lock.json
+	@cd typescript && npm run --silent build
+	@$(BIN)/python typescript/example/demo.py $(FAULT)

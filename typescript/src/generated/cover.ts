@@ -1,0 +1,24 @@
+// Written by `make typescript-rules` from the Python source. Do not edit.
+export const CODING = "underseal-cover-v2";
+export const HEAD = 1;
+export const DATA = 2;
+export const END = 3;
+export const ABORT = 4;
+export const CLOSING = 5;
+export const ENVELOPE = 6;
+export const TEXT = 7;
+export const COPY = 8;
+export const STAMP = 64;
+export const SHORT_TEXT = 128;
+export const MAX_ENVELOPE = 512;
+export const MAX_TEXTS = 1048576;
+export const MAX_COPIES = 8;
+export const MAX_CONTENT_TYPE = 255;
+export const MAX_ANSWER = 2147483648;
+export const MAX_CLOSING = 134217728;
+export const FRAME = 128;
+export const TEXT_HOLE = 0;
+export const STAMP_HOLE = 1;
+export const SEPARATORS = {"text/event-stream": "\n\n", "application/x-ndjson": "\n"} as const;
+export const CLOSING_EVENTS = {"/v1/chat/completions": ["[DONE]"], "/v1/completions": ["[DONE]"], "/v1/embeddings": [], "/v1/responses": ["\"response.completed\"", "\"response.incomplete\"", "\"response.failed\""], "/v1/messages": ["\"message_stop\""], "/v1/messages/count_tokens": [], "/v1/audio/transcriptions": ["[DONE]", "\"transcript.text.done\""], "/v1/audio/translations": ["[DONE]", "\"transcript.text.done\""], "/v1/rerank": [], "/v1/score": [], "/api/chat": [], "/api/generate": [], "/api/embed": [], "/api/embeddings": [], "/api/show": []} as const;
+export const SIZE_CLASSES = [2048, 2288, 2560, 2864, 3200, 3584, 4000, 4480, 5008, 5600, 6272, 7024, 7856, 8784, 9824, 10992, 12304, 13776, 15424, 17264, 19328, 21632, 24224, 27120, 30368, 34000, 38080, 42640, 47744, 53472, 59888, 67072, 75120, 84128, 94208, 105504, 118160, 132336, 148208, 165984, 185888, 208192, 233168, 261136, 292464, 327552, 366848, 410864, 460160, 515376, 577216, 646480, 724048, 810928, 908224, 1017200, 1139264, 1275968, 1429072, 1600560, 1792624, 2007728, 2248640, 2518464, 2820672, 3159152, 3538240, 3962816, 4438352, 4970944, 5567456, 6235536, 6983792, 7821840, 8760448, 9811696, 10989088, 12307776, 13784704, 15438864, 17291520, 19366496, 21690464, 24293312, 27208496, 30473504, 34130320, 38225952] as const;

@@ -1,0 +1,24 @@
+// Written by `make typescript-rules` from the Python source. Do not edit.
+export const MIN_LIFETIME = 604800;
+export const KEY_CLOCK_SKEW = 600;
+export const TOKEN_TYPE = "0002";
+export const KEY_BITS = 2048;
+export const SIGNATURE_SIZE = 256;
+export const TOKEN_SIZE = 354;
+export const BEFORE_N = "30820152303d06092a864886f70d01010a3030a00d300b0609608648016503040202a11a301806092a864886f70d010108300b0609608648016503040202a2030201300382010f003082010a0282010100";
+export const AFTER_N = "0203010001";
+export const SALT_SIZE = 48;
+export const EXPONENT = 65537;
+export const REQUEST_TYPE = "application/private-token-generic-batch-request";
+export const RESPONSE_TYPE = "application/private-token-generic-batch-response";
+export const MAX_BATCH_SIZE = 33160;
+export const REQUEST_PATH = "/token-request";
+export const QUOTA_EXHAUSTED = "quota_exhausted";
+export const ISSUER_TIMEOUT = 15;
+export const SPACING = 128;
+export const REST = [60, 300] as const;
+export const LAG = 86400;
+export const BATCH = 128;
+export const MAX_TOKENS = 1024;
+export const TICK = [60, 180] as const;
+export const LOW = 64;

@@ -1,0 +1,40 @@
+/** The HPKE algorithms (RFC 9180) that a gateway can offer. */
+
+import * as noble from "@panva/hpke-noble";
+import {
+  type AEADFactory,
+  CipherSuite,
+  type KDFFactory,
+  KEM_DHKEM_P256_HKDF_SHA256,
+  type KEMFactory,
+} from "hpke";
+import type { ResponseCrypto } from "ohttp-ts";
+
+import { FormatError } from "../errors.ts";
+import type { KeyConfig } from "../formats/keyconfig.ts";
+import { P256, X25519, XWING } from "../generated/hpke.ts";
+
+const KEMS: Record<number, KEMFactory> = {
+  [XWING]: noble.KEM_MLKEM768_X25519,
+  [X25519]: noble.KEM_DHKEM_X25519_HKDF_SHA256,
+  // A client takes this only from a node without X-Wing, so WebCrypto saves every page its bytes.
+  [P256]: KEM_DHKEM_P256_HKDF_SHA256,
+};
+const KDFS: Record<number, KDFFactory> = {
+  1: noble.KDF_HKDF_SHA256,
+  2: noble.KDF_HKDF_SHA384,
+  3: noble.KDF_HKDF_SHA512,
+};
+const AEADS: Record<number, AEADFactory> = {
+  1: noble.AEAD_AES_128_GCM,
+  2: noble.AEAD_AES_256_GCM,
+  3: noble.AEAD_ChaCha20Poly1305,
+};
+
+/** Returns the first suite that a key offers, and its KDF and AEAD for the response. */
+export function suiteOf(key: KeyConfig): [CipherSuite, ResponseCrypto] {
+  const [kdfId = 0, aeadId = 0] = key.suites[0] ?? [];
+  const [kem, kdf, aead] = [KEMS[key.kemId], KDFS[kdfId], AEADS[aeadId]];
+  if (!kem || !kdf || !aead) throw new FormatError("the gateway's key has no known suite");
+  return [new CipherSuite(kem, kdf, aead), { kdf, aead }];
+}

@@ -1,0 +1,194 @@
+/** One prompt's draws: the state machine chooses, and challenges find out whether it chose well. */
+
+import type { Fleet } from "../choice/fleet.ts";
+import type { Choice, Ending, Need, Stop, Turn } from "../choice/rules.ts";
+import { StateError, type UndersealError, VerificationError } from "../errors.ts";
+import { CEILING, UNIT } from "../generated/choice.ts";
+import type { Head } from "../generated/records.ts";
+import { AT_ONCE, RECENT } from "../generated/session.ts";
+import { LONG_AGO, monotonic, posixTime } from "../io/deadline.ts";
+import { shuffled } from "../io/random.ts";
+import { ignoring } from "../io/tasks.ts";
+import type { VerifiedNode } from "../verify/index.ts";
+import { clearest } from "./node-cache.ts";
+import { NodeDown, Silent } from "./relay-errors.ts";
+import { Candidates, tooFew } from "./roster.ts";
+import type { Trials } from "./trials.ts";
+
+export class Selection {
+  /** The name being tried. */
+  drawn: string | undefined;
+  #turn: Turn | undefined;
+  /** Other names of the machine that was drawn last. */
+  #siblings: string[] = [];
+  readonly #trials: Trials;
+
+  constructor(trials: Trials) {
+    this.#trials = trials;
+  }
+
+  /** Returns the first node to send to. `kept` is this prompt's draw from an earlier call. */
+  async first(kept: string | undefined): Promise<VerifiedNode> {
+    const newest = await this.#newest();
+    if (!newest?.manifest.nodes.length || newest.lacks_roster) {
+      return (await this.next("first", await this.#start()))!;
+    }
+    await this.#findCandidates(newest);
+    await this.#lookFirst();
+    await this.#begin();
+    return (await this.next("first", this.#adopt(kept)))!;
+  }
+
+  /** Returns another node. Only a draw that the prompt can do without may give none. */
+  async next(need: Need, name?: string): Promise<VerifiedNode | undefined> {
+    const trials = this.#trials;
+    for (; ; name = undefined, need = need === "first" ? "failed" : need) {
+      while (!name && !this.#siblings.length) {
+        if (need === "failed") await this.#lookFirst();
+        const stop = await this.#draw(need);
+        if (stop && need !== "first" && need !== "failed") return undefined;
+        if (stop && !(await this.#followRoster())) throw await this.#explain(stop);
+      }
+      this.drawn = name ??= this.#siblings.pop()!;
+      const result = await trials.verified(name);
+      if (!(result instanceof Error)) return result;
+      await trials.failed(name, result);
+      // One machine of very many names must not hold a prompt up.
+      if (trials.errors.length > AT_ONCE) this.#siblings = [];
+    }
+  }
+
+  /** Settles the prompt. An answer is not thrown away for bad state: the next draw reports that. */
+  async end(ending: Ending, answeredBy = ""): Promise<void> {
+    const [{ candidates, roster }, turn] = [this.#trials, this.#turn];
+    if (ending === "lost") roster.lastFailure = monotonic();
+    if (!turn) return;
+    const machine = candidates.machineOf.get(answeredBy);
+    if (machine !== undefined) candidates.fleet.answered(machine);
+    await this.#step((choice, now) => choice.end(turn, ending, now)).catch(ignoring(StateError));
+  }
+
+  #newest(): Promise<Head | undefined> {
+    return this.#trials.verifier.cache.history.newest();
+  }
+
+  #step<T>(work: (choice: Choice, now: number, fleet: Fleet) => Promise<T>): Promise<T> {
+    const { roster, model, candidates } = this.#trials;
+    return roster.step(model, (choice, now) => work(choice, now, candidates.fleet));
+  }
+
+  async #begin(): Promise<Turn> {
+    return (this.#turn = await this.#step((choice, now, fleet) => choice.begin(fleet, now)));
+  }
+
+  /** A model is called unknown only on recent evidence, as it may have just been published. */
+  async #findCandidates(newest: Head | undefined): Promise<Candidates> {
+    const trials = this.#trials;
+    const { roster, verifier, deadline } = trials;
+    let candidates = newest && roster.candidatesIfAny(newest, trials.spell(newest));
+    if (!candidates) {
+      const node = await verifier.anyNode(monotonic() - RECENT, deadline);
+      const head = (await this.#newest()) ?? node.head;
+      candidates = roster.candidates(head, trials.spell(head));
+    }
+    return (this.#trials.candidates = candidates);
+  }
+
+  /** Draws among the service file's names. That stands if it is cheap, once N is known. */
+  async #start(): Promise<string | undefined> {
+    const trials = this.#trials;
+    const names = new Set(trials.verifier.cache.service.nodes);
+    const asked = shuffled([...names], trials.needed);
+    const results = await trials.verifier.checkAll(asked, LONG_AGO, trials.deadline);
+    if (names.size === 1) {
+      // The only way in gets the patience of a service's only machine.
+      trials.candidates = new Candidates([asked], 1);
+      for (const [name, result] of results) {
+        const waiting = result instanceof NodeDown || result instanceof Silent;
+        if (waiting) results.set(name, await trials.reached(name));
+      }
+    }
+    if ([...results.values()].every((result) => result instanceof Error)) {
+      await trials.verifier.anyNode(LONG_AGO, trials.deadline, results);
+    }
+    const { groups, fleet } = await this.#findCandidates(await this.#newest());
+    const turn = await this.#begin();
+    for (const [name, result] of results)
+      if (result instanceof Error) await trials.failed(name, result);
+    // The likeliest machine had this many of the names, so it was a draw among `among`.
+    const shares = groups.map((group) => group.filter((name) => names.has(name)).length);
+    const among = Math.floor(names.size / Math.max(1, ...shares));
+    const cheap = among >= trials.needed && fleet.size * UNIT <= among * turn.earns;
+    if (!cheap && fleet.size > 1) return undefined;
+    const paid = await this.#step((choice, now) => choice.charge(fleet, turn, among, now));
+    const drawn = paid ? this.#adopt(asked[0]) : undefined;
+    return drawn && !trials.failedNames.has(drawn) ? drawn : undefined;
+  }
+
+  #adopt(name: string | undefined): string | undefined {
+    const { candidates } = this.#trials;
+    const machine = candidates.machineOf.get(name ?? "");
+    if (machine === undefined || !this.#turn) return undefined;
+    this.#turn.tried.add(machine);
+    this.#siblings = candidates.namesOf(machine).filter((other) => other !== name);
+    return name;
+  }
+
+  async #draw(need: Need): Promise<Stop | undefined> {
+    const drawn = await this.#step((choice, now, fleet) =>
+      choice.draw(fleet, this.#turn!, need, now),
+    );
+    if (typeof drawn === "string") return drawn;
+    this.#siblings = shuffled(this.#trials.candidates.namesOf(drawn));
+    return undefined;
+  }
+
+  /** After trouble, finds a node that passes before it draws, so that an outage is free. */
+  async #lookFirst(): Promise<void> {
+    const trials = this.#trials;
+    if (trials.candidates.fleet.size === 1) return;
+    const credit = await this.#step((choice, now) => choice.credit(now));
+    const low = credit.pause || credit.balance <= CEILING / 2;
+    if (low && !(await trials.anyPasses()) && !(await this.#followRoster())) {
+      throw clearest(trials.errors);
+    }
+  }
+
+  /** Moves to a newer roster, if nodes failed for being gone from it. Nothing is refunded. */
+  async #followRoster(): Promise<boolean> {
+    const trials = this.#trials;
+    const { verifier, candidates: known } = trials;
+    if (!(await trials.passing()).size) {
+      const others = verifier.cache.service.nodes.filter((name) => !known.machineOf.has(name));
+      await verifier.checkAll(shuffled(others, AT_ONCE), LONG_AGO, trials.deadline);
+    }
+    const candidates = trials.roster.candidatesIfAny(await this.#newest(), trials.model);
+    if (!candidates || candidates === known) return false;
+    trials.candidates = candidates;
+    trials.failedNames.clear();
+    if (this.#turn?.earns) this.#turn.tried.clear();
+    else if (this.#turn) await this.#begin();
+    return true;
+  }
+
+  async #explain(stop: Stop): Promise<UndersealError> {
+    const trials = this.#trials;
+    const cause = trials.cause;
+    if (stop === "exhausted") {
+      const left = trials.candidates.fleet.size - (this.#turn?.tried.size ?? 0);
+      if (left && !(await trials.passing()).size) await trials.ask(trials.unasked(), LONG_AGO);
+      const some = left && (await trials.passing()).size;
+      return some ? tooFew(trials.needed, left, cause) : clearest(trials.errors);
+    }
+    // If none passes, the service is down, and nobody is steering.
+    if (trials.errors.length && !(await trials.anyPasses())) return clearest(trials.errors);
+    const { since, pause } = await this.#step((choice, now) => choice.credit(now));
+    const last = cause || trials.roster.cause;
+    return new VerificationError(
+      "node",
+      "too many draws have failed, so the relay could be steering this client to a node of its " +
+        `choice; more credit comes in ${Math.max(since + pause - posixTime(), 1)} s` +
+        (last && `; the last cause: ${last}`),
+    );
+  }
+}
