@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from support.tokens import CHALLENGE, EPOCH, key, live, mint, sign, token_source, until
 from underseal._state import token_source as source_module
+from underseal._state.issuer import BadApiKey
 from underseal._state.token_source import BATCH, ShortBatch
 from underseal._state.wallet import REST
 from underseal_core.errors import ConfigError, QuotaExhausted, StateError, TokenError
@@ -364,7 +365,7 @@ def test_threads_that_wait_for_one_fetch_share_its_failure(issuer, new_source, m
 # Forks while a thread is taking tokens; all three then take until none is left or they are killed.
 TAKE = """
 import os, pathlib, sys, threading
-from underseal._state.issuer import BadApiKey, Issuer
+from underseal._state.issuer import Issuer
 from underseal._state.token_source import TokenSource
 from underseal_core.errors import TokenError
 from underseal_core.schema import from_json
