@@ -4,6 +4,7 @@ Only the hardware, its vendors and the model are simulated: see `simulated.py`.
 """
 
 import os
+import signal
 import ssl
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import trustme
 from msgspec.structs import replace
 
 from support.data import ROOT
+from support.service import wait_until
 from underseal_core.protocol import gateway_config as names
 from underseal_core.protocol.constants import GATEWAY_PATH
 from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig, LogConfig
@@ -51,6 +53,7 @@ class Deployment:
         environment=(),
         witness=False,
         max_age=3600,
+        model_name="stand-in",
         **options,
     ):
         self.folder, self.running = folder, {}
@@ -58,7 +61,7 @@ class Deployment:
         self._prefix, self._output_at_start = prefix, {}
         self._ports = ExitStack()
         plan = self.plan = self._ports.enter_context(
-            prepare.prepared(folder, SandboxOptions(**options))
+            prepare.prepared(folder, SandboxOptions(model=model_name, **options))
         )
         for name in ["metrics", "witness", *(f"attest-{node}" for node in plan.nodes)]:
             plan.ports[name] = self._ports.enter_context(reserved())
@@ -149,6 +152,12 @@ class Deployment:
             assert time.monotonic() < deadline, f"one of {parties} did not start"
             time.sleep(0.05)
 
+    def reload_relay(self):
+        before = self.output("relay").count(b"reload")
+        self.running["relay"].send_signal(signal.SIGHUP)
+        wait_until(lambda: self.output("relay").count(b"reload") > before)
+        return self.output("relay").split()[-1].decode()
+
     def kill(self, name):
         with self.running.pop(name) as process:
             process.kill()
@@ -156,12 +165,16 @@ class Deployment:
     def _model_of(self, node):
         return model_of(node) if self.plan.options.own_models else "model"
 
-    def _certify(self):
-        authority = trustme.CA()
-        authority.cert_pem.write_to_path(self.folder / "ca.crt")
-        relay, node = map(authority.issue_cert, (self.relay_host, self.node_host))
+    def certify_relay(self, **validity):
+        relay = self.authority.issue_cert(self.relay_host, **validity)
         relay.cert_chain_pems[0].write_to_path(self.folder / "relay.crt")
         relay.private_key_pem.write_to_path(self.folder / "relay.key")
+
+    def _certify(self):
+        authority = self.authority = trustme.CA()
+        authority.cert_pem.write_to_path(self.folder / "ca.crt")
+        self.certify_relay()
+        node = authority.issue_cert(self.node_host)
         return {
             "SSL_CERT_FILE": str(self.folder / "ca.crt"),
             names.ENV_TLS_CERTIFICATE: node.cert_chain_pems[0].bytes().decode(),

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_gateway import __main__
 from underseal_gateway.evidence import attester
+from underseal_gateway.monitoring import metrics, vitals
 from underseal_net import server
 from underseal_net.remote.vendors import Vendors, VendorUrls
 from underseal_net.upstream.fetcher import PoolFetcher
@@ -60,6 +61,8 @@ def gateway(plan, node):
     )
     if os.environ.get("KNOWN_KEYS"):
         GatewayKey.generate = known_key
+    if seconds := os.environ.get("VITALS_SECONDS"):
+        metrics.PERIOD = vitals.INTERVAL = float(seconds)
     sys.argv[1:] = ["--config", f"{node}.toml"]
     __main__.main()
 
