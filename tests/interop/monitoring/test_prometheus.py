@@ -4,13 +4,13 @@ The shipped rules differ only in time: none waits, and the test can put their cl
 """
 
 import asyncio
-import datetime
 import json
 import os
 import signal
 import subprocess
 import time
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
@@ -99,7 +99,7 @@ def service(tmp_path):
     service = Deployment(
         tmp_path, "stress.model", witness=True, tokens=True, slots=1, environment=environment
     )
-    service.certify_relay(not_after=datetime.datetime.now() + datetime.timedelta(days=30))
+    service.certify_relay(not_after=datetime.now(UTC) + timedelta(days=30))
     (tmp_path / "credential").write_text("secret\n")
     (tmp_path / "gateways.crt").write_bytes((tmp_path / "ca.crt").read_bytes())
     edit_relay(service, "version = 1", 'version = 1\nworkers = 2\ncredential_file = "credential"')
