@@ -73,7 +73,7 @@ class Admission:
             return await posting.post(await self._ready(model, key) if queued else upstream)
 
         rate = node.models[model].tokens_per_second or cover.DEFAULT_RATE
-        new_filter = filter_for(node.models[model], path)
+        new_filter = filter_for(node.models[model], path, prompt.fitted.presented)
         return held.enter_context(ModelAnswer(post, path, stream, share, leave, rate, new_filter))
 
     async def _ready(self, model: str, key: GatewayKey) -> Upstream:

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from underseal_gateway.request.fitting import choice
+
 _THOUGHTS = ("reasoning", "thinking")
 
 
 def translate(path: str, checked: dict[str, Any], server: str) -> None:
     if server == "llama.cpp":
         _keep_format(path, checked)
+        choice.narrow(path, checked)
     elif server == "ollama" and path in ("/api/chat", "/api/generate", "/api/embed"):
         checked.setdefault("truncate", False)
     if path == "/v1/chat/completions":
@@ -15,8 +18,6 @@ def translate(path: str, checked: dict[str, Any], server: str) -> None:
             if type(message.get("content")) is list:
                 _lift_reasoning(message, server)
     elif path == "/v1/responses" and "input" in checked:
-        if server != "vllm":
-            _hoist_tools(checked)
         checked["input"] = [item for item in checked["input"] if _fit_reasoning(item, server)]
 
 
@@ -42,15 +43,6 @@ def _lift_reasoning(message: dict[str, Any], server: str) -> None:
         message["content"] = others or ""
         field = "reasoning_content" if server == "llama.cpp" else "reasoning"
         message.setdefault(field, "".join(thoughts))
-
-
-def _hoist_tools(checked: dict[str, Any]) -> None:
-    """Moves the tools of `additional_tools` items to the request's own. The last of a name wins."""
-    added = [item for item in checked["input"] if item["type"] == "additional_tools"]
-    if added:
-        tools = [tool for holder in (checked, *added) for tool in holder.get("tools", ())]
-        checked["tools"] = list({(tool["type"], tool.get("name")): tool for tool in tools}.values())
-        checked["input"] = [item for item in checked["input"] if item["type"] != "additional_tools"]
 
 
 def _fit_reasoning(item: dict[str, Any], server: str) -> bool:

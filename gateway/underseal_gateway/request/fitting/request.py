@@ -10,7 +10,14 @@ from underseal_core.minimal.table.rules import Unfit
 from underseal_core.protocol.constants import Code
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
-from underseal_gateway.request.fitting import constraints, dialects, overflow, ranges, work
+from underseal_gateway.request.fitting import (
+    constraints,
+    dialects,
+    functions,
+    overflow,
+    ranges,
+    work,
+)
 from underseal_gateway.request.fitting.compilers import COMPILERS
 
 _PLACEABLE = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
@@ -21,6 +28,7 @@ class Fitted(NamedTuple):
     body: bytes
     placeable: bool  # llama.cpp would run it in the one slot that it names.
     trial: overflow.Trial | None  # What Ollama must accept first.
+    presented: functions.Presented
 
 
 def for_server(
@@ -36,6 +44,7 @@ def for_server(
     if route.limits:
         work.cap_output(checked, route, min(caps) if caps else None)
     try:
+        presented = functions.present(call.path, checked, model.server)
         dialects.translate(call.path, checked, model.server)
         ranges.apply(checked, ranges.RANGES[model.server])
         constraints.apply(checked, COMPILERS[model.server])
@@ -57,4 +66,5 @@ def for_server(
             "once for each answer, and a query once for each document",
         )
     trial = overflow.trial(call.path, checked, len(body)) if model.server == "ollama" else None
-    return Fitted(fields, body, call.path in _PLACEABLE and work.sequences(checked) == 1, trial)
+    placeable = call.path in _PLACEABLE and work.sequences(checked) == 1
+    return Fitted(fields, body, placeable, trial, presented)

@@ -1,4 +1,4 @@
-"""Fills in the members of the Responses API that llama.cpp leaves out, and that SDKs require."""
+"""Mends an answer on Responses: the members that llama.cpp leaves out, and the kinds of calls."""
 
 import re
 import time
@@ -13,6 +13,8 @@ from msgspec import Raw
 from underseal_core.minimal import AnswerFilter
 from underseal_core.minimal.members import Members, of_answer, of_object
 from underseal_core.protocol.manifest import Model
+from underseal_gateway.request.fitting.calls import Calls
+from underseal_gateway.request.fitting.functions import Presented
 
 _MAX_ITEMS = 1024
 _MAX_ID = 128
@@ -22,37 +24,53 @@ _IN_A_PART = re.compile(rb'"response\.(?:content_part|output_text|reasoning_text
 _encode = msgspec.json.Encoder().encode
 
 
-def filter_for(model: Model, path: str) -> Callable[..., AnswerFilter]:
-    if (model.server, path) == ("llama.cpp", "/v1/responses"):
-        return partial(_CompletingFilter, model.name)
+def filter_for(
+    model: Model, path: str, presented: Presented | None = None
+) -> Callable[..., AnswerFilter]:
+    if presented or (model.server, path) == ("llama.cpp", "/v1/responses"):
+        return partial(_MendingFilter, model, presented)
     return AnswerFilter
 
 
-class _CompletingFilter(AnswerFilter):
-    """Changes no member that the server sent, and leaves alone what has an unexpected shape."""
+class _MendingFilter(AnswerFilter):
+    """Adds only members that SDKs require, and leaves alone what has an unexpected shape."""
 
     def __init__(
-        self, model: str, path: str, status: int, content_type: str | None, *, stream: bool
+        self,
+        model: Model,
+        presented: Presented | None,
+        path: str,
+        status: int,
+        content_type: str | None,
+        *,
+        stream: bool,
     ) -> None:
         super().__init__(path, status, content_type, stream=stream)
         self._succeeded = status == 200
-        self._defaults = {"created_at": _raw(int(time.time())), "model": _raw(model)}
+        self._defaults = {"created_at": _raw(int(time.time())), "model": _raw(model.name)}
+        self._calls = Calls(presented) if presented else None
         self._lacking: bool | None = None  # A stream's first event tells. Others cost nothing.
         self._numbers = count()
         self._places: dict[bytes, int] = {}  # Of each item in the output, by its id.
 
     def feed(self, data: bytes) -> bytes:
-        return self._completed(super().feed(data))
+        return self._mended(super().feed(data))
 
     def finish(self) -> bytes:
-        return self._completed(super().finish())
+        return self._mended(super().finish())
 
     def salvage(self) -> bytes:
-        return self._completed(super().salvage())
+        return self._mended(super().salvage())
 
-    def _completed(self, filtered: bytes) -> bytes:
+    def _mended(self, filtered: bytes) -> bytes:
         if not (filtered and self._succeeded):
             return filtered
+        completed = self._completed(filtered)
+        if self._calls is None:
+            return completed
+        return (self._calls.in_events if self.streams else self._calls.in_response)(completed)
+
+    def _completed(self, filtered: bytes) -> bytes:
         if self.streams:
             if self._lacking is None and (first := _DATA.search(filtered)):
                 self._lacking = _OPENING in first[0] and b'"sequence_number"' not in first[0]
