@@ -6,21 +6,21 @@ PINS := tests/apps/pins
 UV := UV_CACHE_DIR=$(APPS)/uv/cache $(APPS)/uv/bin/uv --quiet
 APPS_INSTALLED := $(patsubst %,$(APPS)/%/installed,node js frameworks aider openai-1.109.1 openai-2.20.0)
 
-# The apps call home, so they get a network with nothing but loopback.
+# The apps call home, so they get a network with nothing but loopback, and no variables.
 apps: $(VENV)/tools-installed $(APPS_INSTALLED) .cache/llm/installed
 	unshare --net --pid --fork --kill-child --mount-proc \
-		sh -c 'ip link set lo up && $(BIN)/pytest -q -n 2 tests/apps'
+		sh -c 'ip link set lo up && env -i PATH=/usr/bin:/bin $(BIN)/pytest -q -n 2 tests/apps $(ONLY)'
 
 # $(call apps-python,REQUIREMENTS)
 define apps-python
 	$(UV) venv --clear --python $(PYTHON) $(@D)
-	$(UV) pip install --python $(@D) $(1)
+	$(UV) pip install --no-build --python $(@D) $(1)
 	@touch $@
 endef
 
 # pip takes minutes over these.
 $(APPS)/uv/installed: | $(VENV)/installed
-	$(BIN)/pip install --quiet --upgrade --target $(@D) uv==0.14.0
+	$(BIN)/pip install --quiet --only-binary :all: --upgrade --target $(@D) uv==0.14.0
 	@touch $@
 
 # The JavaScript frameworks need a later Node.js than we do.

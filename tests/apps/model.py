@@ -51,6 +51,8 @@ def _call(asked, path):
             return name, {next(key for key in schema["properties"] if "path" in key.lower()): path}
         if name == "exec_command":
             return name, {"cmd": f"cat {path}"}
+        if name.rpartition("__")[2] == "exec":  # Codex's custom tool, which runs JavaScript.
+            return name, {"input": f"text(await tools.exec_command({{cmd: 'cat {path}'}}))"}
     return None
 
 

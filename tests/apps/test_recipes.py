@@ -34,7 +34,7 @@ def llama_cpp():
 
 @pytest.fixture(scope="module")
 def vllm():
-    with Sandbox() as sandbox, scripted_model(sandbox, model.scripted):
+    with Sandbox(server="vllm") as sandbox, scripted_model(sandbox, model.scripted):
         yield sandbox
 
 
@@ -72,12 +72,12 @@ def test_streamed(user, request, server, title):
 
 
 def test_codex_is_served_under_its_vendors_model_names_too(user, llama_cpp):
-    """For those it offers other tools: `tool_search`, a grammar, and `additional_tools`."""
+    """For those it offers other tools: `tool_search`, namespaces and custom tools."""
     codex = RECIPES["Codex"]
     script = f"{codex.text} -m gpt-5.5\n{codex.text} -m gpt-6.3-astra"
     alias = "--model-alias 'gpt-*=stand-in'"
     said = user.follow(codex._replace(text=script), llama_cpp.service, alias).splitlines()
-    assert said == [ANSWER, "Please show me note.txt"]  # The script cannot write the second's code.
+    assert said == [ANSWER, ANSWER]
 
 
 # Where each app keeps its user's usual provider, and how.
