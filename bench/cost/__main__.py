@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from cost import clients, commands, growth, links, scale, servers, tokens, verifying
+from cost import clients, commands, deployed, growth, links, scale, servers, tokens, verifying
 from cost.measure import HEADING
 from cost.rig import Rig
 from support.data import ROOT
@@ -23,6 +23,7 @@ GROUPS = {
     "seal": clients.seal,
     "sdk": clients.sdk,
     "links": links.links,
+    "deployed": deployed.deployed,
     "verify-node": verifying.node,
     "verify-backend": verifying.backend,
     "model": clients.real_model,

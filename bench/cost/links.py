@@ -27,9 +27,10 @@ HEADERS = 74  # Of IP, TCP and a TLS record, in each segment.
 class Wire:
     """One direction of a link. All connections share its queue, which has no limit."""
 
-    def __init__(self, bits: float) -> None:
+    def __init__(self, bits: float, delay: float) -> None:
         self.carried = 0
         self._bits = bits
+        self._delay = delay
         self._free = 0.0
 
     async def carry(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
@@ -48,23 +49,26 @@ class Wire:
                     self.carried += len(segment)
                     sending = 8 * (len(segment) + HEADERS) / self._bits
                     self._free = max(self._free, time.monotonic()) + sending
-                    queue.put_nowait((self._free + ROUND_TRIP / 2, segment))
+                    queue.put_nowait((self._free + self._delay, segment))
             queue.put_nowait((0, b""))
 
 
 @asynccontextmanager
-async def link(origin: str, bits: float) -> AsyncIterator[tuple[str, Wire]]:
+async def link(
+    origin: str, bits: float, round_trip: float = ROUND_TRIP
+) -> AsyncIterator[tuple[str, Wire]]:
     """Gives an origin that leads to `origin` at `bits` a second, and its downward wire."""
-    up, down, far = Wire(bits), Wire(bits), urlsplit(origin)
+    up, down, far = Wire(bits, round_trip / 2), Wire(bits, round_trip / 2), urlsplit(origin)
 
     async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         far_reader, far_writer = await asyncio.open_connection(far.hostname, far.port)
         with suppress(asyncio.CancelledError):
+            await asyncio.sleep(round_trip)  # TCP's own handshake.
             await asyncio.gather(up.carry(reader, far_writer), down.carry(far_reader, writer))
 
     listener = await asyncio.start_server(join, "127.0.0.1", 0)
     try:
-        yield f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}", down
+        yield f"{far.scheme}://127.0.0.1:{listener.sockets[0].getsockname()[1]}", down
     finally:
         listener.close()
 

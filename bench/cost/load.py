@@ -1,6 +1,7 @@
 """Sends prepared requests to a server. Sealing comes before the clock runs, and opening after."""
 
 import asyncio
+import ssl
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ class Server:
     pid: int
     origin: str
     path: str
+    tls: ssl.SSLContext | None = None
 
     def plain(self, job: Job, count: int, content_type: str = JSON) -> list[Request]:
         return [Request(content_type, job.body, job.check)] * count
@@ -54,7 +56,8 @@ class Server:
         tokens: Sequence[str] = (),
     ) -> list[Request]:
         """Each under a fresh ephemeral key, as replay protection demands."""
-        keys = keyconfig.decode_list(httpx.get(self.origin + self.path, trust_env=False).content)
+        listed = httpx.get(self.origin + self.path, verify=self.tls or True, trust_env=False)
+        keys = keyconfig.decode_list(listed.content)
         key = next(key for key in keys if key.kem_id == kem)
         chunked = bool(job.events or mode)
         content_type = media.CHUNKED_REQUEST if chunked else media.REQUEST
@@ -80,7 +83,7 @@ class Server:
     async def _send(
         self, requests: Sequence[Request], connections: int
     ) -> list[tuple[Request, int, list[bytes]]]:
-        pool, waiting, answers = Pool(self.origin), iter(requests), []
+        pool, waiting, answers = Pool(self.origin, tls=self.tls), iter(requests), []
 
         async def connection() -> None:
             for request in waiting:

@@ -93,7 +93,7 @@ _EVENT = b"data: %b\n\n" % msgspec.json.encode(
 )
 
 
-async def _handle(request: web.BaseRequest) -> web.StreamResponse:
+async def handle(request: web.BaseRequest) -> web.StreamResponse:
     if request.method == "GET":
         return web.json_response({"data": [{"id": NAME}]})
     order = msgspec.json.decode(await request.content.read(), type=_Order)
@@ -116,7 +116,7 @@ async def _handle(request: web.BaseRequest) -> web.StreamResponse:
 
 
 async def _serve(listen: str) -> None:
-    async with server.serve(_handle, listen, drain_time=0):
+    async with server.serve(handle, listen, drain_time=0):
         await server.terminated()
 
 
