@@ -24,7 +24,7 @@ from underseal_core.protocol.gateway_config import GatewayConfig, LogConfig, Mod
 from underseal_core.protocol.manifest import Server
 from underseal_core.schema import digest, to_json
 from underseal_core.workload.secretvm.images import TdxImage
-from underseal_publisher.compose.generate import generate, node_config
+from underseal_publisher.compose.generate import generate, node_config, with_slots
 from underseal_sandbox.hardware import image
 from underseal_sandbox.hardware.dstack import dstack_image
 from underseal_sandbox.plan import SandboxOptions
@@ -69,6 +69,7 @@ def backend_file(servers: tuple[Server, ...], build: str = "server") -> bytes:
     config = node_config("tdx-guest", True, LogConfig("https://log.invalid", ""), models, Policy())
     plan = _plan(config)
     plan = replace(plan, servers=tuple(replace(s, image=container(build)) for s in plan.servers))
+    plan = replace(plan, servers=tuple(map(with_slots, models, plan.servers)))
     services = {}
     for name, service in node.build(plan)["services"].items():
         if name.startswith("model-"):

@@ -49,7 +49,7 @@ def generate(
     port: int = 443,
     gpu_count: int = 1,
 ) -> bytes:
-    servers = list(map(_with_slots, local_models(config), servers))
+    servers = list(map(with_slots, local_models(config), servers))
     # The gateway sends a server no more prompts at once than `parallel`.
     local = zip(local_models(config), servers, strict=True)
     tuned = {model.name: parallel_of(server.tuning) for model, server in local}
@@ -75,13 +75,13 @@ def described(
         found.append("vision")
     return replace(
         model,
-        context_length=context_of(_with_slots(model, LocalServer("", tuning=tuning)).tuning),
+        context_length=context_of(with_slots(model, LocalServer("", tuning=tuning)).tuning),
         max_output_tokens=cap,
         abilities=tuple(dict.fromkeys([*abilities, *found])),
     )
 
 
-def _with_slots(model: ModelConfig, server: LocalServer) -> LocalServer:
+def with_slots(model: ModelConfig, server: LocalServer) -> LocalServer:
     """Gives each of llama.cpp's slots a context of its own. When a shared one fills, all fail."""
     if model.server != "llama.cpp" or parallel_of(server.tuning):
         return server

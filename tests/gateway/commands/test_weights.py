@@ -83,6 +83,19 @@ def test_a_gguf_is_fetched_through_a_redirect(hub, into):
     assert contents(into) == {"model.gguf": GGUF}
 
 
+def test_a_vision_models_second_file_is_fetched_and_checked(hub, into):
+    hub.files["/p.gguf"] = b"GGUF eyes"
+    first = "llama.cpp", f"{hub.url}/m.gguf", sha256(GGUF), into
+    with pytest.raises(VerificationError):
+        fetch_weights(*first, projector=(f"{hub.url}/p.gguf", sha256(b"other")))
+    fetch_weights(*first, projector=(f"{hub.url}/p.gguf", sha256(b"GGUF eyes")))
+    assert contents(into) == {"model.gguf": GGUF, "mmproj.gguf": b"GGUF eyes"}
+    weights.check_weights("llama.cpp", sha256(GGUF), into, projector=sha256(b"GGUF eyes"))
+    for projector, error in (("", StateError), (sha256(b"other"), VerificationError)):
+        with pytest.raises(error, match="mmproj"):
+            weights.check_weights("llama.cpp", sha256(GGUF), into, projector=projector)
+
+
 def test_other_bytes_are_refused_and_not_kept(hub, into):
     hub.files["/m.gguf"] = GGUF + b"!"
     with pytest.raises(VerificationError, match=f"has SHA-256 {sha256(GGUF + b'!')}"):

@@ -24,7 +24,7 @@ services:
   model:
     image: {SERVER_IMAGE}
     command: [--model, /m.gguf, --port=8443, --log-disable, --no-slots, --no-ui,
-      --no-cache-prompt, --cache-ram, '0', --offline]
+      --no-cache-prompt, --cache-ram, '0', --offline, --parallel=2]
     ports: ['443:8443']
     attach: false
     logging: {{driver: none}}
@@ -100,6 +100,7 @@ def test_the_example_in_the_manual_passes():
     ("old", "new", "reason"),
     [
         (SERVER_IMAGE, "vllm:latest", "3: services.model.image: an image needs its digest"),
+        (", --parallel=2", "", "services.model.command: lacks `--parallel`"),
         (PORTS, "build: '.'", "services.model.build: not allowed: builds an image"),
         (PORTS, "env_file: [usr/.env]", "entrypoint: with `env_file`, it must be"),
         (PORTS, "extends: {file: other.yaml}", "services.model.extends: not allowed"),

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from support.compose import COMMIT, GATEWAY_IMAGE, SERVER_IMAGE, backend_compose, digest, read
 from support.data import data_path
 from underseal_core.errors import ConfigError
-from underseal_core.node_file.check import plan_of
+from underseal_core.node_file.check import plan_of, releasable
 from underseal_core.node_file.common.choices import backend_parallel
 from underseal_core.node_file.common.yaml_source import Document
 from underseal_core.node_file.release import release_of
@@ -69,6 +69,35 @@ def test_a_model_and_a_platform_become_a_file_that_passes(compose, publisher, tm
     (tmp_path / "node.yaml").write_bytes(written)
     checked = CliRunner().invoke(app, ["check-compose", str(tmp_path / "node.yaml")])
     assert checked.output == f"{hashlib.sha256(written).hexdigest()}\n"
+
+
+@pytest.mark.parametrize("platform", ["scrt-tdx", "dstack-tdx"])
+def test_a_vision_model_gets_its_second_file(compose, tmp_path, platform):
+    (tmp_path / "eyes.gguf").write_bytes(b"GGUF eyes")
+    places = LOCAL | {"projector_url": "https://models.example/eyes"}
+    if platform == "dstack-tdx":
+        places = {"server_image": SERVER_IMAGE, "verity_root": digest("root")}
+    written = compose(platform=platform, projector=tmp_path / "eyes.gguf", **places, **DIGEST)
+    (model,) = releasable(written, "node").config.models
+    assert (model.projector_sha256, "vision" in model.abilities) == (digest("GGUF eyes"), True)
+    for word in (b"/weights/mmproj.gguf", b"--projector-sha256"):
+        assert word in written
+    with pytest.raises(ConfigError, match="--projector-url goes with"):
+        compose(projector=tmp_path / "eyes.gguf", **LOCAL, **DIGEST)
+    with pytest.raises(ConfigError, match=r"for llama\.cpp"):
+        compose(
+            server="ollama", platform=platform, projector=tmp_path / "eyes.gguf", **places, **DIGEST
+        )
+
+
+def test_llama_cpps_slots_each_get_a_share_of_the_context(compose):
+    written = compose("--tune=ctx-size=8192", **LOCAL, **DIGEST)
+    (model,) = releasable(written, "node").config.models
+    assert (model.parallel, model.context_length) == (4, 2048)
+    with pytest.raises(ConfigError, match="more than the 2,048 tokens"):
+        releasable(written.replace(b"context_length = 2048", b"context_length = 8192"), "node")
+    with pytest.raises(ConfigError, match="needs --parallel"):
+        releasable(written.replace(b'      - --parallel\n      - "4"\n', b""), "node")
 
 
 def test_a_folders_digest_is_that_of_its_visible_files_in_byte_order(compose, tmp_path):

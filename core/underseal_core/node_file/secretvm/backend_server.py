@@ -68,6 +68,8 @@ def problems(document: Document, service: Place, server: Server) -> Problems:
             missing = name if value is None else f"{name}{' ' if is_flag(name) else '='}{value}"
             reason = f"{server} must keep no log, share no cache and fetch nothing"
             yield command if is_flag(name) else source, f"lacks `{missing}`: {reason}"
+    if server == "llama.cpp" and "--parallel" not in named:
+        yield command, "lacks `--parallel`, so one long prompt would fail everyone's"
 
 
 def _patterns(profile: Profile) -> Options:
