@@ -12,6 +12,7 @@ from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox.parties.running import party
 from underseal_sandbox.plan import Fault, SandboxOptions, Workload
 from underseal_sandbox.prepare import prepared, rehearsing
+from underseal_sandbox.served import served
 
 T = TypeVar("T")
 
@@ -31,6 +32,8 @@ class Sandbox:
         node_file: Path | None = None,
         **options: Any,
     ) -> None:
+        if options.get("backend") and not (node_file or options.get("server")):
+            options = served(options["backend"], options.get("model"), None)._asdict() | options
         self._options = SandboxOptions(
             fault=Fault(fault) if fault else None, workload=Workload(workload), **options
         )

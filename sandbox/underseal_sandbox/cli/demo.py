@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import h11
@@ -19,6 +20,7 @@ from underseal_core.workload import KINDS
 from underseal_sandbox.cli.recording import RecordedPost, chunk_sizes, last_post
 from underseal_sandbox.cli.tcp_recorder import TcpRecorder
 from underseal_sandbox.sandbox import Sandbox
+from underseal_sandbox.served import Served
 
 # What an ordinary app gives away with each request.
 _APP_HEADERS = {"authorization": "Bearer sk-my-account", "user-agent": "my-app/1.0"}
@@ -28,16 +30,18 @@ _SHOWN = 400
 def demo(
     prompt: str,
     backend: str | None,
-    model: str,
+    found: Served,
     fault: str | None,
     workloads: Sequence[str],
     trusted: Collection[Party],
-    server: str,
+    shared_cache: bool,
 ) -> None:
     """Shows the first platform in full, and then whom each of them leaves trusted."""
     first, *others = workloads
     messages = [{"role": "user", "content": prompt}]
-    with _service(backend, model, fault, first, trusted, server) as (client, at_relay, at_model):
+    model = found.model
+    service = partial(_service, backend, found, fault, trusted, shared_cache)
+    with service(first) as (client, at_relay, at_model):
         _heading("1. This device checks the node before it sends anything")
         reports = {first: client.report()}
         display.show(reports[first])
@@ -54,7 +58,7 @@ def demo(
         typer.echo("The app had also set: " + ", ".join(map(": ".join, _APP_HEADERS.items())))
 
     for workload in others:
-        with _service(backend, model, fault, workload, trusted, server) as (client, *_):
+        with service(workload) as (client, *_):
             reports[workload] = report = client.report()
             if not report.ok:
                 _heading(f"The same service on {KINDS[workload].title}")
@@ -73,11 +77,11 @@ def demo(
 @contextmanager
 def _service(
     backend: str | None,
-    model: str,
+    found: Served,
     fault: str | None,
-    workload: str,
     trusted: Collection[Party],
-    server: str,
+    shared_cache: bool,
+    workload: str,
 ) -> Iterator[tuple[underseal.Client, TcpRecorder, TcpRecorder]]:
     """Yields a new service's client, and the recorders before its relay and its model."""
     with ExitStack() as stack:
@@ -90,11 +94,10 @@ def _service(
         sandbox = stack.enter_context(
             Sandbox(
                 backend=at_model.url,
-                model=model,
                 fault=fault,
                 workload=workload,
                 delay=0.02,
-                server=server,
+                **found._asdict(),
             )
         )
         if backend is None:
@@ -107,7 +110,7 @@ def _service(
             service,
             trust_operator="operator" in trusted,
             trust_publisher="publisher" in trusted,
-            allow_shared_cache=True,  # The report says if Ollama shares one.
+            allow_shared_cache=shared_cache,
         ) as client:
             yield client, at_relay, at_model
 

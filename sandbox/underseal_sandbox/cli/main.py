@@ -1,17 +1,16 @@
 """The `underseal-sandbox` command."""
 
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal
 
-import httpx
 import typer
 
 from underseal_core.errors import ConfigError
 from underseal_core.protocol.manifest import Server
 from underseal_core.verify.trust import Party
 from underseal_net.process.command import new_command
-from underseal_sandbox.plan import Fault, SandboxOptions, Workload, require_local_origin
+from underseal_sandbox.plan import Fault, SandboxOptions, Workload
+from underseal_sandbox.served import served
 
 app = new_command(
     "underseal-sandbox", "A whole Underseal service on this machine, on simulated hardware."
@@ -28,7 +27,9 @@ FaultName = Annotated[
     Fault | None,
     typer.Option(metavar="NAME", help=f"Make the service dishonest: {', '.join(Fault)}."),
 ]
-_OWNERS: dict[str, Server] = {"llamacpp": "llama.cpp", "vllm": "vllm", "ollama": "ollama"}
+ServerName = Annotated[
+    Server | None, typer.Option(help="Default: what --backend says it is, or else llama.cpp.")
+]
 _NOT_CHOSEN = None, None, "tdx", Workload.SECRETVM, False, False
 
 
@@ -37,6 +38,7 @@ def demo(
     prompt: Annotated[str, typer.Argument()] = "What is the capital of France?",
     backend: Backend = None,
     model: Model = None,
+    server: ServerName = None,
     workload: Annotated[
         list[Workload] | None,
         typer.Option(help="The platform; secretvm by default. Repeat it to compare them."),
@@ -48,6 +50,9 @@ def demo(
     trust_publisher: Annotated[
         bool,
         typer.Option("--trust-publisher", help="Accept that the publisher could fork its log."),
+    ] = False,
+    allow_shared_cache: Annotated[
+        bool, typer.Option("--allow-shared-cache", help="Accept a prompt cache that users share.")
     ] = False,
 ) -> None:
     """Send one prompt, and show each check and what each party saw."""
@@ -62,8 +67,8 @@ def demo(
         SandboxOptions(workload=each, fault=fault)  # Refuses a fault that it cannot have.
     flags: dict[Party, bool] = {"operator": trust_operator, "publisher": trust_publisher}
     trusted = [party for party, given in flags.items() if given]
-    name, server, _ = _served(backend, model, None)
-    demo(prompt, backend, name, fault, workloads, trusted, server)
+    found = served(backend, model, server)
+    demo(prompt, backend, found, fault, workloads, trusted, allow_shared_cache)
 
 
 @app.command()
@@ -71,9 +76,7 @@ def up(
     directory: Annotated[Path, typer.Option("--dir", metavar="DIR", help="For state and logs.")],
     backend: Backend = None,
     model: Model = None,
-    server: Annotated[
-        Server | None, typer.Option(help="Default: what --backend says it is, or else llama.cpp.")
-    ] = None,
+    server: ServerName = None,
     nodes: Annotated[int, typer.Option(metavar="N", help="How many gateways.")] = 1,
     platform: Annotated[Literal["tdx", "snp"], typer.Option(help="What to simulate.")] = "tdx",
     workload: Annotated[Workload, typer.Option(help="The platform.")] = Workload.SECRETVM,
@@ -96,10 +99,10 @@ def up(
     from underseal_sandbox.cli.up import up
     from underseal_sandbox.prepare import rehearsing
 
-    served = _served(None if node_file else backend, model, server)
+    found = served(None if node_file else backend, model, server)
     options = SandboxOptions(
         backend,
-        served.model,
+        found.model,
         nodes,
         platform,
         remote_backend,
@@ -107,8 +110,8 @@ def up(
         relay_rate,
         fault,
         workload=workload,
-        server=served.server,
-        context_length=served.context_length,
+        server=found.server,
+        context_length=found.context_length,
     )
     if node_file:
         if (model, server, platform, workload, remote_backend, tokens) != _NOT_CHOSEN:
@@ -118,30 +121,3 @@ def up(
             )
         options = rehearsing(options, node_file)
     up(directory, options)
-
-
-class _Served(NamedTuple):
-    model: str
-    server: Server
-    context_length: int | None = None
-
-
-def _served(backend: str | None, model: str | None, server: Server | None) -> _Served:
-    """Asks a backend for what the options do not say. A wrong label would hide a shared cache."""
-    if backend is None:
-        return _Served(model or SandboxOptions().model, server or "llama.cpp")
-    require_local_origin(backend)
-    url, found = f"{backend.rstrip('/')}/v1/models", None
-    listed: dict[str, Any] = {}
-    with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
-        if httpx.get(backend, trust_env=False).text == "Ollama is running":
-            found = "ollama"
-        models = httpx.get(url, trust_env=False).json()["data"]
-        listed = next((each for each in models if model in (None, each["id"])), {})
-    known = _OWNERS.get(found or str(listed.get("owned_by")))
-    if known and server and known != server:
-        raise ConfigError(f"the server at {backend} is {known}, but --server says {server}")
-    if not (model or listed):
-        raise ConfigError(f"{url} lists no model: start the server, or give --model")
-    context = listed.get("max_model_len") or listed.get("meta", {}).get("n_ctx")
-    return _Served(model or str(listed["id"]), server or known or "llama.cpp", context)
