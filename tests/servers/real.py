@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -84,6 +83,7 @@ class Server:
             base_url=self.origin, trust_env=False, timeout=120, headers={"connection": "close"}
         )
         self.log = Path(home, "log")
+        self._read = 0
         self._command = list(_PROGRAMS[server])
         self._environment = {"HOME": home, "TMPDIR": home, "PATH": "/usr/bin:/bin"}
         given = {**PROFILES[server].required, **_own_options(server, port, home), **options}
@@ -94,7 +94,7 @@ class Server:
                 self._environment[option] = str(value)
 
     def start(self):
-        if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        if not llama.is_alone():
             raise RuntimeError("model servers call home, so run them through `make servers`")
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
@@ -115,6 +115,13 @@ class Server:
 
     def said(self):
         return self.log.read_text(errors="replace")[-6000:]
+
+    def dropped_grammar(self):
+        """Whether, since the last call, it could not compile a grammar and went on without."""
+        with self.log.open("rb") as log:
+            log.seek(self._read)
+            said, self._read = log.read(), log.tell()
+        return b"error parsing grammar" in said
 
     def processes(self):
         """Returns the ids of its living processes. Ollama replaces a dead runner by itself."""

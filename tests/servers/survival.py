@@ -15,14 +15,16 @@ from servers import real
 from support import generated
 from underseal_core import minimal
 from underseal_core.errors import Refusal
+from underseal_core.minimal.table import rules
 from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.minimal.table.servers import READS
+from underseal_core.minimal.table.spellings import Usual
 from underseal_core.protocol.manifest import Model
 from underseal_gateway.request.fitting import for_server, ranges
 
 OUTPUT = 8
 _NO_OPTIONS = {"prompt", "input", "documents", "context", "num_predict", "max_tokens"}
-_NO_OPTIONS |= {"max_completion_tokens", "max_output_tokens"}
+_NO_OPTIONS |= {"max_completion_tokens", "max_output_tokens", "stream"}
 
 
 def fitted(server, path, body, **model):
@@ -36,17 +38,24 @@ def send(server, path, body, **model):
 
 
 def _options(server):
-    shapes = {path: route.shape for path, route in ROUTES.items()}
-    shapes |= dict.fromkeys(("/api/chat", "/api/generate"), shapes["/api/chat"].rules["options"])
-    names = {*ranges.RANGES[server], "ignore_eos"} - _NO_OPTIONS
-    return {
-        path: sorted(names & set(_rules(shapes[path])) & (names if "/api/" in path else read))
-        for path, read in READS[server].items()
-    }
+    """Returns the options that the server reads on each route, with `bool` for each flag."""
+    ranged = {name.partition(".")[0] for name in ranges.RANGES[server]}
+    ranged |= {"reasoning_format", "truncation_side", "suffix"}
+    found = {}
+    for path, read in READS[server].items():
+        table = ROUTES[path].shape.rules
+        table = _inner(table["options"]).rules if "options" in table else table
+        found[path] = {
+            name: bool if _inner(rule) is rules.flag else None
+            for name, rule in table.items()
+            if (name in read or "/api/" in path) and name not in _NO_OPTIONS
+            if name in ranged or _inner(rule) is rules.flag
+        }
+    return found
 
 
-def _rules(rule):
-    return getattr(rule, "rules", None) or _rules(getattr(rule, rule.__struct_fields__[0]))
+def _inner(rule):
+    return getattr(rule, rule.__struct_fields__[0]) if isinstance(rule, Usual) else rule
 
 
 def run(server, count, first=0):
@@ -66,6 +75,8 @@ def run(server, count, first=0):
             status = type(error).__name__
         tally.update(["sent", status])
         slowest = max(slowest, time.monotonic() - began)
+        if server.dropped_grammar():
+            fatal.append((seed, path, body, "the schema was not enforced"))
         if status not in (200, 400) or not tally["sent"] % 50 or tally["sent"] == count:
             plain = {"prompt": "Hello", "max_tokens": 1}
             try:
@@ -86,6 +97,6 @@ if __name__ == "__main__":
     for name in names or real.SERVERS:
         with real.serve(name) as running:
             tally, fatal = run(running, int(count))
-        print(f"{name}: {tally}; it stopped {len(fatal)} times", *fatal, sep="\n", flush=True)
+        print(f"{name}: {tally}; {len(fatal)} faults", *fatal, sep="\n", flush=True)
         ended += len(fatal)
     sys.exit(bool(ended))

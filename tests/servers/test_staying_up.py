@@ -6,6 +6,9 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import product
+from random import Random
 
 import httpx
 import pytest
@@ -15,9 +18,11 @@ from servers import real, survival
 from servers.survival import send
 from support import generated
 from underseal_core.errors import Refusal
-from underseal_gateway.request.fitting import schemas
+from underseal_core.minimal.table.rules import Unfit
+from underseal_gateway.request.fitting import room, schemas
+from underseal_gateway.request.fitting.compilers import COMPILERS, Budget
 from underseal_sandbox import Sandbox
-from underseal_sandbox.cli.main import _served
+from underseal_sandbox.served import served
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -76,9 +81,11 @@ def largest():
     yield deep
     many = {f"{n}{name}"[: len(name)]: {"type": "boolean"} for n in range(schemas.MAX_PROPERTIES)}
     yield holding(many, additionalProperties=True)
+    yield holding({f"{first}{name[:99]}": {} for first in "abcd"}, additionalProperties=True)
     yield {"enum": [f"{n}{name}"[:60] for n in range(schemas.MAX_CHOICES)]}
-    bounds = {"type": "integer", "minimum": 1 - 10**15 + 77, "maximum": 10**15 - 78}
-    yield holding({f"n{n}": bounds for n in range(100)})
+    bounds = {"type": "integer", "minimum": -876_543_212_345_678, "maximum": 876_543_212_345_678}
+    yield holding({f"n{n}": bounds for n in range(90)})
+    yield holding({f"an_optional_field_{n}": {"type": ["string", "null"]} for n in range(200)})
     chain = {f"d{n}": holding({"a": {"$ref": f"#/$defs/d{n + 1}"}}) for n in range(127)}
     yield {"$ref": "#/$defs/d0", "$defs": chain | {"d127": {"type": "null"}}}
     yield {"type": "array", "items": {"type": "string", "maxLength": 1500}, "maxItems": 1500}
@@ -102,7 +109,22 @@ def test_the_largest_schemas_that_pass_leave_it_up(server):
             assert answer.status_code in (200, 400), (str(schema)[:80], answer.text[:300])
             passed += answer.is_success
     assert processes <= server.processes()
-    assert passed >= 14
+    assert not server.dropped_grammar()
+    assert passed >= 18
+
+
+@pytest.mark.parametrize("server", ["llama.cpp"], indirect=True)
+def test_no_grammar_is_longer_than_the_gateway_reckons(server):
+    """Ollama has this converter too, but does not show what it wrote."""
+    measured = 0
+    for schema in [*largest(), *(generated.schema(Random(seed)) for seed in range(200))]:
+        with suppress(Unfit):
+            written = schemas.Schemas(COMPILERS["llama.cpp"], Budget()).of_answer(schema)
+            asked = {"prompt": [0], "n_predict": 0, "json_schema": written}
+            grammar = server.http.post("/completion", json=asked).json()["generation_settings"]
+            assert 0 < len(grammar["grammar"].encode()) <= room.grammar_size(written), schema
+            measured += 1
+    assert measured > 80
 
 
 def test_an_answer_follows_its_rewritten_pattern(server):
@@ -161,7 +183,7 @@ def test_a_finished_prompt_leaves_its_slot(server, service, path):
         answers = (server.http.post(CHAT, json=body | {"id_slot": n}) for n in range(real.SLOTS))
         return max(answer.json()["timings"]["cache_n"] for answer in answers)
 
-    slots = service.parties["node-1"].node.backends.seats[real.MODEL].slots
+    slots = service.parties["node-1"].backends.seats[real.MODEL].slots
     with client(service) as http:
         assert http.post(path, json=asking(path, "a secret " * 20, max_tokens=1)).is_success
     until(lambda: not any(slot.dirty or slot.erasing for slot in slots))
@@ -189,9 +211,9 @@ def test_while_it_is_dead_its_node_turns_prompts_away(server, service):
 
 def test_the_sandbox_finds_out_which_server_it_has(server):
     context = None if server.name == "ollama" else real.CONTEXT
-    assert _served(server.origin, None, None) == (real.MODEL, server.name, context)
+    assert served(server.origin, None, None) == (real.MODEL, server.name, context)
     with pytest.raises(underseal.Error, match="--server says"):
-        _served(server.origin, None, "vllm" if server.name == "ollama" else "ollama")
+        served(server.origin, None, "vllm" if server.name == "ollama" else "ollama")
 
 
 def test_llama_cpp_reads_an_image_with_its_second_file():
@@ -204,5 +226,24 @@ def test_llama_cpp_reads_an_image_with_its_second_file():
         client(sandbox) as http,
     ):
         assert http.post(CHAT, json=body).json()["usage"]["prompt_tokens"] > 16
-        slots = sandbox.parties["node-1"].node.backends.seats[real.MODEL].slots
+        slots = sandbox.parties["node-1"].backends.seats[real.MODEL].slots
         until(lambda: not any(slot.dirty or slot.erasing for slot in slots))
+
+
+def test_llama_cpp_embeds_odd_inputs_and_keeps_none():
+    inputs = "", [], [""], [-1], [10**6], [[]], [[1], []], " hi" * real.CONTEXT, ["a secret"] * 9
+    shown = {"--no-slots": False, "LLAMA_SERVER_SLOTS_DEBUG": 1}
+    with (
+        real.serve("llama.cpp", {"--embeddings": None, "--pooling": "mean", **shown}) as server,
+        Sandbox(backend=server.origin, slots=real.SLOTS, relay_rate=0) as sandbox,
+        client(sandbox) as http,
+    ):
+        for norm, given in product((-1, 16), inputs):
+            body = {"model": real.MODEL, "input": given, "embd_normalize": norm}
+            answer = http.post("/v1/embeddings", json=body)
+        assert len(answer.json()["data"]) == 9
+        slots = sandbox.parties["node-1"].backends.seats[real.MODEL].slots
+        until(lambda: not any(slot.dirty or slot.erasing for slot in slots))
+        assert "secret" not in server.http.get("/slots").text
+        server.http.post("/v1/embeddings", json={"input": "a secret"})
+        assert "secret" in server.http.get("/slots").text

@@ -137,14 +137,20 @@ def _options(random, names):
             "logit_bias": [{"2": -100}, {"999999": 5}, [[2, False]], {"-1": 1}],
             "dry_sequence_breakers": [[], [""], ["\n", "é"]],
             "bad_words": [["a"], [""], [" "]],
-            "ignore_eos": [True],
+            "repetition_detection": [{"max_pattern_size": n, "min_count": 2} for n in (0, 2, 1024)],
+            "thinking": [{"type": "enabled", "budget_tokens": n} for n in (0, 1, 2**31 - 1)],
+            "reasoning_format": ["none", "deepseek", "x"],
+            "truncation_side": ["left", "x"],
+            "suffix": ["", "a"],
         }
+        if names[name] is bool:
+            return random.random() < 0.8
         ids = [[0], [-1], [49152], [2**31 - 1], []] if name.endswith("_ids") else None
         edges = [0, 1, 1, 2, 10, 100, 0.01, 0.5, 0.99, 1e-9, 1e-40, 1 << 20]
         return random.choice(ids or lists.get(name) or [*NUMBERS, *edges * 4, "1"])
 
     count = min(random.choice([0, 0, 1, 2, 4]), len(names))
-    return {name: value(name) for name in random.sample(names, count)}
+    return {name: value(name) for name in random.sample(sorted(names), count)}
 
 
 def _tools(random, path):
@@ -180,6 +186,47 @@ def _format(random, server, path):
     return random.choice([usual, usual, *own])
 
 
+def _turns(random, path, text):
+    """Mostly one question. Else a history with a call, an image or an empty part, in any order."""
+    question = {"role": "user", "content": text}
+    if random.random() < 0.75:
+        return [question]
+    arguments = random.choice(["{}", '{"a": [1]}', "", "{", "[]", "null"])
+    image = random.choice(["", "AAAA", "A", "iVBORw0KGgo="])
+    url = f"data:image/png;base64,{image}"
+    if path == "/v1/responses":
+        own = [
+            {"type": "function_call", "call_id": "c", "name": "f", "arguments": arguments},
+            {"type": "function_call_output", "call_id": "c", "output": text},
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": text}]},
+            {"role": "user", "content": [{"type": "input_image", "image_url": url}]},
+        ]
+    elif path == "/v1/messages":
+        parts = [
+            {"type": "tool_use", "id": "c", "name": "f", "input": random.choice(ANY)},
+            {"type": "thinking", "thinking": text},
+            {"type": "tool_result", "tool_use_id": "c", "content": text},
+            {
+                "type": "image",
+                "source": {"type": "base64", "media_type": "image/png", "data": image},
+            },
+        ]
+        roles = "assistant", "assistant", "user", "user"
+        own = [{"role": role, "content": [part]} for role, part in zip(roles, parts, strict=True)]
+    else:
+        function = {"name": "f", "arguments": {} if path == "/api/chat" else arguments}
+        shown = {"content": [{"type": "image_url", "image_url": {"url": url}}]}
+        own = [
+            {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]},
+            {"role": "tool", "tool_call_id": "c", "content": text},
+            {"role": "user", **({"images": [image]} if path == "/api/chat" else shown)},
+        ]
+    plain = [{"role": role, "content": text} for role in ("system", "assistant")]
+    return random.choices(
+        [question, *plain, {"role": "user", "content": []}, *own], k=random.randrange(4)
+    )
+
+
 def request(random, server, options, output):
     """Returns a path and a body that asks for `output` tokens, with some of `options[path]`."""
     paths = [*["/v1/chat/completions"] * 4, "/v1/completions", "/v1/responses", "/v1/messages"]
@@ -190,9 +237,7 @@ def request(random, server, options, output):
     elif path == "/api/generate":
         body = {"prompt": text, "context": random.choice([[]] * 18 + [[-1], [10**6]])}
     else:
-        body = {
-            "input" if path == "/v1/responses" else "messages": [{"role": "user", "content": text}]
-        }
+        body = {"input" if path == "/v1/responses" else "messages": _turns(random, path, text)}
     if (chance := random.random()) < 0.5:
         body |= _format(random, server, path)
     if 0.45 < chance < 0.85 and "prompt" not in body:

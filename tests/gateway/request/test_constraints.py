@@ -10,8 +10,9 @@ import pydantic
 import pytest
 
 from support import generated
+from underseal_core.errors import Refusal
 from underseal_core.minimal.table.rules import Unfit
-from underseal_gateway.request.fitting import grammars, patterns
+from underseal_gateway.request.fitting import grammars, patterns, unions
 from underseal_gateway.request.fitting.compilers import COMPILERS, Budget
 from underseal_gateway.request.fitting.schemas import Schemas
 
@@ -153,6 +154,52 @@ def test_other_schemas_are_refused_for_an_answer_and_loosened_for_a_tool(part, s
     assert loosened["properties"]["b"] == {"type": "string"}
     assert "JSON Schema: " in json.dumps(loosened)
     assert answer(loosened)
+
+
+@pytest.mark.parametrize("write", [answer, tool])
+def test_no_schema_grows_past_the_limit(write):
+    def repeating(size):
+        uses = holding(**{f"p{n}": {"allOf": [ref("A")]} for n in range(100)})
+        return uses | {"$defs": {"A": {"description": "a" * size}}}
+
+    assert len(json.dumps(write(repeating(10_000)))) > 1_000_000
+    with pytest.raises(Refusal, match="over 2 MiB"):
+        write(repeating(30_000))
+
+
+def test_a_definition_is_looked_at_once_however_many_choices_name_it(monkeypatch):
+    written = []
+    monkeypatch.setattr(unions, "repr", written.append, raising=False)
+    choices = [holding(**{f"p{n}": ref("A")}) for n in range(100)]
+    assert answer({"anyOf": [*choices, ref("A")], "$defs": {"A": {"const": [1]}}})
+    assert written == [[1]]
+
+
+def test_unknown_keywords_and_long_references_count():
+    assert "too large" in reason(answer, {f"k{n}": 0 for n in range(130_000)})
+    assert "at most 1,000" in reason(answer, ref("a" * 1000) | {"$defs": {"a" * 1000: {}}})
+
+
+@pytest.mark.parametrize("names", [["a b"], [f"{n:0100}" for n in range(5)]])
+def test_further_names_are_left_out_where_llama_cpp_could_not_compile_them(names):
+    listed = holding(**{name: {"type": "null"} for name in names})
+    assert answer(listed | {"additionalProperties": True}) == listed
+    assert answer(listed | {"additionalProperties": True}, VLLM) != listed
+
+
+def test_ollama_gets_room_for_a_long_grammar():
+    def nested(levels, width):
+        schema = holding(**{f"p{n}": {"type": "null"} for n in range(width)})
+        for _ in range(levels):
+            schema = holding(**{"n" * 100: schema})
+        return schema
+
+    ollama = COMPILERS["ollama"]
+    assert answer(nested(1, 2), ollama) == nested(1, 2)
+    padded = answer(nested(10, 20), ollama)
+    assert 4 * len(padded.pop("$comment")) > 20 * 4 * 1000  # Four times each long name.
+    assert padded == nested(10, 20)
+    assert "too large for Ollama" in reason(answer, nested(10, 200), ollama)
 
 
 def test_vllm_takes_more():

@@ -1,8 +1,12 @@
 import json
 import re
+from collections import defaultdict
+from contextlib import suppress
+from random import Random
 
 import pytest
 
+from support import generated
 from support.request_table import reading_all
 from underseal_core import minimal
 from underseal_core.errors import Refusal
@@ -11,7 +15,7 @@ from underseal_core.minimal.table import rules
 from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
-from underseal_gateway.request.fitting import constraints, for_server, ranges
+from underseal_gateway.request.fitting import constraints, for_server, overflow, ranges
 
 CHAT = "/v1/chat/completions"
 MODEL = Model("m", "0" * 64, "ollama")
@@ -166,6 +170,17 @@ def test_ollama_gets_the_limit_under_the_name_that_it_reads_and_cuts_nothing():
     assert asked("/api/embed", {"truncate": True})["truncate"] is True
     assert for_server(parse(CHAT, turn("Hello")), MODEL).trial is None
     assert for_server(parse(CHAT, turn("a" * 2000)), MODEL).trial.path == "/api/chat"
+
+
+@pytest.mark.parametrize("server", ["llama.cpp", "ollama", "vllm"])
+def test_any_request_is_fitted_or_refused(server, monkeypatch):
+    monkeypatch.setattr(overflow, "SHORT_PROMPT", 0)
+    passed = 0
+    for seed in range(300):
+        path, body = generated.request(Random(seed), server, defaultdict(dict), 1)
+        with suppress(Refusal):
+            passed += bool(for_server(parse(path, body), Model("m", "0" * 64, server)))
+    assert passed > 100
 
 
 def places(rule, path=()):

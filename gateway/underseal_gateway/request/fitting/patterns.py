@@ -4,6 +4,7 @@ What comes out has only characters, classes, plain groups, `|` and greedy repeat
 """
 
 import re
+from functools import cached_property
 from typing import NamedTuple
 
 from underseal_gateway.request.fitting import language
@@ -84,13 +85,16 @@ class _Reader:
             else:
                 parts.append(self._repeated(self._atom(depth)))
         if not depth and self._anywhere and not (starts and ends):
-            dot = self._characters(_DOT)
-            rest = Part(f"{dot.text}*", language.repeated(dot.language, 0, None))
-            parts = [*[rest] * (not starts), *parts, *[rest] * (not ends)]
+            parts = [*[self._rest] * (not starts), *parts, *[self._rest] * (not ends)]
         measured = Language()
         for part in parts:
             measured = language.then(measured, part.language)
         return Part("".join(part.text for part in parts), measured)
+
+    @cached_property
+    def _rest(self) -> Part:
+        dot = self._characters(_DOT)
+        return Part(f"{dot.text}*", language.repeated(dot.language, 0, None))
 
     def _repeated(self, part: Part) -> Part:
         if not (found := _count(self._pattern, self.at)):

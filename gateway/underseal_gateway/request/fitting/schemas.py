@@ -14,7 +14,7 @@ from urllib.parse import unquote
 import msgspec
 
 from underseal_core.minimal.table.rules import Unfit, flag, integer, number, text
-from underseal_gateway.request.fitting import patterns, unions
+from underseal_gateway.request.fitting import patterns, room, unions
 from underseal_gateway.request.fitting.compilers import Budget, Compiler, unsupported
 
 Schema = dict[str, Any]
@@ -24,6 +24,7 @@ MAX_PROPERTIES = 256
 MAX_NAME = 128
 MAX_CHOICES = 1000
 MAX_DEFINITIONS = 128
+MAX_REFERENCE = 1000
 MAX_BOUND = 10**15
 MAX_DATA = 64 << 10
 
@@ -43,7 +44,7 @@ _UNENFORCED = frozenset(
 _SAYS_NOTHING = [("propertyNames", {"type": "string"}), ("uniqueItems", False)]
 _SHAPING = frozenset({"type", "const", "enum", "$ref", "anyOf", "oneOf"})
 _NESTING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "properties", "items", "prefixItems"})
-_plain_name = re.compile(r"[A-Za-z0-9_]+").fullmatch
+_plain_names = re.compile(r"[A-Za-z0-9_]{0,400}").fullmatch
 
 
 class Schemas:
@@ -55,11 +56,14 @@ class Schemas:
         self.names: set[str] = set()
 
     def of_answer(self, schema: Any) -> Schema:
-        return _Writer(self, schema, loose=False, depth=MAX_DEPTH).write()
+        self.budget.read(schema)
+        written = _Writer(self, schema, loose=False, depth=MAX_DEPTH).write()
+        return room.padded(written) if self.compiler.cuts else written
 
     def of_tool(self, schema: Any) -> Schema:
         if type(schema) is not dict:
             raise Unfit("must be an object")
+        self.budget.read(schema)
         try:
             written = _Writer(self, schema, loose=True, depth=MAX_DEPTH).write()
         except Unfit:  # Its parts do not go together, so only the arguments' types are kept.
@@ -97,8 +101,8 @@ class _Writer:
             raise
 
     def _schema(self, schema: Any, depth: int) -> Schema:
-        self._request.budget.spend(1)
         given = _object(schema)
+        self._request.budget.spend(1 + len(given) // 8)
         kept: Schema = {}
         left: Schema = {}
 
@@ -166,7 +170,7 @@ class _Writer:
                 kept[key] = f"#/$defs/{self._name(value)}"
             case "const" | "enum":
                 choices = _list(value, MAX_CHOICES) if key == "enum" else [value]
-                self._request.budget.spend(len(choices) // 4)
+                self._request.budget.spend(len(msgspec.json.encode(choices)) // 32)
                 if not _inert(value):
                     raise unsupported(f"holds a `$ref`, a NUL or over {MAX_DATA:,} bytes")
                 kept[key] = value
@@ -238,9 +242,10 @@ class _Writer:
             kept.pop("items", None)
         if "required" in kept and "properties" in kept:
             kept["required"] = [name for name in kept["required"] if name in kept["properties"]]
-        # To tell further names from the listed ones, llama.cpp puts those in a class unescaped.
+        # To tell further names from the listed ones, llama.cpp nests a rule for each character of
+        # those, unescaped. Without the keyword it writes no further name, which still fits.
         more = self._compiler.gbnf and kept.get("additionalProperties", False) is not False
-        if more and not all(map(_plain_name, kept.get("properties", ()))):
+        if more and not _plain_names("".join(kept.get("properties", ()))):
             del kept["additionalProperties"]
 
     def _merged(self, schema: Any, hops: int) -> Schema:
@@ -252,11 +257,14 @@ class _Writer:
         parts = list(_list(given["allOf"], 16)) if "allOf" in given else []
         if "$ref" in given:
             parts.append(self._target(given["$ref"]))
+            self._request.budget.read(parts[-1])
         own = {key: value for key, value in given.items() if key not in ("allOf", "$ref")}
         return reduce(_both, (self._merged(part, hops + 1) for part in parts), own)
 
     def _target(self, reference: Any) -> Any:
-        start, *steps = unquote(text.apply(reference)).split("/", 64)
+        if len(text.apply(reference)) > MAX_REFERENCE:
+            raise unsupported(f"must have at most {MAX_REFERENCE:,} characters")
+        start, *steps = unquote(reference).split("/", 64)
         found = self._root if start == "#" else None
         for step in steps:
             if type(found) is list and re.fullmatch("[0-9]{1,6}", step):
@@ -273,6 +281,7 @@ class _Writer:
         if id(_object(target)) not in self._named:
             if len(self._due) >= MAX_DEFINITIONS:
                 raise unsupported(f"is one of over {MAX_DEFINITIONS} different references")
+            self._request.budget.read(target)  # One may lie inside another.
             # A server's rules are named after these, with any other character as a dash.
             name = re.sub("[^A-Za-z0-9]", "", reference.rpartition("/")[2][:40]) or "Root"
             while name in taken:

@@ -12,6 +12,7 @@ from typing import Any
 from underseal_gateway.request.fitting.compilers import Compiler, unsupported
 
 Schema = dict[str, Any]
+Start = tuple[Hashable, ...]
 
 MAX_READINGS = 64
 _ROUNDS = 8
@@ -46,6 +47,7 @@ class _Readings:
     def __init__(self, definitions: dict[str, Schema]) -> None:
         self._definitions = definitions
         self._known = dict.fromkeys(definitions, 1)
+        self._starts: dict[int, Start] = {}  # By identity: many references share one schema.
         for _ in range(_ROUNDS):
             before = dict(self._known)
             for name in reversed(definitions):
@@ -68,19 +70,25 @@ class _Readings:
                 most = max(most, self.of(each))
         if "anyOf" not in schema:
             return most
-        alike: Counter[tuple[Hashable, ...]] = Counter()
+        alike: Counter[Start] = Counter()
         for choice in schema["anyOf"]:
             alike[self._start(choice)] += self.of(choice)
         # A choice of which less is known is a rival of all that it could start as.
         rivals = (sum(alike[start[:known]] for known in range(len(start) + 1)) for start in alike)
         return min(max(most, *rivals), MAX_READINGS + 1)
 
-    def _start(self, schema: Schema) -> tuple[Hashable, ...]:
+    def _start(self, schema: Schema) -> Start:
         """Returns as much as is sure of a value's type, its first name, and that name's value."""
         schema = self._resolved(schema)
-        if "const" in schema:
-            return "const", repr(schema["const"])
+        if id(schema) not in self._starts:
+            self._starts[id(schema)] = self._find_start(schema)
+        return self._starts[id(schema)]
+
+    def _find_start(self, schema: Schema) -> Start:
+        fixed = [schema["const"]] if "const" in schema else schema.get("enum", ())
         kind = schema.get("type")
+        if len(fixed) == 1:
+            return "const", repr(fixed[0])
         if "anyOf" in schema or type(kind) is not str:
             return ()
         required, properties = set(schema.get("required", ())), schema.get("properties", {})
@@ -88,8 +96,8 @@ class _Readings:
         if kind != "object" or first is None:
             return (kind,)
         value = self._resolved(properties[first])
-        fixed = [value["const"]] if "const" in value else value.get("enum", ())
-        return (kind, first, repr(fixed[0])) if len(fixed) == 1 else (kind, first)
+        is_fixed = "const" in value or len(value.get("enum", ())) == 1
+        return (kind, first, self._start(value)[1]) if is_fixed else (kind, first)
 
     def _resolved(self, schema: Schema) -> Schema:
         return self._definitions[_name(schema)] if "$ref" in schema else schema
