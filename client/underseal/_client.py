@@ -20,6 +20,7 @@ class SealedClient:
     """Goes before a client class of `_library`, which is httpx or httpx2."""
 
     _library: ModuleType = httpx
+    _merged: tuple[object, str, Any] = None, "", None  # The last base URL, path and whole URL.
 
     def __init__(
         self,
@@ -36,6 +37,18 @@ class SealedClient:
         cast(Any, super()).__init__(
             transport=transport, base_url=BASE_URL, trust_env=False, timeout=timeout
         )
+        # No sealed answer has a cookie, and looking for one costs as much as opening it.
+        cast(Any, self).cookies.extract_cookies = lambda response: None
+
+    def _merge_url(self, url: Any) -> Any:
+        """Spares the library from parsing the same path for each request."""
+        base = cast(httpx.Client, self).base_url
+        last_base, last_path, merged = self._merged
+        if not (type(url) is str and url == last_path and base is last_base):
+            merged = cast(Any, super())._merge_url(url)
+            if type(url) is str:
+                self._merged = base, url, merged
+        return merged
 
     @property
     def _seconds(self) -> float:

@@ -4,6 +4,7 @@ import math
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple, cast
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ from underseal._io.sockets import Socket
 _PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 _MAX_HEAD = 100 << 10
 _SLICE = 1 << 18
+_END = h11.EndOfMessage()
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -30,6 +32,10 @@ class Request(NamedTuple):
     silence_timeout: float = math.inf  # For each write and read.
 
 
+def _checked(method: str, target: str, *headers: tuple[bytes, bytes]) -> h11.Request:
+    return h11.Request(method=method, target=target, headers=list(headers))
+
+
 class Connection:
     """Serves one origin, and one exchange at a time. It connects when it first sends."""
 
@@ -40,6 +46,7 @@ class Connection:
         self._tls = ssl_context
         self._proxy = proxy
         self._http = h11.Connection(h11.CLIENT, _MAX_HEAD)
+        self._checked = lru_cache(16)(_checked)  # Padding makes most heads alike.
         self._connected = False
         self._forwarder: httpcore.Proxy | None = None  # A proxy that reads the requests.
 
@@ -106,10 +113,10 @@ class Connection:
         self, method: str, target: str, headers: Headers, content: bytes
     ) -> h11.Response:
         http = self._http
-        head = http.send(h11.Request(method=method, target=target, headers=list(headers)))
+        head = http.send(self._checked(method, target, *headers))
         if content:  # Its length is stated, so it needs no framing, and h11 need not copy it.
             http.send_with_data_passthrough(h11.Data(data=content))
-        http.send(h11.EndOfMessage())
+        http.send(_END)
         with suppress(httpcore.WriteError):  # The peer may have answered early, and closed.
             await self.socket.write(head + content[:_SLICE])
             for start in range(_SLICE, len(content), _SLICE):
