@@ -51,6 +51,14 @@ async def test_the_clients_refuse_another_origin(service, kind, origin):
     await refused(lambda: kind(service).get(origin + "/v1/models"))
 
 
+async def test_a_base_url_that_changes_later_is_seen(service):
+    client = underseal.Client(service)
+    assert client.build_request("POST", CHAT).url.path == CHAT
+    assert client.build_request("GET", "/v1/models").url.path == "/v1/models"
+    client.base_url = OLD
+    await refused(lambda: client.get("/v1/models"))
+
+
 @pytest.mark.parametrize("name", ["openai", "async_openai", "anthropic", "async_anthropic"])
 async def test_so_do_the_factories_without_a_retry(service, name):
     ai = getattr(underseal, f"{name}_client")(service).with_options(base_url=OLD, max_retries=2)

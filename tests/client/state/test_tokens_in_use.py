@@ -149,6 +149,13 @@ def test_an_app_is_told_of_each_wait_for_a_token(paid, monkeypatch):
     assert [why.split()[:2] for why in told] == [["fetching", "tokens"], ["the", "wallet"]]
 
 
+def test_chat_says_why_it_waits_at_an_empty_wallet(paid):
+    variables = {"UNDERSEAL_API_KEY": add_account(paid.publisher, "waiting", 2)}
+    result = CliRunner().invoke(app, ["chat", "--service", str(paid.service), "hi"], env=variables)
+    assert result.exit_code == 0
+    assert "Waiting: fetching tokens from the token issuer" in result.stderr
+
+
 # Forks while its fetch is stuck, and exits without closing. The child then sends a prompt.
 DAEMONIZE = """
 import os, sys, threading, underseal
