@@ -7,14 +7,16 @@ from underseal_core.bhttp.message import Fields, RequestHead, ResponseHead
 
 def encode(head: RequestHead | ResponseHead, content: bytes = b"", trailers: Fields = ()) -> bytes:
     """Encodes a whole message in the known-length form."""
-    return b"".join(parts(head, content, trailers))
+    return b"".join(parts(head, content, trailers=trailers))
 
 
-def parts(head: RequestHead | ResponseHead, content: bytes, trailers: Fields = ()) -> list[bytes]:
+def parts(
+    head: RequestHead | ResponseHead, *content: bytes | memoryview, trailers: Fields = ()
+) -> list[bytes | memoryview]:
     """Returns the pieces that `encode` joins, for a caller that has more to join to them."""
     start = _control_data(head, 0) + _prefixed(_field_lines(head.fields))
     end = _prefixed(_field_lines(trailers))
-    return [start, varint.encode(len(content)), content, end]
+    return [start, varint.encode(sum(map(len, content))), *content, end]
 
 
 def encode_head(head: RequestHead | ResponseHead) -> bytes:

@@ -1,6 +1,7 @@
 """Rounds a size or a count up to a class, which hides it among its neighbours."""
 
 import bisect
+from collections.abc import Iterator, Sequence
 
 from underseal_core import varint
 
@@ -28,7 +29,22 @@ def size_class(size: int) -> int:
     return _SIZES.round_up(size)
 
 
-def pad(*parts: bytes) -> bytes:
+def pad(*parts: bytes | memoryview) -> bytes:
     """Join a complete Binary HTTP message, and fill it with zeros up to its class."""
     size = sum(map(len, parts))
     return b"".join((*parts, bytes(size_class(size) - size)))
+
+
+def windows(parts: Sequence[bytes | memoryview], size: int) -> Iterator[tuple[bytes, bool]]:
+    """Yields what `pad` returns, `size` bytes at a time, and whether each piece is the last."""
+    length = sum(map(len, parts))
+    window: list[bytes | memoryview] = []
+    room = size
+    for part in (*parts, bytes(size_class(length) - length)):
+        while len(part) > room:
+            view = memoryview(part)
+            yield b"".join((*window, view[:room])), False
+            window, part, room = [], view[room:], size
+        window.append(part)
+        room -= len(part)
+    yield b"".join(window), True

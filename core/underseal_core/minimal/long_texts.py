@@ -16,6 +16,7 @@ from underseal_core.minimal import json_body
 LARGE_BODY = 256 << 10
 LONG_TEXT = 1 << 10
 _WINDOW = 64 << 10
+_GAP = b"\0"  # No JSON has this byte.
 
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 _messages = msgspec.json.Decoder(list[dict[str, Raw]]).decode
@@ -34,6 +35,21 @@ def read(body: bytes) -> dict[str, Any]:
     for place, text in texts.items():
         document["messages"][place]["content"] = text
     return document
+
+
+def pieces(document: dict[str, Any]) -> list[bytes | memoryview]:
+    """Encodes a large request in pieces: raw texts are not copied, and long strings are sliced."""
+    taken: list[Raw | str] = []
+    first, *between = msgspec.json.encode(_with_gaps(document, taken)).split(_GAP)
+    found: list[bytes | memoryview] = [first]
+    for text, following in zip(taken, between, strict=True):
+        if isinstance(text, str):
+            slices = (text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW))
+            found += b'"', *(memoryview(msgspec.json.encode(each))[1:-1] for each in slices), b'"'
+        else:
+            found.append(memoryview(text))
+        found.append(following)
+    return found
 
 
 def is_raw_text(value: object) -> bool:
@@ -67,6 +83,17 @@ def _taken_out(body: bytes) -> tuple[bytes, dict[int, Raw]]:
     for place in texts:
         del messages[place]["content"]
     return msgspec.json.encode({**members, "messages": messages}), texts
+
+
+def _with_gaps(value: Any, taken: list[Raw | str]) -> Any:
+    if type(value) is dict:
+        return {name: _with_gaps(item, taken) for name, item in value.items()}
+    if type(value) is list and value and type(value[0]) is not int:  # Tokens can be very many.
+        return [_with_gaps(item, taken) for item in value]
+    if len(value) > _WINDOW if type(value) is str else is_raw_text(value):
+        taken.append(value)
+        return Raw(_GAP)
+    return value
 
 
 def _require_utf8(body: bytes) -> None:

@@ -15,6 +15,7 @@ from underseal_core.minimal.table.servers import READS
 from underseal_core.protocol.manifest import Model
 
 MAX_REQUEST_BYTES = 36 << 20
+_JSON = "application/json"
 
 Fields = list[tuple[str, str]]
 
@@ -40,6 +41,7 @@ class Call:
     model: str
     stream: bool
     document: dict[str, Any] = field(repr=False)
+    large: bool = False
     _dropped: list[list[str]] = field(repr=False, init=False, default_factory=list)
 
     @property
@@ -65,10 +67,18 @@ class Call:
 
     def minimal(self, model: Model) -> tuple[Fields, bytes]:
         """Returns the header fields and body that the client seals. No header is the app's."""
+        fields, pieces = self.in_pieces(model)
+        return fields, b"".join(pieces)
+
+    def in_pieces(self, model: Model) -> tuple[Fields, list[bytes | memoryview]]:
+        """Returns what `minimal` does, but a large body in pieces, which take less memory."""
         checked = self.checked(model)
         if self.wants_floats:
             checked["encoding_format"] = "base64"
-        return self.write(checked)
+        if not self.large or ROUTES[self.path].form:
+            fields, body = self.write(checked)
+            return fields, [body]
+        return [("content-type", _JSON)], long_texts.pieces(_ordered(checked))
 
     def checked(self, model: Model) -> dict[str, Any]:
         """Returns the fields that the table keeps. They may share values with this call."""
@@ -95,11 +105,11 @@ class Call:
         return checked
 
     def write(self, checked: dict[str, Any]) -> tuple[Fields, bytes]:
-        ordered = {name: checked[name] for name in sorted(checked)}
+        ordered = _ordered(checked)
         if ROUTES[self.path].form:
             content_type, body = multipart.write(ordered)
         else:
-            content_type, body = "application/json", msgspec.json.encode(ordered)
+            content_type, body = _JSON, msgspec.json.encode(ordered)
         return [("content-type", content_type)], body
 
 
@@ -133,7 +143,11 @@ def parse(
     stream = content.get("stream")
     if type(stream) is not bool or route.streams is None:
         stream = bool(route.streams)
-    return Call(path, model, stream, content)
+    return Call(path, model, stream, content, len(body) >= long_texts.LARGE_BODY)
+
+
+def _ordered(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: fields[name] for name in sorted(fields)}
 
 
 @lru_cache(maxsize=256)

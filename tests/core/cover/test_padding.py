@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from support.sealing import drain, exchange
 from underseal_core import bhttp
-from underseal_core.cover.padding import FLOOR, pad, size_class
+from underseal_core.cover.padding import FLOOR, pad, size_class, windows
 from underseal_core.ohttp import hpke
 from underseal_core.ohttp.exchange import ClientRequest
 from underseal_core.ohttp.keyconfig import GatewayKey
@@ -54,3 +54,13 @@ def test_the_sealed_size_depends_on_the_class_alone(chunked, size):
         message = pad(b"x" * length)
         sizes.add((len(request.seal(message, final=True)), len(response.seal(message, final=True))))
     assert len(sizes) == 1
+
+
+@pytest.mark.parametrize("size", [7, 2048, 1 << 20])
+@pytest.mark.parametrize("length", [0, 2044, 5000])
+def test_windows_hold_the_padded_message(length, size):
+    parts = b"head", b"", bytes(range(1, 251)) * (length // 250) + b"x" * (length % 250)
+    pieces, lasts = zip(*windows(parts, size), strict=True)
+    assert b"".join(pieces) == pad(*parts)
+    assert {len(piece) for piece in pieces[:-1]} <= {size}
+    assert lasts == (False,) * (len(pieces) - 1) + (True,)

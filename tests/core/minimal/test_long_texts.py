@@ -3,6 +3,7 @@
 import json
 from unittest import mock
 
+import msgspec
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -41,7 +42,10 @@ def outcome(path, data):
 
 
 def same_either_way(path, data):
-    with mock.patch.object(long_texts, "read", json_body.read):
+    with (
+        mock.patch.object(long_texts, "read", json_body.read),
+        mock.patch.object(long_texts, "pieces", lambda document: [msgspec.json.encode(document)]),
+    ):
         expected = outcome(path, data)
     assert outcome(path, data) == expected
 
@@ -52,6 +56,15 @@ def test_a_long_text_stays_raw_and_leaves_as_it_would_have(path):
     assert long_texts.is_raw_text(text)
     assert long_texts.decoded(text) == PROSE * 60
     same_either_way(path, body(b',"temperature":0.50,"user":"me"'))
+
+
+def test_pieces_share_raw_texts_and_cut_long_strings():
+    raw, long = msgspec.Raw(b'"%b"' % TEXT), (PROSE + "\0") * 5000
+    document = {"a": [{"b": long, "c": raw}, "\0", long], "d": [1, 2], "e": msgspec.Raw(b"0.50")}
+    pieces = long_texts.pieces(document)
+    assert b"".join(pieces) == msgspec.json.encode(document)
+    assert max(map(len, pieces)) < len(long.encode())
+    assert any(getattr(piece, "obj", None) is raw for piece in pieces)
 
 
 @pytest.mark.parametrize("odd", ODD)

@@ -1,6 +1,7 @@
 """What the proxy does with a request: turn it away, show the status page, or seal and send it."""
 
 import re
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 import httpx
@@ -37,6 +38,16 @@ _FAILURES: tuple[tuple[type[Error], int, str], ...] = (
 )
 
 
+class _Body:
+    """A request's body that is given away, so that it can be freed once it is parsed."""
+
+    def __init__(self, data: bytes) -> None:
+        self._unsent = [data]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield self._unsent.pop()
+
+
 class Proxy:
     def __init__(self, client: AsyncClient, access: Access) -> None:
         self._client = client
@@ -65,7 +76,7 @@ class Proxy:
             await exchange.refuse(refusal, [_ASK_FOR_KEY] if asks else [])
 
     async def _serve(self, exchange: ProxyExchange) -> None:
-        body = await exchange.read()
+        body = _Body(await exchange.read())
         if exchange.gets(*status.PATHS):
             await exchange.answer(200, *await self._page.resource(exchange.path))
         else:
@@ -94,7 +105,7 @@ def _refusal(error: Error) -> Refusal:
     )
 
 
-async def _forward(client: AsyncClient, exchange: ProxyExchange, body: bytes) -> None:
+async def _forward(client: AsyncClient, exchange: ProxyExchange, body: _Body) -> None:
     headers = [
         (name.encode(), exchange.headers[name].encode("latin-1"))
         for name in ("content-type", "content-encoding")
