@@ -48,4 +48,5 @@ def _size(schema: Any, name: int) -> int:
         size += _size(each, name + 1 + length) + length * (4 if further is False else 50)
     inner = [*schema.get("anyOf", ()), *schema.get("prefixItems", ()), schema.get("items")]
     inner.append({} if further is True else further)
-    return size + sum(_size(each, name + 20) for each in inner)
+    size += sum(_size(each, name + 20) for each in inner)
+    return size
