@@ -97,6 +97,7 @@ async def dictated(origin, request):
         turn = _next_turn(asked)
         call = json.dumps({"name": turn.tool, "arguments": turn.arguments})
         asked["chat_template_kwargs"] = {"say": turn.text or f"<tool_call>\n{call}\n</tool_call>"}
+        asked["cache_prompt"] = True  # The apps share a few prompts, which are slow to read.
     async with ClientSession() as http, http.post(origin + request.path, json=asked) as answer:
         headers = {"content-type": answer.headers["content-type"]}
         return web.Response(body=await answer.read(), status=answer.status, headers=headers)

@@ -23,7 +23,7 @@ ELSEWHERE = [title for title in RECIPES if title not in ON_OLLAMA]
 @pytest.fixture(scope="module")
 def llama_cpp():
     template = Path(__file__).with_name("dictation.jinja")
-    flags = (*llama.PRIVATE, "--chat-template-file", template, "--top-k", "1")
+    flags = ("--offline", "--chat-template-file", template, "--top-k", "1")
     with (
         llama.serve(flags) as origin,
         Sandbox() as sandbox,
@@ -36,11 +36,6 @@ def llama_cpp():
 def vllm():
     with Sandbox(server="vllm") as sandbox, scripted_model(sandbox, model.scripted):
         yield sandbox
-
-
-@pytest.mark.parametrize("title", RECIPES)
-def test_on_a_scripted_vllm(user, vllm, title):
-    assert ANSWER in user.follow(RECIPES[title], vllm.service)
 
 
 @pytest.mark.parametrize("title", ELSEWHERE)
@@ -93,7 +88,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("title", SAVED)
-def test_the_users_usual_provider_hears_nothing(user, vllm, title):
+def test_on_a_scripted_vllm_while_the_users_usual_provider_hears_nothing(user, vllm, title):
     heard = []
 
     async def provider(request):
@@ -107,3 +102,8 @@ def test_the_users_usual_provider_hears_nothing(user, vllm, title):
         saved.write_text(text.replace("$at", listener.url))
         assert ANSWER in user.follow(RECIPES[title], vllm.service)
     assert heard == []
+
+
+@pytest.mark.parametrize("title", [title for title in RECIPES if title not in SAVED])
+def test_the_others_on_a_scripted_vllm(user, vllm, title):
+    assert ANSWER in user.follow(RECIPES[title], vllm.service)
