@@ -37,8 +37,8 @@ def _size(schema: Any, name: int) -> int:
         return 0
     kinds = len(schema["type"]) if type(schema.get("type")) is list else 1
     data = [schema[key] for key in ("const", "enum", "$ref") if key in schema]
-    size: int = 10 * name + 200 + kinds * (2 * name + 4 * len(msgspec.json.encode(data)))
-    pattern = schema.get("pattern", "")
+    size = 10 * name + 200 + kinds * (2 * name + 4 * len(msgspec.json.encode(data)))
+    pattern: str = schema.get("pattern", "")
     size += 8 * len(pattern) + pattern.count("{") * 3 * (name + 8)
     digits = (len(str(schema[key])) for key in ("minimum", "maximum") if key in schema)
     size += sum(count * (15 * count + 100) for count in digits)
@@ -48,5 +48,4 @@ def _size(schema: Any, name: int) -> int:
         size += _size(each, name + 1 + length) + length * (4 if further is False else 50)
     inner = [*schema.get("anyOf", ()), *schema.get("prefixItems", ()), schema.get("items")]
     inner.append({} if further is True else further)
-    size += sum(_size(each, name + 20) for each in inner)
-    return size
+    return size + sum(_size(each, name + 20) for each in inner)
