@@ -13,6 +13,7 @@ DEFAULT_TIMEOUT = 600.0  # Models are slow; the official SDKs wait as long.
 class Options(TypedDict, total=False):
     api_key: str | None  # For the token issuer alone. Default: UNDERSEAL_API_KEY.
     hold: bool  # Hold streams back whole, so that the relay sees no pace at all.
+    cache: bool  # Let one node keep each conversation's cache, and so link its turns.
     trust_operator: bool  # Accept a service whose operator could read prompts, such as a SecretVM.
     trust_publisher: bool  # Accept a log that its publisher could fork unseen.
     trust_issuer: bool  # Keep no wallet, and fetch one token just before each prompt.

@@ -25,9 +25,10 @@ class Receipt:
     shared_cache: bool
     simulated: bool
     trusted: tuple["Reliance", ...]
+    cache: bool = False  # The node was asked to keep this conversation, and can link its turns.
 
     @classmethod
-    def of(cls, node: "VerifiedNode", model: "Model", *, simulated: bool) -> Self:
+    def of(cls, node: "VerifiedNode", model: "Model", *, simulated: bool, cache: bool) -> Self:
         pinned = model.backend is None or model.backend.pins_weights
         return cls(
             node=node.name,
@@ -39,6 +40,7 @@ class Receipt:
             shared_cache=model.shared_cache,
             simulated=simulated,
             trusted=node.trusted,
+            cache=cache,
         )
 
     def headers(self) -> dict[str, str]:

@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from underseal_core.verify.trust import Reliance
 
 NO_PROTECTION = "SIMULATED HARDWARE: there is no hardware protection."
+CACHE_IN_USE = (
+    "One machine holds each conversation in memory until it has been idle for 10 minutes, "
+    "and can link its turns."
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Report:
     ok: bool
     simulated: bool
     nodes: tuple[NodeReport, ...]
+    cache: bool = False  # The app asked for a cache, and a node that passed keeps one.
     trusted: tuple["Reliance", ...] = field(init=False)  # That of all the nodes, each once.
 
     def __post_init__(self) -> None:

@@ -116,7 +116,8 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
                 headers = {"content-type": "application/json", "x-should-retry": "false"}
                 return http.Response(answer.status, headers=headers, content=answer.content)
             stream = Body(answer, translate)
-            receipt = Receipt.of(answer.node, answer.model, simulated=self._sessions.simulated)
+            simulated = self._sessions.simulated
+            receipt = Receipt.of(answer.node, answer.model, simulated=simulated, cache=answer.cache)
             headers = {"content-type": answer.content_type, **receipt.headers()}
             if answer.dropped:
                 headers["underseal-dropped"] = answer.dropped

@@ -34,6 +34,7 @@ TRUST = (
 SHARED_CACHE = _switch("allow_shared_cache", "Accept a prompt cache that users share.")
 PROMPTS = (
     _switch("hold", "Have streams held back until they are whole."),
+    _switch("cache", "Let one node keep each conversation's cache, and so link its turns."),
     _switch("trust_issuer", "Keep no wallet: fetch a token just before each prompt."),
     SHARED_CACHE,
 )

@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from underseal._session.lag import Lag
+from underseal._session.leases import LeaseTurn
 from underseal._session.relay import (
     SILENCE_TIMEOUT,
     SLOW_UPLINK,
@@ -82,7 +83,9 @@ class Delivery:
         token: Callable[[TokenKeys], Awaitable[str]],
         timeout: float,
         deadline: float,
+        lease: LeaseTurn | None = None,
     ) -> None:
+        self._lease = lease
         self._selection = selection
         self._relay = verifier.relay
         self._cache = verifier.cache
@@ -113,11 +116,15 @@ class Delivery:
         `left` is called each time a copy has reached its node.
         """
         self._left = left
-        selection, began = self._selection, Lag(0, self._mode)
+        selection, lease, began = self._selection, self._lease, Lag(0, self._mode)
         began.wait()
         try:
-            answer = await self._deliver(await selection.first(kept))
+            first = await selection.first(kept)
+            self._queueing = first.name == selection.leased  # Its cache is worth the wait.
+            answer = await self._deliver(first)
         except BaseException as error:
+            if lease:
+                lease.end(whole=False)
             selection.end(self._ending(error, began))
             if self._refused:
                 await self._refused.close()
@@ -131,7 +138,11 @@ class Delivery:
             ending = Ending.LOST if answer.code in _PROVOKED else ending
             whole = ending is Ending.ANSWERED and answer.status == 200
             selection.end(ending, answer.node.name if whole else None)
+            if lease:
+                lease.end(whole=whole)
 
+        if lease:
+            lease.answered(answer)
         answer.when_over(over)
         return answer
 
@@ -257,10 +268,13 @@ class Delivery:
         raise refusal
 
     def _seal(self, node: VerifiedNode) -> _Copy:
-        fields, body = self._call.minimal(node.models[self._selection.model])
+        model = node.models[self._selection.model]
+        fields, body = self._call.minimal(model)
         fields = [*fields, cover.request_field(self._mode)]
         if not (self._queueing or self._selection.alone):
             fields.append((QUEUE_FIELD, NO_QUEUE))
+        if self._lease:
+            fields += self._lease.fields(node, model)
         if self._token and node.head.manifest.tokens:
             fields.append(("authorization", self._token))
         return _Copy(node, *node.seal("POST", self._call.path, fields, body), moment())

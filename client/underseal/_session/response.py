@@ -56,6 +56,7 @@ class NodeAnswer:
         self.code: str | None = None  # Of the gateway's own error.
         self.retry_after: int | None = None
         self.dropped = ""  # What the table took out of the request.
+        self.cache = False  # The node keeps the conversation, under a lease.
         self.queue = 0  # With `busy`.
         self.ending = Ending.EXCUSED
 

@@ -13,7 +13,7 @@ class RewrittenAnswer:
     ) -> None:
         self.node, self.status, self.content_type = answer.node, answer.status, answer.content_type
         self.model, self.retry_after, self.close = answer.model, answer.retry_after, answer.close
-        self.dropped = answer.dropped
+        self.dropped, self.cache = answer.dropped, answer.cache
         self._answer, self._rewrite, self._stream = answer, rewrite, stream
 
     async def read(self) -> bytes:

@@ -20,7 +20,15 @@ RESTART_WAIT = 5.0  # How long a service's only machine gets to come back.
 
 
 class Selection:
-    def __init__(self, roster: Roster, verifier: Verifier, model: str, deadline: float) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        verifier: Verifier,
+        model: str,
+        deadline: float,
+        leased: str | None = None,
+    ) -> None:
+        self.leased = leased  # The node that an earlier turn of the conversation drew.
         self._roster = roster
         self._verifier = verifier
         self._cache = verifier.cache
@@ -56,7 +64,8 @@ class Selection:
             self._candidates = await self._candidates_now(newest)
             await self._look_first()
             self._begin()
-            drawn = self._adopt(kept) if kept else None
+            known = kept or self.leased
+            drawn = self._adopt(known) if known else None
         else:
             drawn = await self._start()
         node = await self._next(Need.FIRST, drawn)
@@ -107,7 +116,7 @@ class Selection:
 
     def _begin(self) -> Turn:
         with self._roster.lock:
-            self._turn = self._choice.begin(self._candidates.fleet, _now())
+            self._turn = self._choice.begin(self._candidates.fleet, _now(), bool(self.leased))
         return self._turn
 
     async def _candidates_now(self, newest: Head) -> Candidates:

@@ -21,6 +21,7 @@ from underseal._session import survey
 from underseal._session.ahead import Ahead
 from underseal._session.aliases import Aliases
 from underseal._session.delivery import Delivery
+from underseal._session.leases import Leases
 from underseal._session.memory import Memory
 from underseal._session.relay import Relay, RelayDown, Route
 from underseal._session.response import NodeAnswer
@@ -71,6 +72,7 @@ class Session:
         # The draws of prompts that failed at no cost, for an app that sends the same again.
         self._kept: dict[bytes, str] = {}
         self._memory = Memory()
+        self._leases = Leases() if options.get("cache") else None
         self._ahead = Ahead(self._roster, cache, relays)
         weakref.finalize(self, self._ahead.abandon)  # It also runs when the program ends.
 
@@ -115,12 +117,17 @@ class Session:
 
     async def report(self, timeout: float) -> tuple[Report, Error | None]:
         """Challenges every node. The error, if any, is what a prompt would now raise."""
-        return await survey.Survey(self._surveyor, time.monotonic() + timeout).report()
+        deadline, asked = time.monotonic() + timeout, self._leases is not None
+        return await survey.Survey(self._surveyor, deadline).report(cache=asked)
 
     async def close(self) -> None:
         self._memory.clear()
         self._ahead.stop()
-        await self._relay.close()
+        try:
+            if self._leases:
+                await self._leases.close(self._relay)
+        finally:
+            await self._relay.close()
         await self._relay.runtime.call(self._ahead.join)
         if self._refill:
             await self._relay.runtime.call(self._refill.close)
@@ -148,8 +155,10 @@ class Session:
         deadline = time.monotonic() + timeout
         mode = cover.Mode.HOLD if self._hold or not call.stream else cover.Mode.STREAM
         token = partial(self._token, deadline)
-        selection = Selection(self._roster, self._verifier, call.model, deadline)
-        delivery = Delivery(selection, self._verifier, call, mode, token, timeout, deadline)
+        lease = self._leases.turn(call) if self._leases else None
+        held = lease.node if lease else None
+        selection = Selection(self._roster, self._verifier, call.model, deadline, held)
+        delivery = Delivery(selection, self._verifier, call, mode, token, timeout, deadline, lease)
         kept = self._kept.pop(sha256(body).digest(), None) if self._kept else None
         try:
             return await delivery.answer(kept, self._ahead.used)

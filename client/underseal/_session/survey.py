@@ -63,7 +63,7 @@ class Survey:
         self._found: dict[str, ChallengeResult] = {}
         self._stopped: Error | None = None  # The relay is down, or the time is up.
 
-    async def report(self) -> tuple[Report, Error | None]:
+    async def report(self, *, cache: bool = False) -> tuple[Report, Error | None]:
         """Returns the report, and the error that a prompt would now raise, if any."""
         while names := self._unasked():
             await self._ask_all(names)
@@ -79,7 +79,8 @@ class Survey:
             short = CheckResult(failure.check, False, failure.detail)
             nodes = tuple(node.failing(short) if node.ok else node for node in nodes)
         simulated = self._cache.service.simulated is not None
-        return Report(all(node.ok for node in nodes), simulated, nodes), failure
+        cached = cache and any(m.keeps_cache for n in self._passed() for m in n.models.values())
+        return Report(all(node.ok for node in nodes), simulated, nodes, cached), failure
 
     def _passed(self) -> list[VerifiedNode]:
         return [a.result for a in self._found.values() if isinstance(a.result, VerifiedNode)]

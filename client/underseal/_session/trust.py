@@ -11,6 +11,7 @@ _GRANTS = (
     "trust_issuer",
     "allow_simulated",
     "allow_shared_cache",
+    "cache",
 )
 
 

@@ -77,8 +77,10 @@ class Choice:
     def credit(self, now: int) -> Credit:
         return self._account.change(lambda credit: credit.at(now))
 
-    def begin(self, fleet: Fleet, now: int) -> Turn:
-        if fleet.size <= 1:  # There is nowhere to be steered to.
+    def begin(self, fleet: Fleet, now: int, leased: bool = False) -> Turn:
+        # With one machine there is nowhere to be steered to. A lease earns on its first turn
+        # alone, or a relay could save up on its later ones, and break it until it liked the draw.
+        if fleet.size <= 1 or leased:
             return Turn(0, 0, last_chance=False)
         credit, earns = self.credit(now), earning(fleet)
         turn = Turn(earns, 0 if credit.paused else earns, credit.balance < UNIT)

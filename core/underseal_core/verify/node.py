@@ -83,6 +83,10 @@ class VerifiedNode:
         self._statement = appraisal.statement
         self._key = appraisal.key
 
+    @property
+    def public_key(self) -> bytes:
+        return self._key.public_key
+
     def seal(
         self, method: str, path: str, fields: bhttp.Fields, content: bytes
     ) -> tuple[bytes, ClientResponse]:

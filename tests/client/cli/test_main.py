@@ -118,7 +118,7 @@ def test_verify_reports_every_check(shared):
     status, out, _ = run("verify", "--service", shared.service, "--json")
     report = json.loads(out)
     assert (status, report["ok"], report["simulated"]) == (0, True, True)
-    assert set(report) == {"ok", "simulated", "nodes", "trusted"}
+    assert set(report) == {"ok", "simulated", "nodes", "cache", "trusted"}
     assert [(set(node), len(node["checks"])) for node in report["nodes"]] == [
         ({"name", "checks", "trusted", "unreachable", "warnings"}, 10)
     ]

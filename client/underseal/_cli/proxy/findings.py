@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from underseal._report import CheckResult, Report
+from underseal._report import CACHE_IN_USE, CheckResult, Report
 from underseal._session.relay import RelayDown
 from underseal._state.issuer import BadApiKey, NoApiKey
 from underseal._state.token_source import Supply
@@ -70,6 +70,9 @@ def findings(
         found.append(Finding("stopped", "No model may be used", text, step))
     if not failure and not report.simulated and all(each.tone != "danger" for each in found):
         found += _verified(report)
+    if report.cache:
+        step = "For turns that no machine can follow, start the proxy without --cache."
+        found.append(Finding("caution", "A cache is in use", CACHE_IN_USE, step))
     return sorted(found, key=lambda each: ("danger", "stopped", "caution", "good").index(each.tone))
 
 
