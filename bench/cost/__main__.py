@@ -9,7 +9,18 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from cost import clients, commands, deployed, growth, links, scale, servers, tokens, verifying
+from cost import (
+    cache,
+    clients,
+    commands,
+    deployed,
+    growth,
+    links,
+    scale,
+    servers,
+    tokens,
+    verifying,
+)
 from cost.measure import HEADING
 from cost.rig import Rig
 from support.data import ROOT
@@ -27,6 +38,7 @@ GROUPS = {
     "verify-node": verifying.node,
     "verify-backend": verifying.backend,
     "model": clients.real_model,
+    "cache": cache.conversation,
     "start": commands.start,
     "commands": commands.commands,
     "proxy": servers.proxy,

@@ -26,7 +26,7 @@ class Row:
     theirs: float
     at_most: float | None = None
     at_least: float | None = None
-    unit: Literal["s", "KB", "MiB", "a second"] = "s"
+    unit: Literal["s", "KB", "MiB", "tokens", "a second"] = "s"
 
     def markdown(self, name: str) -> str:
         ratio, target = self.ours / self.theirs, ""
