@@ -17,6 +17,8 @@ scrape_configs:
     static_configs:
       - targets: ["127.0.0.1:9464"]
 
+  # Give each of these three its --metrics-listen. In compose/publisher, the log is at
+  # 10.213.0.2:9465 and the issuer at 10.213.0.3:9467.
   - job_name: underseal-log
     static_configs:
       - targets: ["127.0.0.1:9465"]

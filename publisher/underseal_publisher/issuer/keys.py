@@ -25,7 +25,13 @@ Change = Callable[[Manifest], Manifest]
 
 
 def folder(publisher: PublicFolder) -> Path:
-    path = Path(os.environ.get(ENV_FOLDER) or publisher.directory / "private" / "issuer")
+    usual = publisher.directory / "private" / "issuer"
+    path = Path(os.environ.get(ENV_FOLDER) or usual)
+    if path.resolve() != usual.resolve() and any(usual.glob("*")):
+        raise ConfigError(
+            f"{ENV_FOLDER} names {path}, but the issuer has keys or accounts in {usual}\n"
+            f"hint: stop the issuer, and move that folder's files to {path}"
+        )
     try:
         files.make_directory(path, 0o700)
     except OSError as error:

@@ -401,6 +401,17 @@ async def test_a_web_page_can_call_it(service):
         assert "Access-Control-Allow-Credentials" not in fields
 
 
+def test_a_new_folder_does_not_start_a_second_set_of_books(publisher, tmp_path, monkeypatch):
+    rotate(publisher)
+    run(publisher, "add", "shop", "--quota", "1")
+    usual = keys.folder(publisher)
+    monkeypatch.setenv(keys.ENV_FOLDER, str(tmp_path / "moved"))
+    with pytest.raises(ConfigError, match="move that folder's files"):
+        keys.folder(publisher)
+    usual.rename(tmp_path / "moved")
+    assert "shop" in run(publisher, "list")
+
+
 async def test_it_needs_no_secret_of_the_log_and_reports_on_itself(
     publisher, tmp_path, port, monkeypatch
 ):
