@@ -28,7 +28,10 @@ FIELD_NAMES = (
     "Location Proxy-Authorization Proxy-Status Server Set-Cookie User-Agent Via X-Forwarded-For"
 )
 TELLTALE = [f"{name}: telltale" for name in FIELD_NAMES.split()]
-FOR_PAGES = {"access-control-allow-origin": "*", "access-control-expose-headers": "Retry-After"}
+FOR_PAGES = {
+    "access-control-allow-origin": "*",
+    "access-control-expose-headers": "Retry-After, Proxy-Status",
+}
 
 
 def relay_to(url, **options):

@@ -7,7 +7,7 @@ from aiohttp import web
 
 ON_EVERY_REPLY = {
     "Access-Control-Allow-Origin": "*",
-    "Access-Control-Expose-Headers": "Retry-After",
+    "Access-Control-Expose-Headers": "Retry-After, Proxy-Status",
 }
 _KEEP_SECONDS = 7200  # The most that Chromium allows.
 
