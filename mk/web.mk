@@ -1,6 +1,5 @@
 # The example chat page, against a sandbox. FAULT=swapped-key shows a refusal.
 .PHONY: demo-web
 
-demo-web: $(VENV)/installed typescript/node_modules/.package-lock.json
-	@cd typescript && npm run --silent build
+demo-web: $(VENV)/installed typescript-build
 	@$(BIN)/python typescript/example/demo.py $(FAULT)

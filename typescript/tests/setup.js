@@ -1,3 +1,3 @@
-import { bundleVendors } from "../scripts/vendors.js";
+import { execSync } from "node:child_process";
 
-export const setup = () => bundleVendors();
+export const setup = () => void execSync("npm run --silent build", { stdio: "inherit" });

@@ -1,5 +1,6 @@
 /** The HPKE algorithms (RFC 9180) that a gateway can offer. */
 
+import { ed25519 } from "@noble/curves/ed25519.js";
 import * as noble from "@panva/hpke-noble";
 import {
   type AEADFactory,
@@ -13,6 +14,9 @@ import type { ResponseCrypto } from "ohttp-ts";
 import { FormatError } from "../errors.ts";
 import type { KeyConfig } from "../formats/keyconfig.ts";
 import { P256, X25519, XWING } from "../generated/hpke.ts";
+
+// X25519 and the log share this table. The default size takes a first verification 25 ms more.
+ed25519.Point.BASE.precompute(3);
 
 const KEMS: Record<number, KEMFactory> = {
   [XWING]: noble.KEM_MLKEM768_X25519,

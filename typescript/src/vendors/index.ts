@@ -1,7 +1,8 @@
 /**
- * The vendors' verifiers. Each is loaded when first needed, and runs in a thread of its own.
+ * The vendors' verifiers. Each platform's is loaded when first needed, and runs in a thread of its
+ * own. NVIDIA's comes with each, since it adds little to the libraries that they share.
  *
- * scripts/vendors.js bundles each twice: as a worker's text, which no app's bundler has to
+ * scripts/bundle.js bundles each twice: as a worker's text, which no app's bundler has to
  * understand, and as a module, for where no worker can start. A device downloads one of the two.
  */
 
@@ -17,17 +18,13 @@ const snp = offThread(
   () => import("./bundled/snp.worker.js"),
   () => import("./bundled/snp.js"),
 );
-const nvidia = offThread(
-  () => import("./bundled/nvidia.worker.js"),
-  () => import("./bundled/nvidia.js"),
-);
+let used = snp;
 
 /** Verifies a quote and returns its machine. Simulated roots replace the vendors' own. */
 export function verifyQuote(quote: Quote, service: Service, now: number): Promise<Machine> {
   const { hardware, simulated } = service;
-  return quote.platform === "tdx"
-    ? tdx(quote, hardware, simulated, now)
-    : snp(quote, hardware, simulated, now);
+  used = quote.platform === "tdx" ? tdx : snp;
+  return used("quote", quote, hardware, simulated, now) as Promise<Machine>;
 }
 
 export function verifyGpus(
@@ -36,5 +33,5 @@ export function verifyGpus(
   service: Service,
   now: number,
 ): Promise<Gpus> {
-  return nvidia(token, nonce, service.simulated, now);
+  return used("gpus", token, nonce, service.simulated, now) as Promise<Gpus>;
 }

@@ -2,7 +2,7 @@ import { afterEach, expect, test, vi } from "vitest";
 
 import { EVIDENCE, SIMULATED } from "./suites.ts";
 
-const FILES = ["tdx", "snp", "nvidia"].flatMap((name) => [`${name}.worker.js`, `${name}.js`]);
+const FILES = ["tdx", "snp"].flatMap((name) => [`${name}.worker.js`, `${name}.js`]);
 
 afterEach(() => vi.unstubAllGlobals());
 
@@ -23,9 +23,9 @@ async function loadedFor(input: Record<string, unknown>): Promise<string[]> {
 
 const snp = SIMULATED.find(({ cases }) => cases[0]!.name === "snp: as it is")!.input;
 
-test("a node loads only its own vendors, each as a worker", async () => {
+test("a node loads only its own platform's verifier, as a worker", async () => {
   expect(await loadedFor(snp)).toEqual(["snp.worker.js"]);
-  expect(await loadedFor(EVIDENCE[0]!.input)).toEqual(["tdx.worker.js", "nvidia.worker.js"]);
+  expect(await loadedFor(EVIDENCE[0]!.input)).toEqual(["tdx.worker.js"]);
 });
 
 test("where workers are forbidden, the verifier runs in this thread", async () => {
