@@ -16,6 +16,7 @@ from underseal._session import (
     verification,
 )
 from underseal._state import issuer, refill, token_source, twins, wallet
+from underseal_core import dates
 from underseal_core.bhttp import decoder
 from underseal_core.choice import credit, fleet, rules
 from underseal_core.cover import coding, pace, padding, unshaper
@@ -71,6 +72,7 @@ FILES = {
         **pick(ahead, "MEAN_WAIT MEAN_LOOK IDLE _RENEW _RECHECK"),
         **pick(twins, "MAX_MACHINES _SPARE_RUNS"),
         **pick(survey, "ROUNDS"),
+        **pick(dates, "WARNING_TIME"),
         "SURVEY_OUTAGE": survey.OUTAGE,
     },
     "tokens": {

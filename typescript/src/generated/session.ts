@@ -33,4 +33,5 @@ export const RECHECK = 4;
 export const MAX_MACHINES = 512;
 export const SPARE_RUNS = 4;
 export const ROUNDS = 4;
+export const WARNING_TIME = 1209600;
 export const SURVEY_OUTAGE = 1.0;

@@ -59,7 +59,14 @@ export class NodeCache {
 }
 
 export function unreachable(name: string, error: UndersealError, began: number): Attempt {
-  const report = { name, ok: false, checks: [], trusted: [], unreachable: error.message };
+  const report = {
+    name,
+    ok: false,
+    checks: [],
+    trusted: [],
+    warnings: [],
+    unreachable: error.message,
+  };
   return { result: error, report, began, ended: monotonic() };
 }
 

@@ -1,6 +1,9 @@
 /** What was checked on each node, and what came of it. */
 
 import type { Check, VerificationError } from "../errors.ts";
+import type { Release } from "../generated/records.ts";
+import { WARNING_TIME } from "../generated/session.ts";
+import { rfc3339 } from "../verify/dates.ts";
 import type { Reliance } from "../verify/index.ts";
 
 export interface CheckResult {
@@ -16,6 +19,8 @@ export interface NodeReport {
   readonly checks: readonly CheckResult[];
   /** Who could defeat them, and was accepted by the app. */
   readonly trusted: readonly Reliance[];
+  /** Of what will soon fail a check. */
+  readonly warnings: readonly string[];
   /** Why no evidence came, in which case nothing was checked. */
   readonly unreachable?: string;
 }
@@ -26,6 +31,14 @@ export interface Report {
   readonly nodes: readonly NodeReport[];
   /** That of all the nodes, each once. */
   readonly trusted: readonly Reliance[];
+}
+
+export function warningsOf({ name, expires }: Release, now: number): string[] {
+  const days = Math.floor((expires - now) / 86400);
+  const left = days > 1 ? `${days} days` : "under 2 days";
+  return expires - now > WARNING_TIME
+    ? []
+    : [`release ${name} expires in ${left}, at ${rfc3339(expires)}`];
 }
 
 export function failing(report: NodeReport, { check, detail }: VerificationError): NodeReport {

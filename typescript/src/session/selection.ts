@@ -139,7 +139,7 @@ export class Selection {
       choice.draw(fleet, this.#turn!, need, now),
     );
     if (typeof drawn === "string") return drawn;
-    this.#siblings = shuffled(this.#trials.candidates.namesOf(drawn));
+    this.#siblings = shuffled(this.#trials.candidates.namesOf(drawn), 4 * AT_ONCE);
     return undefined;
   }
 

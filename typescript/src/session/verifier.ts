@@ -3,14 +3,14 @@
 import { type Check, Timeout, VerificationError } from "../errors.ts";
 import { CHECKS } from "../generated/protocol.ts";
 import { AT_ONCE, CHALLENGE_TIMEOUT, NO_PROTECTION } from "../generated/session.ts";
-import { type Deadline, monotonic } from "../io/deadline.ts";
+import { type Deadline, monotonic, posixTime } from "../io/deadline.ts";
 import { shuffled } from "../io/random.ts";
 import { Mutex, sideBySide } from "../io/tasks.ts";
-import type { Reliance } from "../verify/index.ts";
+import type { VerifiedNode } from "../verify/index.ts";
 import { type Attempt, clearest, type NodeCache, type Outcome, unreachable } from "./node-cache.ts";
 import { isBroken, RelayDown } from "./relay-errors.ts";
 import { patiently, type Relay } from "./relay.ts";
-import { failing, type NodeReport } from "./report.ts";
+import { failing, type NodeReport, warningsOf } from "./report.ts";
 import { namesIn } from "./roster.ts";
 
 export class Verifier {
@@ -89,7 +89,7 @@ export class Verifier {
   async #challenge(name: string, deadline: Deadline): Promise<Attempt> {
     const [began, found] = [monotonic(), new Map<Check, string>()];
     const asking = { relay: this.relay, name, deadline: deadline.within(CHALLENGE_TIMEOUT) };
-    const passed = (trusted: readonly Reliance[]): NodeReport => {
+    const passed = (node?: VerifiedNode): NodeReport => {
       const checks = CHECKS.filter((check) => found.has(check)).map((check) => {
         const warning = check === "hardware" && this.cache.service.simulated;
         return {
@@ -98,15 +98,16 @@ export class Verifier {
           detail: `${warning ? `${NO_PROTECTION} ` : ""}${found.get(check)}`,
         };
       });
-      return { name, ok: true, checks, trusted };
+      const warnings = node ? warningsOf(node.release, posixTime()) : [];
+      return { name, ok: true, checks, trusted: node?.trusted ?? [], warnings };
     };
     try {
       const node = await this.cache.challenger.verify(asking, found);
-      return { result: node, report: passed(node.trusted), began, ended: monotonic() };
+      return { result: node, report: passed(node), began, ended: monotonic() };
     } catch (error) {
       if (error instanceof VerificationError) {
         const result = new VerificationError(error.check, `node ${name}: ${error.detail}`);
-        return { result, report: failing(passed([]), error), began, ended: monotonic() };
+        return { result, report: failing(passed(), error), began, ended: monotonic() };
       }
       if (error instanceof RelayDown || !isBroken(error)) throw error;
       return unreachable(name, error, began);

@@ -74,6 +74,7 @@ export class Issuer {
       authorization: `Bearer ${this.#apiKey}`,
       "content-type": REQUEST_TYPE,
       accept: RESPONSE_TYPE,
+      "accept-encoding": "identity",
     };
     const deadline = Deadline.in(ISSUER_TIMEOUT, this.#caller);
     const explain = () => new TokenError(`${this.name} did not answer`);

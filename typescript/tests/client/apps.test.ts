@@ -6,7 +6,9 @@ import { generateText, streamText } from "ai";
 import OpenAI, { toFile } from "openai";
 import { beforeAll, describe, expect, test, vi } from "vitest";
 
+import type { Release } from "../../src/generated/records.ts";
 import { failure, type Options, receipt, type SealedFetch, Timeout } from "../../src/node.ts";
+import { warningsOf } from "../../src/session/report.ts";
 import { BASE, chat, post, refuse, Rig } from "../support/sandbox.ts";
 
 const rig = new Rig();
@@ -70,6 +72,14 @@ test("verify names all ten checks", async () => {
   const report = await rig.client().verify();
   expect(report).toMatchObject({ ok: true, simulated: true });
   expect(report.nodes[0]?.checks.filter((check) => check.ok)).toHaveLength(10);
+});
+
+test("a report warns of a release that will soon expire", () => {
+  const after = (days: number) => warningsOf({ name: "r", expires: days * 86400 } as Release, 0);
+  expect([after(15), after(3)]).toEqual([
+    [],
+    ["release r expires in 3 days, at 1970-01-04T00:00:00Z"],
+  ]);
 });
 
 test("another base URL is refused with nothing sent", async () => {
