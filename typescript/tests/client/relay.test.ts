@@ -8,9 +8,6 @@ import { chat, memoryStore, post, type Post, refuse, Rig } from "../support/sand
 
 const rig = new Rig();
 const nodesOf = (posts: Post[]) => new Set(posts.map((post) => post.node));
-const once = (meddle: (post: Post) => unknown) => {
-  rig.meddle = (post) => post.sealed && ((rig.meddle = undefined), meddle(post), true);
-};
 
 function creditIn(store: ReturnType<typeof memoryStore>): number {
   const stored = [...store.records].find(([name]) => name.includes("credit"))?.[1];
@@ -45,14 +42,14 @@ describe("with one node", () => {
   });
 
   test("a clear answer is never shown", async () => {
-    once((post) => refuse(post, 200, { "content-type": "application/json" }, '"forged"'));
+    rig.once((post) => refuse(post, 200, { "content-type": "application/json" }, '"forged"'));
     const response = await post(rig.client());
     expect(failure(response)).toBeInstanceOf(RelayError);
     expect(await response.text()).not.toContain("forged");
   });
 
   test("a changed final chunk fails the stream, which never says that it is done", async () => {
-    once((post) => {
+    rig.once((post) => {
       const end = post.response.end.bind(post.response) as (data: string) => void;
       Object.assign(post.response, { end: () => end("x") });
       return post.forward();
@@ -67,7 +64,7 @@ describe("with one node", () => {
   });
 
   test("an app that leaves after the model's end does not show the relay when that was", async () => {
-    once((post) => {
+    rig.once((post) => {
       const end = post.response.end.bind(post.response);
       Object.assign(post.response, { end: () => setTimeout(end, 300) });
       return post.forward();
@@ -96,12 +93,12 @@ describe("with six nodes", () => {
     ["a clear error", (post: Post) => refuse(post, 502)],
     ["silence", () => undefined],
   ])("after %s another node answers", async (_, meddle) => {
-    once(meddle);
+    rig.once(meddle);
     expect(await answered(rig.client())).not.toBe(rig.sealed[0]?.node);
   });
 
   test("a busy relay gets the same bytes again, for the same node", async () => {
-    once((post) => refuse(post, 429, { "retry-after": "0" }));
+    rig.once((post) => refuse(post, 429, { "retry-after": "0" }));
     await answered(rig.client());
     expect(rig.sealed.map(({ node, body }) => [node, body])).toEqual(
       Array(2).fill([rig.sealed[0]?.node, rig.sealed[0]?.body]),
@@ -120,7 +117,7 @@ describe("with six nodes", () => {
     await fetch.verify();
     for (let n = 0; n < 8; n++) {
       const controller = new AbortController();
-      once(() => controller.abort());
+      rig.once(() => controller.abort());
       await expect(post(fetch, chat(), controller.signal)).rejects.toThrow("aborted");
     }
     expect([rig.sealed.length, nodesOf(rig.sealed).size]).toEqual([8, 1]);

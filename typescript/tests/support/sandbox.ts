@@ -115,6 +115,11 @@ export class Rig {
     return this.posts.filter((post) => post.sealed && post.body[0] !== 0);
   }
 
+  /** Meddles with the next chunked request alone. */
+  once(meddle: (post: Post) => unknown): void {
+    this.meddle = (post) => post.sealed && ((this.meddle = undefined), meddle(post), true);
+  }
+
   async call<T = unknown>(...call: unknown[]): Promise<T> {
     this.#python.stdin.write(`${JSON.stringify(call)}\n`);
     return JSON.parse((await this.#lines.next()).value as string) as T;

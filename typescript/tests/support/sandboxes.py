@@ -10,9 +10,11 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 import underseal
+from client.session.test_faults import FAILS
 from support.service import edited_service, refresh_logs
 from underseal_core.ohttp.exchange import ServerRequest
 from underseal_core.protocol.manifest import Node
+from underseal_net.server import cors
 from underseal_publisher.log.publisher import Publisher
 from underseal_sandbox import Sandbox
 from underseal_sandbox.plan import Fault
@@ -48,7 +50,11 @@ class Calls:
         self._sandbox = None
 
     def faults(self):
-        return list(Fault)
+        """Gives the check that each fault must fail."""
+        return {fault: {**FAILS, "twin-node": "key"}[fault] for fault in Fault}
+
+    def cors(self):
+        return cors.ON_EVERY_REPLY
 
     def up(self, options):
         self._stack.close()
