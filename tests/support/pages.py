@@ -9,7 +9,6 @@ from pathlib import Path
 
 from support.data import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "docs/sandbox.md", *sorted(ROOT.glob("docs/guides/*.md"))]
 FENCE = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
 # The commands that run until they are stopped, with the test that each has started.
 SERVERS = {
@@ -31,10 +30,11 @@ class Block:
         return f"{self.page}: {self.text.splitlines()[0]}"
 
 
-def blocks():
+def blocks(root=ROOT):
+    pages = [root / "README.md", root / "docs/sandbox.md", *sorted(root.glob("docs/guides/*.md"))]
     return [
         Block(page.stem, number, *found)
-        for page in PAGES
+        for page in pages
         for number, found in enumerate(FENCE.findall(page.read_text()))
     ]
 
@@ -42,9 +42,9 @@ def blocks():
 class Reader:
     """One role, with a folder and variables of its own."""
 
-    def __init__(self, page, folder, placeholders, ran):
+    def __init__(self, page, folder, placeholders, ran, root=ROOT):
         self.folder, self._placeholders, self._ran = folder, placeholders, ran
-        self._blocks = [block for block in blocks() if block.page == page]
+        self._blocks = [block for block in blocks(root) if block.page == page]
         self.variables = {}
         folder.mkdir()
 
@@ -60,6 +60,9 @@ class Reader:
         printed = await self.shell("\n".join(map(_in_background, text.splitlines())), status)
         self._ran.add(block)
         return printed
+
+    async def start(self, command):
+        await self.shell(_in_background(command))
 
     async def shell(self, script, status=0):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

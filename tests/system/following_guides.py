@@ -128,4 +128,5 @@ async def main(work):
     (work / "ran.json").write_text(json.dumps([[block.page, block.number] for block in ran]))
 
 
-asyncio.run(main(Path(sys.argv[1])))
+if __name__ == "__main__":
+    asyncio.run(main(Path(sys.argv[1])))

@@ -52,6 +52,11 @@ def test_the_second_day_loses_no_prompt(tmp_path):
 
 
 @pytest.mark.timeout(600)
+def test_the_released_service_takes_the_upgrade_and_its_programs_still_run(tmp_path):
+    follow("upgrading.py", tmp_path)
+
+
+@pytest.mark.timeout(600)
 def test_every_other_block_runs(tmp_path):
     follow("following_guides.py", tmp_path)
     ran = json.loads((tmp_path / "ran.json").read_text())
