@@ -145,6 +145,7 @@ async def test_the_banners_of_real_hardware(page, monkeypatch):
             await ask(page, "hello")
             await leads(page, "stopped", "The last prompt failed")
             await expect(page.locator(".badge").first).to_have_text("not checked since")
+            await expect(page.locator("#verdict")).not_to_contain_text("Nothing to do")
             await screenshot(page, "status-prompt-failed")
             await button(page, "Check again").click()
             await leads(page, "stopped", "The service is down")

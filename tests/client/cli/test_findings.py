@@ -54,5 +54,10 @@ def test_only_an_empty_wallet_stops_prompts(supply, first):
     assert found(PASSED, supply=supply)[0] == first
 
 
+def test_a_release_that_ends_soon_is_named_once():
+    ending = NodeReport("a", PASSED.checks, warnings=("release r expires in 3 days",))
+    assert found(ending, ending) == [("caution", "A release ends soon"), VERIFIED]
+
+
 def test_models_with_a_shared_cache_alone_stop_prompts():
     assert found(PASSED, has_model=False)[0] == ("stopped", "No model may be used")

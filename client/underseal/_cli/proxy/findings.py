@@ -50,7 +50,7 @@ class Finding:
     title: str
     text: str
     step: str = ""  # What to do next.
-    verified: bool = False  # It says so, and a prompt that fails later puts it in doubt.
+    reassures: bool = False  # A prompt that fails later puts it in doubt.
 
 
 def findings(
@@ -62,6 +62,9 @@ def findings(
         text = "The hardware is simulated, so there is no hardware protection."
         found.append(Finding("caution", "A test service: send nothing private", text))
     found += _outages(report, failure)
+    for warning in dict.fromkeys(each for node in report.nodes for each in node.warnings):
+        step = "Tell the service. Unless it renews the release, prompts will then be refused."
+        found.append(Finding("caution", "A release ends soon", _sentence(warning), step))
     if supply and supply.problem:
         found.append(_lack_of_tokens(supply.problem, supply.left))
     if not failure and not has_model:
@@ -122,7 +125,8 @@ def _outages(report: Report, failure: Error | None) -> Iterator[Finding]:
         text = f"{_some([node.name for node in away])} gave no answer: {away[0].unreachable}."
         if not failure:
             title = f"{len(away)} of {len(report.nodes)} machines cannot be reached"
-            yield Finding("caution", title, text, "Nothing to do: prompts go to the others.")
+            step = "Nothing to do: prompts go to the others."
+            yield Finding("caution", title, text, step, reassures=True)
         elif len(away) == len(report.nodes):
             yield Finding(
                 "stopped", "The service is down", f"This looks like an outage. {text}", _LATER
@@ -146,10 +150,10 @@ def _verified(report: Report) -> Iterator[Finding]:
         parties = " and its ".join(dict.fromkeys(each.party for each in report.trusted))
         could = ". Also, ".join(each.could for each in report.trusted)
         title = f"Verified, if you trust its {parties}"
-        yield Finding("caution", title, f"You accepted that {could}.", verified=True)
+        yield Finding("caution", title, f"You accepted that {could}.", reassures=True)
     elif report.ok:
         text = "Only published software can read a prompt, and it is not told who asked."
-        yield Finding("good", "The service is verified", text, verified=True)
+        yield Finding("good", "The service is verified", text, reassures=True)
 
 
 def _some(names: Sequence[str]) -> str:

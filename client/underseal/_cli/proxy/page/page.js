@@ -50,7 +50,7 @@ function showBanner() {
   }
   const found = facts?.findings ?? [];
   const rank = ({ tone }) => ["danger", "stopped", "caution"].indexOf(tone);
-  showFindings(failed ? [...found.filter(({ verified }) => !verified), failed].sort((a, b) => rank(a) - rank(b)) : found);
+  showFindings(failed ? [...found.filter(({ reassures }) => !reassures), failed].sort((a, b) => rank(a) - rank(b)) : found);
   $("can-ask").textContent = !facts?.can_ask ? "No prompt will be sent." : failed ? "" : "You can ask.";
   if (!facts) return;
   const { nodes } = facts.report;
