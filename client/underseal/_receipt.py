@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
@@ -47,8 +48,13 @@ class Receipt:
         return {
             "underseal-node": self.node,
             "underseal-release": self.release,
-            "underseal-receipt": json.dumps(self, default=vars, separators=(",", ":")),
+            "underseal-receipt": _as_json(self),
         }
+
+
+@lru_cache(maxsize=64)  # A node's answers all have the same one.
+def _as_json(receipt: Receipt) -> str:
+    return json.dumps(receipt, default=vars, separators=(",", ":"))
 
 
 def receipt(response: object) -> Receipt | None:

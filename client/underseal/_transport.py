@@ -60,6 +60,11 @@ def _require_base_url(url: Any) -> None:
         )
 
 
+async def _content(request: Any) -> bytes:
+    """Reads a body as `aread` does, but that keeps a streamed one while the request lives."""
+    return b"".join([part async for part in request.stream])
+
+
 @cache
 def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Returns the blocking and the async transport class. Each takes the `Sessions`."""
@@ -103,13 +108,15 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
             timeout = request.extensions.get("timeout", {}).get("read")
             try:
                 _require_base_url(request.url)
-                answer = await self._sessions.current().request(
+                asked = self._sessions.current().request(
                     request.method,
                     request.url.raw_path.decode("ascii"),
                     request.headers.multi_items(),
                     body,
                     float("inf") if timeout is None else timeout,
                 )
+                del body  # So that the session can free it.
+                answer = await asked
             except Error as error:
                 raise translate(error) from None
             if isinstance(answer, LocalAnswer):
@@ -136,7 +143,7 @@ def transports(http: ModuleType) -> tuple[Callable[..., Any], Callable[..., Any]
 
     class AsyncTransport(Shared, http.AsyncBaseTransport):  # type: ignore[name-defined, misc]
         async def handle_async_request(self, request: Any) -> Any:
-            return await self._exchange(request, await request.aread())
+            return await self._exchange(request, await _content(request))
 
         async def aclose(self) -> None:
             await self._sessions.current().close()

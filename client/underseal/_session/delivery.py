@@ -269,7 +269,7 @@ class Delivery:
 
     def _seal(self, node: VerifiedNode) -> _Copy:
         model = node.models[self._selection.model]
-        fields, body = self._call.minimal(model)
+        fields, pieces = self._call.in_pieces(model)
         fields = [*fields, cover.request_field(self._mode)]
         if not (self._queueing or self._selection.alone):
             fields.append((QUEUE_FIELD, NO_QUEUE))
@@ -277,7 +277,7 @@ class Delivery:
             fields += self._lease.fields(node, model)
         if self._token and node.head.manifest.tokens:
             fields.append(("authorization", self._token))
-        return _Copy(node, *node.seal("POST", self._call.path, fields, body), moment())
+        return _Copy(node, *node.seal("POST", self._call.path, fields, *pieces), moment())
 
     async def _send(self, node: VerifiedNode) -> NodeAnswer:
         node = await self._ready(node)

@@ -10,6 +10,7 @@ from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
+from msgspec import json
 from msgspec.structs import replace
 
 from underseal._io.blocking import complete
@@ -81,6 +82,7 @@ class Session:
     ) -> NodeAnswer | RewrittenAnswer | LocalAnswer:
         try:
             call = minimal.parse(method, target, fields, body)
+            del body  # It can be large, and the call has what it needs of it.
             if isinstance(call, minimal.Listing):
                 return LocalAnswer(200, minimal.listing(call.path, *await self._models(timeout)))
             if alias := self._aliases.of(call.model):
@@ -89,7 +91,7 @@ class Session:
                 models, _, _ = await self._models(timeout)
                 return LocalAnswer(200, minimal.description(call.model, models))
             call, recorder = self._memory.recall(call)
-            answer = await self._deliver(call, body, timeout)
+            answer = await self._deliver(call, timeout)
         except Refusal as refusal:
             return LocalAnswer(refusal.status, minimal.error_body(target, refusal))
         answer.dropped = call.dropped
@@ -151,7 +153,7 @@ class Session:
         served = given | {model.name for model in seen}
         return models, served, [image for release in releases for image in release.containers]
 
-    async def _deliver(self, call: minimal.Call, body: bytes, timeout: float) -> NodeAnswer:
+    async def _deliver(self, call: minimal.Call, timeout: float) -> NodeAnswer:
         deadline = time.monotonic() + timeout
         mode = cover.Mode.HOLD if self._hold or not call.stream else cover.Mode.STREAM
         token = partial(self._token, deadline)
@@ -159,7 +161,7 @@ class Session:
         held = lease.node if lease else None
         selection = Selection(self._roster, self._verifier, call.model, deadline, held)
         delivery = Delivery(selection, self._verifier, call, mode, token, timeout, deadline, lease)
-        kept = self._kept.pop(sha256(body).digest(), None) if self._kept else None
+        kept = self._kept.pop(_identity(call), None) if self._kept else None
         try:
             return await delivery.answer(kept, self._ahead.used)
         except BaseException as error:
@@ -171,7 +173,7 @@ class Session:
             if kept:
                 if len(self._kept) >= _MAX_KEPT:
                     self._kept.clear()
-                self._kept[sha256(body).digest()] = kept
+                self._kept[_identity(call)] = kept
             raise
 
     async def _token(self, deadline: float, keys: TokenKeys) -> str:
@@ -181,6 +183,10 @@ class Session:
             return await self._relay.runtime.call(partial(self._tokens.take, keys), deadline)
         except TimeoutError:
             raise Timeout("no token could be had in time") from None
+
+
+def _identity(call: minimal.Call) -> bytes:
+    return sha256(json.encode([call.path, call.document])).digest()
 
 
 def _token_keys(service: Service, options: Options) -> TokenKeys | None:

@@ -45,7 +45,7 @@ def pieces(document: dict[str, Any]) -> list[bytes | memoryview]:
     for text, following in zip(taken, between, strict=True):
         if isinstance(text, str):
             slices = (text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW))
-            found += b'"', *(memoryview(msgspec.json.encode(each))[1:-1] for each in slices), b'"'
+            found += b'"', *(msgspec.json.encode(each)[1:-1] for each in slices), b'"'
         else:
             found.append(memoryview(text))
         found.append(following)

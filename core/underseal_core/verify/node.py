@@ -9,6 +9,7 @@ Each check raises `VerificationError` or tells `passed` in plain words what it f
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from io import BytesIO
 
 from underseal_core import bhttp, dates
 from underseal_core.attestation import quote
@@ -18,6 +19,7 @@ from underseal_core.cover import padding
 from underseal_core.errors import Check, VerificationError
 from underseal_core.ohttp import hpke, keyconfig
 from underseal_core.ohttp.exchange import ClientRequest, ClientResponse
+from underseal_core.ohttp.framing import MAX_CHUNK
 from underseal_core.ohttp.keyconfig import KeyConfig
 from underseal_core.protocol import boot_quote, challenge
 from underseal_core.protocol.constants import AUTHORITY, LOG_PREFIX
@@ -88,10 +90,10 @@ class VerifiedNode:
         return self._key.public_key
 
     def seal(
-        self, method: str, path: str, fields: bhttp.Fields, content: bytes
+        self, method: str, path: str, fields: bhttp.Fields, *content: bytes | memoryview
     ) -> tuple[bytes, ClientResponse]:
         """Pads a request and seals it to the attested key, as chunked OHTTP."""
-        return _seal(self._key, method, path, fields, content)
+        return _seal(self._key, method, path, fields, *content)
 
     def holds_keys_of(self, earlier: "VerifiedNode") -> bool:
         """Whether a request sealed for `earlier` could still be opened."""
@@ -195,11 +197,15 @@ def ask_for_roster(
 
 
 def _seal(
-    key: KeyConfig, method: str, path: str, fields: bhttp.Fields, content: bytes
+    key: KeyConfig, method: str, path: str, fields: bhttp.Fields, *content: bytes | memoryview
 ) -> tuple[bytes, ClientResponse]:
     head = bhttp.RequestHead(method, "https", AUTHORITY, path, fields)
     request = ClientRequest(key, chunked=True)
-    return request.seal(padding.pad(*bhttp.parts(head, content)), final=True), request.response()
+    sealed = BytesIO()
+    # A few whole chunks at a time, so that a large request's plaintext is never copied whole.
+    for window, last in padding.windows(bhttp.parts(head, *content), 4 * MAX_CHUNK):
+        sealed.write(request.seal(window, final=last))
+    return sealed.getvalue(), request.response()
 
 
 def _require_nonce(nonce: bytes, proof: NonceProof, machine: Machine) -> None:
