@@ -7,6 +7,7 @@ from typing import Any
 import dcap_qvl
 import msgspec
 
+from underseal_core import dates
 from underseal_core.attestation import pki, tdx_dates
 from underseal_core.attestation.machine import Machine, TdxMeasurements
 from underseal_core.attestation.types import Policy, SimulatedRoots, TdxQuote
@@ -96,6 +97,8 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
         claims = msgspec.json.decode(verified.to_json(), type=_Claims)
     _require_signer_under_root(collateral.tcb_info_issuer_chain)
     _require_signer_under_root(collateral.qe_identity_issuer_chain)
+    # dcap-qvl still takes collateral in the second in which it ends.
+    dates.require_current("Intel's collateral", 0, claims.earliest_expiration_date, "hardware", now)
 
     status = claims.tcb.status
     if claims.tcb.advisory_ids:

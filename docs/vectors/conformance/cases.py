@@ -18,7 +18,7 @@ from underseal_core.dates import rfc3339
 from underseal_core.ohttp import keyconfig
 from underseal_core.protocol import challenge, parcel
 from underseal_core.protocol.evidence import Evidence
-from underseal_core.schema import to_json
+from underseal_core.schema import digest, to_json
 from underseal_core.tlog import merkle
 from underseal_core.tlog.keys import KeyType, Signer, Verifier
 from underseal_core.workload.dstack.events import Event
@@ -62,9 +62,22 @@ def tdx():
         "debug": 1,
         "profiling": 16,
         "migration": 1 << 29,
+        "SERVTD_EXT": 1 << 17,
         "bit 40": 1 << 40,
     }.items():
         yield case(f"a TD with {name}", no, tdx={"attributes": SAFE | bits})
+    yield case("version 5 with debug", no, tdx={"version": 5, "attributes": SAFE | 1})
+    yield case("a service TD", no, tdx={"version": 5}, body=flip(-1))
+    yield case("a quote of version 3", no, body=at(0, b"\3"))
+    yield case("another type of key", no, body=at(2, b"\3"))
+    yield case("a module below every level", no, body=at(48, b"\0"))
+    yield case(
+        "a QE in debug mode",
+        no,
+        qe=at(48, b"\x17"),
+        qe_identity=put("attributesMask", "0" * 32),
+    )
+    yield case("a PCK certificate that a chip issued", no, pck=reissued(intel.pck(chip), other))
     yield case("no SEPT_VE_DISABLE", no, tdx={"attributes": 0})
     yield case("another QE vendor", no, tdx={"qe_vendor": bytes(16)})
     yield case("another module's signer", no, tdx={"module_signer": b"x" * 48})
@@ -148,7 +161,7 @@ def tdx():
         }.items():
             yield case(f"{part} by {name}", no, **{f"{part}_signer": signer})
         for path, value in {
-            "nextUpdate": rfc3339(NOW - 1),
+            "nextUpdate": rfc3339(NOW),
             "issueDate": rfc3339(NOW + 9),
             "id": "SGX",
             "version": 1,
@@ -176,6 +189,8 @@ def tdx():
         f"{level} tcbStatus": "OutOfDate",
     }.items():
         yield case(f"qe_identity: another {path}", no, qe_identity=put(path, value))
+    images = [factory().image("snp"), factory().image("tdx")]
+    yield case("images of both platforms", None, release=put("images", images))
     yield case("an app id", None, app_id=bytes(20))
     yield case("an app id that is not told", "release", app_id=bytes(20), boot=b"")
     for register in ("mrtd", "rtmr0", "rtmr1", "rtmr2"):
@@ -258,6 +273,10 @@ def sev_snp():
         )
         yield case(f"an ARK {name}", no, ark=reissued(vendor.ark, None, validity=validity).der)
     yield case("a revoked ASK", no, crl=vendor.crl(NOW, revoked=True))
+    yield case("a CRL too large", no, crl=vendor.ark.crl(NOW, 99, [1] * 3300))
+    nameless = reissued(vendor.ark, None, "ARK-Other")
+    ask = reissued(vendor.ask, nameless).der
+    yield case("a root of no product", no, ark=nameless.der, ask=ask)
     yield case("a forged CRL", no, crl=flip(-1))
     yield case("a CRL that has just ended", no, crl=vendor.crl(NOW, 0))
     yield case("a CRL from the future", no, crl=vendor.crl(NOW + 9999))
@@ -277,6 +296,10 @@ def turin():
             service=floor,
             report=at(0x1F8, struct.pack("<QQ", launch, now)),
         )
+    lax = put("hardware tdx_statuses", ["OutOfDate"])
+    yield case("a lax policy for TDX, and no trust", "release", service=lax, **OPERATOR)
+    other = {"workload": "dstack", "images": [dstack.dstack_image()]}
+    yield case("a release for dstack too", None, releases=lambda r: [r[0] | other, *r])
     yield case("fmc is low", "hardware", service=put("hardware snp_floor Turin fmc", 1))
 
 
@@ -322,6 +345,10 @@ def gpu():
             overall=named,
             gpus=lambda each, named=named: list(map(named, each)),
         )
+    yield case("error details that are text", None, claims=put("x-nvidia-error-details", ""))
+    yield case("65 GPUs", no, gpus=lambda each: each[:1] * 65)
+    yield case("an answer of three items", no, answer=lambda answer: answer[:-1] + b",1]")
+    yield case("an overall token of three items", no, answer=swap(b'"],', b'",1],'))
     yield case("no GPUs", no, gpus=[])
     yield case("a GPU left out", no, tokens=put("GPU-1", GONE))
     yield case(
@@ -405,6 +432,8 @@ def dstack_boot():
         None,
         releases=lambda r: [*r, r[0] | {"compose_sha256": "0" * 64, "expires": NOW + 10**7}],
     )
+    posing = {"compose_sha256": digest(b"{}"), "expires": NOW + 10**7}
+    yield case("a release named like another event", None, releases=lambda r: [*r, r[0] | posing])
     for version, check in {"0.6.4": None, "0.10.0": None, "0.5.9": no, "0.7.0-rc1": no}.items():
         yield case(f"dstack {version}", check, release=put("images 0 version", version))
 
@@ -436,6 +465,7 @@ def statement():
         "a list that is cut": listed(key, b"\7\xff\xff\0")[:-1],
         "a short entry": listed(key, b"\7"),
         "no known suite": listed(key[:35] + b"\0\4\0\1\0\x09"),
+        "no known KDF": listed(key[:35] + b"\0\4\0\x09\0\1"),
         "no suites": listed(key, key[:35] + b"\0\0"),
         "half a suite": listed(key, key[:35] + b"\0\2\0\1"),
         "a wrong length": listed(key + b"\0\1\0\1"),
@@ -451,6 +481,7 @@ def statement():
         "retiring": GONE,
     }.items():
         yield case(f"a statement with a bad {name}", "key", statement=put(name, value))
+    yield case("a number in quotes", "key", statement=put("age", "1"))
     yield case("a statement that is not bound", "key", report_data=flip(0))
     yield case("no models", "model", statement=put("models", []))
     yield case("one model that is not listed", "model", statement=put("models", ["m", "x"]))
@@ -468,6 +499,13 @@ def statement():
     )
     yield case("a nonce's path too short", "freshness", evidence=put("nonce path", []))
     yield case("a hash too short", "freshness", sibling=bytes(31))
+    yield case(
+        "a hash too short on the left",
+        "freshness",
+        evidence=put("nonce", {"index": 1, "size": 2, "path": [bytes(31)]}),
+        report_data=at(32, merkle.node_hash(bytes(31), merkle.leaf_hash(NONCE))),
+    )
+    yield case("a node that is listed for its model", None, listing=put("models", ["m"]))
     yield case("another machine under the name", "node", listing=put("hardware_id", "0" * 32))
     far = put("relay", ["http://localhost", "https://relay.example"])
     yield case("simulated, with one relay far away", "hardware", service=far)
@@ -501,7 +539,37 @@ def parcels():
             "log tiles", lambda was: was | dict.fromkeys(map(str, range(count)), bytes(size))
         )(whole)
 
+    def wide(size):
+        """Writes each value with a length, or as a number, of at least `size` bytes."""
+
+        def write(value):
+            if value is None:
+                return b"\xc0"
+            if isinstance(value, int):
+                return bytes([0xCC + size // 2]) + value.to_bytes(size)
+            if isinstance(value, dict):
+                kind, items = 0xDD, b"".join(write(k) + write(v) for k, v in value.items())
+            elif isinstance(value, list):
+                kind, items = 0xDB, b"".join(map(write, value))
+            else:
+                kind, items = (0xD9, value.encode()) if isinstance(value, str) else (0xC4, value)
+            return bytes([kind + size // 2]) + len(value).to_bytes(size) + items
+
+        return lambda data: write(msgspec.msgpack.decode(data))
+
+    def brief(evidence):
+        return parcel.pack(msgspec.convert(evidence, Evidence), brief=True)
+
     yield case("a parcel", None, parcel=packed())
+    for size in (2, 4):
+        yield case(f"a parcel with lengths of {size} bytes", None, parcel=packed(wide(size)))
+    yield case("an empty parcel", "hardware", parcel=b"")
+    yield case("a brief parcel that was not asked for", "hardware", parcel=brief)
+    yield case(
+        "a parcel with a number for a key",
+        "hardware",
+        parcel=lambda whole: packed(swap(b"\xa10\xc4", b"\0\xc4"))(plain(log(1, 1)(whole))),
+    )
     yield case("a parcel with a bad checksum", "hardware", parcel=packed(outer=flip(-1)))
     yield case("a parcel that is cut", "hardware", parcel=packed(outer=lambda data: data[:-1]))
     yield case(
@@ -575,6 +643,9 @@ def log():
     yield case(
         "a release of an unknown kind", None, releases=lambda known: [{"workload": "x"}, *known]
     )
+    yield case("no images", no, release=put("images", []))
+    halved = swap(b'"source_commit":""', rb'"source_commit":"\ud800"')
+    yield case("half of a surrogate pair", no, entries=lambda usual: [halved(usual[0])])
     yield case("an image of another kind", no, release=put("workload", "dstack"))
     yield case(
         "the later of two releases",
@@ -605,6 +676,8 @@ def log():
         WITNESSES["c"].verifier.vkey,
         Signer("x", KeyType.ED25519, bytes(32)).verifier.vkey,
     )
+    third = Signer("x", KeyType.ED25519_COSIGNATURE, b"x" * 32).verifier
+    yield case("a bad policy comes before a bad quote", "config", policy=[], raw=flip(80))
     for line in (
         "quorum a",
         "other",
@@ -613,6 +686,8 @@ def log():
         f"witness x {a}",
         f"witness a {other}",
         f"witness x {key}",
+        f"witness x {third.vkey} https://x more",
+        f"witness x {Verifier('', third.kind, third.public).vkey}",
         "group x 1 a",
         "group x 1 y",
         "group x any",
@@ -621,6 +696,7 @@ def log():
         yield case(f"a policy with {line[:24]!r}", "config", policy=[*POLICY, line])
     for old, new in (
         ("quorum most", "quorum none"),
+        ("quorum most", "quorum x"),
         ("most 2", "most 0"),
         ("most 2", "most 4"),
         (key, Verifier("x", KeyType.ED25519, bytes(31)).vkey),
@@ -659,13 +735,19 @@ def log():
         seen=seen(".", ".x"),
         entries=entries(".x."),
     )
+    back = seen(".", ".x", ".x.")
+    yield case("that release, in a head seen before", "release", seen=back, entries=entries(".x."))
+    yield case("that release, in a later head", "release", seen=back, entries=entries("."))
+    yield case("a roster in place of an earlier one", None, seen=seen("."), seen_roster=None)
+    yield case("no roster, now or before", "node", seen=seen("."), seen_roster=None, roster=None)
     alone = "\n".join([*POLICY[:2], "quorum a"])
+    weakly = {"seen_policy": alone, "seen_times": {"a": NOW}}
+    yield case("the same head, stored with too few", None, seen=seen("..."), **weakly)
     yield case(
         "a later head that too few cosigned",
         no,
         seen=seen("...."),
-        seen_policy=alone,
-        seen_times={"a": NOW},
+        **weakly,
     )
 
 

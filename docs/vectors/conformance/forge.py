@@ -82,6 +82,10 @@ def tdx_quote(vm, data, change):
     key, options = change("pck", key), change("tdx", {})
     measured = change("measured", vm.measurements)
     raw = vendor.quote(key, measured, data, **options)
+    end = 702 if raw[0] == 5 else 632  # Of the signed part. The QE's report is 138 bytes on.
+    body, qe = change("body", raw[:end]), change("qe", raw[end + 138 : end + 522])
+    raw = at(end + 4, sign(vendor._key("attestation"), body))(body + raw[end:])
+    raw = at(end + 138, qe + sign(key.key, qe))(raw)
     collateral, signer = vendor.collateral(NOW), vendor.signer
     for part in ("tcb_info", "qe_identity"):
         text = to_json(change(part, json.loads(collateral[part]))).decode()
@@ -160,6 +164,7 @@ def stapled(entries, roster, change):
     proof = Proof(index, path, Note(text, change("lines", lines))).encode()
     edge = {tile.path: log.tiles[tile.path] for tile in tiles.edge(log.size)}
     manifest = change("manifest", entries[index])
+    roster = change("roster", roster)
     return {"manifest": manifest, "proof": change("proof", proof), "tiles": edge, "roster": roster}
 
 

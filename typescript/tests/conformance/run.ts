@@ -61,7 +61,7 @@ async function node(given: Json, now: number): Promise<Json> {
     known = verifier.observe(known, head, tiles, then).remembered;
   }
   const evidence = await checking("hardware", () =>
-    given.parcel
+    "parcel" in given
       ? verifier.unpack(base64.decode(given.parcel as string))[0]
       : typed(given.evidence, records.Evidence),
   );

@@ -1,0 +1,93 @@
+/** What a session asks of the verifier, beyond a verdict. */
+
+import { stringify } from "smol-toml";
+import { expect, test } from "vitest";
+
+import { VerificationError } from "../../src/errors.ts";
+import { digest, fromHex, utf8 } from "../../src/formats/bytes.ts";
+import { fromJson } from "../../src/formats/schema.ts";
+import type { SnpQuote, Statement, TdxQuote } from "../../src/generated/records.ts";
+import { Evidence, NonceProof } from "../../src/generated/records.ts";
+import { decimal } from "../../src/tlog/text.ts";
+import { verifyQuote } from "../../src/vendors/index.ts";
+import * as verifier from "../../src/verify/index.ts";
+import { EVIDENCE } from "./suites.ts";
+
+const { input } = EVIDENCE[1]!;
+const [service, now] = [verifier.parseService(stringify(input.service)), input.now as number];
+const evidence = fromJson(utf8(JSON.stringify(input.evidence)), Evidence, "it");
+const [nonce, passed] = [fromHex(input.nonce as string), () => {}];
+const appraisal = await verifier.appraise(
+  evidence,
+  nonce,
+  service,
+  now,
+  passed,
+  verifier.trustOf(),
+);
+const { head } = appraisal;
+
+test("only a published release is asked for the roster", () => {
+  expect(verifier.askForRoster(appraisal, head, service, now).path).toContain(head.roster_sha256);
+  const revoked = { ...head, manifest: { ...head.manifest, releases: [] } };
+  expect(() => verifier.askForRoster(appraisal, revoked, service, now)).toThrow(VerificationError);
+});
+
+test("a node holds its own keys and those that it retires", async () => {
+  function admit(changes: Partial<Statement>) {
+    const changed = { ...appraisal, statement: { ...appraisal.statement, ...changes } };
+    return verifier.admit(input.node as string, changed, head, service, now, passed);
+  }
+  const [earlier, keys] = [await admit({}), utf8("new")];
+  const retiring = [digest(appraisal.statement.keys)];
+  expect(earlier.holdsKeysOf(earlier)).toBe(true);
+  expect((await admit({ keys, retiring })).holdsKeysOf(earlier)).toBe(true);
+  expect((await admit({ keys })).holdsKeysOf(earlier)).toBe(false);
+});
+
+test("only the verifier makes a verified node", () => {
+  const forge = () => new verifier.VerifiedNode(Symbol() as never, appraisal, {} as never);
+  expect(forge).toThrow("only the verifier");
+});
+
+test("a larger log names the full tiles that are missing", () => {
+  const { remembered } = verifier.observe(undefined, head, new Map(), service.log);
+  const join = () => verifier.observe(remembered, { ...head, size: 300 }, new Map(), service.log);
+  expect(join).toThrow(expect.objectContaining({ paths: ["tile/0/000"] }));
+});
+
+test("a head borrows nodes only if it has none, and they count only from the same roster", () => {
+  const lacking = { ...head, lacks_roster: true };
+  expect(verifier.helpedBy(head, lacking)).toBe(head);
+  expect(verifier.helpedBy(lacking)).toBe(lacking);
+  expect(verifier.helpedBy(lacking, lacking).lacks_roster).toBe(true);
+  expect(verifier.helpedBy(lacking, head).lacks_roster).toBe(false);
+});
+
+test("another platform's quote is no spare", () => {
+  const [{ quote }] = verifier.unpack(fromHex(EVIDENCE[0]!.parcel));
+  const [, parts] = verifier.unpack(fromHex(EVIDENCE[1]!.parcel));
+  const { crl } = evidence.quote as SnpQuote;
+  const fewer = new Map([...parts].filter(([name]) => name !== digest(crl!)));
+  const unpack = () => verifier.unpack(fromHex(EVIDENCE[1]!.brief_parcel), fewer, quote);
+  expect(unpack).toThrow(verifier.MissingPart);
+});
+
+test("a long chain of Intel's is refused before it is read", async () => {
+  const [{ quote }] = verifier.unpack(fromHex(EVIDENCE[0]!.parcel));
+  const collateral = (quote as TdxQuote).collateral.replace("-----BEGIN", "$&".repeat(5));
+  const verdict = verifyQuote({ ...(quote as TdxQuote), collateral }, service, now);
+  await expect(verdict).rejects.toThrow("over 4 certificates");
+});
+
+test("a number that would be rounded is refused", () => {
+  const proof = utf8('{"index":9007199254740993,"size":1,"path":[]}');
+  expect(() => fromJson(proof, NonceProof, "it")).toThrow("too large");
+  expect(() => decimal("9007199254740993", "it")).toThrow("below 2^53");
+});
+
+test("a service file is text, and a date is no table", () => {
+  expect(() => verifier.parseService({} as string)).toThrow("as a string");
+  const dated = stringify({ ...(input.service as object), hardware: new Date(0) });
+  expect(() => verifier.parseService(dated)).toThrow("got date");
+});
