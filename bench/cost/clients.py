@@ -80,7 +80,7 @@ def sdk(rig: Rig) -> Iterator[Row]:
         for name, job, count, target in [
             ("1 KiB each way", SMALL, 200, 2),
             ("an event at 100 a second", Job(events=rig.scaled(100)), 1, 2),
-            *((name, job, 10, None) for name, job in LARGE.items()),
+            *((name, job, 10, 4 if job.up > KIB else None) for name, job in LARGE.items()),
         ]:
             count = min(count, rig.scaled(count))
             figures = rig.medians(

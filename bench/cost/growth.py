@@ -56,6 +56,8 @@ def growth(rig: Rig) -> Iterator[Row]:
             work = f"{part}, {large_name}"
             yield Row(work, large_cpu * large[1], small_name, small_cpu * small[1], _LINEAR)
             yield Row(f"{work}: memory", large_peak, small_name, small_peak, _LINEAR, unit="MiB")
+            if load is proxied and large[0].up > SMALL.up:
+                yield Row(f"{work}: memory", large_peak, "its budget", 100, 1, unit="MiB")
 
 
 def _peak(server: Server, sample: Sample, idle: float) -> float:
