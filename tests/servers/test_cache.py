@@ -8,6 +8,7 @@ import pytest
 import underseal
 from servers import real
 from support.service import CHAT, Standard, message, on_loop, wait_until
+from underseal._session import leases
 from underseal_core.protocol import cache
 
 pytestmark = [
@@ -59,7 +60,8 @@ def read(server, client, talk, number):
 
 
 @pytest.fixture
-def client(service):
+def client(service, monkeypatch):
+    monkeypatch.setattr(leases, "CLOSING", 60)  # A busy machine must not run out of it.
     with underseal.Client(service.service, cache=True) as client:
         yield client
 

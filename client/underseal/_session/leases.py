@@ -92,7 +92,7 @@ class Leases:
             node = given[handle][0]
             sealed, opener = node.seal("DELETE", cache.PATH, [(cache.FIELD, handle)], b"")
             with suppress(Error):
-                reply = await relay.post(node.name, sealed, deadline, chunked=True)
+                reply = await relay.post(node.name, sealed, deadline, chunked=True, only=True)
                 await SealedResponse(reply, opener, _LONGEST_REPLY).drain(deadline)
 
         live = [handle for handle in reversed(given) if given[handle][1].live]

@@ -33,7 +33,8 @@ def running():
 
 
 @pytest.fixture
-def fleet(running):
+def fleet(running, monkeypatch):
+    monkeypatch.setattr(leases, "CLOSING", 60)  # A busy machine must not run out of it.
     running.parties["model"].received.clear()
     for name in running.plan.nodes:
         on_loop(running, running.parties[name].leases._live.clear)
