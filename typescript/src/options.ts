@@ -10,6 +10,8 @@ export interface Options {
   apiKey?: string | undefined;
   /** Hold streams back whole, so that the relay sees no pace at all. */
   hold?: boolean | undefined;
+  /** Let one node keep each conversation's cache, and so link its turns. */
+  cache?: boolean | undefined;
   /** Accept a service whose operator could read prompts, such as a SecretVM. */
   trustOperator?: boolean | undefined;
   /** Accept a log that its publisher could fork unseen. */
@@ -37,6 +39,7 @@ const FLAG: Rule = ["true or false", (value) => typeof value === "boolean"];
 const RULES: Record<keyof Options, Rule> = {
   apiKey: ["a string", (value) => typeof value === "string"],
   hold: FLAG,
+  cache: FLAG,
   trustOperator: FLAG,
   trustPublisher: FLAG,
   trustIssuer: FLAG,

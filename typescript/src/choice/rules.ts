@@ -59,8 +59,10 @@ export class Choice {
     return this.#account((credit) => at(credit, now));
   }
 
-  async begin(fleet: Fleet, now: number): Promise<Turn> {
-    if (fleet.size <= 1) return newTurn(0, 0, false); // There is nowhere to be steered to.
+  async begin(fleet: Fleet, now: number, leased = false): Promise<Turn> {
+    // With one machine there is nowhere to be steered to. A lease earns on its first turn alone,
+    // or a relay could save up on its later ones, and break it until it liked the draw.
+    if (fleet.size <= 1 || leased) return newTurn(0, 0, false);
     const [credit, earns] = [await this.credit(now), earning(fleet)];
     const turn = newTurn(earns, credit.paused ? 0 : earns, credit.balance < UNIT);
     this.#pool += turn.purse;

@@ -22,7 +22,7 @@ export interface SealedFetch {
   verify(signal?: AbortSignal): Promise<Report>;
   /** Challenges every node, and puts a failure in the report instead of throwing it. */
   report(signal?: AbortSignal): Promise<Report>;
-  /** Ends the work in the background. A program can exit without calling it. */
+  /** Ends the caches' leases, and the work in the background. A program can exit without calling it. */
   close(): void;
 }
 

@@ -16,6 +16,8 @@ export interface Receipt {
   readonly shared_cache: boolean;
   readonly simulated: boolean;
   readonly trusted: readonly Reliance[];
+  /** The node was asked to keep this conversation, and can link its turns. */
+  readonly cache: boolean;
 }
 
 /** A response, or an error of the OpenAI or Anthropic SDK. */
@@ -38,7 +40,12 @@ export function failure(outcome: unknown): UndersealError | undefined {
   return mark instanceof UndersealError ? mark : undefined;
 }
 
-export function receiptOf(node: VerifiedNode, model: Model, simulated: boolean): Receipt {
+export function receiptOf(
+  node: VerifiedNode,
+  model: Model,
+  simulated: boolean,
+  cache: boolean,
+): Receipt {
   return {
     node: node.name,
     release: node.release.name,
@@ -49,5 +56,6 @@ export function receiptOf(node: VerifiedNode, model: Model, simulated: boolean):
     shared_cache: model.shared_cache,
     simulated,
     trusted: node.trusted.map(({ party, could }) => ({ party, could })),
+    cache,
   };
 }

@@ -54,7 +54,7 @@ export function nodeResponse(
 ): Response {
   const { answer, model, call } = delivered;
   const { status, contentType, retryAfter } = answer.head;
-  const receipt = receiptOf(answer.node, model, simulated);
+  const receipt = receiptOf(answer.node, model, simulated, delivered.cache);
   const headers = {
     "content-type": contentType,
     "underseal-node": receipt.node,

@@ -25,6 +25,7 @@ import type { MustRest } from "../tokens/purses.ts";
 import type { VerifiedNode } from "../verify/index.ts";
 import { NodeAnswer } from "./answer.ts";
 import { Lag } from "./lag.ts";
+import type { LeaseTurn } from "./leases.ts";
 import { isBroken, KeyRejected, NodeDown, Silent } from "./relay-errors.ts";
 import { patiently, uploadTime } from "./relay.ts";
 import { SealedResponse } from "./sealed-response.ts";
@@ -34,6 +35,7 @@ import type { Trials } from "./trials.ts";
 export interface Prompt {
   readonly call: Call;
   readonly mode: Mode;
+  readonly lease: LeaseTurn | undefined;
   /** In seconds. */
   readonly timeout: number;
   /** Gives an Authorization value, or else the rest that the wallet needs first. */
@@ -153,10 +155,12 @@ export class Courier {
   }
 
   async #seal(node: VerifiedNode): Promise<Copy> {
-    const { call, mode } = this.#prompt;
-    const [own, body] = call.minimal(node.models.get(this.#trials.model)!);
+    const { call, mode, lease } = this.#prompt;
+    const model = node.models.get(this.#trials.model)!;
+    const [own, body] = call.minimal(model);
     const fields: [string, string][] = [...own, [CODING, mode]];
     if (!this.queueing && !this.#trials.alone) fields.push([QUEUE_FIELD, NO_QUEUE]);
+    if (lease) fields.push(...lease.fields(node, model));
     if (this.token && node.head.manifest.tokens) fields.push(["authorization", this.token]);
     return { node, sealed: await seal(node.key, "POST", call.path, fields, body), made: moment() };
   }

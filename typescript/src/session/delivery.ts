@@ -35,17 +35,21 @@ export class Delivery {
   constructor(trials: Trials, prompt: Prompt) {
     this.#trials = trials;
     this.#prompt = prompt;
-    this.#selection = new Selection(trials);
+    this.#selection = new Selection(trials, prompt.lease?.node);
     this.#courier = new Courier(trials, prompt);
   }
 
   /** Returns the answer for the app, and sees to it that the draws are settled. */
   async answer(kept: string | undefined): Promise<NodeAnswer> {
     const [selection, began] = [this.#selection, new Lag(0, this.#prompt.mode).wait()];
+    const { lease } = this.#prompt;
     let answer: NodeAnswer;
     try {
-      answer = await this.#deliver(await selection.first(kept));
+      const first = await selection.first(kept);
+      this.#courier.queueing = first.name === lease?.node; // Its cache is worth the wait.
+      answer = await this.#deliver(first);
     } catch (error) {
+      lease?.end(false);
       const { doubt, tokenless } = this.#courier;
       const ending = this.#ending(error, began);
       // An SDK aborts a call that it finds slow and sends it again, which must not draw anew either.
@@ -56,10 +60,14 @@ export class Delivery {
       await selection.end(ending);
       throw error instanceof TokenError && doubt ? doubt : error; // It would say that no prompt ran.
     }
+    if (answer.head.status === 200) {
+      lease?.answered(answer.node, answer.node.models.get(this.#trials.model)!);
+    }
     answer.whenOver((ending) => {
       if (ending === "lost") this.#trials.verifier.cache.forget(answer.node);
       if (isAmong(PROVOKED, answer.head.code)) ending = "lost";
       const whole = ending === "answered" && answer.head.status === 200;
+      lease?.end(whole);
       void selection.end(ending, whole ? answer.node.name : undefined);
     });
     return answer;

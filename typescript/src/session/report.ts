@@ -29,6 +29,8 @@ export interface Report {
   readonly ok: boolean;
   readonly simulated: boolean;
   readonly nodes: readonly NodeReport[];
+  /** The app asked for a cache, and a node that passed keeps one. */
+  readonly cache: boolean;
   /** That of all the nodes, each once. */
   readonly trusted: readonly Reliance[];
 }
@@ -46,7 +48,13 @@ export function failing(report: NodeReport, { check, detail }: VerificationError
   return { ...report, ok: false, checks: [...others, { name: check, ok: false, detail }] };
 }
 
-export function reportOf(nodes: readonly NodeReport[], simulated: boolean): Report {
+export function reportOf(nodes: readonly NodeReport[], simulated: boolean, cache: boolean): Report {
   const each = new Map(nodes.flatMap((node) => node.trusted).map((one) => [one.could, one]));
-  return { ok: nodes.every((node) => node.ok), simulated, nodes, trusted: [...each.values()] };
+  return {
+    ok: nodes.every((node) => node.ok),
+    simulated,
+    nodes,
+    cache,
+    trusted: [...each.values()],
+  };
 }

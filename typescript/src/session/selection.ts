@@ -22,9 +22,12 @@ export class Selection {
   /** Other names of the machine that was drawn last. */
   #siblings: string[] = [];
   readonly #trials: Trials;
+  /** The node that an earlier turn of the conversation drew. */
+  readonly #leased: string | undefined;
 
-  constructor(trials: Trials) {
+  constructor(trials: Trials, leased: string | undefined) {
     this.#trials = trials;
+    this.#leased = leased;
   }
 
   /** Returns the first node to send to. `kept` is this prompt's draw from an earlier call. */
@@ -36,7 +39,7 @@ export class Selection {
     await this.#findCandidates(newest);
     await this.#lookFirst();
     await this.#begin();
-    return (await this.next("first", this.#adopt(kept)))!;
+    return (await this.next("first", this.#adopt(kept ?? this.#leased)))!;
   }
 
   /** Returns another node. Only a draw that the prompt can do without may give none. */
@@ -78,7 +81,10 @@ export class Selection {
   }
 
   async #begin(): Promise<Turn> {
-    return (this.#turn = await this.#step((choice, now, fleet) => choice.begin(fleet, now)));
+    const leased = this.#leased !== undefined;
+    return (this.#turn = await this.#step((choice, now, fleet) =>
+      choice.begin(fleet, now, leased),
+    ));
   }
 
   /** A model is called unknown only on recent evidence, as it may have just been published. */

@@ -17,6 +17,7 @@ import { relaysOf, trustOf } from "../verify/index.ts";
 import { Ahead } from "./ahead.ts";
 import type { NodeAnswer } from "./answer.ts";
 import { Delivery } from "./delivery.ts";
+import { isKept, Leases } from "./leases.ts";
 import { modelsOf } from "./models.ts";
 import { NodeCache } from "./node-cache.ts";
 import { Relay } from "./relay.ts";
@@ -46,6 +47,8 @@ export interface Delivered {
   readonly answer: NodeAnswer;
   readonly model: Model;
   readonly call: minimal.Call;
+  /** The node was asked to keep the conversation. */
+  readonly cache: boolean;
   /** Gets a stream's whole events, or else all of the answer. */
   readonly rewrite?: ((data: Uint8Array) => Uint8Array) | undefined;
 }
@@ -57,6 +60,7 @@ export class Session {
   readonly #roster: Roster;
   readonly #ahead: Ahead;
   readonly #memory = new minimal.Memory();
+  readonly #leases: Leases | undefined;
   readonly #stop = new AbortController();
   readonly #tokens: (() => Promise<TokenSource>) | undefined;
   /** The draws of prompts that failed at no cost, for an app that sends the same again. */
@@ -67,6 +71,7 @@ export class Session {
   constructor(service: Service, options: Options, platform: Platform) {
     this.service = service;
     this.#options = options;
+    this.#leases = options.cache ? new Leases() : undefined;
     const records = new Records(platform.store, service.log);
     const background = { signal: this.#stop.signal, background: true };
     const relay = () => new Relay(relaysOf(service), platform.transport());
@@ -111,14 +116,16 @@ export class Session {
   /** Challenges every node. The error, if any, is what a prompt would now meet. */
   report(signal?: AbortSignal): Promise<[Report, UndersealError | undefined]> {
     const surveyor = new Verifier(this.#cache, this.#verifier.relay, SURVEY_OUTAGE);
-    return new Survey(surveyor, this.#deadline(signal)).report();
+    return new Survey(surveyor, this.#deadline(signal)).report(!!this.#leases);
   }
 
-  /** Ends the work in the background. Answers that are under way go on. */
+  /** Ends the leases, and the work in the background. Answers that are under way go on. */
   close(): void {
     this.#stop.abort();
     this.#memory.clear();
-    this.#verifier.relay.transport.expireIdle();
+    const { relay } = this.#verifier;
+    relay.transport.expireIdle();
+    void this.#leases?.close(relay).then(() => relay.transport.expireIdle());
   }
 
   #deadline(signal: AbortSignal | undefined): Deadline {
@@ -128,8 +135,10 @@ export class Session {
 
   async #deliver(call: minimal.Call, request: AppRequest, deadline: Deadline): Promise<Delivered> {
     const trials = new Trials(this.#roster, this.#verifier, call.model, deadline);
+    const lease = this.#leases?.turn(call);
     const delivery = new Delivery(trials, {
       call,
+      lease,
       mode: this.#options.hold || !call.stream ? "hold" : "stream",
       timeout: this.#timeout,
       token: (keys) => this.#token(keys),
@@ -140,7 +149,8 @@ export class Session {
     this.#kept.delete(key);
     try {
       const answer = await delivery.answer(kept);
-      return { answer, call, model: answer.node.models.get(trials.model)! };
+      const model = answer.node.models.get(trials.model)!;
+      return { answer, call, model, cache: !!lease && isKept(model, call.path) };
     } finally {
       if (delivery.keep) {
         if (this.#kept.size >= MAX_KEPT) this.#kept.clear();

@@ -13,6 +13,7 @@ import { CHALLENGE_KEY, type VerifiedNode } from "../verify/index.ts";
 import { type Attempt, clearest, type Outcome, unreachable } from "./node-cache.ts";
 import { isBroken, RelayDown, Silent } from "./relay-errors.ts";
 import { patiently } from "./relay.ts";
+import { keepsCache } from "./leases.ts";
 import { failing, type Report, reportOf } from "./report.ts";
 import { namesIn, tooFew } from "./roster.ts";
 import { SealedResponse } from "./sealed-response.ts";
@@ -30,7 +31,7 @@ export class Survey {
   }
 
   /** Returns the report, and the error that a prompt would now throw, if any. */
-  async report(): Promise<[Report, UndersealError | undefined]> {
+  async report(cache: boolean): Promise<[Report, UndersealError | undefined]> {
     for (let names; (names = await this.#unasked()).length;) await this.#askAll(names);
     // They may be slow, and now get longer.
     const silent = this.#results().every((result) => result instanceof Silent);
@@ -47,7 +48,8 @@ export class Survey {
         report.ok && failure instanceof VerificationError ? failing(report, failure) : report,
       )
       .sort((one, other) => (one.name < other.name ? -1 : 1));
-    return [reportOf(nodes, this.#verifier.cache.service.simulated !== null), failure];
+    const kept = cache && this.#passed().some((node) => [...node.models.values()].some(keepsCache));
+    return [reportOf(nodes, this.#verifier.cache.service.simulated !== null, kept), failure];
   }
 
   #results(): Outcome[] {

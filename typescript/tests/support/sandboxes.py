@@ -29,7 +29,7 @@ def spy_on_gateways():
         plaintext = original(request, *arguments)
         if request._chunked:
             if not OPENED or OPENED[-1][0] is not request:
-                OPENED[:] = [(request, bytearray())]
+                OPENED[:] = [*OPENED[-7:], (request, bytearray())]
             OPENED[-1][1].extend(plaintext)
         return plaintext
 
@@ -85,6 +85,16 @@ class Calls:
 
     def opened(self):
         return OPENED[-1][1].decode("latin-1")
+
+    def all_opened(self):
+        """Returns the last few, since the last call."""
+        return [OPENED.pop(0)[1].decode("latin-1") for _ in range(len(OPENED))]
+
+    def converse(self, relay, turns):
+        """Holds a conversation with the Python client, with a cache."""
+        with underseal.Client(edited_service(self._sandbox, relay=relay), cache=True) as client:
+            for turn in turns:
+                client.post("/v1/chat/completions", json=turn).raise_for_status()
 
     def ask(self, relay, path, body):
         """Sends a request with the Python client."""
