@@ -9,7 +9,7 @@ ALONE := unshare --map-root-user --net sh -c 'ip link set lo up && exec env -i P
 servers: $(VENV)/tools-installed $(SERVERS)
 	$(ALONE) $(BIN)/pytest -q tests/servers
 
-servers-long: $(VENV)/tools-installed $(SERVERS)
+servers-long: $(VENV)/tools-installed $(SERVERS) .cache/servers/tinier/model.gguf
 	$(ALONE) $(BIN)/python -m servers.survival $(REQUESTS) $(ONLY)
 
 .cache/servers/ollama/bin/ollama:
@@ -23,3 +23,6 @@ servers-long: $(VENV)/tools-installed $(SERVERS)
 
 .cache/servers/tiny/model.gguf: mk/tiny_model.py | .cache/llm/smollm2.gguf
 	.cache/llm/venv/bin/python $< $(@D)
+
+.cache/servers/tinier/model.gguf: mk/tiny_model.py | .cache/llm/smollm2.gguf
+	.cache/llm/venv/bin/python $< $(@D) 4096

@@ -31,8 +31,7 @@ def add_architecture(writer, config):
     writer.add_rope_freq_base(config["rope_theta"])
 
 
-def add_tokenizer(writer, config):
-    tokenizer = settings("tokenizer.json")
+def add_tokenizer(writer, config, tokenizer):
     ids = tokenizer["model"]["vocab"]
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     tokens = sorted(ids, key=ids.__getitem__)
@@ -61,10 +60,10 @@ def add_weights(writer, config, weights):
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.astype(precision))
 
 
-def write(path, config, weights):
+def write(path, config, tokenizer, weights):
     writer = gguf.GGUFWriter(path, "llama")
     add_architecture(writer, config)
-    add_tokenizer(writer, config)
+    add_tokenizer(writer, config, tokenizer)
     add_weights(writer, config, weights)
     finish(writer)
 
@@ -78,4 +77,4 @@ def finish(writer):
 
 if __name__ == "__main__":
     weights = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
-    write(sys.argv[1], settings("config.json"), weights)
+    write(sys.argv[1], settings("config.json"), settings("tokenizer.json"), weights)

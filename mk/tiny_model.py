@@ -1,6 +1,7 @@
 """Writes a model of one small layer, with SmolLM2's tokenizer, into the folder given.
 
 Its weights are random, so it writes nonsense, but a server parses and samples as for any model.
+A second argument keeps only so many of the tokens, which makes each request cheaper.
 """
 
 import json
@@ -65,15 +66,30 @@ def write_projector(path):
     smollm2.finish(writer)
 
 
-def main(folder):
+def first_tokens(count):
+    tokenizer = smollm2.settings("tokenizer.json")
+    model = tokenizer["model"]
+    kept = model["vocab"] = {token: n for token, n in model["vocab"].items() if n < count}
+    model["merges"] = [
+        merge
+        for merge in model["merges"]
+        if {*merge.split(), merge.replace(" ", "")} <= kept.keys()
+    ]
+    return tokenizer
+
+
+def main(folder, count=None):
     folder.mkdir(parents=True, exist_ok=True)
     config = smollm2.settings("config.json") | SIZES
+    config["vocab_size"] = count = int(count or config["vocab_size"])
+    tokenizer = first_tokens(count)
     (folder / "config.json").write_text(json.dumps(config))
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(hf_hub_download(smollm2.REPOSITORY, name), folder / name)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    name = "tokenizer_config.json"
+    shutil.copyfile(hf_hub_download(smollm2.REPOSITORY, name), folder / name)
     write_projector(folder / "mmproj.gguf")
-    smollm2.write(folder / "model.gguf", config, weights(config["vocab_size"]))
+    smollm2.write(folder / "model.gguf", config, tokenizer, weights(count))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])

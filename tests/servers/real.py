@@ -22,11 +22,12 @@ SLOTS = 4
 HERE = Path(__file__).parent
 INSTALLED = ROOT / ".cache/servers"
 TINY = INSTALLED / "tiny"
+TINIER = INSTALLED / "tinier"  # With a twelfth of the tokens.
 
 _PROGRAMS = {
     "llama.cpp": [llama.SERVER],
     "ollama": [INSTALLED / "ollama/bin/ollama", "serve"],
-    "vllm": [INSTALLED / "vllm/bin/vllm", "serve", TINY],
+    "vllm": [INSTALLED / "vllm/bin/vllm", "serve"],
 }
 _MODELFILE = '''FROM {}
 TEMPLATE """{{{{ range .Tools }}}}{{{{ .Function.Name }}}} {{{{ end }}}}
@@ -38,11 +39,11 @@ PARAMETER num_thread 1
 '''
 
 
-def _own_options(server, port, home):
+def _own_options(server, port, home, weights):
     listening = {"--host": "127.0.0.1", "--port": port}
     if server == "llama.cpp":
         return listening | {
-            "--model": TINY / "model.gguf",
+            "--model": weights / "model.gguf",
             "--alias": MODEL,
             "--threads": 1,
             "--parallel": SLOTS,
@@ -76,7 +77,7 @@ def _own_options(server, port, home):
 class Server:
     """One server's process. `options` are added to a node's, and False takes one away."""
 
-    def __init__(self, server, port, home, options):
+    def __init__(self, server, port, home, options, weights):
         self.name = server
         self.origin = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(
@@ -84,9 +85,14 @@ class Server:
         )
         self.log = Path(home, "log")
         self._read = 0
-        self._command = list(_PROGRAMS[server])
+        self._command = [*_PROGRAMS[server], *[weights] * (server == "vllm")]
+        self._weights = weights
         self._environment = {"HOME": home, "TMPDIR": home, "PATH": "/usr/bin:/bin"}
-        given = {**PROFILES[server].required, **_own_options(server, port, home), **options}
+        given = {
+            **PROFILES[server].required,
+            **_own_options(server, port, home, weights),
+            **options,
+        }
         for option, value in given.items():
             if value is not False and is_flag(option):
                 self._command += [option] if value is None else [option, str(value)]
@@ -144,16 +150,16 @@ class Server:
 
     def _create(self):
         file = self.log.with_name("Modelfile")
-        file.write_text(_MODELFILE.format(TINY / "model.gguf"))
+        file.write_text(_MODELFILE.format(self._weights / "model.gguf"))
         command = [self._command[0], "create", MODEL, "--file", file]
         subprocess.run(command, env=self._environment, check=True, capture_output=True)
         self.http.post("/api/generate", json={"model": MODEL}).raise_for_status()  # Loads it.
 
 
 @contextmanager
-def serve(server, options=()):
+def serve(server, options=(), weights=TINY):
     with reserved() as port, TemporaryDirectory() as home:
-        running = Server(server, port, home, dict(options))
+        running = Server(server, port, home, dict(options), weights)
         with running.http:
             try:
                 running.start()

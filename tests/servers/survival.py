@@ -95,7 +95,7 @@ if __name__ == "__main__":
     count, *names = sys.argv[1:]
     ended = 0
     for name in names or real.SERVERS:
-        with real.serve(name) as running:
+        with real.serve(name, weights=real.TINIER) as running:
             tally, fatal = run(running, int(count))
         print(f"{name}: {tally}; {len(fatal)} faults", *fatal, sep="\n", flush=True)
         ended += len(fatal)
