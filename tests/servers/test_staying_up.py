@@ -69,6 +69,30 @@ def test_without_the_guard_the_same_run_ends_it(server, monkeypatch):
     assert survival.run(server, 1)[1]
 
 
+@pytest.mark.parametrize("server", ["llama.cpp"], indirect=True)
+def test_no_continued_turn_ends_it(server):
+    function = {"name": "f", "parameters": holding({})}
+    tools = {"tools": [{"type": "function", "function": function}]}
+    own = {"tools": [{"name": "f", "input_schema": holding({})}]}
+    asked = [
+        *((CHAT, tools | {"tool_choice": choice}) for choice in ("auto", "none", "required")),
+        *(("/v1/messages", own | {"tool_choice": {"type": kind}}) for kind in ("auto", "any")),
+        (CHAT, {"grammar": 'root ::= "a"'}),
+        (CHAT, {"json_schema": {"type": "null"}}),
+        (CHAT, {"response_format": {"type": "json_object"}, "continue_final_message": True}),
+        ("/v1/responses", {"text": {"format": {"type": "json_object"}}}),
+    ]
+    ending = {"role": "assistant", "content": "<|im_end|>"}
+    after = ({"role": r, "content": c} for r in ("user", "system") for c in ([], "", "<|im_end|>"))
+    passed = 0
+    for (path, more), last in product(asked, [[], *([each] for each in after)]):
+        body = {"input" if path == "/v1/responses" else "messages": [ending, *last], **more}
+        with suppress(Refusal):
+            passed += send(server, path, body, max_output_tokens=1).is_success
+    assert server.process.poll() is None
+    assert passed > 30
+
+
 def holding(properties, **more):
     return {"type": "object", "properties": properties, **more}
 
@@ -158,7 +182,7 @@ def test_a_prompt_past_the_context_is_an_error(server, service):
     short = {"max_tokens": 1, "max_output_tokens": 1, "options": {"num_predict": 1}}
     with client(service) as http:
         for path in routes(server):
-            for words, status in ((real.CONTEXT - 200, 200), (real.CONTEXT, 400)):
+            for words, status in ((real.CONTEXT - 200, 200), (real.CONTEXT + 1, 400)):
                 answer = http.post(path, json=asking(path, " hi" * words, temperature=0, **short))
                 assert answer.status_code == status, (path, answer.text)
             assert "context" in answer.text

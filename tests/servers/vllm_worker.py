@@ -67,4 +67,6 @@ class Worker(WorkerBase):
         if mask is None:
             return int(self._random.integers(100, self.vocab_size))
         allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+        if self._random.random() < 0.5:  # Signs come first, so white space does not go on and on.
+            allowed = allowed[:1]
         return int(self._random.choice(allowed)) if len(allowed) else 0

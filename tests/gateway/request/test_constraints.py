@@ -53,7 +53,7 @@ def ref(name):
     ],
 )
 def test_patterns_are_rewritten(given, written):
-    assert patterns.in_schema(given, LLAMA, Budget()) == written
+    assert {patterns.in_schema(given, each, Budget()) for each in (LLAMA, VLLM)} == {written}
 
 
 def test_a_rewritten_pattern_matches_the_same_texts():
@@ -61,12 +61,13 @@ def test_a_rewritten_pattern_matches_the_same_texts():
     for _ in range(300):
         given = generated.pattern(random).replace("(?<year>", "(").replace("300", "3")
         with suppress(Unfit, re.error):  # JavaScript takes `[\d-9]`, and Python does not.
-            written = re.compile(patterns.in_schema(given, VLLM, Budget()))
-            patterns.in_schema(given, LLAMA, Budget())  # Or Python might not finish either.
+            written = re.compile(patterns.in_schema(given, LLAMA, Budget()))
             for _ in range(30):
                 text = "".join(random.choices('ab -."é0\\', k=random.randrange(4)))
                 wanted = bool(re.search(given, text, re.ASCII))
-                assert bool(written.fullmatch(text)) == wanted, (given, text)
+                quoted = json.dumps(text, ensure_ascii=False)[1:-1]
+                found = bool(written.fullmatch(quoted))
+                assert found == wanted or (wanted and quoted != text), (given, text)
                 matched += wanted
     assert matched > 300
 
@@ -180,11 +181,19 @@ def test_unknown_keywords_and_long_references_count():
     assert "at most 1,000" in reason(answer, ref("a" * 1000) | {"$defs": {"a" * 1000: {}}})
 
 
-@pytest.mark.parametrize("names", [["a b"], [f"{n:0100}" for n in range(5)]])
-def test_further_names_are_left_out_where_llama_cpp_could_not_compile_them(names):
-    listed = holding(**{name: {"type": "null"} for name in names})
-    assert answer(listed | {"additionalProperties": True}) == listed
-    assert answer(listed | {"additionalProperties": True}, VLLM) != listed
+def test_further_names_are_left_out_where_a_server_could_not_compile_them():
+    def opened(*names):
+        return holding(**{name: {"type": "null"} for name in names}) | {
+            "additionalProperties": True
+        }
+
+    def count(schema, compiler):
+        return json.dumps(answer(schema, compiler)).count("additionalProperties")
+
+    assert (count(opened("a b"), LLAMA), count(opened("a b"), VLLM)) == (0, 1)
+    long = [f"{n:0100}" for n in range(5)]
+    assert count(opened(*long), VLLM) == 0
+    assert count({"prefixItems": [opened(*long[:4])] * 9}, VLLM) == 4
 
 
 def test_ollama_gets_room_for_a_long_grammar():

@@ -156,6 +156,24 @@ def test_what_a_server_is_not_shown_to_survive_is_refused(path, body, said):
     assert said in refusal(path, body).message
 
 
+@pytest.mark.parametrize("more", [{"json_schema": {}}, {"tool_choice": "required"}])
+def test_llama_cpp_continues_no_turn_under_a_grammar(more):
+    def fit(*turns, **fields):
+        messages = [{"role": role, "content": content} for role, content in turns]
+        for_server(parse(CHAT, {"messages": messages, **fields}), Model("m", "0" * 64, "llama.cpp"))
+
+    question, answer = ("user", "a"), ("assistant", "b")
+    fit(question, answer)
+    fit(question, answer, question, **more)
+    for turns, fields in (
+        ([question, answer], {}),
+        ([answer, ("user", [])], {}),
+        ([question], {"continue_final_message": True}),
+    ):
+        with pytest.raises(Refusal, match="must end with a user's"):
+            fit(*turns, **fields, **more)
+
+
 def test_a_number_too_small_to_divide_by_is_zero():
     assert sent(CHAT, {"temperature": 1e-40})["temperature"] == 0
     assert sent(CHAT, {"temperature": 0.7})["temperature"] == 0.7

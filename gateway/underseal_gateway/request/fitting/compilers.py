@@ -11,8 +11,8 @@ from underseal_core.protocol.manifest import Server
 
 
 class Compiler(NamedTuple):
-    # llama.cpp's, which Ollama also uses. It matches a pattern against a string's JSON text,
-    # follows each reading of an ambiguous grammar apart, and ignores the keywords that it lacks.
+    # llama.cpp's, which Ollama also uses. It follows each reading of an ambiguous grammar apart,
+    # and ignores the keywords that it lacks.
     gbnf: bool
     max_length: int  # Of a string or a list.
     cuts: bool = False  # Whether it cuts the grammar of an answer's schema to a length.

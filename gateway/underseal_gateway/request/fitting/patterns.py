@@ -34,13 +34,16 @@ class Part(NamedTuple):
 
 
 def in_schema(pattern: str, compiler: Compiler, budget: Budget) -> str:
-    """Rewrites a schema's `pattern`, which may match anywhere unless it has `^` and `$`."""
-    return f"^{_rewritten(pattern, compiler, budget, anywhere=True)}$"
+    """Rewrites a schema's `pattern`, which may match anywhere unless it has `^` and `$`.
+
+    Servers match it against the string's JSON text, so a quote in it gets a backslash.
+    """
+    return f"^{_rewritten(pattern, compiler, budget, in_json=True)}$"
 
 
 def whole(pattern: str, compiler: Compiler, budget: Budget) -> str:
     """Rewrites a pattern that a whole answer must match."""
-    return _rewritten(pattern, compiler, budget, anywhere=False)
+    return _rewritten(pattern, compiler, budget, in_json=False)
 
 
 def counts(found: re.Match[str]) -> tuple[int, int | None]:
@@ -51,9 +54,9 @@ def counts(found: re.Match[str]) -> tuple[int, int | None]:
     return least, (int(found[3]) if found[3] else None) if found[2] else least
 
 
-def _rewritten(pattern: str, compiler: Compiler, budget: Budget, *, anywhere: bool) -> str:
+def _rewritten(pattern: str, compiler: Compiler, budget: Budget, *, in_json: bool) -> str:
     budget.spend(len(pattern))
-    reader = _Reader(pattern, in_json=anywhere and compiler.gbnf, anywhere=anywhere)
+    reader = _Reader(pattern, in_json=in_json)
     part = reader.choice(0)
     if reader.at < len(pattern):
         raise unsupported("closes a group that it did not open; write `\\)` for a bracket")
@@ -63,11 +66,10 @@ def _rewritten(pattern: str, compiler: Compiler, budget: Budget, *, anywhere: bo
 
 
 class _Reader:
-    def __init__(self, pattern: str, *, in_json: bool, anywhere: bool) -> None:
+    def __init__(self, pattern: str, *, in_json: bool) -> None:
         self.at = 0
         self._pattern = pattern
         self._in_json = in_json
-        self._anywhere = anywhere
 
     def choice(self, depth: int) -> Part:
         branches = [self._branch(depth)]
@@ -84,7 +86,7 @@ class _Reader:
                 ends = self._take("$")
             else:
                 parts.append(self._repeated(self._atom(depth)))
-        if not depth and self._anywhere and not (starts and ends):
+        if not depth and self._in_json and not (starts and ends):
             parts = [*[self._rest] * (not starts), *parts, *[self._rest] * (not ends)]
         measured = Language()
         for part in parts:

@@ -15,6 +15,7 @@ from underseal_gateway.request.fitting import (
     dialects,
     functions,
     overflow,
+    prefill,
     ranges,
     work,
 )
@@ -48,6 +49,8 @@ def for_server(
         dialects.translate(call.path, checked, model.server)
         ranges.apply(checked, ranges.RANGES[model.server])
         constraints.apply(checked, COMPILERS[model.server])
+        if model.server == "llama.cpp":
+            prefill.require_survivable(checked)
     except Unfit as unfit:
         raise refusal_of(unfit) from None
     if route.form:  # It has only strings, and vLLM reads no salt there.

@@ -22,6 +22,7 @@ Schema = dict[str, Any]
 MAX_DEPTH = 24
 MAX_PROPERTIES = 256
 MAX_NAME = 128
+MAX_OPEN_NAMES = 400  # Characters, in an object that may have further names.
 MAX_CHOICES = 1000
 MAX_DEFINITIONS = 128
 MAX_REFERENCE = 1000
@@ -44,7 +45,7 @@ _UNENFORCED = frozenset(
 _SAYS_NOTHING = [("propertyNames", {"type": "string"}), ("uniqueItems", False)]
 _SHAPING = frozenset({"type", "const", "enum", "$ref", "anyOf", "oneOf"})
 _NESTING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "properties", "items", "prefixItems"})
-_plain_names = re.compile(r"[A-Za-z0-9_]{0,400}").fullmatch
+_plain = re.compile(r"[A-Za-z0-9_]*").fullmatch
 
 
 class Schemas:
@@ -54,6 +55,7 @@ class Schemas:
         self.compiler = compiler
         self.budget = budget
         self.names: set[str] = set()
+        self.open_names = 4 * MAX_OPEN_NAMES
 
     def of_answer(self, schema: Any) -> Schema:
         self.budget.read(schema)
@@ -242,11 +244,17 @@ class _Writer:
             kept.pop("items", None)
         if "required" in kept and "properties" in kept:
             kept["required"] = [name for name in kept["required"] if name in kept["properties"]]
-        # To tell further names from the listed ones, llama.cpp nests a rule for each character of
-        # those, unescaped. Without the keyword it writes no further name, which still fits.
-        more = self._compiler.gbnf and kept.get("additionalProperties", False) is not False
-        if more and not _plain_names("".join(kept.get("properties", ()))):
-            del kept["additionalProperties"]
+        if kept.get("additionalProperties", False) is not False and not self._may_stay_open(kept):
+            del kept["additionalProperties"]  # The server then adds no name, which still fits.
+
+    def _may_stay_open(self, kept: Schema) -> bool:
+        """To tell further names from the listed ones, servers make a rule of each character."""
+        names = "".join(kept.get("properties", ()))
+        unescaped = self._compiler.gbnf and not _plain(names)
+        if unescaped or len(names) > min(MAX_OPEN_NAMES, self._request.open_names):
+            return False
+        self._request.open_names -= len(names)
+        return True
 
     def _merged(self, schema: Any, hops: int) -> Schema:
         """Returns one schema in place of an `allOf`, with its references followed."""
