@@ -19,6 +19,7 @@ from cost import (
     scale,
     servers,
     tokens,
+    typescript,
     verifying,
 )
 from cost.measure import HEADING
@@ -47,6 +48,9 @@ GROUPS = {
     "scale-fleet": scale.fleet,
     "scale-log": scale.log,
     "scale-wallet": scale.wallet,
+    "typescript-size": typescript.size,
+    "typescript-first": typescript.first,
+    "typescript-stream": typescript.stream,
 }
 
 
