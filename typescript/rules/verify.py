@@ -79,10 +79,9 @@ FILES = {
         **pick(node, "MAX_EVIDENCE_AGE _REMOTE"),
     },
     "challenge": {
-        **pick(challenge, "KEY_ID NONCE_SIZE VERSION"),
+        **pick(challenge, "NONCE_SIZE VERSION"),
         "PATH": challenge._HEAD.path,
         "KEY_CONFIG": challenge.KEY.config.encode(),
-        "PUBLIC_KEY": challenge.KEY.config.public_key,
     },
     "hpke": {
         **pick(hpke, "P256 X25519 XWING"),

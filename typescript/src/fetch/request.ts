@@ -5,7 +5,7 @@ import { utf8 } from "../formats/bytes.ts";
 import { AUTHORITY } from "../generated/protocol.ts";
 import type { AppRequest } from "../session/session.ts";
 
-export const BASE_URL = `https://${AUTHORITY}`;
+const BASE_URL = `https://${AUTHORITY}`;
 
 /** Refuses any other URL, as an SDK's call that missed this `fetch` would go there unsealed. */
 export function targetOf(input: RequestInfo | URL): string {

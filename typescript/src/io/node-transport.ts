@@ -8,6 +8,7 @@ import https from "node:https";
 
 import { CONNECT_TIMEOUT } from "../generated/session.ts";
 import { join } from "../ohttp/buffers.ts";
+import { proxyFor, Tunnels } from "./node-proxy.ts";
 import {
   CannotConnect,
   type Exchange,
@@ -18,21 +19,29 @@ import {
 
 const IDLE_CONNECTION = 5000; // Milliseconds.
 
-export function nodeTransport(): Transport {
+function agentFor({ protocol, origin }: URL): http.Agent {
   const settings = { keepAlive: true, timeout: IDLE_CONNECTION };
-  const plain = new http.Agent(settings);
+  if (protocol === "http:") return new http.Agent(settings);
   // Set here, so that NODE_TLS_REJECT_UNAUTHORIZED cannot turn the check off.
-  const secure = new https.Agent({ ...settings, maxCachedSessions: 0, rejectUnauthorized: true });
+  const secure = { ...settings, maxCachedSessions: 0, rejectUnauthorized: true };
+  const proxy = proxyFor(origin);
+  return proxy ? new Tunnels(proxy, secure) : new https.Agent(secure);
+}
+
+export function nodeTransport(): Transport {
+  const agents = new Map<string, http.Agent>(); // By origin.
 
   function expireIdle(): void {
-    for (const agent of [plain, secure]) {
+    for (const agent of agents.values()) {
       for (const socket of Object.values(agent.freeSockets).flat()) socket?.destroy();
     }
   }
 
   function send({ url, headers, body }: OuterRequest, background: boolean): Exchange {
     const target = new URL(url);
-    const [client, agent] = target.protocol === "https:" ? [https, secure] : [http, plain];
+    const client = target.protocol === "https:" ? https : http;
+    const agent = agents.get(target.origin) ?? agentFor(target);
+    agents.set(target.origin, agent);
     const length = body && { "content-length": String(body.length) };
     const fields = { host: target.host, ...headers, ...length };
     let [closed, request] = [false, undefined as ClientRequest | undefined];
@@ -49,7 +58,7 @@ export function nodeTransport(): Transport {
           const giveUp = () => sent.destroy(new Error("connecting took too long"));
           const timer = setTimeout(giveUp, 1000 * CONNECT_TIMEOUT).unref();
           socket.once("close", () => clearTimeout(timer));
-          socket.once(agent === secure ? "secureConnect" : "connect", () => {
+          socket.once(client === https ? "secureConnect" : "connect", () => {
             connected = true;
             clearTimeout(timer);
           });
