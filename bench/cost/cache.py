@@ -15,7 +15,7 @@ from cost.rig import Rig, service_file
 from support import llama
 
 TURN = 10
-_ANSWER = 24  # Tokens.
+_ANSWER = 8  # Tokens.
 _RULE = "Rule {}: the keeper writes the weather and each passing ship in the log before dawn. "
 _SERVER = ("--parallel", "2", "--ctx-size", "8192", "--metrics")
 
@@ -48,7 +48,8 @@ class _Talk:
 
 def conversation(rig: Rig) -> Iterator[Row]:
     """A system prompt of about 2,000 tokens. The time is the median of turns 8 to 12."""
-    http = partial(httpx.Client, trust_env=False, timeout=600)
+    # llama.cpp can close a connection just as it is used again.
+    http = partial(httpx.Client, trust_env=False, timeout=600, headers={"connection": "close"})
     with (
         llama.serve((*llama.PRIVATE, *_SERVER)) as ours,
         llama.serve((*llama.PRIVATE, *_SERVER, "--cache-prompt")) as theirs,
