@@ -1,0 +1,62 @@
+/** When tokens are fetched, and what an issuer that holds them back is met with. */
+
+import { generateKeyPairSync } from "node:crypto";
+import { expect, test } from "vitest";
+
+import { TokenError } from "../../src/errors.ts";
+import { fromHex } from "../../src/formats/bytes.ts";
+import type { Pending, TokenKeys } from "../../src/generated/records.ts";
+import { AFTER_N, BATCH, BEFORE_N, LOW, TOKEN_SIZE } from "../../src/generated/tokens.ts";
+import type { Records } from "../../src/state/store.ts";
+import { Stored } from "../../src/state/store.ts";
+import { type Issuer, quotaExhausted } from "../../src/tokens/issuer.ts";
+import { Refill } from "../../src/tokens/refill.ts";
+import { TokenSource } from "../../src/tokens/source.ts";
+import { Wallet } from "../../src/tokens/wallet.ts";
+import { memoryStore } from "../support/sandbox.ts";
+
+const { n } = generateKeyPairSync("rsa", { modulusLength: 2048 }).publicKey.export({
+  format: "jwk",
+});
+const spki = fromHex(BEFORE_N + Buffer.from(n!, "base64url").toString("hex") + AFTER_N);
+const KEYS: TokenKeys = { challenge: Uint8Array.of(1), keys: [{ spki, not_before: 0, serial: 1 }] };
+
+/** An issuer that signs so many tokens, or fails so, for each batch in turn. */
+function scripted(...script: (number | TokenError)[]) {
+  const [asked, store] = [[] as string[], memoryStore()];
+  const issuer = {
+    name: "the issuer",
+    account: () => Uint8Array.of(1),
+    issue(_: unknown, batch: readonly Pending[]) {
+      const step = script[asked.push(batch[0]!.request.join()) - 1]!;
+      if (step instanceof Error) return Promise.reject(step);
+      return Promise.resolve(Array.from({ length: step }, () => new Uint8Array(TOKEN_SIZE)));
+    },
+  };
+  const open: Records["open"] = (kind, _, ...rest) => new Stored(store, kind, ...rest);
+  const wallet = new Wallet({ open } as Records);
+  const source = new TokenSource(issuer as unknown as Issuer, wallet);
+  return { asked, source, refill: new Refill(source, wallet, () => Promise.resolve(KEYS)) };
+}
+
+test("a short batch is an error, unless it is the last of a quota", async () => {
+  await expect(scripted(3, 3).source.take(KEYS)).rejects.toThrow("signed only 3 of 128");
+  expect(await scripted(3, quotaExhausted()).source.take(KEYS)).toMatch(/^PrivateToken/);
+});
+
+test("a batch that was cut off is asked for again, so that it is charged once", async () => {
+  const { asked, source } = scripted(new TokenError("cut off"), BATCH);
+  await expect(source.take(KEYS)).rejects.toThrow("cut off");
+  await source.take(KEYS);
+  expect(asked).toEqual([asked[0], asked[0]]);
+});
+
+test("a low wallet is filled a whole tick after the prompt that made it so", async () => {
+  const { asked, source, refill } = scripted(...Array<number>(4).fill(BATCH));
+  await refill.begin();
+  for (let left = BATCH; left >= LOW; left--) await source.take(KEYS);
+  await refill.tick();
+  expect(asked).toHaveLength(1);
+  await refill.tick();
+  expect(asked.length).toBeGreaterThan(1);
+});
