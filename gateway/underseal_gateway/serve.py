@@ -37,7 +37,7 @@ async def running(
         await node.start()
         sock = sockets.bind(node.config.listen)
         async with asyncio.TaskGroup() as tasks:
-            parts = node, endpoint.vitals, endpoint.metrics
+            parts = node, endpoint.admission, endpoint.vitals, endpoint.metrics
             maintenance = [tasks.create_task(part.maintain()) for part in parts]
             async with server.serve(
                 endpoint.handle, sock, node.hop.tls, limits=_LIMITS

@@ -29,23 +29,23 @@ SEND_TIME = 10.0
 MAX_SPARES = 2048  # Idle connections to gateways, for each worker.
 
 _INCREMENTAL = ("Incremental", "?1")
-_PRIVATE = {"Cache-Control": "private, no-store"}
+_PRIVATE = ("Cache-Control", "private, no-store")
 
 _FOR_KEYS = (("Accept", media.KEYS),)
-_TO_GATEWAY = {
+_TO_GATEWAY: dict[str, server.Fields] = {
     media.REQUEST: (("Content-Type", media.REQUEST),),
     media.CHUNKED_REQUEST: (("Content-Type", media.CHUNKED_REQUEST), _INCREMENTAL),
 }
-_TO_CLIENT = {
-    ("GET", media.KEYS): {"Content-Type": media.KEYS, **_PRIVATE},
-    ("POST", media.RESPONSE): {"Content-Type": media.RESPONSE, **_PRIVATE},
-    ("POST", media.CHUNKED_RESPONSE): {
-        "Content-Type": media.CHUNKED_RESPONSE,
-        **_PRIVATE,
-        "Incremental": "?1",
-    },
+_TO_CLIENT: dict[tuple[str, str], server.Fields] = {
+    ("GET", media.KEYS): (("Content-Type", media.KEYS), _PRIVATE),
+    ("POST", media.RESPONSE): (("Content-Type", media.RESPONSE), _PRIVATE),
+    ("POST", media.CHUNKED_RESPONSE): (
+        ("Content-Type", media.CHUNKED_RESPONSE),
+        _PRIVATE,
+        _INCREMENTAL,
+    ),
 }
-_PROBLEM_TO_CLIENT = {"Content-Type": media.PROBLEM, **_PRIVATE}
+_PROBLEM_TO_CLIENT: server.Fields = (("Content-Type", media.PROBLEM), _PRIVATE)
 
 # The error types of RFC 9209 for the relay's own refusals; the rest are `http_request_error`.
 _PROXY_ERRORS = {
@@ -54,7 +54,7 @@ _PROXY_ERRORS = {
     Ending.OVERLOADED: "connection_limit_reached",
     Ending.INTERNAL_ERROR: "proxy_internal_error",
 }
-_LOOPBACK = ("127.0.0.0/8", "::1")
+_LOOPBACK: tuple[str, ...] = ("127.0.0.0/8", "::1")
 
 
 Counts: TypeAlias = "memoryview[int]"
@@ -99,7 +99,7 @@ class Forwarder:
         self._proxies = addresses.Proxies(proxies) if proxies else None
         self._peers = addresses.Proxies((*proxies, *_LOOPBACK)) if config.needs_proxy() else None
         credential = settings.credential
-        self._credential = (
+        self._credential: server.Fields = (
             (("Authorization", credentials.authorization(credential)),) if credential else ()
         )
 
@@ -172,6 +172,8 @@ class Forwarder:
         piece = answer.read_nowait()
         if answer.done:
             counts[ending] += 1
+            if status == 200:
+                return server.whole(request, headers, piece)
             return web.Response(status=status, headers=headers, body=piece)
         response = web.StreamResponse(status=status, headers=headers)
         if length := answer.headers.get("content-length"):

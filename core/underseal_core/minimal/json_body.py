@@ -19,6 +19,7 @@ MAX_DIGITS = 400  # Any double fits. Reading and writing an integer take quadrat
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 _TO_MARKS = bytes.maketrans(b"{}123456789", b"[]000000000")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},0123456789"))
+_SMALL = 8 << 10
 _WINDOW = 64 << 10
 _past_backslashes = re.compile(rb"\\*+.?", re.DOTALL).match
 # Every quote but those after exactly one backslash. Led by the quote, it skips text at full speed.
@@ -75,6 +76,10 @@ def _mended(text: bytes) -> bytes:
 
 def check_limits(body: bytes) -> None:
     """Measures the brackets, commas and digits outside strings, before any object is built."""
+    if len(body) <= _SMALL:  # Most such bodies pass even if their strings count too.
+        marks = body.translate(_TO_MARKS, _NOT_STRUCTURE)
+        if marks.count(b"[") < MAX_DEPTH and len(marks) <= min(MAX_DIGITS, MAX_VALUES):
+            return
     marks = b"".join(_marks(body))
     if b"0" * (MAX_DIGITS + 1) in marks:
         raise Refusal(413, "too_large", f"a number has more than {MAX_DIGITS} digits")

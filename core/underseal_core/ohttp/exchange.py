@@ -54,7 +54,7 @@ class _ResponseKey:
     def seal(self, plaintext: bytes, aad: bytes) -> bytes:
         return self._aead.encrypt(self._next_nonce(), plaintext, aad)
 
-    def open(self, ciphertext: bytes, aad: bytes) -> bytes:
+    def open(self, ciphertext: bytes | bytearray, aad: bytes) -> bytes:
         return self._aead.decrypt(self._next_nonce(), ciphertext, aad)
 
     def _next_nonce(self) -> bytes:

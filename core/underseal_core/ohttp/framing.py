@@ -9,7 +9,7 @@ The last ciphertext of either form has no length: it runs to the end of the oute
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from io import BytesIO
-from typing import cast
+from typing import Any
 
 from cryptography.exceptions import InvalidTag
 from pyhpke import OpenError
@@ -24,7 +24,8 @@ MAX_CHUNKS = 1 << 17  # Of a request. Each costs a decryption, however short it 
 _FINAL = b"final"
 _MAX_SEALED_CHUNK = MAX_CHUNK + TAG_SIZE
 
-Cipher = Callable[[bytes, bytes], bytes]  # Takes data and AAD, and moves on to the next nonce.
+# Takes data and AAD, and moves on to the next nonce. pyhpke asks for bytes but takes any buffer.
+Cipher = Callable[[Any, bytes], bytes]
 
 
 class Sealer:
@@ -56,7 +57,11 @@ class Sealer:
             raise RuntimeError("a whole message is sealed in one final call")
         if not 0 < size <= MAX_CHUNK:
             raise ValueError(f"a chunk holds 1 to {MAX_CHUNK} bytes")
-        return self._chunks(self._live_cipher(), data, len(data), size).getvalue()
+        cipher = self._live_cipher()
+        if self._prefix or not 0 < len(data) <= size:
+            return self._chunks(cipher, data, len(data), size).getvalue()
+        sealed = cipher(data, b"")  # A stream's usual tick.
+        return varint.encode(len(sealed)) + sealed
 
     def _live_cipher(self) -> Cipher:
         if self._cipher is None:
@@ -112,8 +117,7 @@ class Opener(ABC):
         last, self._last = self._last, None
         if self._cipher is None or last is None or len(last) < TAG_SIZE:
             raise Truncated("the sealed message ends early")
-        # pyhpke asks for bytes but takes any buffer, and this one can be large.
-        return self._open(self._cipher, cast(bytes, last), _FINAL if self._chunked else b"")
+        return self._open(self._cipher, last, _FINAL if self._chunked else b"")
 
     @abstractmethod
     def _start(self, data: bytes) -> tuple[Cipher, int] | None:
@@ -173,7 +177,7 @@ class Opener(ABC):
             raise TooLarge(f"the final chunk holds more than {MAX_CHUNK} bytes")
         self._last += memoryview(data)[start:]
 
-    def _open(self, cipher: Cipher, ciphertext: bytes, aad: bytes) -> bytes:
+    def _open(self, cipher: Cipher, ciphertext: bytes | bytearray, aad: bytes) -> bytes:
         try:
             plaintext = cipher(ciphertext, aad)
         except (InvalidTag, OpenError):

@@ -66,6 +66,8 @@ def prepare() -> None:
     # Requests free their objects by count, so frequent collections only walk live ones.
     gc.freeze()
     gc.set_threshold(20_000)
+    # While a thread computes, the loop waits this long again after each of its system calls.
+    sys.setswitchinterval(0.0002)
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":

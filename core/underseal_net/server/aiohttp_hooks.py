@@ -3,18 +3,22 @@
 import asyncio
 import logging
 import socket
+import time
 from contextlib import suppress
+from email.utils import formatdate
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
 from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, web
 from aiohttp.http import HttpProcessingError, StreamWriter
 
 from underseal_net import sockets
-from underseal_net.server import cors
 from underseal_net.server.refusals import FAILED, MALFORMED
 
 if TYPE_CHECKING:
     from underseal_net.server.listener import Handler, Listener
+
+Fields = tuple[tuple[str, str], ...]
 
 FRAMING_ERRORS = (web.RequestPayloadError, HttpProcessingError)
 MAX_SURPLUS = 32 << 10  # Of an unfinished head, or of requests sent ahead of their turn.
@@ -187,13 +191,40 @@ class _Writer(StreamWriter):
         connection = cast(Connection, self.protocol)
         connection.answering = True
         del headers["Server"]
-        if connection.listener.cors_fields:
-            headers.extend(cors.ON_EVERY_REPLY)
-        if connection.listener.draining:
-            headers["Connection"] = "close"
-        elif connection.listener.keep_alive:
-            headers["Keep-Alive"] = connection.listener.keep_alive
+        headers.update(connection.listener.fields)
         await super().write_headers(status_line, headers)
+
+
+def whole(request: web.BaseRequest, fields: Fields, body: bytes) -> web.StreamResponse:
+    """Returns a 200 answer, as `web.Response` would. `fields` must be constants of the program."""
+    if request.keep_alive and request.version == HttpVersion11 and request.method != "HEAD":
+        return _Whole(fields, body)
+    return web.Response(headers=fields, body=body)
+
+
+class _Whole(web.StreamResponse):
+    """Leaves when it is prepared. aiohttp would put the same head together for each request."""
+
+    def __init__(self, fields: Fields, body: bytes) -> None:
+        super().__init__()
+        self._keep_alive = True
+        self._unsent = fields, body
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        if not self._eof_sent:
+            (fields, body), self._unsent, self._eof_sent = self._unsent, ((), b""), True
+            connection = connection_of(request)
+            connection.answering = True
+            head = _head(fields, connection.listener.fields, int(time.time()))
+            await request.writer.write_eof(b"%b%d\r\n\r\n%b" % (head, len(body), body))
+
+
+@lru_cache(maxsize=16)
+def _head(fields: Fields, on_every_reply: Fields, now: int) -> bytes:
+    """Returns a head up to the value of its length."""
+    date = "Date", formatdate(now, usegmt=True)
+    lines = "".join(f"{name}: {value}\r\n" for name, value in (*fields, date, *on_every_reply))
+    return f"HTTP/1.1 200 OK\r\n{lines}Content-Length: ".encode()
 
 
 def new_manager(handler: "Handler") -> web.Server:

@@ -1,7 +1,6 @@
 """Reading a request's body within its limits of size and time."""
 
 import asyncio
-from collections.abc import AsyncIterator
 
 from aiohttp import HttpVersion11, web
 
@@ -18,13 +17,12 @@ class Body:
     it; its C parser just stops delivering, which ends in the 408.
     """
 
-    __slots__ = ("_content", "_lag", "_limit", "_request", "length", "size")
-
     def __init__(self, request: web.BaseRequest, limit: int) -> None:
         self._request = request
         self._content = request.content
         self._limit = limit
         self._lag = 0.0
+        self._ahead = b""
         self.size = 0
         try:
             self.length = request.content_length
@@ -57,11 +55,19 @@ class Body:
             body += piece
         return bytes(body)
 
-    async def starting_with(self, piece: bytes) -> AsyncIterator[bytes]:
-        """Yields a piece that was already read, and then the rest."""
-        while piece := piece or await self.read():
-            yield piece
-            piece = b""
+    def starting_with(self, piece: bytes) -> "Body":
+        """Returns an iterator over a piece that was already read, and then the rest."""
+        self._ahead = piece
+        return self
+
+    def __aiter__(self) -> "Body":
+        return self
+
+    async def __anext__(self) -> bytes:
+        piece, self._ahead = self._ahead, b""
+        if piece := piece or await self.read():
+            return piece
+        raise StopAsyncIteration
 
     async def _wait(self) -> bytes:
         request = self._request

@@ -5,10 +5,10 @@ Browsers never send cookies under `*`, and no reply depends on who asks, so none
 
 from aiohttp import web
 
-ON_EVERY_REPLY = {
-    "Access-Control-Allow-Origin": "*",
-    "Access-Control-Expose-Headers": "Retry-After, Proxy-Status",
-}
+ON_EVERY_REPLY = (
+    ("Access-Control-Allow-Origin", "*"),
+    ("Access-Control-Expose-Headers", "Retry-After, Proxy-Status"),
+)
 _KEEP_SECONDS = 7200  # The most that Chromium allows.
 
 

@@ -20,7 +20,7 @@ from underseal_net import sockets
 from underseal_net.process.events import ServerEvent, emit
 from underseal_net.process.lifetime import raise_file_limit
 from underseal_net.server import cors
-from underseal_net.server.aiohttp_hooks import Connection, abort, connection_of, new_manager
+from underseal_net.server.aiohttp_hooks import Connection, Fields, abort, connection_of, new_manager
 from underseal_net.server.refusals import BUSY, FAILED, problem
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -96,10 +96,12 @@ class Listener:
         self.limits = limits
         self.refuse = refuse
         self.cors_fields = cors_fields
-        self.keep_alive = f"timeout={limits.idle_time:.0f}" if limits.linger_time else None
+        self._cors: Fields = cors.ON_EVERY_REPLY if cors_fields else ()
+        self.fields: Fields = self._cors  # On every reply.
+        if limits.linger_time:
+            self.fields += (("Keep-Alive", f"timeout={limits.idle_time:.0f}"),)
         self.loop = asyncio.get_running_loop()
         self.manager = new_manager(self._serve)
-        self.draining = False
         # Each connection is idle or active. The times say since when it has kept us waiting.
         self.idle: dict[Connection, float] = {}
         self.active: set[Connection] = set()
@@ -118,7 +120,7 @@ class Listener:
         self.lagging.pop(connection, None)
 
     async def drain(self, seconds: float) -> None:
-        self.draining = True
+        self.fields = (*self._cors, ("Connection", "close"))
         self._sweeper.cancel()
         self.loop.remove_reader(self._socket.fileno())
         # Closing would reset those that the kernel has already accepted.

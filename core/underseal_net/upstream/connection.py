@@ -7,11 +7,12 @@ import ssl
 from collections.abc import AsyncIterable, Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Literal, Self, cast
+from typing import Self, cast
 
 import httptools
 
-from underseal_core.errors import NetworkError, TooLarge
+from underseal_core.errors import TooLarge
+from underseal_net.upstream.failure import UpstreamError
 
 MAX_HEAD = 64 << 10
 MAX_UNREAD = 256 << 10
@@ -20,37 +21,6 @@ MAX_UNREAD = 256 << 10
 IDLE_TIME = 2.0
 
 _KEEP_ALIVE = re.compile(r"\b(timeout|max)=([0-9]{1,9})")
-
-# The proxy error types of RFC 9209, section 2.3.
-Failure = Literal[
-    "dns_error",
-    "connection_refused",
-    "connection_timeout",
-    "connection_terminated",
-    "destination_unavailable",
-    "tls_certificate_error",
-    "tls_protocol_error",
-    "http_protocol_error",
-    "http_response_incomplete",
-    "http_response_header_section_size",
-]
-
-
-class UpstreamError(NetworkError):
-    """An exchange failed. The message is fixed text, and quotes nothing that either side sent."""
-
-    def __init__(self, failure: Failure, message: str) -> None:
-        super().__init__(failure, message)
-        self.failure = failure
-        self.message = message
-
-    def __str__(self) -> str:
-        return self.message
-
-    @property
-    def maybe_sent(self) -> bool:
-        """Whether the server may have seen the request."""
-        return self.failure == "connection_terminated" or self.failure.startswith("http_")
 
 
 class Response:
@@ -77,6 +47,11 @@ class Response:
         self._unread = 0
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def arriving(self) -> bool:
+        """Whether the server may still send more of it."""
+        return self._connection is not None
 
     @property
     def done(self) -> bool:

@@ -8,7 +8,7 @@ import asyncio
 import re
 import socket
 import ssl
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterable, Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,14 +16,16 @@ from urllib.parse import urlsplit
 from underseal_core.errors import FormatError
 from underseal_core.urls import host_of
 from underseal_net import sockets
-from underseal_net.upstream.connection import IDLE_TIME, Response, UpstreamConnection, UpstreamError
+from underseal_net.upstream import bodies
+from underseal_net.upstream.connection import IDLE_TIME, Response, UpstreamConnection
+from underseal_net.upstream.failure import UpstreamError
 from underseal_net.upstream.warmth import KEEP_TIME, Resuming, Spares
 
 __all__ = ["Pool", "Response", "UpstreamError"]
 
 CONNECT_TIME = 10.0
 STALL_TIME = 120.0
-_SLICE = 1 << 20
+_WITH_HEAD = 64 << 10  # A body up to this size leaves in one write with its head.
 
 # HEAD and CONNECT are left out, as their answers are framed differently.
 _METHODS = frozenset({"GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
@@ -129,19 +131,19 @@ class Pool:
     ) -> Response:
         first = b""
         rest: AsyncIterable[bytes | memoryview] | None = None
-        if isinstance(body, (bytes, bytearray)):
+        if isinstance(body, bytes):
             if body or not head.startswith("GET "):
                 head += f"Content-Length: {len(body)}\r\n"
-            if len(body) <= _SLICE // 16:
+            if len(body) <= _WITH_HEAD:
                 first = body
             else:
-                rest = _slices(body)
+                rest = bodies.slices(body)
         elif length is None:
             head += "Transfer-Encoding: chunked\r\n"
-            rest = _chunks(body)
+            rest = bodies.chunks(body)
         else:
             head += f"Content-Length: {length:d}\r\n"
-            rest = _exactly(body, length)
+            rest = bodies.exactly(body, length)
         return await connection.exchange(f"{head}\r\n".encode("latin-1") + first, rest)
 
     def close(self) -> None:
@@ -259,27 +261,3 @@ def _explain(error: Exception) -> UpstreamError:
         case ssl.SSLError():
             return UpstreamError("tls_protocol_error", "the TLS handshake failed")
     return UpstreamError("destination_unavailable", "the server cannot be reached")
-
-
-async def _slices(body: bytes) -> AsyncIterator[memoryview]:
-    """Cuts a body up. Written at once, it would be copied whole into the transport's buffer."""
-    view = memoryview(body)
-    for start in range(0, len(view), _SLICE):
-        yield view[start : start + _SLICE]
-
-
-async def _chunks(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    async for piece in body:
-        if piece:  # An empty chunk would end the body.
-            yield b"%x\r\n%b\r\n" % (len(piece), piece)
-    yield b"0\r\n\r\n"
-
-
-async def _exactly(body: AsyncIterable[bytes], length: int) -> AsyncIterator[bytes]:
-    async for piece in body:
-        length -= len(piece)
-        if length < 0:
-            break
-        yield piece
-    if length:
-        raise FormatError("the request's body does not have its stated length")

@@ -1,13 +1,14 @@
 """Whether a local model server can take a prompt: one that is dead, loading or hung cannot."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable
+from contextlib import suppress
 
 from underseal_core.errors import NetworkError, TooLarge
 from underseal_core.protocol.manifest import Server
 from underseal_gateway.backends.single_flight import SingleFlight
-from underseal_net.upstream.pool import Pool, UpstreamError
+from underseal_gateway.backends.waits import Waits
+from underseal_net.upstream.pool import Pool, Response, UpstreamError
 
 INTERVAL = 2.0
 PROBE_TIME = 5.0
@@ -31,14 +32,14 @@ class Health:
         self._path = _PATHS[server]
         self._probes = SingleFlight(self._probe)
         self._silences = 0
-        self._waits: set[asyncio.Timeout] = set()
+        self._waits = Waits()
 
     async def refresh(self) -> None:
         answer = await self._probes.join()
         self.up = bool(answer)
         self._silences = self._silences + 1 if answer is None else 0
-        while self._silences >= HUNG_AFTER and self._waits:
-            self._waits.pop().reschedule(0)
+        if self._silences >= HUNG_AFTER:
+            self._waits.end()
 
     async def watch(self) -> None:
         while True:
@@ -52,16 +53,10 @@ class Health:
                 async with asyncio.timeout(RECHECK_TIME):
                     await self._probes.join()
 
-    @asynccontextmanager
-    async def unless_hung(self) -> AsyncIterator[None]:
-        """Ends the block with an `UpstreamError` if the server is found to hang."""
+    async def unless_hung(self, answer: Awaitable[Response]) -> Response:
+        """Waits for an answer, or raises `UpstreamError` if the server is found to hang."""
         try:
-            async with asyncio.timeout(None) as wait:
-                self._waits.add(wait)
-                try:
-                    yield
-                finally:
-                    self._waits.discard(wait)
+            return await self._waits.wait_for(answer)
         except TimeoutError:
             raise UpstreamError("connection_terminated", "it has stopped answering") from None
 

@@ -46,8 +46,7 @@ class LocalBackend:
             raise model_down() from None
 
     async def post(self, path: str, headers: Sequence[tuple[str, str]], body: bytes) -> Response:
-        async with self.health.unless_hung():
-            return await self._pool.request("POST", path, headers, body)
+        return await self.health.unless_hung(self._pool.request("POST", path, headers, body))
 
     def close(self) -> None:
         self._pool.close()

@@ -1,8 +1,8 @@
 """Whether the node takes a checked prompt. All that can refuse it comes before its token goes."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from underseal_core import bhttp, cover
@@ -10,13 +10,26 @@ from underseal_core.errors import Refusal
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol.constants import NO_QUEUE, QUEUE_FIELD, Code
 from underseal_gateway.backends.routing import Upstream
+from underseal_gateway.backends.waits import Waits
 from underseal_gateway.node import GatewayNode
+from underseal_gateway.request import model_answer
 from underseal_gateway.request.fitting.responses import filter_for
 from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
 from underseal_gateway.request.posting import Posting, Prompt
 from underseal_gateway.tokens import redeemer
 from underseal_net.upstream.pool import Response
+
+Held = list[Callable[[], None]]  # How to give back each thing that a prompt has taken.
+
+
+def give_back(held: Held) -> None:
+    """Gives back all of it, last first, even if a step fails. An `ExitStack` costs far more."""
+    if held:
+        try:
+            held.pop()()
+        finally:
+            give_back(held)
 
 
 class Admission:
@@ -25,6 +38,12 @@ class Admission:
         self._node = node
         self._under_way = 0
         self._quiet = asyncio.Event()
+        self._unanswered = Waits()
+
+    async def maintain(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._unanswered.end(after=model_answer.MAX_SILENCE)
 
     async def drain(self, seconds: float) -> None:
         """Takes no more prompts, and waits so long for those that it has taken."""
@@ -34,13 +53,14 @@ class Admission:
                 await asyncio.wait_for(self._quiet.wait(), seconds)
 
     async def admit(
-        self, prompt: Prompt, fields: bhttp.Fields, key: GatewayKey, share: Share, held: ExitStack
+        self, prompt: Prompt, fields: bhttp.Fields, key: GatewayKey, share: Share, held: Held
     ) -> ModelAnswer:
-        """Accepts a prompt or raises `Refusal`. What it takes is given back when `held` closes."""
+        """Accepts a prompt or raises `Refusal`. It adds what it takes to `held`."""
         node, asked = self._node, dict(fields)
         if self.draining:
             raise Refusal(503, Code.DRAINING, "the node is stopping, and did not run this request")
-        held.enter_context(self._counted())
+        self._under_way += 1
+        held.append(self._count_out)
         node.keys.require(key)
         token = node.redeemer and redeemer.verified(
             asked.get("authorization"), node.log.manifest.tokens
@@ -55,7 +75,7 @@ class Admission:
                 posting.leave()
             slots.leave(turn)
 
-        held.callback(leave)
+        held.append(leave)
         queued = not turn.done()
         if node.redeemer and token:
             await node.redeemer.spend(token)
@@ -63,7 +83,7 @@ class Admission:
         lease = None
         if prompt.handle:  # Only now, so that a lease costs a token where prompts do.
             lease = node.leases.begin_turn(prompt.handle, partial(node.keys.has, key))
-            held.callback(node.leases.end_turn, lease)
+            held.append(partial(node.leases.end_turn, lease))
         path, model, stream = prompt[:3]
         posting = Posting(prompt, lease, node.backends.seats.get(model))
 
@@ -74,7 +94,11 @@ class Admission:
 
         rate = node.models[model].tokens_per_second or cover.DEFAULT_RATE
         new_filter = filter_for(node.models[model], path, prompt.fitted.presented)
-        return held.enter_context(ModelAnswer(post, path, stream, share, leave, rate, new_filter))
+        answer = ModelAnswer(
+            lambda: self._unanswered.wait_for(post()), path, stream, share, leave, rate, new_filter
+        )
+        held.append(answer.close)
+        return answer
 
     async def _ready(self, model: str, key: GatewayKey) -> Upstream:
         upstream = await self._node.backends.verified(model)
@@ -83,12 +107,7 @@ class Admission:
         self._node.keys.require(key)
         return upstream
 
-    @contextmanager
-    def _counted(self) -> Iterator[None]:
-        self._under_way += 1
-        try:
-            yield
-        finally:
-            self._under_way -= 1
-            if self.draining and not self._under_way:
-                self._quiet.set()
+    def _count_out(self) -> None:
+        self._under_way -= 1
+        if self.draining and not self._under_way:
+            self._quiet.set()

@@ -1,7 +1,6 @@
 """The gateway outside the seal: its few routes, and opening what is posted to one of them."""
 
 import hmac
-from contextlib import aclosing
 
 from aiohttp import web
 
@@ -39,16 +38,7 @@ class Endpoint:
         route = request.method, request.raw_path
         if route == ("POST", GATEWAY_PATH):
             self._require_relay(request)
-            share = Share(self._budget, server.connection_of(request))
-            try:
-                response = await self._post(request, share)
-                if share.charged and not response.prepared:
-                    # A large answer counts until it has left, however slow its reader.
-                    await response.prepare(request)
-                    await response.write_eof()
-                return response
-            finally:
-                share.release()
+            return await self._post(request)
         if route == ("GET", GATEWAY_PATH):
             self._require_relay(request)
             return _clear(200, media.KEYS, self._node.keys.live[0].configs)
@@ -73,35 +63,52 @@ class Endpoint:
         self.metrics.count("unknown_relay")
         raise Refusal(403, "unknown_relay", "the relay's credential is missing or wrong")
 
-    async def _post(self, request: web.BaseRequest, share: Share) -> web.StreamResponse:
+    async def _post(self, request: web.BaseRequest) -> web.StreamResponse:
         chunked = _CHUNKED.get(media.type_of(request.headers.get("Content-Type")))
         if chunked is None:
             raise Refusal(415, "not_ohttp", f"the content type must be {' or '.join(_CHUNKED)}")
-        async with aclosing(Intake(self._node, share, chunked=chunked)) as intake:
-            opened = intake.opened
+        share = Share(self._budget, server.connection_of(request))
+        intake = Intake(self._node, share, chunked=chunked)
+        try:
             try:
-                inner = await intake.receive(server.Body(request, MAX_SEALED_REQUEST))
-            except WrongKey:
-                self.metrics.count(Code.STALE_KEY)
-                return _clear(400, media.PROBLEM, _KEY_PROBLEM)
-            except (TooLarge, Refusal) as error:
-                self.metrics.count(_as_refusal(error).code)
-                if not opened.authenticated:
-                    return server.problem(_as_refusal(error))
-                reply = SealedReply(request, opened.response(), chunked, self._ticker)
-                return reply.refuse("", _as_refusal(error))
-            except FormatError as error:
-                self.metrics.count("bad_encapsulation")
-                # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.
-                return server.problem(Refusal(400, "bad_encapsulation", str(error)))
-            reply = SealedReply(request, opened.response(), chunked, self._ticker)
-            exchange = InnerExchange(self._node, self.admission, reply, share)
-            try:
-                return await exchange.serve(intake.key, inner)
+                response = await self._answer(request, intake, share, chunked)
             finally:
-                outcome = reply.outcome
-                challenged = outcome == ANSWERED and intake.key is challenge.KEY
-                self.metrics.count(CHALLENGE if challenged else outcome)
+                await intake.aclose()
+            if share.charged and not response.prepared:
+                # A large answer counts until it has left, however slow its reader.
+                await response.prepare(request)
+                await response.write_eof()
+            return response
+        finally:
+            share.release()
+
+    async def _answer(
+        self, request: web.BaseRequest, intake: Intake, share: Share, chunked: bool
+    ) -> web.StreamResponse:
+        opened = intake.opened
+        try:
+            inner = await intake.receive(server.Body(request, MAX_SEALED_REQUEST))
+        except WrongKey:
+            self.metrics.count(Code.STALE_KEY)
+            return _clear(400, media.PROBLEM, _KEY_PROBLEM)
+        except (TooLarge, Refusal) as error:
+            self.metrics.count(_as_refusal(error).code)
+            if not opened.authenticated:
+                return server.problem(_as_refusal(error))
+            reply = SealedReply(request, opened.response(), chunked, self._ticker)
+            return reply.refuse("", _as_refusal(error))
+        except FormatError as error:
+            self.metrics.count("bad_encapsulation")
+            # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.
+            return server.problem(Refusal(400, "bad_encapsulation", str(error)))
+        reply = SealedReply(request, opened.response(), chunked, self._ticker)
+        exchange = InnerExchange(self._node, self.admission, reply, share)
+        try:
+            return await exchange.serve(intake.key, inner)
+        finally:
+            outcome = reply.outcome
+            challenged = outcome == ANSWERED and intake.key is challenge.KEY
+            self.metrics.count(CHALLENGE if challenged else outcome)
 
 
 def _as_refusal(error: TooLarge | Refusal) -> Refusal:

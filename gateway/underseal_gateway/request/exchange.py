@@ -4,7 +4,6 @@ import asyncio
 import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 from aiohttp import web
 
@@ -16,7 +15,7 @@ from underseal_core.protocol.constants import LOG_PREFIX, QUEUE_FIELD
 from underseal_core.tokens.headers import www_authenticate
 from underseal_gateway.backends.slots import Busy
 from underseal_gateway.node import GatewayNode
-from underseal_gateway.request.admission import Admission
+from underseal_gateway.request.admission import Admission, Held, give_back
 from underseal_gateway.request.fitting import for_server
 from underseal_gateway.request.inner import InnerRequest
 from underseal_gateway.request.memory import Share
@@ -67,7 +66,8 @@ class InnerExchange:
                 call = minimal.parse(head.method, head.path, head.fields, self._content)
                 if isinstance(call, minimal.Listing):
                     return reply.whole(200, _JSON, minimal.listing(call.path, node.models.values()))
-            with ExitStack() as held:
+            held: Held = []
+            try:
                 if mode is not None:
                     return await reply.covered(self._accept(head, key, held), path, mode)
                 answer = await self._accept(head, key, held)
@@ -75,6 +75,8 @@ class InnerExchange:
                     return await reply.streamed(answer)
                 content = await answer.whole()
                 return reply.whole(answer.status, answer.content_type, content, *answer.fields)
+            finally:
+                give_back(held)
         except Busy as busy:
             return reply.refuse(path, busy, (QUEUE_FIELD, str(busy.queue)))
         except Refusal as refusal:
@@ -86,9 +88,7 @@ class InnerExchange:
                 return reply.refuse(path, refusal, ("www-authenticate", offer))
             return reply.refuse(path, refusal)
 
-    async def _accept(
-        self, head: bhttp.RequestHead, key: GatewayKey, held: ExitStack
-    ) -> ModelAnswer:
+    async def _accept(self, head: bhttp.RequestHead, key: GatewayKey, held: Held) -> ModelAnswer:
         prompt = await self._check(head)
         return await self._admission.admit(prompt, head.fields, key, self._share, held)
 

@@ -28,7 +28,7 @@ class Intake:
         self._keys = node.keys.by_id
         self._admitted = False
         self._inner = InnerRequest()
-        self._token = AsyncExitStack()
+        self._token: AsyncExitStack | None = None
         self.opened = ServerRequest(self._keys, chunked=chunked, limit=MAX_SEALED_REQUEST)
 
     @property
@@ -46,7 +46,8 @@ class Intake:
 
     async def aclose(self) -> None:
         """Lets its token vouch for another upload. A request holds room until it is answered."""
-        await self._token.aclose()
+        if self._token:
+            await self._token.aclose()
 
     async def _receive_large(self, body: Body, size: int) -> None:
         """Reads on past the free allowance. The last `size` bytes are not yet charged."""
@@ -59,6 +60,7 @@ class Intake:
                 if redeemer and share.owes_token and inner.head:
                     authorization = dict(inner.head.fields).get("authorization")
                     held = redeemer.holding(authorization, self._node.log.manifest.tokens)
+                    self._token = AsyncExitStack()
                     try:
                         await self._token.enter_async_context(held)
                     except Refusal as refusal:

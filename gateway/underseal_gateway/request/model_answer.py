@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Self
 
 from underseal_core import bhttp, minimal
 from underseal_core.errors import FormatError, NetworkError, Refusal, TooLarge
@@ -17,7 +16,7 @@ MAX_SILENCE = 1800.0
 
 
 class ModelAnswer:
-    """Reads a model's answer. Leaving its `with` block hangs up on the model, which stops it.
+    """Reads a model's answer. Closing it hangs up on the model, which stops it.
 
     `poll` and `read` do not raise, so that what came before a fault is never lost to it. They
     return that, and leave the answer `done` with a `failure`.
@@ -51,10 +50,7 @@ class ModelAnswer:
         self._charged = 0
         self._watchdog: asyncio.TimerHandle | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._watchdog:
             self._watchdog.cancel()
         if self._response:
@@ -71,15 +67,14 @@ class ModelAnswer:
         try:
             await self._start()
         except Refusal:
-            self.__exit__()
+            self.close()
             raise
 
     async def _start(self) -> None:
         post, self._post = self._post, None
         assert post is not None
         try:
-            async with asyncio.timeout(MAX_SILENCE):
-                response = self._response = await post()
+            response = self._response = await post()
         except TimeoutError:
             raise Refusal(504, "backend_timeout", "the model server did not answer") from None
         except NetworkError as error:
@@ -94,7 +89,7 @@ class ModelAnswer:
         self.status, self.content_type = response.status, self._filter.content_type
         if response.status in (429, 503):
             self.retry_after = retry_after.coarse(response.headers.get("retry-after", ""))
-        if not response.done:
+        if response.arriving:
             self._watch(response, -1)
 
     def poll(self) -> bytes:
@@ -123,7 +118,7 @@ class ModelAnswer:
                 raise self.failure
             self._charge(self._size)
             if self._size > MAX_WHOLE_ANSWER:
-                self.__exit__()
+                self.close()
                 raise _too_long(MAX_WHOLE_ANSWER)
         return b"".join(parts)
 

@@ -18,8 +18,13 @@ from underseal_gateway.request.ticker import Ticker
 from underseal_net import server
 
 # The outer head is always the same, whatever is inside.
-_WHOLE = {"Content-Type": media.RESPONSE, "Cache-Control": "private, no-store"}
-_CHUNKED = {**_WHOLE, "Content-Type": media.CHUNKED_RESPONSE, "Incremental": "?1"}
+_PRIVATE = ("Cache-Control", "private, no-store")
+_WHOLE: server.Fields = (("Content-Type", media.RESPONSE), _PRIVATE)
+_CHUNKED: server.Fields = (
+    ("Content-Type", media.CHUNKED_RESPONSE),
+    _PRIVATE,
+    ("Incremental", "?1"),
+)
 _JSON = "application/json"
 
 MAX_QUIET = 0.8  # Seconds from a covered request's last byte to its answer's first.
@@ -52,19 +57,17 @@ class SealedReply:
 
     def whole(
         self, status: int, content_type: str, content: bytes, *fields: tuple[str, str]
-    ) -> web.Response:
+    ) -> web.StreamResponse:
         self._status = status
         head = bhttp.ResponseHead(status, (("content-type", content_type), *fields))
-        sealed = self._sealer.seal(padding.pad(*bhttp.parts(head, content)), final=True)
-        return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
+        return self._sealed(padding.pad(*bhttp.parts(head, content)))
 
-    def unpadded(self, content_type: str, content: bytes) -> web.Response:
+    def unpadded(self, content_type: str, content: bytes) -> web.StreamResponse:
         """Answers under the challenge key, where padding would hide nothing."""
-        message = bhttp.encode(bhttp.ResponseHead(200, (("content-type", content_type),)), content)
-        sealed = self._sealer.seal(message, final=True)
-        return web.Response(body=sealed, headers=_CHUNKED if self.chunked else _WHOLE)
+        head = bhttp.ResponseHead(200, (("content-type", content_type),))
+        return self._sealed(bhttp.encode(head, content))
 
-    def refuse(self, path: str, refusal: Refusal, *fields: tuple[str, str]) -> web.Response:
+    def refuse(self, path: str, refusal: Refusal, *fields: tuple[str, str]) -> web.StreamResponse:
         self._refusal = refusal
         content = minimal.error_body(path, refusal)
         return self.whole(refusal.status, _JSON, content, (ERROR_FIELD, refusal.code), *fields)
@@ -123,8 +126,8 @@ class SealedReply:
                 await asyncio.wait([filling], timeout=cover.TICK)
             frames = shaper.tick()
             if shaper.finished and len(frames) <= _SLICE:
-                sealed = sealer.seal(frames, final=False)
-                return web.Response(body=sealed + sealer.seal(b"", final=True), headers=_CHUNKED)
+                sealed = sealer.seal(frames, final=False) + sealer.seal(b"", final=True)
+                return server.whole(self._request, _CHUNKED, sealed)
             response, streaming = await self._begin(), mode is cover.Mode.STREAM
             connection, last, missed = server.connection_of(self._request), 0, 0
             while True:
@@ -156,6 +159,10 @@ class SealedReply:
             accepting.cancel()
             if filling:
                 filling.cancel()
+
+    def _sealed(self, message: bytes) -> web.StreamResponse:
+        sealed = self._sealer.seal(message, final=True)
+        return server.whole(self._request, _CHUNKED if self.chunked else _WHOLE, sealed)
 
     async def _begin(self) -> web.StreamResponse:
         response = web.StreamResponse(headers=_CHUNKED)

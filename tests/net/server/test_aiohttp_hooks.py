@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from email.utils import parsedate_to_datetime
 
 import pytest
 from aiohttp import web
@@ -11,8 +12,9 @@ from support import wire
 from support.data import ROOT
 from underseal_net import server
 from underseal_net.server import aiohttp_hooks
-from underseal_net.server.aiohttp_hooks import Connection, _Writer
+from underseal_net.server.aiohttp_hooks import Connection, _Whole, _Writer
 
+LINGERING = server.Limits(linger_time=0.01)
 OVERRIDDEN = {
     (Connection, "connection_made"): "transport",
     (Connection, "connection_lost"): "exc",
@@ -68,6 +70,31 @@ async def test_aiohttp_still_calls_each_hook(monkeypatch, owner, name):
     async with server.serve(None, "127.0.0.1:0", drain_time=0) as listener:
         assert (await wire.ask(listener.url, b"\1 / HTTP/1.1\r\n\r\n")).status == 400
     assert calls
+
+
+@pytest.mark.parametrize("options", [{}, {"cors_fields": "a"}, {"limits": LINGERING}])
+@pytest.mark.parametrize("start", [b"GET / HTTP/1.1", b"GET / HTTP/1.0"])
+async def test_a_whole_answer_is_what_aiohttp_would_send(options, start):
+    fields = (("Content-Type", "a/b"), ("Incremental", "?1"))
+    kinds = []
+
+    async def handle(request):
+        quick = request.headers["Host"] == "quick"
+        response = server.whole(request, fields, b"abc") if quick else usual
+        kinds.append(type(response))
+        return response
+
+    usual = web.Response(headers=fields, body=b"abc")
+    async with server.serve(handle, "127.0.0.1:0", drain_time=0, **options) as listener:
+        replies = [
+            await wire.ask(listener.url, b"%b\r\nHost: %b\r\n\r\n" % (start, host))
+            for host in (b"quick", b"usual")
+        ]
+    assert (kinds[0] is _Whole) == start.endswith(b"1.1")
+    for reply in replies:
+        assert parsedate_to_datetime(reply.headers.pop("date")).year > 2000
+        assert (reply.status, reply.content) == (200, b"abc")
+    assert replies[0].headers == replies[1].headers
 
 
 def test_no_other_file_reaches_into_aiohttp():

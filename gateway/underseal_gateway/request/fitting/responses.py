@@ -95,14 +95,14 @@ class _MendingFilter(AnswerFilter):
         if name is not None and len(name) <= _MAX_ID and len(self._places) < _MAX_ITEMS:
             place = self._places.setdefault(bytes(name), len(self._places))
             event.setdefault("output_index", _raw(place))
-        if _IN_A_PART(bytes(event.get("type", b""))):  # Its items have one part each.
+        if _IN_A_PART(bytes(event.get("type", Raw()))):  # Its items have one part each.
             event.setdefault("content_index", _raw(0))
         event.setdefault("sequence_number", _raw(next(self._numbers)))
         return event
 
     def _response(self, data: bytes | Raw) -> Members:
         response = self._defaults | of_object(data)
-        if isinstance(output := of_answer(bytes(response.get("output", b"[]"))), list):
+        if isinstance(output := of_answer(bytes(response.get("output", Raw(b"[]")))), list):
             response["output"] = _raw([_item(item) for item in output])
         return response
 
