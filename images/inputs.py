@@ -11,6 +11,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / ".cache" / "images"
 DEBIAN_LOCK = "images/debian.lock"
+# What builds the compiled wheel. None of it is in an image.
+COMPILER_LOCK = "images/compiler.txt"
+HEADERS = "libpython3.11-dev"
 
 # The packages of ours in each image, besides those of core/.
 COMPONENTS = {
@@ -111,7 +114,9 @@ def download_debs(packages: Collection[str], into: Path) -> None:
             run("apt-get", "download", "-qq", *debian_13(Path(lists)), *newer, cwd=into)
 
 
-def debs(lock: Path, cache: Path) -> list[Path]:
+def debs(lock: Path, cache: Path, *, headers: bool = False) -> list[Path]:
+    """Returns the images' packages, or else the one with their Python's headers."""
+
     def download(pins: dict[str, str], into: Path) -> None:
         try:
             download_debs(pins, into)
@@ -124,7 +129,8 @@ def debs(lock: Path, cache: Path) -> list[Path]:
                 "the new versions, and so to new digests, with `make images-lock`"
             ) from None
 
-    return _cached(read_lock(lock), cache, download)
+    pins = {k: v for k, v in read_lock(lock).items() if k.startswith(HEADERS) == headers}
+    return _cached(pins, cache, download)
 
 
 def wheels(lock: Path, cache: Path) -> list[Path]:

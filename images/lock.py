@@ -43,32 +43,41 @@ def lock_debian(path: Path) -> None:
     today = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     lines = [f"# Debian 12 and 13 as of {today}. Written by `make images-lock`.\n"]
     with tempfile.TemporaryDirectory() as scratch:
-        inputs.download_debs([f"{name}:amd64" for name in DEBIAN], Path(scratch))
+        inputs.download_debs([f"{name}:amd64" for name in (*DEBIAN, inputs.HEADERS)], Path(scratch))
         for deb in sorted(Path(scratch).iterdir()):
             package = run("dpkg-deb", "--showformat=${Package}:amd64=${Version}", "--show", deb)
             lines.append(inputs.lock_line(package, inputs.sha256(deb)))
     path.write_text("".join(lines))
 
 
-def lock_wheels(component: str) -> None:
+def lock_wheels(path: Path, wanted: Sequence[str], purpose: str) -> None:
     lines = []
     with tempfile.TemporaryDirectory() as scratch:
         # pip judges markers by the Python that runs it, and some ask for the very patch release.
         pip = [*inputs.PIP, "--python=/usr/bin/python3.11"]
-        run(*pip, *inputs.PIP_DOWNLOAD, "--dest", scratch, *requirements(component))
+        run(*pip, *inputs.PIP_DOWNLOAD, "--dest", scratch, *wanted)
         for wheel in Path(scratch).iterdir():
             name, version = wheel.name.lower().split("-")[:2]
-            if (component, name) not in _UNUSED:
+            if (path.parent.name, name) not in _UNUSED:
                 pin = f"{name.replace('_', '-')}=={version}"
                 lines.append(inputs.lock_line(pin, inputs.sha256(wheel)))
-    header = f"# The wheels in the {component}'s image. Written by `make images-lock`.\n"
-    (ROOT / component / "requirements.txt").write_text(header + "".join(sorted(lines)))
+    header = f"# The wheels {purpose}. Written by `make images-lock`.\n"
+    path.write_text(header + "".join(sorted(lines)))
+
+
+def lock_compiler() -> None:
+    """Takes the mypy that `make lint` runs, since mypyc compiles only what passes its checks."""
+    mypy = re.findall(r"(?m)^mypy==.*", (ROOT / "tests/requirements.txt").read_text())
+    wanted = [*mypy, "hatchling", "setuptools", "ziglang"]
+    lock_wheels(ROOT / inputs.COMPILER_LOCK, wanted, "that build the compiled wheel")
 
 
 def main(arguments: Sequence[str]) -> None:
     lock_debian(ROOT / inputs.DEBIAN_LOCK)
     for component in inputs.COMPONENTS:
-        lock_wheels(component)
+        path = ROOT / component / "requirements.txt"
+        lock_wheels(path, requirements(component), f"in the {component}'s image")
+    lock_compiler()
 
 
 if __name__ == "__main__":

@@ -130,7 +130,7 @@ def test_ohttp_appendix(vector, monkeypatch):
     assert keyconfig.encode_list([config]).hex() == vector["derived_ohttp_keys_list"]
     fix_ephemeral_key(monkeypatch, unhex(vector["sk_e"]))
     nonce = unhex(vector["response_nonce"])
-    monkeypatch.setattr(exchange, "secrets", SimpleNamespace(token_bytes={len(nonce): nonce}.get))
+    monkeypatch.setattr("secrets.token_bytes", {len(nonce): nonce}.get)
 
     def sealed(sealer, name):
         chunks = vector.get(f"{name}_chunks", [{"plaintext": vector[name], "final": True}])
