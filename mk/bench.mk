@@ -1,7 +1,7 @@
 # What privacy costs, beside peers. Needs Linux, nginx and Node.js. docs/performance.md says more.
 .PHONY: bench bench-quick
 
-BENCH_NEEDS := $(VENV)/tools-installed .cache/node/installed .cache/node/bench.mjs .cache/llm/installed
+BENCH_NEEDS := $(VENV)/tools-installed wheel .cache/node/installed .cache/node/bench.mjs .cache/llm/installed
 
 bench: $(BENCH_NEEDS)
 	@PYTHONPATH=bench:tests $(BIN)/python -m cost $(ONLY)

@@ -5,7 +5,9 @@ import compileall
 import os
 import platform
 import re
+import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from cost import (
     links,
     scale,
     servers,
+    stall,
     tokens,
     typescript,
     verifying,
@@ -31,6 +34,7 @@ GROUPS = {
     "gateway-streams": servers.gateway_streams,
     "gateway-small": servers.gateway_small,
     "gateway-large": servers.gateway_large,
+    "gateway-stall": stall.stall,
     "relay": servers.relay,
     "seal": clients.seal,
     "sdk": clients.sdk,
@@ -75,6 +79,7 @@ def main() -> None:
     for package in ROOT.glob("*/underseal*/"):
         compileall.compile_dir(package, quiet=1)
     raise_file_limit()
+    took = []
     print("A quick run: its figures mean nothing." if arguments.quick else hardware())
     print(f"\n{HEADING}", flush=True)
     with tempfile.TemporaryDirectory(prefix="underseal-bench-") as folder, ExitStack() as stack:
@@ -82,8 +87,11 @@ def main() -> None:
         rig = Rig(stack, Path(folder), arguments.quick)
         for name, group in GROUPS.items():
             if name.startswith(tuple(arguments.only) or ""):
+                began = time.monotonic()
                 for row in group(rig):
                     print(row.markdown(name), flush=True)
+                took.append(f"{name} {time.monotonic() - began:.0f}")
+    print(f"\nSeconds: {', '.join(took)}", file=sys.stderr)
 
 
 main()

@@ -1,5 +1,6 @@
 """The processes under test and their peers. Each starts when a row first needs it."""
 
+import os
 import socket
 import statistics
 import subprocess
@@ -12,10 +13,11 @@ from functools import cached_property
 from pathlib import Path
 from string import Template
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 from cost import model
 from cost.load import Server
-from cost.measure import Sample
+from cost.measure import Sample, require
 from support.data import ROOT
 from underseal_core.protocol.constants import GATEWAY_PATH
 from underseal_publisher.log.publisher import Publisher
@@ -26,6 +28,8 @@ from underseal_sandbox.processes import Processes
 
 T = TypeVar("T")
 
+WHEEL = ROOT / "dist/wheel"
+BUILDS = "plain", "compiled"
 BIN = Path(sys.executable).parent
 # One thread for WebCrypto costs ohttp-ts the least CPU.
 PEER = ["env", "UV_THREADPOOL_SIZE=1", "node", str(ROOT / ".cache/node/bench.mjs")]
@@ -60,6 +64,13 @@ class Rig:
     def service(self) -> Processes:
         """TDX with a GPU, in front of `model`."""
         return self.stack.enter_context(self.new_service())
+
+    @cached_property
+    def services(self) -> dict[str, Processes]:
+        """`service` on each of `BUILDS`."""
+        plain = self.service
+        with running_as("compiled"):
+            return {"plain": plain, "compiled": self.stack.enter_context(self.new_service())}
 
     @contextmanager
     def new_service(self, **options: Any) -> Iterator[Processes]:
@@ -109,6 +120,16 @@ class Rig:
         listen = f"127.0.0.1:{port}"
         pid = self.stack.enter_context(_listening(command(listen), port, self.folder() / "log"))
         return Server(pid, f"http://{listen}", path)
+
+
+@contextmanager
+def running_as(build: str) -> Iterator[None]:
+    """Makes the processes that start in this block run one of `BUILDS`."""
+    with patch.dict(os.environ):
+        if build == "compiled":
+            require(any(WHEEL.rglob("*.so")), "there is no compiled code; run `make wheel`")
+            os.environ["PYTHONPATH"] = os.pathsep.join((str(WHEEL), os.environ["PYTHONPATH"]))
+        yield
 
 
 def service_file(service: Processes) -> Path:
