@@ -8,3 +8,4 @@ configMapGenerator:
   - name: underseal-relay
     files:
       - relay.toml
+      - caddy.json

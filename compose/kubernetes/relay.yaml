@@ -37,8 +37,6 @@ spec:
           image: localhost/underseal-relay
           args: [--config, /etc/underseal/relay.toml]
           ports:
-            - name: https
-              containerPort: 8443
             - name: metrics
               containerPort: 9464
           # One worker uses one core at most.
@@ -72,7 +70,44 @@ spec:
             - name: config
               mountPath: /etc/underseal
               readOnly: true
+        # It adds HTTP/2, as in compose/relay.
+        - name: front
+          image: caddy:2
+          command: [caddy, run, --config, /etc/underseal/caddy.json]
+          env:
+            - {name: RELAY_ADDRESS, value: "127.0.0.1:8080"}
+            - {name: XDG_CONFIG_HOME, value: /tmp}
+            - {name: XDG_DATA_HOME, value: /tmp}
+          ports:
+            - name: https
+              containerPort: 8443
+          resources:
+            requests:
+              cpu: "1"
+              memory: 512Mi
+          readinessProbe:
+            tcpSocket: {port: https}
+            periodSeconds: 5
+          lifecycle:
+            preStop:
+              sleep:
+                seconds: 10
+          securityContext:
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [NET_BIND_SERVICE]  # The image's program does not start without it.
+          volumeMounts:
+            - name: config
+              mountPath: /etc/underseal
+              readOnly: true
+            - name: scratch
+              mountPath: /tmp
       volumes:
+        - name: scratch
+          emptyDir: {medium: Memory}
         - name: config
           projected:
             defaultMode: 288  # r--r-----
@@ -81,6 +116,9 @@ spec:
                   name: underseal-relay
               - secret:
                   name: underseal-relay-tls
+                  items:
+                    - {key: tls.crt, path: relay.crt}
+                    - {key: tls.key, path: relay.key}
               - secret:
                   name: underseal-relay-credential
 ---
@@ -111,12 +149,16 @@ spec:
   minReplicas: 2
   maxReplicas: 20
   metrics:
-    - type: Resource
-      resource:
+    - type: ContainerResource
+      containerResource:
         name: cpu
-        target:
-          type: Utilization
-          averageUtilization: 60
+        container: relay
+        target: {type: Utilization, averageUtilization: 60}
+    - type: ContainerResource
+      containerResource:
+        name: cpu
+        container: front
+        target: {type: Utilization, averageUtilization: 60}
   behavior:
     # A pod that leaves cuts the streams that outlast its drain, so few do, and late.
     scaleDown:

@@ -171,13 +171,8 @@ def test_each_other_stack_gives_its_program_options_that_it_has(stack, service, 
     assert "Usage:" in subprocess.check_output(command, text=True)
 
 
-@pytest.mark.parametrize(
-    ("path", "stem"), [("relay/config/relay.toml", "relay"), ("kubernetes/relay.toml", "tls")]
-)
-def test_the_relay_accepts_its_configuration(path, stem, tmp_path):
-    certificate = trustme.CA().issue_cert("relay.example")
-    certificate.cert_chain_pems[0].write_to_path(tmp_path / f"{stem}.crt")
-    certificate.private_key_pem.write_to_path(tmp_path / f"{stem}.key")
+@pytest.mark.parametrize("path", ["relay/config/relay.toml", "kubernetes/relay.toml"])
+def test_the_relay_accepts_its_configuration(path, tmp_path):
     trustme.CA().cert_pem.write_to_path(tmp_path / "gateways.crt")
     (tmp_path / "credential").write_text("secret\n")
     file = shutil.copy(COMPOSE / path, tmp_path)

@@ -24,7 +24,8 @@ class Site:
         relay_guest = boot("relay", {443: self.guest.port})
         service.start_log(relay_guest.port)
         self._images = _derive(service, registry, images / "gateway", folders.mktemp("bytecode"))
-        self.relay = service.start_relay(relay_guest, registry.add(images / "relay"))
+        relay_images = registry.add(images / "relay"), registry.unpacked("caddy")
+        self.relay = service.start_relay(relay_guest, *relay_images)
 
     def compose(self, options):
         """Generates a node's file."""

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import subprocess
 
 from aiohttp import web
+
+from system.guest.machine import PARTS
 
 PORT = 5000
 _MANIFEST = "application/vnd.oci.image.manifest.v1+json"
@@ -42,6 +45,11 @@ class Registry:
         stored = self._store(json.dumps(config).encode(), _CONFIG)
         manifest = {"schemaVersion": 2, "mediaType": _MANIFEST, "config": stored, "layers": layers}
         return self._name(name, json.dumps(manifest).encode())
+
+    def unpacked(self, name):
+        """Returns the name of an image that holds Debian's build of a program, and no command."""
+        layer = subprocess.check_output(["tar", "-cC", PARTS / name, "."])
+        return self.derive(name, None, layer, Env=["PATH=/usr/bin:/usr/sbin"])
 
     async def handle(self, request):
         if request.path == "/v2/":

@@ -66,21 +66,21 @@ class Service:
         simulated = {"simulated": msgspec.to_builtins(roots)}
         path.write_text(tomli_w.dumps(tomllib.loads(path.read_text()) | simulated))
 
-    def start_relay(self, guest, image):
+    def start_relay(self, guest, image, caddy_image):
         """Follows the relay operator's guide, with the files as they are shipped."""
         stack = ROOT / "compose" / "relay"
         certificate, key = self.certificate("127.0.0.1")
-        files = {
-            name: (stack / name).read_bytes() for name in ("compose.yaml", "config/relay.toml")
-        }
+        shipped = "compose.yaml", "caddy.json", "config/relay.toml"
+        files = {name: (stack / name).read_bytes() for name in shipped}
         files |= {
+            ".env": f"RELAY_IMAGE={image}\nCADDY_IMAGE={caddy_image}\n".encode(),
             "config/relay.crt": certificate,
             "config/relay.key": key,
             "config/credential": CREDENTIAL.encode(),
             "config/gateways.crt": self.authority.cert_pem.bytes(),
         }
         guest.write("/srv/relay", files)
-        guest.run(f"cd /srv/relay && RELAY_IMAGE={image} docker compose up -d --quiet-pull")
+        guest.run("cd /srv/relay && docker compose up -d --quiet-pull")
         return Container(guest, "underseal-relay", "relay")
 
     def publisher(self, words):
