@@ -54,12 +54,29 @@ services:
     restart: always
     environment:
       PUBLISHER_HOST: ${PUBLISHER_HOST:-localhost}
-    ports: ["80:80", "443:443"]
     volumes:
       - ./Caddyfile:/etc/caddy/Caddyfile:ro
       - certificates:/data
+    networks:
+      default: {ipv4_address: 10.213.0.4}
 
-# The Caddyfile uses addresses. Docker asks the outside about the name of a stopped service, and
+  limit:
+    image: ${HAPROXY_IMAGE:-haproxy:lts}
+    command: [haproxy, -f, /etc/haproxy/haproxy.cfg]
+    user: "65532:65532"
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    sysctls: {net.ipv4.ip_unprivileged_port_start: 0}
+    ulimits:
+      nofile: 65536
+    restart: always
+    # IPv4 only: Docker's proxy would give every IPv6 client one address, and so one limit.
+    ports: ["0.0.0.0:80:80", "0.0.0.0:443:443"]
+    volumes:
+      - ./haproxy.cfg:/etc/haproxy/haproxy.cfg:ro
+
+# The proxies use addresses. Docker asks the outside about the name of a stopped service, and
 # a false answer would be sent the users' API keys.
 networks:
   default:

@@ -1,4 +1,4 @@
-"""compose/publisher under a real Docker engine, with Debian's Caddy in place of Caddy's image."""
+"""compose/publisher under a real Docker engine, with Debian's Caddy and HAProxy as their images."""
 
 import subprocess
 from functools import partial
@@ -35,8 +35,10 @@ def guest(request, boot, registry, images, tmp_path_factory):
     variables = (
         f"PUBLISHER_IMAGE={registry.derive('publisher', images / 'publisher', compiled)}\n"
         f"CADDY_IMAGE={registry.derive('caddy', None, caddy, **CADDY)}\n"
+        f"HAPROXY_IMAGE={registry.unpacked('haproxy')}\n"
     )
-    files = {name: (stack / name).read_bytes() for name in ("compose.yaml", "Caddyfile")}
+    shipped = "compose.yaml", "Caddyfile", "haproxy.cfg"
+    files = {name: (stack / name).read_bytes() for name in shipped}
     guest.write("/srv/publisher", files | {".env": variables.encode()})
     guest.run(
         "cd /srv/publisher\n"
@@ -66,8 +68,25 @@ def test_a_server_is_confined_and_publishes_no_port(guest, name):
 def test_the_issuer_cannot_read_the_logs_key(guest):
     listing = "-c \"import os; print(os.listdir('private'))\""
     for name, has in (("log", True), ("issuer", False)):
-        found = guest.run(f"cd /srv/publisher && docker compose exec -T {name} python3 {listing}")
+        found = guest.run(
+            f"cd /srv/publisher && docker compose exec -T {name} python3.11 {listing}"
+        )
         assert ("log.key" in found) == has
+
+
+def test_one_address_cannot_take_every_connection(guest):
+    # Through localhost, Docker's proxy calls from another address.
+    crowded = f"{CURL} --resolve localhost:443:10.0.2.15 https://localhost/checkpoint"
+    assert guest.succeeds(crowded)
+    guest.run(
+        "docker pause underseal-publisher-web-1\n"  # It would close idle connections.
+        "for _ in {1..300}; do exec {held}<>/dev/tcp/10.0.2.15/443; done\n"
+        "read -t 20 -u $held || status=$?\n"
+        "docker unpause underseal-publisher-web-1\n"
+        "test $status = 1\n"  # The last was closed.
+        f"{CURL} https://localhost/checkpoint"
+    )
+    guest.wait("room", partial(guest.succeeds, crowded))
 
 
 def test_both_are_served_again_after_the_web_server_crashes(guest):
