@@ -66,12 +66,9 @@ def test_a_server_is_confined_and_publishes_no_port(guest, name):
 
 
 def test_the_issuer_cannot_read_the_logs_key(guest):
-    listing = "-c \"import os; print(os.listdir('private'))\""
-    for name, has in (("log", True), ("issuer", False)):
-        found = guest.run(
-            f"cd /srv/publisher && docker compose exec -T {name} python3.11 {listing}"
-        )
-        assert ("log.key" in found) == has
+    for name, sees in (("log", "True"), ("issuer", "False")):
+        look = "import os; print(os.path.exists('private/log.key'))"
+        assert guest.run(f'docker exec underseal-publisher-{name}-1 python3.11 -c "{look}"') == sees
 
 
 def test_one_address_cannot_take_every_connection(guest):

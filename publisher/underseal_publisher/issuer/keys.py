@@ -27,7 +27,8 @@ Change = Callable[[Manifest], Manifest]
 def folder(publisher: PublicFolder) -> Path:
     usual = publisher.directory / "private" / "issuer"
     path = Path(os.environ.get(ENV_FOLDER) or usual)
-    if path.resolve() != usual.resolve() and any(usual.glob("*")):
+    readable = os.access(usual, os.R_OK)  # A confined issuer may not even enter `private`.
+    if readable and path.resolve() != usual.resolve() and any(usual.iterdir()):
         raise ConfigError(
             f"{ENV_FOLDER} names {path}, but the issuer has keys or accounts in {usual}\n"
             f"hint: stop the issuer, and move that folder's files to {path}"
