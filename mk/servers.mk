@@ -1,15 +1,23 @@
 # The real llama.cpp, Ollama and vLLM, on a CPU and a tiny model. Needs micromamba and namespaces.
-.PHONY: servers servers-long
+.PHONY: servers servers-gguf servers-vllm servers-long
 
 REQUESTS ?= 5000
-SERVERS := .cache/llm/llama/bin/llama-server $(addprefix .cache/servers/,ollama/bin/ollama vllm/installed tiny/model.gguf)
+TINY := .cache/servers/tiny/model.gguf
+GGUF_SERVERS := .cache/llm/installed .cache/servers/ollama/bin/ollama
 # They call home by default, so they get a network with nothing but loopback, and no variables.
 ALONE := unshare --map-root-user --net sh -c 'ip link set lo up && exec env -i PATH=/usr/bin:/bin PYTHONPATH=tests "$$@"' sh
 
-servers: $(VENV)/tools-installed $(SERVERS)
-	$(ALONE) $(BIN)/pytest -q tests/servers
+# vLLM takes as long to install and start as the rest takes in all.
+servers: $(VENV)/tools-installed
+	$(MAKE) --jobs 2 --output-sync servers-vllm servers-gguf
 
-servers-long: $(VENV)/tools-installed $(SERVERS) .cache/servers/tinier/model.gguf
+servers-vllm: .cache/servers/vllm/installed $(TINY)
+	$(ALONE) $(BIN)/pytest -q tests/servers -k vllm
+
+servers-gguf: $(GGUF_SERVERS) $(TINY)
+	$(ALONE) $(BIN)/pytest -q tests/servers -k 'not vllm'
+
+servers-long: $(VENV)/tools-installed $(GGUF_SERVERS) .cache/servers/vllm/installed .cache/servers/tinier/model.gguf
 	$(ALONE) $(BIN)/python -m servers.survival $(REQUESTS) $(ONLY)
 
 .cache/servers/ollama/bin/ollama:
@@ -21,7 +29,7 @@ servers-long: $(VENV)/tools-installed $(SERVERS) .cache/servers/tinier/model.ggu
 	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $<
 	@touch $@
 
-.cache/servers/tiny/model.gguf: mk/tiny_model.py | .cache/llm/smollm2.gguf
+$(TINY): mk/tiny_model.py | .cache/llm/smollm2.gguf
 	.cache/llm/venv/bin/python $< $(@D)
 
 .cache/servers/tinier/model.gguf: mk/tiny_model.py | .cache/llm/smollm2.gguf
