@@ -32,6 +32,8 @@ beforeAll(async () => {
   origin = server.resolvedUrls!.local[0]!;
   cpSync(`${ROOT}typescript/dist`, join(site, "underseal"), { recursive: true });
   writeFileSync(join(site, "worker.js"), `postMessage(await ${PROMPT});`);
+  const strict = `<meta http-equiv="Content-Security-Policy" content="script-src 'self'">`;
+  writeFileSync(join(site, "strict.html"), strict);
   browser = await chromium.launch({
     executablePath: execSync("command -v chromium", { encoding: "utf8" }).trim(),
     args: ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
@@ -115,6 +117,12 @@ describe("an honest service", () => {
       new Worker("/worker.js", { type: "module" }).onmessage = ({ data }) => resolve(data);
     })`;
     expect(await (await open()).evaluate(worker)).toBe(`${SAID}Hello`);
+  });
+
+  test("it runs on a page whose policy forbids its worker", async () => {
+    const page = await browser.newPage();
+    await page.goto(`${origin}strict.html`);
+    expect([await page.evaluate(PROMPT), page.workers()]).toEqual([`${SAID}Hello`, []]);
   });
 
   test("a relay that is full is waited for", async () => {
