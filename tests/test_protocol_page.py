@@ -1,12 +1,14 @@
 """docs/protocol.md and its vectors say what the code does."""
 
 import ast
+import contextlib
 import json
 import os
 import re
 import runpy
 import subprocess
 import sys
+import time
 from typing import get_args
 
 import msgspec
@@ -19,10 +21,12 @@ from support.data import ROOT
 from support.vectors import edited, vector
 from underseal._session import relay, verification
 from underseal_core import bhttp, cover, minimal, schema, workload
-from underseal_core.attestation import nvidia, snp, snp_report, types
+from underseal_core.attestation import gpu_report, nvidia, pki, snp, snp_report, tdx, types
 from underseal_core.choice import credit, fleet
 from underseal_core.cover import padding
-from underseal_core.errors import Check, FormatError
+from underseal_core.errors import Check, FormatError, VerificationError
+from underseal_core.minimal.table.routes import Route
+from underseal_core.minimal.table.rules import Rule
 from underseal_core.ohttp import exchange, framing, hpke, keyconfig, media
 from underseal_core.protocol import cache, challenge, constants, parcel
 from underseal_core.protocol.evidence import (
@@ -34,11 +38,12 @@ from underseal_core.protocol.evidence import (
 )
 from underseal_core.protocol.manifest import MAX_ROSTER, Entry, HardwareId, Model, Roster
 from underseal_core.protocol.service import Service
-from underseal_core.tlog import merkle
+from underseal_core.tlog import merkle, note
 from underseal_core.tokens import batch, issuance
 from underseal_core.verify import node as verifier
 from underseal_core.verify import twins, witnesses
 from underseal_core.workload.secretvm import measure
+from underseal_sandbox.hardware import Factory, Vm
 
 DOCS = ROOT / "docs"
 PAGE = (DOCS / "protocol.md").read_text()
@@ -203,6 +208,10 @@ PHRASES = [
     f"| `{cache.FIELD}` |",
     f"`DELETE {cache.PATH}`",
     f"after {cache.IDLE} idle seconds",
+    f"{tdx.MAX_QUOTE >> 10} KiB for a TDX quote, {tdx.MAX_COLLATERAL >> 20} MiB for collateral",
+    f"{pki.MAX_CERTIFICATE >> 10} KiB for a certificate, and {snp.MAX_CRL >> 10} KiB for AMD's",
+    f"GPUs of the answer, 1 to {gpu_report.MAX_GPUS}.",
+    f"at most {note.MAX_SIZE >> 10} KiB and {note.MAX_SIGNATURES} signature lines",
 ]
 
 
@@ -226,6 +235,24 @@ def test_amds_layouts():
     for at, size in re.findall(r"(?m)^    (0x\w{3}) +(\d+)", PAGE):
         assert int(at, 16) in {start for start, _ in fields}
         assert int(at, 16) + int(size) in set(map(sum, fields))
+
+
+def test_the_td_attributes():
+    """dcap-qvl decides these, so a new version of it could change them."""
+    factory, now = Factory.generate(), int(time.time())
+    vm, intel = Vm(factory, "tdx", "a", b"compose"), factory.intel
+    key, collateral = intel.pck(unhex(vm.hardware_id)), json.dumps(intel.collateral(now))
+    listed = re.search(r"have bit (28, and no others but [^.]*)", PAGE)[1]
+    spans = re.findall(r"(\d+)(?: to (\d+))?", listed)
+    allowed = {bit for low, high in spans for bit in range(int(low), int(high or low) + 1)}
+
+    def passes(bits):
+        raw = intel.quote(key, vm.measurements, bytes(64), attributes=sum(1 << b for b in bits))
+        with contextlib.suppress(VerificationError):
+            return tdx.verify(types.TdxQuote(raw, collateral), types.Policy(), factory.roots, now)
+
+    assert passes(allowed)
+    assert [bit for bit in range(64) if bit not in allowed and passes({28, bit})] == []
 
 
 def test_the_minimised_example():
@@ -274,6 +301,17 @@ def test_the_page_lists_the_vectors():
         name for names, _ in rows("## Test vectors") for name in re.findall(r"[\w.-]+", names)
     }
     assert listed == {path.name for path in DOCS.glob("vectors/*.json*")}
+
+
+def test_the_legend_explains_the_whole_request_table():
+    table = vector("request-table")
+    legend = table["legend"]
+    assert {"legend", *legend["table"]} == table.keys()
+    assert legend["route"].keys() == set(Route.__struct_fields__)
+    kinds = {kind.__struct_config__.tag: kind for kind in Rule.__subclasses__()}
+    assert legend["rule"].keys() == kinds.keys()
+    for name, kind in kinds.items():
+        assert set(re.findall(r"`(\w+)`", legend["rule"][name])) == set(kind.__struct_fields__)
 
 
 def opened(key, sealed, *, chunked):

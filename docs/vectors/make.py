@@ -474,6 +474,10 @@ def choice_vector():
     ]
 
 
+def beside(name):
+    return runpy.run_path(str(Path(__file__).with_name(name)))
+
+
 def vectors():
     return {
         "challenge": challenge_vector(),
@@ -482,8 +486,8 @@ def vectors():
         "cover": cover_vector(),
         "choice": choice_vector(),
         "exchange": exchange_vector(),
-        "request-table": request_table(),
-        "requests": runpy.run_path(str(Path(__file__).with_name("make_requests.py")))["vector"](),
+        "request-table": {"legend": beside("legend.py")["LEGEND"], **request_table()},
+        "requests": beside("make_requests.py")["vector"](),
         "evidence-tdx": evidence_vector(tdx_cases),
         "twins": twins_vector(),
         "evidence-dstack": evidence_vector(dstack_cases, workload="dstack"),
