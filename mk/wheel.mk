@@ -3,8 +3,11 @@
 
 # All that reaches compiled code with bad input, or depends on how it cleans up.
 WHEEL_TESTS ?= tests/test_compiled.py tests/core/test_bhttp.py tests/core/test_varint.py \
-	tests/core/ohttp tests/core/cover tests/core/minimal tests/net/server tests/net/upstream \
-	tests/gateway/request tests/gateway/backends tests/relay
+	tests/core/ohttp tests/core/cover tests/core/minimal/test_answers.py tests/net/server \
+	tests/net/upstream tests/gateway/test_several.py tests/gateway/backends/test_local.py \
+	$(patsubst %,tests/relay/test_%.py,cut_answers forward rate) \
+	$(patsubst %,tests/gateway/request/test_%.py,admission broken_answers completing copies \
+		endpoint functions memory pace uploads)
 
 wheel: dist/wheel/unpacked
 

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 
 import httpx
 import pytest
+from aiohttp import StreamReader
 
 from support import wire
 from support.service import Standard, chat, message, prompts
 from support.tokens import header, prompt_with, token_for
 from underseal_core.ohttp import media
 from underseal_gateway.request import exchange, memory
-from underseal_net.server import Body
 from underseal_sandbox import Sandbox
 
 MIB = 1 << 20
@@ -72,8 +72,12 @@ async def begin(monkeypatch, budgets):
         await wire.until(lambda: len(sealed) - 1 in waiting)
         return Upload(standard, end, post[-1:], opener)
 
-    waiting, read = [], Body.read
-    monkeypatch.setattr(Body, "read", lambda body: (waiting.append(body.size), read(body))[1])
+    def waits(content):
+        waiting.append(content.total_bytes)
+        return readany(content)
+
+    waiting, readany = [], StreamReader.readany
+    monkeypatch.setattr(StreamReader, "readany", waits)
     with ExitStack() as stack:
         yield upload
     await wire.until(lambda: not used(budgets))
