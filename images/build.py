@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from images import context, inputs
+from images import context, inputs, wheel
 from images.inputs import run
 
 
@@ -15,11 +15,11 @@ def buildah(storage: Path) -> list[str]:
     return ["buildah", "--storage-driver=vfs", f"--root={storage}/root", f"--runroot={storage}/run"]
 
 
-def build(component: str, dist: Path, cache: Path) -> None:
+def build(component: str, dist: Path, ours: Path, cache: Path) -> None:
     source, layout = dist / "context" / component, dist / "images" / component
     for folder in (source, layout):
         shutil.rmtree(folder, ignore_errors=True)
-    context.prepare(component, source, cache)
+    context.prepare(component, source, ours, cache)
     layout.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         tool = buildah(Path(scratch))
@@ -42,12 +42,14 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("components", nargs="+", choices=inputs.COMPONENTS)
     parser.add_argument("--dist", type=Path, default=inputs.ROOT / "dist")
     parser.add_argument("--cache", type=Path, default=inputs.CACHE)
+    parser.add_argument("--wheel", type=Path, help="one that `make wheel` built from this tree")
     options = parser.parse_args(arguments)
     os.umask(0o022)
     dist, listing = options.dist.resolve(), ""
     (dist / "images.txt").unlink(missing_ok=True)
+    ours = options.wheel or wheel.build(dist, options.cache.resolve())
     for component in options.components:
-        build(component, dist, options.cache.resolve())
+        build(component, dist, ours, options.cache.resolve())
         listing += f"underseal-{component}@{digest(dist / 'images' / component)}\n"
     (dist / "images.txt").write_text(listing)
     print(listing, end="")

@@ -30,7 +30,8 @@ if __name__ == "__main__":
 """
 
 
-def prepare(component: str, context: Path, cache: Path) -> None:
+def prepare(component: str, context: Path, ours: Path, cache: Path) -> None:
+    """Takes our packages from the compiled wheel, `ours`."""
     context.mkdir(parents=True)
     _system(context / "system", cache)
     own = Path(inputs.COMPONENTS[component][0]).name
@@ -38,19 +39,19 @@ def prepare(component: str, context: Path, cache: Path) -> None:
     for wheel in inputs.wheels(ROOT / component / "requirements.txt", cache):
         _unpack(wheel, context / "wheels")
     unused = _FOR_OUTSIDERS if component in ("gateway", "relay") else ()
-    for package in ("core/underseal_core", "core/underseal_net", *inputs.COMPONENTS[component]):
-        shutil.copytree(
-            ROOT / package,
-            context / "code" / Path(package).name,
-            ignore=shutil.ignore_patterns("__pycache__", ".*", *unused),
-        )
+    packages = {"underseal_core", "underseal_net"}
+    packages.update(Path(package).name for package in inputs.COMPONENTS[component])
+    with zipfile.ZipFile(ours) as archive:
+        for name in archive.namelist():
+            if (parts := name.split("/"))[0] in packages and not set(parts) & set(unused):
+                archive.extract(name, context / "code")
     (context / "empty").mkdir()
     shutil.copyfile(ROOT / component / "Dockerfile", context / "Dockerfile")
     # Modes would otherwise follow the umask of the checkout and of this process.
     for path in context.rglob("*"):
         if not path.is_symlink():
-            ours = path.relative_to(context).parts[0] in ("code", "wheels")
-            runs = path.is_dir() or (not ours and path.stat().st_mode & 0o100)
+            library = path.relative_to(context).parts[0] in ("code", "wheels")
+            runs = path.is_dir() or (not library and path.stat().st_mode & 0o100)
             path.chmod(0o755 if runs else 0o644)
 
 

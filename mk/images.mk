@@ -4,7 +4,7 @@
 IMAGES ?= gateway relay publisher client
 
 images:
-	@$(PYTHON) -m images.build $(IMAGES)
+	@$(PYTHON) -m images.build $(IMAGES) $(if $(WHEEL),--wheel "$(WHEEL)")
 
 images-lock:
 	$(PYTHON) -m images.lock

@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 from support.containers import inputs
+from support.data import ROOT
 
-SOURCES = ["Makefile", "mk", "images", "core", *inputs.COMPONENTS]
+SOURCES = ["Makefile", "pyproject.toml", "README.md", "LICENSE", "mk", "images", "core"]
+SOURCES += inputs.COMPONENTS
 
 
 def copy_source(source, target):
@@ -20,6 +22,10 @@ def copy_source(source, target):
 
 
 def make_images(source, names, **options):
-    command = ["make", "images", f"IMAGES={names}", f"PYTHON={sys.executable}"]
+    """Takes this tree's wheel, since compiling is slow. `make reproduce` compiles its own."""
+    python = f"PYTHON={sys.executable}"
+    subprocess.run(["make", "--silent", "wheel", python], cwd=ROOT, check=True)
+    (wheel,) = ROOT.glob("dist/underseal-*-cp311-*.whl")
+    command = ["make", "images", f"IMAGES={names}", f"WHEEL={wheel}", python]
     subprocess.run(command, cwd=source, check=True, **options)
     return (source / "dist" / "images.txt").read_text().splitlines()

@@ -66,6 +66,8 @@ def test_an_image_has_all_that_its_code_needs_and_no_other_program(source, name,
     }
     ours = {package for package in installed if package.startswith("underseal")}
     assert ours == {"underseal_core", "underseal_net", own}
+    compiled = {path.split("/")[-2] for path in files if "/compiled__mypyc." in path}
+    assert compiled == ours - {"underseal", "underseal_publisher"}
     assert ("cryptography" in installed) == (name != "relay")
     assert container.config["User"] == "65532:65532"
 
@@ -150,13 +152,19 @@ async def test_reproduce_tells_a_true_release_from_a_false_one(source, tmp_path,
     git("init")
     git("add", *SOURCES)
     git("commit", "--message=Release")
-    commit = git("rev-parse", "HEAD")
+    commits = {"true": git("rev-parse", "HEAD")}
+    # Its own scripts give a commit's digest. These spare a second compilation.
+    (source / "images/build.py").write_text(f"print('underseal-gateway@sha256:{'0' * 64}')")
+    git("commit", "--all", "--message=Another")
+    commits["false"] = git("rev-parse", "HEAD")
+    git("reset", "--hard", commits["true"])
     built = (source / "dist" / "images.txt").read_text().splitlines()[0]
     true = node_compose().replace(GATEWAY_IMAGE.encode(), f"registry.example/{built}".encode())
     publisher = Publisher.create(
         tmp_path, origin="log.example", relay="https://r.example", nodes=["a"]
     )
     for name, compose in {"true": true, "false": node_compose()}.items():
+        commit = commits[name]
         release = release_of(
             compose, name, [tdx_image()], name=name, source_commit=commit, expires=2**32
         )
@@ -172,7 +180,7 @@ async def test_reproduce_tells_a_true_release_from_a_false_one(source, tmp_path,
             command += ["reproduce", f"SERVICE={publisher.service_path}", f"LOG={log.url}"]
             command += [f"RELEASE={name}", f"REGISTRY={tmp_path / registry}"]
             return asyncio.to_thread(
-                subprocess.run, command, cwd=source, capture_output=True, text=True
+                subprocess.run, command, cwd=source, capture_output=True, text=True, umask=0o077
             )
 
         result = await reproduce("true")
