@@ -104,13 +104,15 @@ def cached_tokens(backend, asked):
     return httpx.post(url, content=asked, trust_env=False, timeout=60).json()["timings"]["cache_n"]
 
 
-def test_a_repeated_prompt_has_no_cache_hit(backend):
+def test_a_repeated_prompt_has_no_cache_hit():
     # A request can override the server's flag, so it is the table that keeps the cache apart.
     asked = json.dumps(CHAT | {"max_tokens": 1, "cache_prompt": True}).encode()
-    cached_tokens(backend, asked)
-    assert cached_tokens(backend, asked) > 0
     call = minimal.parse("POST", "/v1/chat/completions", [], asked)
-    assert cached_tokens(backend, for_server(call, Model(MODEL, "0" * 64, "llama.cpp"))[1]) == 0
+    fitted = for_server(call, Model(MODEL, "0" * 64, "llama.cpp"))
+    with llama.serve() as backend:  # With no gateway, which would erase its slots meanwhile.
+        cached_tokens(backend, asked)
+        assert cached_tokens(backend, asked) > 0
+        assert cached_tokens(backend, fitted.body) == 0
 
 
 def test_nor_does_one_repeated_through_the_gateway():
@@ -128,4 +130,5 @@ def test_nor_does_one_repeated_through_the_gateway():
             asked = CHAT | {"max_tokens": 1, "cache_prompt": True}
             usage = http.post(path, json=asked).json()["usage"]
             read += usage.get("prompt_tokens") or usage["input_tokens"]
-        assert prompt_tokens_computed(backend) == read
+        # Erasing a slot adds one token. A hit would save over thirty.
+        assert read <= prompt_tokens_computed(backend) < read + 30

@@ -207,6 +207,8 @@ def test_a_finished_prompt_leaves_its_slot(server, service, path):
         answers = (server.http.post(CHAT, json=body | {"id_slot": n}) for n in range(real.SLOTS))
         return max(answer.json()["timings"]["cache_n"] for answer in answers)
 
+    for n in range(real.SLOTS):  # Other tests go round the gateway, and leave their prompts.
+        server.http.post("/completion", json={"prompt": [0], "n_predict": 0, "id_slot": n})
     slots = service.parties["node-1"].backends.seats[real.MODEL].slots
     with client(service) as http:
         assert http.post(path, json=asking(path, "a secret " * 20, max_tokens=1)).is_success
