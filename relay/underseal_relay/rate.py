@@ -14,7 +14,7 @@ import struct
 from hashlib import blake2s
 
 BURST_SECONDS = 10
-KEY_SECONDS = 60
+KEY_SECONDS = 60.0
 
 _CELLS = 1 << 17
 _two_numbers = struct.Struct("II").unpack
