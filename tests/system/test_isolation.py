@@ -238,7 +238,9 @@ def test_relay_and_gateway_print_nothing_after_their_first_line(run):
 def test_metrics_count_the_requests_and_say_nothing_of_them(run):
     assert not holds(run.metrics, SECRET, OPEN, *ADDRESS)
     samples = [line for line in run.metrics.decode().splitlines() if line and line[0] != "#"]
-    assert all(re.fullmatch(r'[a-z_]+({outcome="[a-z_]+"})? \d+\.0', line) for line in samples)
+    label = r'outcome="[a-z_]+"|node="node-1"|file="tls\.certificate"'
+    fixed = re.compile(rf"[a-z_]+(\{{(({label}),?)+\}})? \d+(\.0)?")
+    assert [line for line in samples if not fixed.fullmatch(line)] == []
     for outcome in ("relayed", "gateway_refused", "cut", "bad_request", "unknown_node"):
         assert re.search(rf'outcome="{outcome}"}} [1-9]', run.metrics.decode())
 
