@@ -148,7 +148,7 @@ def written(run, name):
 
 def test_each_prompt_met_the_fate_that_it_was_made_for(run):
     failures = ["not-http", "bad-header", "redirect", "not-json"]
-    refused = "bad json, bad utf-8, deep json, unknown field, not binary http, cut binary http, "
+    refused = "bad json, bad utf-8, deep json, not binary http, cut binary http, "
     refused += (
         "bad padding, bad inner field, flipped bit, cut seal, challenge key, outer not http, "
     )
@@ -159,6 +159,7 @@ def test_each_prompt_met_the_fate_that_it_was_made_for(run):
         **dict.fromkeys(["standard hello", "standard stream", "type with address"], 200),
         **dict.fromkeys(refused.split(", "), 400),
         **dict.fromkeys(["unknown model", "unknown route", "outer path", "outer query"], 404),
+        "unknown field": 200,  # It is dropped.
         "outer type": 415,
         "sdk error": [500, True],  # The model's own words go back to the user, sealed.
         "standard error": 500,
