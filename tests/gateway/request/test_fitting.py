@@ -10,7 +10,7 @@ from support import generated
 from support.request_table import reading_all
 from underseal_core import minimal
 from underseal_core.errors import Refusal
-from underseal_core.minimal import multipart
+from underseal_core.minimal import long_texts, multipart
 from underseal_core.minimal.table import rules
 from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.protocol.gateway_config import TokenConfig
@@ -165,9 +165,11 @@ def test_llama_cpp_continues_no_turn_under_a_grammar(more):
     question, answer = ("user", "a"), ("assistant", "b")
     fit(question, answer)
     fit(question, answer, question, **more)
+    fit(answer, ("user", "a" * long_texts.LARGE_BODY), **more)
     for turns, fields in (
         ([question, answer], {}),
         ([answer, ("user", [])], {}),
+        ([answer, ("user", None)], {}),
         ([question], {"continue_final_message": True}),
     ):
         with pytest.raises(Refusal, match="must end with a user's"):

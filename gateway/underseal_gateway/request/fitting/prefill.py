@@ -29,6 +29,8 @@ def _may_end_with_assistant(turns: list[dict[str, Any]]) -> bool:
         if turn.get("role", "assistant") == "assistant":
             return True
         content = turn.get("content", [])
-        if type(content) is str or any(type(p) is dict and p["type"] in _PARTS for p in content):
+        if type(content) is not list and content is not None:  # A string, or a raw text.
+            return False
+        if any(type(part) is dict and part["type"] in _PARTS for part in content or ()):
             return False
     return False
