@@ -16,7 +16,7 @@ from underseal_core.tokens.headers import www_authenticate
 from underseal_gateway.backends.slots import Busy
 from underseal_gateway.node import GatewayNode
 from underseal_gateway.request.admission import Admission, Held, give_back
-from underseal_gateway.request.fitting import for_server
+from underseal_gateway.request.fitting import for_server, may_compile
 from underseal_gateway.request.inner import InnerRequest
 from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
@@ -24,9 +24,11 @@ from underseal_gateway.request.posting import Prompt
 from underseal_gateway.request.reply import SealedReply
 from underseal_net import server
 
-# Checking a larger request on the loop would cost every covered stream more ticks. There is one
-# thread for them, and one job for each, so that only one at a time swells into Python objects.
+# Checking a request on the loop would cost every covered stream its ticks, if it is large, has many
+# values or has something to compile. There is one thread for those, and one job for each, so that
+# only one at a time swells into Python objects.
 LARGE = 128 << 10
+MANY = 1000  # Commas, which bound the values.
 _CHECKER = ThreadPoolExecutor(1, thread_name_prefix="check")
 _JSON, _BYTES = "application/json", "application/octet-stream"
 
@@ -94,25 +96,31 @@ class InnerExchange:
 
     async def _check(self, head: bhttp.RequestHead) -> Prompt:
         try:
-            if len(self._content) <= LARGE:
-                return self._checked(head)
+            if len(self._content) <= LARGE and self._content.count(b",") <= MANY:
+                call = self._parsed(head)
+                if not may_compile(call.document):
+                    return self._checked(head, call)
+                del call
             return await asyncio.wrap_future(_CHECKER.submit(self._checked_apart, head))
         finally:
             self._content = b""  # Or the thread's queue would keep it after a hang-up.
 
     def _checked_apart(self, head: bhttp.RequestHead) -> Prompt:
         try:
-            return self._checked(head)
+            return self._checked(head, self._parsed(head))
         except Refusal as refusal:
             # Its traceback holds the parsed request, and would outlast this job.
             bare = copy.copy(refusal)
         raise bare
 
-    def _checked(self, head: bhttp.RequestHead) -> Prompt:
-        models, tokens = self._node.models, self._node.config.tokens
+    def _parsed(self, head: bhttp.RequestHead) -> minimal.Call:
         call = minimal.parse(head.method, head.path, head.fields, self._content)
-        self._content = b""
         assert not isinstance(call, minimal.Listing)  # No POST is one.
+        return call
+
+    def _checked(self, head: bhttp.RequestHead, call: minimal.Call) -> Prompt:
+        models, tokens = self._node.models, self._node.config.tokens
+        self._content = b""
         if call.model not in models:
             message = f"this node serves no such model; it has {', '.join(models)}"
             raise Refusal(404, "model_not_found", message)

@@ -247,6 +247,32 @@ def test_a_request_in_too_many_pieces_or_chunks_is_refused(standard, monkeypatch
     assert [code(20, 20), code(21, 20), code(20, 21)] == [None, "too_large", "too_large"]
 
 
+@pytest.mark.parametrize(
+    ("fields", "apart"),
+    [
+        ({}, False),
+        ({"response_format": {"type": "text"}}, False),
+        ({"messages": [{"role": "user", "content": "a"}] * exchange.MANY}, True),
+        ({"grammar": 'root ::= "a"'}, True),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}}, True),
+        ({"tools": [{"type": "bash_20250124"}]}, True),
+        ({"messages": [{"role": "user", "tools": [{"function": {"name": "f"}}]}]}, True),
+    ],
+)
+def test_a_short_request_that_can_take_long_is_checked_off_the_loop(
+    standard, monkeypatch, fields, apart
+):
+    fit, threads = exchange.for_server, []
+
+    def noted(*arguments, **options):
+        threads.append(threading.current_thread().name)
+        return fit(*arguments, **options)
+
+    monkeypatch.setattr(exchange, "for_server", noted)
+    standard.ask(message(chat(**fields)))
+    assert [name.startswith("check") for name in threads] == [apart]
+
+
 @pytest.mark.parametrize("model", ["stand-in", "another"])
 def test_one_large_request_at_a_time_is_held_parsed(standard, monkeypatch, model):
     parse, calls, alive, go = minimal.parse, [], [], threading.Event()

@@ -115,13 +115,25 @@ def apply(checked: dict[str, Any], compiler: Compiler) -> None:
 _CONSTRAINING = _TREE.keys() - {"messages", "input"}
 
 
-def _visit(holder: Any, tree: dict[str, Any], constraints: _Constraints) -> None:
-    keys: Sequence[Any] = ()
+def may_compile(holder: Any, tree: dict[str, Any] = _TREE) -> bool:
+    """Whether a request as it came has tools or a format, which can take long however short."""
+    for key in _keys(holder, tree):
+        below = tree["*" if type(key) is int else key]
+        if key == "tools" or type(below) is not dict or may_compile(holder[key], below):
+            return True
+    return False
+
+
+def _keys(holder: Any, tree: dict[str, Any]) -> Sequence[Any]:
     if type(holder) is dict:
-        keys = [key for key in holder if key in tree]
-    elif type(holder) is list and "*" in tree:
-        keys = range(len(holder)) if holder and type(holder[0]) is not int else ()
-    for key in keys:
+        return [key for key in holder if key in tree]
+    if type(holder) is list and "*" in tree and holder and type(holder[0]) is not int:
+        return range(len(holder))
+    return ()
+
+
+def _visit(holder: Any, tree: dict[str, Any], constraints: _Constraints) -> None:
+    for key in _keys(holder, tree):
         below = tree["*" if type(key) is int else key]
         try:
             if type(below) is not dict:
