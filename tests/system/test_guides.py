@@ -17,6 +17,7 @@ from support.recipes import SECTION
 CANNOT_RUN = {
     "pip install": "needs the network; test_install.py installs each extra",
     "make demo": "CI runs these targets itself",
+    "const ai = new OpenAI": "needs Node.js; make typescript runs it, in example/script.mjs",
     "make images": "needs a registry to push to; test_images.py builds the images",
     "SERVER_IMAGE=": "needs a registry",
     "mkdir weights": "needs dstack's tool; test_guest_dstack.py runs the lines before it",
