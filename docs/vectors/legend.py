@@ -83,8 +83,7 @@ RULES = {
 
 LEGEND = {
     "about": "An object with the key `rule` says what to send in place of a value. A value that "
-    "it does not take is refused as invalid_field. requests.json has examples, and ../requests.md "
-    "the remaining rules.",
+    "it does not take is refused as invalid_field. requests.json has examples.",
     "strings": "Write UTF-8, with U+FFFD for half a surrogate pair. Escape only the quote, the "
     "backslash and what is below U+0020, in JSON's short form or else in lower-case hex.",
     "tool_choice": "If a tool was dropped, refuse as unsupported_field a tool_choice that names a "
