@@ -34,6 +34,7 @@ from underseal_core.errors import (
     Error,
     FormatError,
     NetworkError,
+    Refusal,
     RelayError,
     StateError,
     Timeout,
@@ -150,11 +151,13 @@ class Delivery:
         """Decides whether a prompt that got no answer is held against the credit."""
         if self._selection.troubled:
             return Ending.LOST
-        if self._flowing or self.tokenless or isinstance(error, RelayDown) or self._relay.down:
+        blameless = isinstance(error, RelayDown | Refusal)  # A refusal is of the app's request.
+        if self._flowing or self.tokenless or blameless or self._relay.down:
             return Ending.EXCUSED
         if isinstance(error, Timeout):  # However short the app's time, unless nothing was asked.
             return Ending.LOST if self._timeout > 0 else Ending.EXCUSED
-        lost = isinstance(error, Error) or (self._lag or began).stalled
+        # Even a bug counts, or a relay that could set it off would draw for free.
+        lost = isinstance(error, Exception) or (self._lag or began).stalled
         return Ending.LOST if lost else Ending.EXCUSED
 
     async def _deliver(self, node: VerifiedNode) -> NodeAnswer:
@@ -163,7 +166,7 @@ class Delivery:
             self._tries_left -= 1
             try:
                 answer = await self._at(node)
-            except (RelayDown, _MayHaveRun):
+            except (RelayDown, _MayHaveRun, Refusal):
                 raise
             except Error as error:
                 if self.tokenless and self._refused:
@@ -306,6 +309,8 @@ class Delivery:
         waited = self._sent
         while True:
             if (keys := node.head.manifest.tokens) and not self._token:
+                # A request that the table refuses must cost no token.
+                self._call.checked(node.models[self._selection.model])
                 self.tokenless = True
                 self._token = await self._rested_token(keys)
                 self.tokenless = time.monotonic() >= self._deadline

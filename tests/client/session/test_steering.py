@@ -15,7 +15,7 @@ from msgspec.structs import replace
 import underseal
 from support import wire
 from support.service import CHAT, chat, key_problem, meddling, prompts, sealed_reply
-from underseal._session import lag, verification
+from underseal._session import delivery, lag, verification
 from underseal._state.credit import StoredAccount
 from underseal_core import cover
 from underseal_core.choice import Credit
@@ -301,6 +301,23 @@ def test_a_cut_that_only_closing_finds_counts_as_a_drop(fleet, monkeypatch):
         client.stream("POST", CHAT, json=chat()),
     ):
         pass
+    assert credit(fleet) < FULL
+
+
+def test_a_request_that_the_table_refuses_is_held_against_nobody(fleet):
+    with underseal.Client(fleet.service) as client:
+        refusals = [client.post(CHAT, json=chat(temperature="hot")) for _ in range(20)]
+        assert {response.status_code for response in refusals} == {400}
+        assert credit(fleet) == FULL
+
+
+def test_an_error_that_nobody_foresaw_counts_as_a_drop(fleet, monkeypatch):
+    monkeypatch.setattr(lag, "STALLED", 600)
+    with underseal.Client(fleet.service) as client:
+        client.verify()
+        monkeypatch.setattr(delivery, "SealedResponse", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            client.post(CHAT, json=chat())
     assert credit(fleet) < FULL
 
 

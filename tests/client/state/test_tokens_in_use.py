@@ -61,6 +61,14 @@ def test_a_filled_wallet_serves_prompts_without_the_issuer(paid, monkeypatch):
         assert paid.api_key not in repr(seen)
 
 
+def test_a_request_that_the_table_refuses_costs_no_token(paid, monkeypatch):
+    monkeypatch.setenv("UNDERSEAL_API_KEY", paid.api_key)
+    before = tokens(paid, "--fill", "1").stdout
+    with underseal.Client(paid.service) as client:
+        assert client.post(CHAT, json=chat(temperature="hot")).status_code == 400
+    assert tokens(paid).stdout == before
+
+
 def test_the_wallet_is_shown_with_no_network(paid, monkeypatch):
     monkeypatch.setenv("UNDERSEAL_API_KEY", paid.api_key)
     tokens(paid, "--fill", "1")

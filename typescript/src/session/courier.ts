@@ -132,6 +132,8 @@ export class Courier {
     for (let waited = this.#sent; ; waited = false) {
       const keys = node.head.manifest.tokens;
       if (keys && !this.token) {
+        // A request that the table refuses must cost no token.
+        this.#prompt.call.minimal(node.models.get(this.#trials.model)!);
         this.tokenless = true;
         this.token = await this.#restedToken(keys);
         this.tokenless = this.#trials.deadline.passed;

@@ -77,9 +77,13 @@ export class Delivery {
   #ending(error: unknown, began: Lag): Ending {
     const { flowing, tokenless, lag } = this.#courier;
     if (this.#trials.errors.length) return "lost";
-    const relayDown = error instanceof RelayDown || this.#trials.verifier.relay.down;
-    if (flowing || tokenless || relayDown) return "excused";
-    return error instanceof UndersealError || (lag ?? began).stalled ? "lost" : "excused";
+    const { verifier, deadline } = this.#trials;
+    // A refusal is of the app's request.
+    const blameless = error instanceof RelayDown || error instanceof Refusal;
+    if (flowing || tokenless || blameless || verifier.relay.down) return "excused";
+    // Even a bug counts, or a relay that could set it off would draw for free.
+    const left = deadline.caller.signal?.aborted && !(error instanceof UndersealError);
+    return left && !(lag ?? began).stalled ? "excused" : "lost";
   }
 
   async #deliver(first: VerifiedNode): Promise<NodeAnswer> {

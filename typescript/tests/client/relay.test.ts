@@ -123,6 +123,27 @@ describe("with six nodes", () => {
     expect([rig.sealed.length, nodesOf(rig.sealed).size]).toEqual([8, 1]);
   });
 
+  test("a request that the table refuses is held against nobody", async () => {
+    const store = memoryStore();
+    const fetch = rig.client({ store });
+    expect((await post(fetch, chat("Hello", { temperature: "hot" }))).status).toBe(400);
+    expect(creditIn(store)).toBe(18000);
+  });
+
+  test("an error that nobody foresaw is paid for", async () => {
+    const store = memoryStore();
+    let broken = false;
+    const faulty = async (url: string, init: RequestInit) => {
+      const response = await fetch(url, init);
+      return broken ? Object.defineProperty(response, "headers", { value: null }) : response;
+    };
+    const client = rig.client({ store, fetch: faulty });
+    await client.verify();
+    broken = true;
+    await expect(post(client)).rejects.toThrow(TypeError);
+    expect(creditIn(store)).toBeLessThan(18000);
+  });
+
   test("steering runs out of credit, and a restart brings none", async () => {
     const store = memoryStore();
     let [fetch, error] = [rig.client({ store }), ""];

@@ -3,7 +3,7 @@
 import { describe, expect, test, vi } from "vitest";
 
 import { failure, type SealedFetch, TokenError } from "../../src/node.ts";
-import { memoryStore, post, refuse, Rig } from "../support/sandbox.ts";
+import { chat, memoryStore, post, refuse, Rig } from "../support/sandbox.ts";
 
 const rig = new Rig();
 const SNP = { platform: "snp" };
@@ -63,6 +63,8 @@ describe("tokens", () => {
       [...clients, ...clients, ...clients].map((each) => post(each)),
     );
     expect(responses.map((response) => response.status)).toEqual(Array(9).fill(200));
+    // One that the table refuses spends none.
+    expect((await post(clients[0]!, chat("Hello", { temperature: "hot" }))).status).toBe(400);
     const stored = [...store.records].find(([name]) => name.endsWith("wallet"))![1];
     const wallet = JSON.parse(stored.split("\n")[0]!) as {
       purses: { tokens: string; resting: [] }[];
