@@ -5,16 +5,23 @@ import re
 from pathlib import Path
 
 from underseal._state.directory import ELSEWHERE, state_directory
-from underseal_core.errors import StateError
+from underseal_core.errors import ConfigError, StateError
 from underseal_core.protocol.manifest import Model
 from underseal_net.storage import files
 
+# The publisher chooses the name, and apps expand marks in their settings, such as `{file:PATH}`.
+_PLAIN_NAME = re.compile(r"\w[\w.:/@+-]*")
 _CODEX_SETTING = re.compile(rb"(?m)^(?:model|model_provider|model_context_window) *=.*\n?")
 _CODEX_TABLE = re.compile(rb"(?m)^\[|\Z")
 
 
 def variables(model: Model) -> dict[str, str]:
     """Returns their variables, which lean on those of `environment.for_app`."""
+    if not _PLAIN_NAME.fullmatch(model.name):
+        raise ConfigError(
+            f"the model's name {model.name!a} has marks that an app could read as a command; "
+            "choose another with --model"
+        )
     found = {"CODEX_HOME": str(_codex_home(model)), "OPENCODE_CONFIG_CONTENT": _opencode(model)}
     if model.context_length:  # Or it would assume a million tokens, and never compact.
         found["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(model.context_length)
