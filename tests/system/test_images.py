@@ -157,7 +157,7 @@ async def test_reproduce_tells_a_true_release_from_a_false_one(source, tmp_path,
     (source / "images/build.py").write_text(f"print('underseal-gateway@sha256:{'0' * 64}')")
     git("commit", "--all", "--message=Another")
     commits["false"] = git("rev-parse", "HEAD")
-    git("reset", "--hard", commits["true"])
+    git("revert", "--no-edit", "HEAD")
     built = (source / "dist" / "images.txt").read_text().splitlines()[0]
     true = node_compose().replace(GATEWAY_IMAGE.encode(), f"registry.example/{built}".encode())
     publisher = Publisher.create(

@@ -82,17 +82,17 @@ class Monitor:
         found: Pass | None = None,
         others: Mapping[str, str] = {},
         *,
-        whole: bool = False,
+        start: Audited | None = None,
     ) -> None:
         """Checks once. A finding is a `VerificationError`; a `NetworkError` says nothing yet.
 
-        `others` are checkpoints seen elsewhere, by who showed them. With `whole`, entries that
-        passed before are checked again.
+        `others` are checkpoints seen elsewhere, by who showed them. `start` is how far the caller
+        has checked for itself: the state file may be from a check with another registry.
         """
         try:
             views = [self._view(who, note.parse(text.encode())) for who, text in others.items()]
             with self._file.locked():
-                await self._check(self._file.read(), clock, found or Pass(), views, whole)
+                await self._check(self._file.read(), clock, found or Pass(), views, start)
         except FormatError as error:
             raise VerificationError("log", str(error)) from None
 
@@ -102,10 +102,12 @@ class Monitor:
         clock: Callable[[], float],
         found: Pass,
         views: list[_Sighting],
-        whole: bool,
+        start: Audited | None,
     ) -> None:
+        shown = [view.checkpoint.size for view in views]
         # A log asks its witnesses before it serves a checkpoint, so they are read in that order.
-        asked = (self._view_of(*witness, found) for witness in self._policy.witnesses.items())
+        oldest = int(clock()) - self._trust.max_age
+        asked = (self._view_of(*each, oldest, found) for each in self._policy.witnesses.items())
         views += [view for view in await asyncio.gather(*asked) if view]
         if state:
             views.append(self._view("this monitor", note.parse(state.largest.encode())))
@@ -125,15 +127,19 @@ class Monitor:
             signed = largest.note.encode().decode()
             state = _MonitorState(2, signed, served.checkpoint.size, audited, clean_at)
             self._try_to_keep(state)
-            if self._since > (in_force := max(served.checkpoint.size - 1, 0)):
+            if self._since > (last := max(served.checkpoint.size - 1, 0)):
                 raise ConfigError(
-                    f"--since {self._since} would pass over entry {in_force:,}, which is in force"
+                    f"--since {self._since} would pass over entry {last:,}, which is in force"
                 )
             known, earliest = audited.size, clean_at - self._trust.max_age - _LAG
+            in_force = max(min([served.checkpoint.size, *shown]) - 1, 0)
+            if start is not None:
+                audited = start if start.size <= in_force else NOTHING
             vkey = self._policy.logs[0].key.vkey
             audited = await EntryReader(remote, vkey, self._registry, self._say, self._since).read(
                 largest.checkpoint,
-                NOTHING if whole else audited,
+                audited,
+                in_force,
                 now,
                 lambda entry: earliest if entry >= known else 0,
                 found,
@@ -156,18 +162,24 @@ class Monitor:
         except StateError as error:
             self._say(f"warning: {error}")
 
-    async def _view_of(self, name: str, witness: Party, found: Pass) -> _Sighting | None:
+    async def _view_of(
+        self, name: str, witness: Party, oldest: int, found: Pass
+    ) -> _Sighting | None:
         found.witnesses[name] = None
         if witness.url is None:
             found.witnesses[name] = "the service file gives no address for it"
             return None
+        view = None
         try:
-            return self._view(f"witness {name}", await view_of(witness, self._policy.logs[0].key))
+            view = self._view(f"witness {name}", await view_of(witness, self._policy.logs[0].key))
+            # The publisher chose the address. What the log signed is compared whoever sent it.
+            if witness.key.verify(view.note) < oldest:
+                raise FormatError("its cosignature is stale")
         except (NetworkError, FormatError) as error:
             # The log is not to blame for its witness.
             found.witnesses[name] = str(error)
             self._say(f"warning: the view of witness {name} was not compared: {error}")
-            return None
+        return view
 
     def _view(self, source: str, signed: Note) -> _Sighting:
         return _Sighting(source, signed, self._policy.open_checkpoint(signed))

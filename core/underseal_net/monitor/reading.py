@@ -72,6 +72,9 @@ class Pass:
     # For each witness, why its view was not compared, or None if it was.
     witnesses: dict[str, str | None] = field(default_factory=dict)
     manifest: Manifest = field(default_factory=lambda: Manifest(2))  # The newest.
+    # Those of each entry that is in force somewhere, or later, without their ends.
+    releases: dict[Release, None] = field(default_factory=dict)
+    settled: Audited = NOTHING  # The entries before those.
     summary: str = ""
 
 
@@ -124,12 +127,14 @@ class EntryReader:
         self,
         checkpoint: Checkpoint,
         start: Audited,
+        in_force: int,
         now: int,
         not_before: Callable[[int], int],
         found: Pass,
     ) -> Audited:
         """Checks the entries after `start`, and returns how far the log is clean.
 
+        `in_force` is the earliest entry that the log or a node still shows as its last.
         `not_before` gives the earliest time at which an entry can have been published.
         """
         past = clean = start
@@ -150,6 +155,10 @@ class EntryReader:
                     self._say(f"entry {past.size}: FINDING: {problem}")
                     found.problems.append((past.size, problem))
                 self._warn_of_split_stores(past.size, manifest)
+                if past.size >= in_force:
+                    found.releases |= dict.fromkeys(_undated(manifest))
+            if past.size == in_force:
+                found.settled = past
             past = past.then(manifest)
             if not found.problems:
                 clean = past

@@ -9,12 +9,21 @@ from underseal_core.errors import ConfigError
 
 
 def rebuilt(clone: Path, commit: str, cache: Path | None = None) -> str:
-    """Returns the image's digest. This runs the commit's code, so it must be one of `clone`."""
+    """Returns the image's digest.
+
+    This runs the code of a commit that the publisher names. A clone also holds branches that its
+    owner never looked at, so the commit must be in the history of what is checked out.
+    """
     cache = (cache or clone / ".cache" / "images").resolve()
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch)
         archive = f"--output={source / 'source.tar'}"
-        missing = f"{clone} is no clone that has commit {commit}; fetch it first"
+        missing = (
+            f"commit {commit} is not in the history of what {clone} has checked out; "
+            "fetch it, and check it out if you trust its build script"
+        )
+        ancestor = ["git", "merge-base", "--is-ancestor", "--end-of-options", commit, "HEAD"]
+        _run(ancestor, clone, missing)
         _run(["git", "archive", archive, "--end-of-options", commit], clone, missing)
         _run(["tar", "--extract", "--file=source.tar"], source, f"cannot unpack commit {commit}")
         build = [sys.executable, "-m", "images.build", "gateway", f"--cache={cache}"]
@@ -29,4 +38,4 @@ def _run(command: list[str], folder: Path, failure: str) -> str:
     except OSError as error:
         raise ConfigError(f"{failure}: {error}") from None
     except subprocess.CalledProcessError as error:
-        raise ConfigError(f"{failure}\n{error.stderr.strip()[-2000:]}") from None
+        raise ConfigError(f"{failure}\n{error.stderr.strip()[-2000:]}".strip()) from None

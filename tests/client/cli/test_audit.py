@@ -131,6 +131,15 @@ def test_a_log_that_shows_the_auditor_another_history_than_the_nodes(tmp_path):
     assert "the log has forked" in report["findings"][0]["detail"]
 
 
+def test_a_later_entry_does_not_hide_the_release_that_nodes_show(tmp_path):
+    with Sandbox(relay_rate=0) as sandbox:
+        other = Publisher(shutil.copytree(sandbox.publisher.directory, tmp_path / "copy")).claim()
+        other.update(lambda m: replace(m, releases=(replace(m.releases[0], name="for-you"),)))
+        with serving(sandbox, partial(_serve_file, other.log_directory)) as log:
+            found = verdicts(audit(sandbox, "--log", log.url))
+    assert {"release sandbox: gateway image", "release for-you: gateway image"} <= found.keys()
+
+
 def test_an_outage_is_no_pass_and_no_accusation(sandbox):
     sandbox.stop("log")
     report = audit(sandbox)
@@ -149,9 +158,16 @@ def test_an_expiry_is_told_two_weeks_ahead(sandbox):
 
 
 def test_rebuilding_compares_the_commits_image_with_the_pinned_one(sandbox, tmp_path):
-    def commit(image):
+    def commit(image, *then):
         (tmp_path / "images/build.py").write_text(f"print({image!r})")
-        for command in ("init", "add images", "commit -m build", "rev-parse HEAD"):
+        for command in (
+            "init",
+            "add images",
+            "commit -m build",
+            "tag -f last",
+            *then,
+            "rev-parse last",
+        ):
             who = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
             out = subprocess.check_output(["git", *who, *command.split()], cwd=tmp_path, text=True)
         return out.strip()
@@ -159,7 +175,9 @@ def test_rebuilding_compares_the_commits_image_with_the_pinned_one(sandbox, tmp_
     (tmp_path / "images").mkdir()
     (tmp_path / "images/__init__.py").touch()
     true, false = commit(measured.container("gateway")), commit(measured.container("other"))
-    for claimed, verdict in ((true, "passed"), (false, "failed"), ("1" * 40, "unknown")):
+    aside = commit(measured.container("gateway"), "checkout --detach HEAD~")  # Only fetched.
+    cases = {true: "passed", false: "failed", aside: "unknown", "1" * 40: "unknown"}
+    for claimed, verdict in cases.items():
         change_release(sandbox, source_commit=claimed)
         found = verdicts(audit(sandbox, "--rebuild", tmp_path))
         assert found["release sandbox: gateway image"] == verdict

@@ -338,6 +338,13 @@ async def test_a_rollback_is_reported(world):
         await world.check(filler(3), MemoryLog(filler(2)).files())
 
 
+@pytest.mark.parametrize("times", [{}, {"b": NOW}, {"a": NOW - TRUST.max_age - 1}, {"a": NOW}])
+async def test_only_a_witnesss_fresh_cosignature_shows_its_view(world, times):
+    """The publisher chose the witness's address, and so may answer there itself."""
+    await world.check(filler(1), {VIEW: MemoryLog(filler(1)).note(times).encode()})
+    assert ("was not compared" in world.said[0]) == (times != {"a": NOW})
+
+
 async def test_a_witness_cannot_frame_the_log(world):
     forged = MemoryLog([entry("forged")], Signer.generate(LOG.verifier.name, KeyType.ED25519))
     await world.check(filler(1), {VIEW: forged.note().encode()})

@@ -20,7 +20,7 @@ from underseal_core.protocol.service import Service
 from underseal_core.verify.witnesses import policy_of
 from underseal_core.workload import Image
 from underseal_net.monitor.monitor import Monitor
-from underseal_net.monitor.reading import Pass
+from underseal_net.monitor.reading import NOTHING, Pass
 from underseal_net.monitor.rebuild import rebuilt
 from underseal_net.storage.files import load_toml
 
@@ -46,7 +46,7 @@ class Auditor:
             shared_cache=options.get("allow_shared_cache", False),
             rebuild=cache(partial(rebuilt, source)) if source else None,
         )
-        self._whole = True
+        self._settled = NOTHING
         self.log_seen = time.monotonic()
         # It sends no prompt, so it may trust everyone and run every check. `of_trust` then judges.
         everyone = Options(trust_operator=True, trust_publisher=True, trust_issuer=True)
@@ -82,13 +82,13 @@ class Auditor:
         others = {"a node": shown.checkpoint} if shown else {}
         found = Pass()
         try:
-            asyncio.run(self._monitor.check(time.time, found, others, whole=self._whole))
+            asyncio.run(self._monitor.check(time.time, found, others, start=self._settled))
         except (NetworkError, VerificationError) as error:
             yield from of_log.of_history(found, error)
             return
-        self._whole, self.log_seen = False, time.monotonic()
+        self._settled, self.log_seen = found.settled, time.monotonic()
         yield from of_log.of_history(found, None)
-        for release in found.manifest.releases:
+        for release in found.releases:
             yield from self._of_release(release)
         yield from of_nodes.of_fleet(found.manifest, self.service)
         self._warnings += found.manifest.expiry_warnings(int(time.time()))
