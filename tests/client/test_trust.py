@@ -66,7 +66,29 @@ def test_every_quorum_needs_a_witness_that_the_app_knows(shared, tmp_path):
     for named in ([], keys[:1]):
         with pytest.raises(underseal.VerificationError, match="no witness that this app knows"):
             parties(service, witnesses=named)
-    assert parties(service, witnesses=keys[:2]) == ["operator"]
+    # With the third, each of these two could cosign a history that the other never sees.
+    with pytest.raises(underseal.VerificationError, match="two quorums"):
+        parties(service, witnesses=keys[:2])
+    assert parties(service, witnesses=keys) == ["operator"]
+
+
+@pytest.mark.parametrize(
+    ("groups", "sound"),
+    [
+        ("group q any a b", False),
+        ("group q 2 a b own", False),
+        ("group g any a b\ngroup q all g own", False),
+        ("group q 2 a b c", True),
+        ("group q 3 a b c own", True),
+        ("group g any b own\ngroup q all g a", True),
+    ],
+)
+def test_any_two_quorums_must_share_an_independent_witness(groups, sound):
+    log = Signer.generate("example.org/log", KeyType.ED25519).verifier.vkey
+    own = Signer.generate("example.org/own", KeyType.ED25519_COSIGNATURE).verifier.vkey
+    keys = zip(("a", "b", "c", "own"), (*witnesses.PUBLIC, own), strict=True)
+    lines = [f"log {log}", *(f"witness {name} {key}" for name, key in keys), groups, "quorum q"]
+    assert (witnesses.publisher_could(LogTrust("\n".join(lines))) is None) == sound
 
 
 def test_a_revocation_may_take_a_day_at_most(shared, tmp_path):

@@ -55,6 +55,19 @@ class LogPolicy:
                 met[name] = votes[-threshold]
         return met.get(self.quorum)
 
+    def splits(self, honest: Mapping[str, str]) -> bool:
+        """Whether two quorums can have no honest witness in common, and so cosign two histories.
+
+        `honest` gives each such witness's operator. A group of one operator's keys is one witness.
+        """
+        both = self.witnesses.keys() - honest.keys()  # What can count on both sides.
+        for name, (threshold, members) in self.groups.items():
+            operators = set(map(honest.get, members))
+            one = len(operators) == 1 and None not in operators
+            if not one and 2 * threshold <= len(members) + len(both.intersection(members)):
+                both.add(name)
+        return self.quorum is None or self.quorum in both
+
 
 def parse(text: str) -> LogPolicy:
     draft = _Draft()

@@ -98,6 +98,11 @@ def publisher_could(trust: LogTrust, named: Iterable[Verifier] = ()) -> str | No
             "the log's quorum can be met with no witness that this app knows to be independent, "
             "so the publisher could show it a release that nobody else sees"
         )
+    if rules.splits({name: name for name in rules.witnesses.keys() - others}):
+        return (
+            "the log can have two quorums that share no witness that this app knows to be "
+            "independent, so the publisher could show it a release that nobody else sees"
+        )
     if trust.max_age > LONGEST_MAX_AGE:
         return (
             f"cosignatures count for {trust.max_age:,} seconds, which is over a day, so the "

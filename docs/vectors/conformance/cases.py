@@ -660,7 +660,11 @@ def log():
     doubted = {"untrusted": ["publisher"]}
     yield case("no independent witness", no, **doubted)
     yield case("trust in the publisher", None, trust={"trust_publisher": True}, **doubted)
-    named = {"witnesses": [a, WITNESSES["d"].verifier.vkey]}
+    named = {"witnesses": [WITNESSES[name].verifier.vkey for name in "abd"]}
+    two = {"witnesses": named["witnesses"][:2]}
+    yield case("two quorums that share none that it names", no, trust=two, **doubted)
+    any_one = [*POLICY[:4], "group q any a b d", "quorum q"]
+    yield case("a quorum that is no majority", no, trust=named, policy=any_one, **doubted)
     yield case("witnesses that the app names", None, trust=named, **doubted)
     yield case("too few that it names", no, trust={"witnesses": [a]}, **doubted)
     yield case(

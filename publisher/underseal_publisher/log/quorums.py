@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from underseal_core.protocol.service import LogTrust
-from underseal_core.tlog.policy import LogPolicy
 from underseal_core.verify.witnesses import policy_of
 
 
@@ -12,7 +11,7 @@ def harms(accepted: LogTrust | None, edited: LogTrust) -> Iterator[str]:
     if accepted and accepted.policy == edited.policy:
         return
     new = policy_of(edited)
-    if _splits(new, new.quorum or ""):
+    if new.splits({name: party.key.name for name, party in new.witnesses.items()}):
         yield (
             "the quorum is no majority, so two quorums with no witness in common could cosign "
             "two different logs"
@@ -25,14 +24,3 @@ def harms(accepted: LogTrust | None, edited: LogTrust) -> Iterator[str]:
                 "too few of the earlier witnesses are left, so every app with the earlier service "
                 "file would stop; keep their `witness` lines until it is out of use"
             )
-
-
-def _splits(policy: LogPolicy, name: str) -> bool:
-    """Whether two sets of witnesses with none in common can each satisfy a group."""
-    if name not in policy.groups:
-        return False
-    threshold, members = policy.groups[name]
-    named = {policy.witnesses[m].key.name if m in policy.witnesses else m for m in members}
-    if len(named) == 1 and members[0] in policy.witnesses:  # One witness's several keys.
-        return False
-    return 2 * threshold <= len(members) + sum(_splits(policy, member) for member in members)

@@ -94,3 +94,13 @@ export function quorumTime(
   }
   return met.get(policy.quorums[0]!);
 }
+
+/** Whether two quorums can share none but the `dishonest` witnesses, and so cosign two histories. */
+export function splits(policy: LogPolicy, dishonest: Iterable<string>): boolean {
+  const both = new Set(dishonest); // What can count on both sides.
+  for (const [name, { threshold, members }] of policy.groups) {
+    const twice = members.filter((member) => both.has(member)).length;
+    if (2 * threshold <= members.length + twice) both.add(name);
+  }
+  return both.has(policy.quorums[0]!);
+}

@@ -6,7 +6,7 @@ import type { LogTrust } from "../generated/records.ts";
 import { CLOCK_SKEW, LONGEST_MAX_AGE, PUBLIC } from "../generated/tlog.ts";
 import { identity, parseKey, type Verifier, verifyNote } from "../tlog/keys.ts";
 import { type Checkpoint, type Note, parseCheckpoint, parseNote } from "../tlog/note.ts";
-import { type LogPolicy, parsePolicy, quorumTime } from "../tlog/policy.ts";
+import { type LogPolicy, parsePolicy, quorumTime, splits } from "../tlog/policy.ts";
 import { byTheClock, rfc3339 } from "./dates.ts";
 
 const policies = new WeakMap<LogTrust, LogPolicy>();
@@ -104,16 +104,19 @@ export function everMet(checkpoint: string, trust: LogTrust): boolean {
 export function publisherCould(trust: LogTrust, named: readonly Verifier[]): string | undefined {
   const policy = policyOf(trust);
   const known = [...PUBLIC.map((vkey) => parseKey(vkey, "witness")), ...named].map(identity);
-  const others = [...policy.witnesses].filter(([, key]) => !known.includes(identity(key)));
-  if (
-    suffice(
-      policy,
-      others.map(([name]) => name),
-    )
-  ) {
+  const others = [...policy.witnesses]
+    .filter(([, key]) => !known.includes(identity(key)))
+    .map(([name]) => name);
+  if (suffice(policy, others)) {
     return (
       "the log's quorum can be met with no witness that this app knows to be independent, " +
       "so the publisher could show it a release that nobody else sees"
+    );
+  }
+  if (splits(policy, others)) {
+    return (
+      "the log can have two quorums that share no witness that this app knows to be " +
+      "independent, so the publisher could show it a release that nobody else sees"
     );
   }
   return trust.max_age > LONGEST_MAX_AGE
