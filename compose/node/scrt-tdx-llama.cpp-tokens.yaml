@@ -115,6 +115,8 @@ services:
       - --no-cache-prompt
       - --cache-ram
       - "0"
+      - --slot-prompt-similarity
+      - "0"
       - --offline
       - --parallel
       - "4"

@@ -106,6 +106,8 @@ services:
       - --no-cache-prompt
       - --cache-ram
       - "0"
+      - --slot-prompt-similarity
+      - "0"
       - --offline
       - --parallel
       - "4"

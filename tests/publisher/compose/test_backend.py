@@ -24,7 +24,7 @@ services:
   model:
     image: {SERVER_IMAGE}
     command: [--model, /m.gguf, --port=8443, --log-disable, --no-slots, --no-ui,
-      --no-cache-prompt, --cache-ram, '0', --offline, --parallel=2]
+      --no-cache-prompt, --cache-ram, '0', --slot-prompt-similarity=0, --offline, --parallel=2]
     ports: ['443:8443']
     attach: false
     logging: {{driver: none}}

@@ -69,6 +69,7 @@ def test_each_platform_and_server_passes(server, provider):
                 "--no-ui",
                 "--no-cache-prompt",
                 "--cache-ram 0",
+                "--slot-prompt-similarity 0",
                 "--offline",
             ],
             {},

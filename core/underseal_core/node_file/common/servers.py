@@ -82,6 +82,8 @@ PROFILES: dict[Server, Profile] = {
             "--no-ui": None,
             "--no-cache-prompt": None,
             "--cache-ram": "0",
+            # Or a request goes to the slot that holds the most alike prompt, which tests a guess.
+            "--slot-prompt-similarity": "0",
             "--offline": None,
         },
         tuning={

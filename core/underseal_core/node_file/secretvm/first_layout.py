@@ -18,10 +18,13 @@ def is_first(root: Tree) -> bool:
 def build(plan: NodePlan) -> Tree:
     root = node.unshielded(plan)
     root["services"]["gateway"]["stop_grace_period"] = "30s"
-    for number, _, _ in layout.numbered(plan):
+    for number, model, _ in layout.numbered(plan):
         server = root["services"][f"model-{number}"]
         server["restart"] = "on-failure"
         del server["attach"], server["entrypoint"]
+        if model.server == "llama.cpp":
+            at = server["command"].index("--slot-prompt-similarity")
+            del server["command"][at : at + 2]
         del root["networks"][f"model-{number}"]["driver_opts"]
         root["services"][f"weights-{number}"]["command"].remove("--mark-boot")
     return root
