@@ -2,14 +2,14 @@
 
 import { FormatError, NetworkError } from "../errors.ts";
 import { reason } from "../formats/bytes.ts";
-import type { Verdict } from "./verdict.ts";
+import type { Answer, Call, Verdict } from "./verdict.ts";
 
 type Judge<A extends unknown[], T> = (...args: A) => Verdict<T>;
 /** Returns nothing once its worker has died. */
 type Thread<T> = (args: unknown[]) => Promise<Verdict<T> | undefined>;
 
 interface Port {
-  post(args: unknown[]): void;
+  post(call: Call): void;
   idle(): void;
 }
 
@@ -38,17 +38,21 @@ async function loaded<T>(load: () => Promise<{ default: T }>): Promise<T> {
 }
 
 function start<T>(script: string): Thread<T> {
-  const waiting: ((verdict?: Verdict<T>) => void)[] = []; // A worker answers in order.
+  // By number, not order: a browser's worker that throws goes on, and its error may come late.
+  const waiting = new Map<number, (verdict?: Verdict<T>) => void>();
+  let calls = 0;
   let port: Port | undefined;
 
-  function answered(verdict: unknown): void {
-    waiting.shift()?.(verdict as Verdict<T>);
-    if (!waiting.length) port?.idle();
+  function answered([id, verdict]: Answer): void {
+    waiting.get(id)?.(verdict as Verdict<T>);
+    waiting.delete(id);
+    if (!waiting.size) port?.idle();
   }
 
   function died(): void {
     port = undefined;
-    for (const resolve of waiting.splice(0)) resolve();
+    for (const resolve of waiting.values()) resolve();
+    waiting.clear();
   }
 
   try {
@@ -59,30 +63,30 @@ function start<T>(script: string): Thread<T> {
   return (args) =>
     new Promise((resolve) => {
       if (!port) return resolve(undefined);
-      port.post(args);
-      waiting.push(resolve);
+      port.post([++calls, args]);
+      waiting.set(calls, resolve);
     });
 }
 
-function inBrowser(script: string, answered: (verdict: unknown) => void, died: () => void): Port {
+function inBrowser(script: string, answered: (answer: Answer) => void, died: () => void): Port {
   const url = URL.createObjectURL(new Blob([script], { type: "text/javascript" }));
   const worker = new Worker(url, { type: "module" });
-  worker.onmessage = (event) => answered(event.data);
+  worker.onmessage = (event: MessageEvent<Answer>) => answered(event.data);
   worker.onerror = worker.onmessageerror = (event: Event) => {
     event.preventDefault();
     worker.terminate();
     died();
   };
-  return { post: (args) => worker.postMessage(args), idle: () => URL.revokeObjectURL(url) };
+  return { post: (call) => worker.postMessage(call), idle: () => URL.revokeObjectURL(url) };
 }
 
-function inNode(script: string, answered: (verdict: unknown) => void, died: () => void): Port {
+function inNode(script: string, answered: (answer: Answer) => void, died: () => void): Port {
   const worker = new (nodeThreads()!.Worker)(script, { eval: true, execArgv: [] });
   worker.on("message", answered).on("error", died).on("exit", died);
   return {
-    post(args) {
+    post(call) {
       worker.ref();
-      worker.postMessage(args);
+      worker.postMessage(call);
     },
     idle: () => worker.unref(), // So that the program can end.
   };

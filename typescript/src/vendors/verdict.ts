@@ -4,6 +4,8 @@ import { UndersealError, VerificationError } from "../errors.ts";
 import { nodeThreads } from "./thread.ts";
 
 export type Verdict<T> = { accepted: T } | { refused: string };
+export type Call = [id: number, args: unknown[]];
+export type Answer = [id: number, verdict: unknown];
 
 export function judging<A extends unknown[], T>(verify: (...args: A) => T) {
   return (...args: A): Verdict<T> => {
@@ -19,6 +21,7 @@ export function judging<A extends unknown[], T>(verify: (...args: A) => T) {
 /** The whole of a worker: it answers each message with a verdict. */
 export function serve(judge: (...args: unknown[]) => unknown): void {
   const parent = typeof postMessage === "function" ? undefined : nodeThreads()?.parentPort;
-  if (parent) parent.on("message", (args: unknown[]) => parent.postMessage(judge(...args)));
-  else onmessage = ({ data }: MessageEvent<unknown[]>) => postMessage(judge(...data));
+  const answer = ([id, args]: Call): Answer => [id, judge(...args)];
+  if (parent) parent.on("message", (call: Call) => parent.postMessage(answer(call)));
+  else onmessage = ({ data }: MessageEvent<Call>) => postMessage(answer(data));
 }
