@@ -8,4 +8,5 @@ configMapGenerator:
   - name: underseal-relay
     files:
       - relay.toml
-      - caddy.json
+      - haproxy.cfg
+      - openssl.cnf

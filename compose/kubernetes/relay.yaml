@@ -70,14 +70,13 @@ spec:
             - name: config
               mountPath: /etc/underseal
               readOnly: true
-        # It adds HTTP/2, as in compose/relay.
+        # As in compose/relay. The image's stop signal lets streams finish.
         - name: front
-          image: caddy:2
-          command: [caddy, run, --config, /etc/underseal/caddy.json]
+          image: haproxy:lts
+          command: [haproxy, -W, -db, -f, /etc/underseal/haproxy.cfg]
           env:
             - {name: RELAY_ADDRESS, value: "127.0.0.1:8080"}
-            - {name: XDG_CONFIG_HOME, value: /tmp}
-            - {name: XDG_DATA_HOME, value: /tmp}
+            - {name: OPENSSL_CONF, value: /etc/underseal/openssl.cnf}
           ports:
             - name: https
               containerPort: 8443
@@ -98,16 +97,11 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [NET_BIND_SERVICE]  # The image's program does not start without it.
           volumeMounts:
             - name: config
               mountPath: /etc/underseal
               readOnly: true
-            - name: scratch
-              mountPath: /tmp
       volumes:
-        - name: scratch
-          emptyDir: {medium: Memory}
         - name: config
           projected:
             defaultMode: 288  # r--r-----

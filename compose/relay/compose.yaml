@@ -23,22 +23,21 @@ services:
     volumes:
       - ./config:/etc/underseal:ro
 
-  # It adds HTTP/2, without which a browser runs only six streams. Its configuration keeps no log,
-  # and offers neither TLS tickets nor HTTP/3, which would link a device's addresses.
+  # It ends TLS, adds HTTP/2 and limits the connections from each address.
   front:
     <<: *server
-    image: ${CADDY_IMAGE:-caddy:2}
-    command: [caddy, run, --config, /etc/caddy/caddy.json]
+    image: ${HAPROXY_IMAGE:-haproxy:lts}
+    command: [haproxy, -W, -db, -f, /etc/haproxy/haproxy.cfg]
     user: "65532:65532"
-    cap_add: [NET_BIND_SERVICE]  # The image's program does not start without it.
-    environment: {RELAY_ADDRESS: "10.213.1.3:8080", XDG_CONFIG_HOME: /tmp, XDG_DATA_HOME: /tmp}
-    tmpfs: ["/tmp:mode=1777"]
+    stop_signal: SIGUSR1  # Lets streams finish.
+    environment: {RELAY_ADDRESS: "10.213.1.3:8080", OPENSSL_CONF: /etc/haproxy/openssl.cnf}
     networks:
       default: {ipv4_address: 10.213.1.2}
     # IPv4 only: Docker's proxy would give every IPv6 client one address, and so one rate limit.
     ports: ["0.0.0.0:443:8443"]
     volumes:
-      - ./caddy.json:/etc/caddy/caddy.json:ro
+      - ./haproxy.cfg:/etc/haproxy/haproxy.cfg:ro
+      - ./openssl.cnf:/etc/haproxy/openssl.cnf:ro
       - ./config:/etc/underseal:ro
 
 # Addresses are fixed. Docker asks the outside about the name of a stopped service, and a false

@@ -1,10 +1,10 @@
-"""The relay behind its shipped HTTP/2 front: the real Caddy, with only paths and ports changed."""
+"""The relay behind its shipped HTTP/2 front: the real HAProxy, with the shipped file."""
 
 import asyncio
 import json
 import shutil
+import signal
 import ssl
-import subprocess
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
@@ -25,7 +25,7 @@ from underseal_relay.config import RelayConfig
 from underseal_relay.relay import running
 from underseal_sandbox.ports import reserved
 
-SHIPPED = ROOT / "compose/relay/caddy.json"
+SHIPPED = ROOT / "compose/relay/haproxy.cfg"
 STREAM = f"Content-Type: {media.CHUNKED_REQUEST}"
 STREAM_HEAD = answer(200, f"Content-Type: {media.CHUNKED_RESPONSE}", CHUNKED)
 TLS = wire.identity().client
@@ -36,23 +36,33 @@ def certify(folder, identity):
     (folder / "relay.key").write_bytes(identity.key)
 
 
-def front(folder, port, relay_url):
+def front(folder, port, relay_url, connections=2048):
     certify(folder, wire.identity())
-    changes = {"/tmp/": f"{folder}/", "/etc/underseal": folder, ":8443": f"127.0.0.1:{port}"}
-    (folder / "caddy.json").write_text(replaced(SHIPPED.read_text(), changes))
-    command = [PROGRAMS / "caddy", "run", "--config", "caddy.json"]
-    return listening(command, folder, port, RELAY_ADDRESS=relay_url.removeprefix("http://"))
+    changes = {
+        "/etc/underseal": folder,
+        ":::8443": f"::ffff:127.0.0.1:{port}",
+        "gt 2048": f"gt {connections}",
+    }
+    (folder / "haproxy.cfg").write_text(replaced(SHIPPED.read_text(), changes))
+    command = [PROGRAMS.parent / "sbin/haproxy", "-W", "-db", "-f", "haproxy.cfg"]
+    (libraries,) = PROGRAMS.parent.glob("lib/*-linux-gnu")
+    environment = {
+        "RELAY_ADDRESS": relay_url.removeprefix("http://"),
+        "OPENSSL_CONF": str(SHIPPED.with_name("openssl.cnf")),
+        "LD_LIBRARY_PATH": str(libraries),
+    }
+    return listening(command, folder, port, **environment)
 
 
 @asynccontextmanager
-async def fronted(folder, **options):
+async def fronted(folder, connections=2048, **options):
     async with wire.origin() as gateway:
         nodes, proxies = {"a": gateway.url}, ("127.0.0.1",)
         config = RelayConfig(1, nodes, "127.0.0.1:0", trusted_proxies=proxies, **options)
         async with running(config) as relay:
-            with reserved() as port, front(folder, port, relay.url) as output:
+            with reserved() as port, front(folder, port, relay.url, connections) as process:
                 url = f"https://127.0.0.1:{port}"
-                yield SimpleNamespace(url=url, port=port, gateway=gateway, output=output)
+                yield SimpleNamespace(url=url, port=port, gateway=gateway, process=process)
                 for end in gateway.ends:
                     end.close()
 
@@ -65,8 +75,9 @@ async def begin(scene, **options):
     return client, gateway
 
 
-def test_the_fleet_has_the_same_front():
-    assert (ROOT / "compose/kubernetes/caddy.json").read_text() == SHIPPED.read_text()
+@pytest.mark.parametrize("name", ["haproxy.cfg", "openssl.cnf"])
+def test_the_fleet_has_the_same_front(name):
+    assert (ROOT / "compose/kubernetes" / name).read_text() == SHIPPED.with_name(name).read_text()
 
 
 def test_a_verified_prompt_passes(sandbox, tmp_path, port):
@@ -127,19 +138,29 @@ async def test_the_relay_limits_by_the_true_address(tmp_path, monkeypatch):
     assert statuses == [404, 429, 404]
 
 
+async def test_one_address_cannot_take_every_connection(tmp_path):
+    async with fronted(tmp_path, connections=2) as scene:
+        held = [await begin(scene, source="127.0.0.2") for _ in range(2)]
+        with pytest.raises((ConnectionError, ssl.SSLError)):
+            await connect(scene.url, request("GET /b"), TLS, source="127.0.0.2")
+        assert (await ask(scene.url, request("GET /b"), tls=TLS, source="127.0.0.3")).status == 404
+        for client, gateway in held:
+            gateway.send(chunk(b"last") + chunk(b""))
+            assert await client.body() == b"last"
+
+
 async def test_no_fault_puts_an_address_in_its_output_or_files(tmp_path, port):
     source = {"source": "127.0.0.77"}
     async with fronted(tmp_path) as scene:
         client, gateway = await begin(scene, **source)
         gateway.close()
-        # Older versions end the answer as if it were whole. The seal's last chunk shows the cut.
-        with suppress(h11.RemoteProtocolError, ConnectionError):
+        with pytest.raises((h11.RemoteProtocolError, ConnectionError)):
             await client.body()
         await (await connect(scene.url, b"not TLS\r\n\r\n", **source)).closed()
     (down := tmp_path / "down").mkdir()
     with reserved() as other, front(down, other, f"http://127.0.0.1:{port}"):
         end = await ask(f"https://127.0.0.1:{other}", request("GET /a"), tls=TLS, **source)
-    assert (end.status, end.headers["access-control-allow-origin"]) == (502, "*")
+    assert (end.status, end.headers["access-control-allow-origin"]) == (503, "*")
     assert not [p for p in tmp_path.rglob("*") if p.is_file() and b"0.0.77" in p.read_bytes()]
 
 
@@ -158,9 +179,13 @@ async def test_a_new_certificate_cuts_no_stream(tmp_path):
     async with fronted(tmp_path) as scene:
         client, gateway = await begin(scene)
         certify(tmp_path, other := wire.identity("other"))
-        command = [PROGRAMS / "caddy", "reload", "--force", "--config", "caddy.json"]
-        await asyncio.to_thread(subprocess.check_call, command, cwd=tmp_path)
-        end = await ask(scene.url, request("GET /b"), tls=other.client)
+        scene.process.send_signal(signal.SIGHUP)
+        end = None
+        async with asyncio.timeout(30):
+            while end is None:
+                await asyncio.sleep(0.05)
+                with suppress(ssl.SSLError, ConnectionError):
+                    end = await ask(scene.url, request("GET /b"), tls=other.client)
         assert json.loads(end.content)["code"] == "unknown_node"
         gateway.send(chunk(b"last") + chunk(b""))
         assert await client.body() == b"last"

@@ -1,5 +1,7 @@
 """The shipped files for monitoring, and other people's servers as processes of a test."""
 
+import os
+import signal
 import socket
 import subprocess
 from contextlib import contextmanager, suppress
@@ -27,7 +29,7 @@ def replaced(text, changes):
 
 @contextmanager
 def listening(command, folder, port, **environment):
-    """Runs a server in `folder`, and yields the file that holds all its output."""
+    """Runs a server in `folder`, and yields its process. Its output goes to a file there."""
 
     def accepts():
         assert process.poll() is None, output.read_text()
@@ -35,12 +37,14 @@ def listening(command, folder, port, **environment):
             return True
 
     output, environment = folder / f"{port}.out", {"HOME": str(folder), **environment}
+    options = {"cwd": folder, "env": environment, "start_new_session": True}
     with (
         output.open("wb") as out,
-        subprocess.Popen(command, cwd=folder, env=environment, stdout=out, stderr=out) as process,
+        subprocess.Popen(command, stdout=out, stderr=out, **options) as process,
     ):
         try:
             wait_until(accepts)
-            yield output
+            yield process
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # With its workers.

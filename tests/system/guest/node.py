@@ -24,7 +24,7 @@ class Site:
         relay_guest = boot("relay", {443: self.guest.port})
         service.start_log(relay_guest.port)
         self._images = _derive(service, registry, images / "gateway", folders.mktemp("bytecode"))
-        relay_images = registry.add(images / "relay"), registry.unpacked("caddy")
+        relay_images = registry.add(images / "relay"), registry.unpacked("haproxy")
         self.relay = service.start_relay(relay_guest, *relay_images)
 
     def compose(self, options):

@@ -66,14 +66,14 @@ class Service:
         simulated = {"simulated": msgspec.to_builtins(roots)}
         path.write_text(tomli_w.dumps(tomllib.loads(path.read_text()) | simulated))
 
-    def start_relay(self, guest, image, caddy_image):
+    def start_relay(self, guest, image, front_image):
         """Follows the relay operator's guide, with the files as they are shipped."""
         stack = ROOT / "compose" / "relay"
         certificate, key = self.certificate("127.0.0.1")
-        shipped = "compose.yaml", "caddy.json", "config/relay.toml"
+        shipped = "compose.yaml", "haproxy.cfg", "openssl.cnf", "config/relay.toml"
         files = {name: (stack / name).read_bytes() for name in shipped}
         files |= {
-            ".env": f"RELAY_IMAGE={image}\nCADDY_IMAGE={caddy_image}\n".encode(),
+            ".env": f"RELAY_IMAGE={image}\nHAPROXY_IMAGE={front_image}\n".encode(),
             "config/relay.crt": certificate,
             "config/relay.key": key,
             "config/credential": CREDENTIAL.encode(),
