@@ -65,10 +65,6 @@ export class Call {
     return member(this.#document, name);
   }
 
-  renamed(model: string): Call {
-    return new Call(this.path, model, this.#document);
-  }
-
   changed(fields: Members): Call {
     return new Call(this.path, this.model, new Map([...this.#document, ...fields]));
   }
