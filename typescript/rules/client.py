@@ -87,6 +87,6 @@ FILES = {
         "ISSUER_TIMEOUT": issuer._TIMEOUT,
         **pick(wallet, "SPACING REST _LAG"),
         **pick(token_source, "BATCH MAX_TOKENS"),
-        **pick(refill, "TICK LOW"),
+        **pick(refill, "TICK LATE LOW"),
     },
 }

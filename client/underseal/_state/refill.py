@@ -3,6 +3,7 @@
 import os
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from underseal_core.errors import Error
 from underseal_core.protocol.token_keys import TokenKeys
 
 TICK = (60, 180)  # Seconds between two looks at the wallet.
+LATE = 1  # Seconds. A look that is later than this is skipped.
 LOW = 64
 
 Keys = Callable[[], TokenKeys | None]  # Gives those of a fresh, verified manifest.
@@ -81,8 +83,13 @@ class RefillThread:
 
 def _run(refill: Refill) -> None:
     refill.begin()
-    while not refill.stopped.wait(secrets.SystemRandom().uniform(*TICK)):
-        refill.tick()
+    while True:
+        began, pause = time.time(), secrets.SystemRandom().uniform(*TICK)
+        if refill.stopped.wait(pause):
+            return
+        # A frozen program, such as a serverless function, wakes for its next prompt.
+        if time.time() <= began + pause + LATE:
+            refill.tick()
 
 
 def _stop(pid: int, stopped: threading.Event) -> bool:

@@ -11,6 +11,7 @@ import pytest
 
 from support.tokens import CHALLENGE, EPOCH
 from underseal._options import DEFAULT_TIMEOUT
+from underseal._state import refill as refilling
 from underseal._state import token_source, wallet
 from underseal._state.refill import LOW, TICK, Refill
 from underseal._state.token_source import BATCH, ShortBatch, TokenSource
@@ -205,3 +206,20 @@ def test_with_an_honest_issuer_no_prompt_waits_for_more_than_one_rest(new_world,
         elif gap >= TICK[0]:
             refill.tick()
     assert 2 * wallet.REST[1] <= DEFAULT_TIMEOUT
+
+
+def test_a_tick_that_fell_due_while_the_program_was_frozen_is_skipped(monkeypatch):
+    now, ticks, delays = [0.0], [], [0, 3600, 0.5, 5]
+
+    def wait(seconds):
+        if not delays:
+            return True
+        now[0] += seconds + delays.pop(0)
+        return False
+
+    monkeypatch.setattr(refilling, "time", SimpleNamespace(time=lambda: now[0]))
+    stopped = SimpleNamespace(wait=wait)
+    refilling._run(
+        SimpleNamespace(begin=list, stopped=stopped, tick=lambda: ticks.append(len(delays)))
+    )
+    assert ticks == [3, 1]

@@ -21,4 +21,5 @@ export const LAG = 86400;
 export const BATCH = 128;
 export const MAX_TOKENS = 1024;
 export const TICK = [60, 180] as const;
+export const LATE = 1;
 export const LOW = 64;

@@ -19,6 +19,8 @@ import { among, assured, sameKey } from "./keys.ts";
 type Changing<T> = { -readonly [Field in keyof T]: T[Field] };
 type Purse = Changing<records.Purse>;
 
+const MAX_BATCHES = 8; // That were asked for and have not arrived.
+
 /** No token may be spent or fetched for so many `seconds`. */
 export class MustRest extends TokenError {
   readonly seconds: number;
@@ -58,7 +60,9 @@ export class Purses {
 
   get contents(): WalletContents {
     const live = [...this.#rest.keys.keys, ...this.#keys.keys];
-    return { ...this.#rest, purses: this.#purses.filter((purse) => among(live, purse.key)) };
+    const purses = this.#purses.filter((purse) => among(live, purse.key));
+    const batches = purses.filter(({ pending }) => pending.length).slice(-MAX_BATCHES);
+    return { ...this.#rest, purses: [...purses.filter(holdsTokens), ...batches] };
   }
 
   /** Whether the rest after the last token still lasts, and may not be cut short. */
@@ -69,13 +73,13 @@ export class Purses {
   get balance(): Balance {
     const count = (heaps: { tokens: Uint8Array }[]) =>
       heaps.reduce((sum, heap) => sum + heap.tokens.length / TOKEN_SIZE, 0);
-    const ready = count(this.#assured.map((key) => this.purse(key)));
-    const all = count(this.#keys.keys.map((key) => this.purse(key)));
+    const ready = count(this.#assured.map((key) => this.#purse(key)));
+    const all = count(this.#keys.keys.map((key) => this.#purse(key)));
     return { tokens: ready + count(this.#resting()), old: all - ready };
   }
 
-  purse(key: TokenKey): Purse {
-    let purse = this.#purses.find((each) => sameKey(each.key, key));
+  #purse(key: TokenKey): Purse {
+    let purse = this.#purses.find((each) => holdsTokens(each) && sameKey(each.key, key));
     if (!purse) {
       purse = { key, tokens: EMPTY, pending: [], account: EMPTY, resting: [] };
       this.#purses.push(purse);
@@ -88,7 +92,7 @@ export class Purses {
     const ready = this.#pop(this.#assured, false);
     if (ready) return ready;
     if (!this.#rest.wait) {
-      for (const key of this.#assured) endRests(this.purse(key), () => false);
+      for (const key of this.#assured) endRests(this.#purse(key), () => false);
       return this.#pop(this.#assured, true);
     }
     // The older key may have been retired by now, so its tokens are the last resort.
@@ -107,12 +111,30 @@ export class Purses {
     return this.#pop(older, true);
   }
 
+  /** Returns the account's batch that has not arrived. Another account's would link the two. */
+  interrupted(key: TokenKey, account: Uint8Array): readonly Pending[] | undefined {
+    return this.#purses.find((each) => sameKey(each.key, key) && equal(each.account, account))
+      ?.pending;
+  }
+
+  /** Returns the batch to ask for: the interrupted one, or else `fresh`. */
+  begin(key: TokenKey, account: Uint8Array, fresh: readonly Pending[]): readonly Pending[] {
+    const interrupted = this.interrupted(key, account);
+    if (interrupted) return interrupted;
+    this.#purses.push({ key, tokens: EMPTY, pending: fresh, account, resting: [] });
+    return fresh;
+  }
+
   /** Puts in the tokens of a batch, unless another tab or process that asked for it already has. */
   finish(key: TokenKey, batch: readonly Pending[], tokens: readonly Uint8Array[]): void {
-    const [purse, first] = [this.purse(key), batch[0]?.input ?? EMPTY];
-    if (!purse.pending.some(({ input }) => equal(input, first))) return;
+    const [purse, first] = [this.#purse(key), batch[0]?.input ?? EMPTY];
+    const place = this.#purses.findIndex(({ pending }) =>
+      pending.some(({ input }) => equal(input, first)),
+    );
+    if (place < 0) return;
+    this.#purses.splice(place, 1);
     purse.resting = [...purse.resting, { tokens: join(tokens), until: this.#newRest() }];
-    [purse.pending, purse.account, this.#rest.quota_ended] = [[], EMPTY, false];
+    this.#rest.quota_ended = false;
   }
 
   noteEndOfQuota(): void {
@@ -120,11 +142,11 @@ export class Purses {
   }
 
   #resting() {
-    return this.#assured.flatMap((key) => this.purse(key).resting);
+    return this.#assured.flatMap((key) => this.#purse(key).resting);
   }
 
   #pop(keys: readonly TokenKey[], nearAFetch: boolean): Uint8Array | undefined {
-    const purse = keys.map((key) => this.purse(key)).find(({ tokens }) => tokens.length);
+    const purse = keys.map((key) => this.#purse(key)).find(({ tokens }) => tokens.length);
     if (!purse) return undefined;
     const token = purse.tokens.subarray(0, TOKEN_SIZE);
     purse.tokens = purse.tokens.subarray(TOKEN_SIZE);
@@ -141,6 +163,11 @@ export class Purses {
   #rests(until: number): boolean {
     return until > this.#now && until - this.#now <= REST[1];
   }
+}
+
+/** No lock spans a fetch, so each account's batch waits in an entry of its own, with no tokens. */
+function holdsTokens({ pending }: Purse): boolean {
+  return !pending.length;
 }
 
 function endRests(purse: Purse, lasts: (until: number) => boolean): void {

@@ -2,7 +2,7 @@
 
 import { UndersealError } from "../errors.ts";
 import type { TokenKeys } from "../generated/records.ts";
-import { BATCH, LOW, MAX_TOKENS, TICK } from "../generated/tokens.ts";
+import { BATCH, LATE, LOW, MAX_TOKENS, TICK } from "../generated/tokens.ts";
 import { type Caller, Deadline } from "../io/deadline.ts";
 import { uniform } from "../io/random.ts";
 import { ShortBatch, type TokenSource } from "./source.ts";
@@ -28,8 +28,10 @@ export class Refill {
   async run(caller: Caller): Promise<never> {
     await this.#unattended(this.begin());
     for (;;) {
-      await Deadline.in(Infinity, caller).sleep(uniform(...TICK));
-      await this.#unattended(this.tick());
+      const [began, pause] = [Date.now(), uniform(...TICK)];
+      await Deadline.in(Infinity, caller).sleep(pause);
+      // A frozen program, such as a hidden tab or a serverless function, wakes for its next prompt.
+      if (Date.now() <= began + 1000 * (pause + LATE)) await this.#unattended(this.tick());
     }
   }
 

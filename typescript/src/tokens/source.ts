@@ -3,7 +3,7 @@
 import { base64url } from "@scure/base";
 
 import { QuotaExhausted, TokenError } from "../errors.ts";
-import { equal, reason } from "../formats/bytes.ts";
+import { reason } from "../formats/bytes.ts";
 import type { Pending, TokenKeys } from "../generated/records.ts";
 import { BATCH } from "../generated/tokens.ts";
 import { monotonic, posixTime } from "../io/deadline.ts";
@@ -12,7 +12,7 @@ import { join } from "../ohttp/buffers.ts";
 import { blindToken, modulusOf } from "./blind-rsa.ts";
 import type { Issuer } from "./issuer.ts";
 import { checkRotation, current } from "./keys.ts";
-import { MustRest, type Purses } from "./purses.ts";
+import { MustRest } from "./purses.ts";
 import type { Wallet } from "./wallet.ts";
 
 /** The issuer held tokens back, though the quota had not ended. */
@@ -109,22 +109,15 @@ export class TokenSource {
    */
   async #ask(wallet: Wallet, keys: TokenKeys, count: number): Promise<number | undefined> {
     const [key, account] = [current(keys, posixTime()), this.#issuer.account()];
-    // The same batch from another account would link the two.
-    const interrupted = (purses: Purses) => {
-      const purse = purses.purse(key);
-      return purse.pending.length && equal(purse.account, account) ? purse.pending : undefined;
-    };
-    let batch = interrupted(await wallet.read(keys));
+    let batch = (await wallet.read(keys)).interrupted(key, account);
     if (!batch) {
       const fresh: Pending[] = [];
       await inSlices(Array.from({ length: BATCH }), () =>
         fresh.push(blindToken(key, keys.challenge)),
       );
-      batch = await wallet.change(keys, (purses) => {
-        if (purses.balance.tokens >= count) return undefined;
-        const pending = interrupted(purses) ?? fresh;
-        return Object.assign(purses.purse(key), { pending, account }).pending;
-      });
+      batch = await wallet.change(keys, (purses) =>
+        purses.balance.tokens < count ? purses.begin(key, account, fresh) : undefined,
+      );
     }
     if (!batch) return undefined;
     const tokens = await this.#issuer.issue(key, batch).catch(async (error: unknown) => {

@@ -1,12 +1,12 @@
 /** When tokens are fetched, and what an issuer that holds them back is met with. */
 
 import { generateKeyPairSync } from "node:crypto";
-import { expect, test } from "vitest";
+import { expect, onTestFinished, test, vi } from "vitest";
 
 import { TokenError } from "../../src/errors.ts";
 import { fromHex } from "../../src/formats/bytes.ts";
 import type { Pending, TokenKeys } from "../../src/generated/records.ts";
-import { AFTER_N, BATCH, BEFORE_N, LOW, TOKEN_SIZE } from "../../src/generated/tokens.ts";
+import { AFTER_N, BATCH, BEFORE_N, LOW, TICK, TOKEN_SIZE } from "../../src/generated/tokens.ts";
 import type { Records } from "../../src/state/store.ts";
 import { Stored } from "../../src/state/store.ts";
 import { type Issuer, quotaExhausted } from "../../src/tokens/issuer.ts";
@@ -36,7 +36,13 @@ function scripted(...script: (number | TokenError)[]) {
   const open: Records["open"] = (kind, _, ...rest) => new Stored(store, kind, ...rest);
   const wallet = new Wallet({ open } as Records);
   const source = new TokenSource(issuer as unknown as Issuer, wallet);
-  return { asked, source, refill: new Refill(source, wallet, () => Promise.resolve(KEYS)) };
+  return {
+    asked,
+    issuer,
+    wallet,
+    source,
+    refill: new Refill(source, wallet, () => Promise.resolve(KEYS)),
+  };
 }
 
 test("a short batch is an error, unless it is the last of a quota", async () => {
@@ -59,4 +65,44 @@ test("a low wallet is filled a whole tick after the prompt that made it so", asy
   expect(asked).toHaveLength(1);
   await refill.tick();
   expect(asked.length).toBeGreaterThan(1);
+});
+
+test("tabs with different API keys that fetch at once each keep what they paid for", async () => {
+  const { issuer, wallet } = scripted(BATCH, BATCH);
+  const waiting: (() => void)[] = [];
+  const tab = (account: number) => ({
+    account: () => Uint8Array.of(account),
+    async issue(key: unknown, batch: readonly Pending[]) {
+      await new Promise<void>((go) => waiting.push(go) === 2 && waiting.forEach((each) => each()));
+      return issuer.issue(key, batch);
+    },
+  });
+  const sources = [1, 2].map((one) => new TokenSource(tab(one) as unknown as Issuer, wallet));
+  await Promise.all(sources.map((source) => source.fetch(wallet, KEYS, 1)));
+  expect((await wallet.read(KEYS)).balance.tokens).toBe(2 * BATCH);
+});
+
+test("the batches of API keys that never worked do not pile up", async () => {
+  const { wallet } = scripted();
+  for (let account = 0; account < 20; account++) {
+    const pending = [{ input: spki, blind: spki, request: spki }];
+    await wallet.change(KEYS, (p) => p.begin(KEYS.keys[0]!, Uint8Array.of(account), pending));
+  }
+  expect((await wallet.read(KEYS)).contents.purses).toHaveLength(8);
+});
+
+test("a tick that fell due while the program was frozen is skipped", async () => {
+  vi.useFakeTimers();
+  onTestFinished(() => void vi.useRealTimers());
+  const { refill } = scripted();
+  vi.spyOn(refill, "begin").mockResolvedValue();
+  const tick = vi.spyOn(refill, "tick").mockResolvedValue();
+  void refill.run({});
+  await vi.advanceTimersByTimeAsync(0);
+  vi.setSystemTime(Date.now() + 3600_000);
+  await vi.advanceTimersToNextTimerAsync();
+  await vi.advanceTimersByTimeAsync(1000);
+  expect(tick).not.toHaveBeenCalled();
+  await vi.advanceTimersByTimeAsync(1000 * (TICK[1] + 1));
+  expect(tick).toHaveBeenCalled();
 });

@@ -54,7 +54,7 @@ function wallet(keys = keysOf(OLD)) {
   const add = (seconds: number, marks: number[], to = OLD, times = 1) =>
     at(seconds, (purses) => {
       const batch = [{ input: Uint8Array.of(...marks), blind: to.spki, request: to.spki }];
-      purses.purse(to).pending = batch;
+      purses.begin(to, Uint8Array.of(1), batch);
       while (times--)
         purses.finish(
           to,
