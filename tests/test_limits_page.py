@@ -4,7 +4,7 @@ import re
 
 from support.data import ROOT
 from underseal import _options
-from underseal._session import challenge, relay, response, selection, verification
+from underseal._session import relay, selection, verification
 from underseal_core.bhttp import decoder
 from underseal_core.cover import unshaper
 from underseal_core.ohttp import framing
@@ -13,8 +13,6 @@ from underseal_core.verify import node
 from underseal_gateway.backends import slots
 from underseal_gateway.evidence import challenges, keys, quoter
 from underseal_gateway.request import intake, memory, model_answer
-from underseal_net.remote import log
-from underseal_net.upstream import connection
 
 UNITS = {"": 1, "s": 1, "min": 60, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
@@ -34,35 +32,29 @@ def test_the_gateways_limits():
         "a sealed challenge": intake.MAX_CHALLENGE,
         "the inner request's head and trailers": decoder.MAX_HEAD,
         "the inner request's fields": decoder.MAX_FIELDS,
-        "requests, unstreamed answers and unfinished events held, in all": memory.MAX_BUFFERED,
-        "of each, not counted in that total": memory.FREE,
+        "memory for all requests and answers": memory.MAX_BUFFERED,
         "challenges waiting for a quote": challenges.MAX_WAITING,
-        "taking a quote; a challenge may first wait out the one before": quoter.QUOTE_TIMEOUT,
-        "fetching a tile of the log for a client": 2 * log.TIMEOUT,
+        "taking a quote": quoter.QUOTE_TIMEOUT,
         "prompts in one server's queue": slots.MAX_QUEUE,
-        "a model's silence": model_answer.MAX_SILENCE,
+        "a model's silence, queueing included": model_answer.MAX_SILENCE,
         "an unstreamed or held answer": constants.MAX_WHOLE_ANSWER,
         "a streamed answer": constants.MAX_STREAMED_ANSWER,
-        "a stream's bytes read ahead of its client": connection.MAX_UNREAD,
         "requests remembered for one set of keys": keys.MAX_REMEMBERED,
         "age of the newest key": keys.ROTATE_AFTER,
         "age of any key": keys.LIFETIME,
     }
+    assert f"The first {memory.FREE >> 10} KiB of each" in (ROOT / "docs/limits.md").read_text()
 
 
 def test_the_clients_limits():
     assert stated("Client") == {
-        "connecting to the relay": relay.CONNECT_TIMEOUT,
         "silence from the relay": relay.SILENCE_TIMEOUT,
         "a whole challenge": verification.CHALLENGE_TIMEOUT,
         "evidence, or a tile of the log": constants.MAX_EVIDENCE,
         "a roster": manifest.MAX_ROSTER,
-        "rounds of fetching tiles": challenge._MAX_TILE_ROUNDS,
         "age of verified evidence": node.MAX_EVIDENCE_AGE,
         "waiting for an answer, or its next data": _options.DEFAULT_TIMEOUT,
         "a covered answer, decoded": unshaper.MAX_ANSWER,
-        "its closing events": unshaper.MAX_CLOSING,
-        "filler that no app waits for, behind 2 KiB a second": response._LINGER,
         "an unstreamed answer, with its filler": 2 * constants.MAX_WHOLE_ANSWER,
         "a streamed answer, with its filler": 2 * constants.MAX_STREAMED_ANSWER,
         "waiting for a relay that is down": relay.OUTAGE,
