@@ -1,11 +1,12 @@
 """Keeps the long texts of a large request's messages as the JSON that they came in.
 
 No rule looks inside such a text, and decoding and encoding it would take most of the request's
-time and memory. It stays `Raw` only if encoding would give the same bytes, so this never shows.
+time and memory. It has the bytes that encoding would give, so this never shows.
 """
 
 import codecs
 import re
+from io import BytesIO
 from typing import Any
 
 import msgspec
@@ -21,6 +22,8 @@ _GAP = b"\0"  # No JSON has this byte.
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 _messages = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 _has_optional_escape = re.compile(rb"\\[u/]").search  # Every other escape has one spelling.
+# A text can be cut before an escape that is not a pair's second half, or far from any escape.
+_find_cut = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{5})[^\\\x80-\xbf]").search
 
 
 def read(body: bytes) -> dict[str, Any]:
@@ -71,18 +74,34 @@ def _taken_out(body: bytes) -> tuple[bytes, dict[int, Raw]]:
         texts = {
             place: text
             for place, message in enumerate(messages)
-            if len(text := message.get("content", Raw())) >= LONG_TEXT
-            and is_raw_text(text)
-            and not _has_optional_escape(text)
+            if len(text := message.get("content", Raw())) >= LONG_TEXT and is_raw_text(text)
         }
         if 2 * sum(map(len, texts.values())) < len(body):  # The rest would have to be copied.
             return body, {}
         _require_utf8(body)
+        texts = {place: _respelled(text) for place, text in texts.items()}
     except json_body.NOT_JSON:  # The usual way will mend it, or say what is wrong.
         return body, {}
     for place in texts:
         del messages[place]["content"]
     return msgspec.json.encode({**members, "messages": messages}), texts
+
+
+def _respelled(text: Raw) -> Raw:
+    """Writes a text's escapes as encoding would, by windows so that other threads can run."""
+    windows = range(0, len(text), _WINDOW)
+    if not any(_has_optional_escape(text, start, start + _WINDOW + 1) for start in windows):
+        return text
+    inside, start, out = memoryview(text)[1:-1], 0, BytesIO()
+    out.write(b'"')
+    while start < len(inside):
+        cut = _find_cut(inside, start + _WINDOW, start + _WINDOW + LONG_TEXT)
+        end = cut.start() if cut else len(inside)
+        window = msgspec.json.decode(b'"%b"' % bytes(inside[start:end]))
+        out.write(msgspec.json.encode(window)[1:-1])
+        start = end
+    out.write(b'"')
+    return Raw(out.getvalue())
 
 
 def _with_gaps(value: Any, taken: list[Raw | str]) -> Any:

@@ -58,6 +58,17 @@ def test_a_long_text_stays_raw_and_leaves_as_it_would_have(path):
     same_either_way(path, body(b',"temperature":0.50,"user":"me"'))
 
 
+@given(
+    st.lists(st.sampled_from([*ODD[:4], b"\\ud83d\\ude00", b"\\\\", b"\\n", b"u", "😀ë".encode()])),
+    st.integers(1, 20),
+)
+def test_escapes_are_respelled_wherever_a_window_ends(parts, window):
+    data = body(content=b'"%b%b"' % (b"".join(parts), TEXT))
+    with mock.patch.object(long_texts, "_WINDOW", window):
+        assert long_texts.is_raw_text(long_texts.read(data)["messages"][0]["content"])
+        same_either_way(PATHS[0], data)
+
+
 def test_pieces_share_raw_texts_and_cut_long_strings():
     raw, long = msgspec.Raw(b'"%b"' % TEXT), (PROSE + "\0") * 5000
     document = {"a": [{"b": long, "c": raw}, "\0", long], "d": [1, 2], "e": msgspec.Raw(b"0.50")}
