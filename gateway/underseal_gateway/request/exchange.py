@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,7 +97,7 @@ class InnerExchange:
 
     async def _check(self, head: bhttp.RequestHead) -> Prompt:
         try:
-            if len(self._content) <= LARGE and self._content.count(b",") <= MANY:
+            if _looks_light(self._content):
                 call = self._parsed(head)
                 if not may_compile(call.document):
                     return self._checked(head, call)
@@ -106,11 +107,16 @@ class InnerExchange:
             self._content = b""  # Or the thread's queue would keep it after a hang-up.
 
     def _checked_apart(self, head: bhttp.RequestHead) -> Prompt:
+        collecting = gc.isenabled()
+        gc.disable()  # To walk the parsed request would stop the loop too, and free nothing.
         try:
             return self._checked(head, self._parsed(head))
         except Refusal as refusal:
             # Its traceback holds the parsed request, and would outlast this job.
             bare = copy.copy(refusal)
+        finally:
+            if collecting:
+                gc.enable()
         raise bare
 
     def _parsed(self, head: bhttp.RequestHead) -> minimal.Call:
@@ -128,3 +134,8 @@ class InnerExchange:
         handle = cache.read(asked) if asked and cache.is_kept(model, call.path) else None
         fitted = for_server(call, model, tokens, leased=handle is not None)
         return Prompt(call.path, call.model, call.stream, fitted, handle)
+
+
+def _looks_light(content: bytes) -> bool:
+    """Whether to parse it on the loop. One that shows its tools would only be parsed twice."""
+    return len(content) <= LARGE and b'"tools":' not in content and content.count(b",") <= MANY

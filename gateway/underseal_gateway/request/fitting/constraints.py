@@ -119,7 +119,9 @@ def may_compile(holder: Any, tree: dict[str, Any] = _TREE) -> bool:
     """Whether a request as it came has tools or a format, which can take long however short."""
     for key in _keys(holder, tree):
         below = tree["*" if type(key) is int else key]
-        if key == "tools" or type(below) is not dict or may_compile(holder[key], below):
+        if key == "tools" or type(below) is not dict:
+            return True
+        if type(holder[key]) is not str and may_compile(holder[key], below):
             return True
     return False
 

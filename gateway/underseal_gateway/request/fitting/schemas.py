@@ -105,6 +105,8 @@ class _Writer:
     def _schema(self, schema: Any, depth: int) -> Schema:
         given = _object(schema)
         self._request.budget.spend(1 + len(given) // 8)
+        if _is_bare(given):  # As most of a tool's arguments are.
+            return dict(given)
         kept: Schema = {}
         left: Schema = {}
 
@@ -315,6 +317,12 @@ def _object(schema: Any) -> Schema:
     if type(schema) is not dict:
         raise Unfit("must be a JSON schema, which is an object")
     return schema
+
+
+def _is_bare(schema: Schema) -> bool:
+    """Whether it has one type, and at most a description besides."""
+    described = type(schema.get("description")) is str
+    return len(schema) == 1 + described and schema.get("type") in TYPES
 
 
 def _list(value: Any, most: int, least: int = 1) -> list[Any]:

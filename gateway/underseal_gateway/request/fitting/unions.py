@@ -20,7 +20,8 @@ _ROUNDS = 8
 
 def require_survivable(root: Schema, definitions: dict[str, Schema], compiler: Compiler) -> None:
     try:
-        TopologicalSorter({name: [*_heads(each)] for name, each in definitions.items()}).prepare()
+        if heads := {name: [*_heads(each)] for name, each in definitions.items()}:
+            TopologicalSorter(heads).prepare()
     except CycleError:
         raise unsupported(
             "has a `$ref` that leads back to itself with no object or array between"
