@@ -45,7 +45,7 @@ class Encoder:
 
     def encode(self, data: bytes) -> None:
         """Takes any bytes, but makes only whole events smaller."""
-        if TEXT_HOLE in data or STAMP_HOLE in data:
+        if TEXT_HOLE[0] in data or STAMP_HOLE[0] in data:  # A number is found far faster.
             self._literal(data)
             return
         separator = self._separator

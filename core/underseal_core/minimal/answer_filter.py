@@ -294,12 +294,12 @@ def _loads(value: bytes | Raw) -> Any:
 
 def _clean(members: Members, wrapper: str | None) -> bool:
     """Removes the telling members in place. Returns whether anything may have changed."""
-    changed = not _TELLING.isdisjoint(members)
+    telling = _TELLING.intersection(members)
+    changed = bool(telling)
     if changed:
-        timed = not members.keys().isdisjoint(DURATIONS)
-        for name in _TELLING.intersection(members):
+        for name in telling:
             del members[name]
-        if timed:  # All of them, since one that is missing can show a cached prompt.
+        if not telling <= REMOVED:  # All the durations: a missing one can show a cached prompt.
             members.update(dict.fromkeys(DURATIONS, Raw(b"1")))
     if "usage" in members and members["usage"] != _NULL:
         try:

@@ -33,7 +33,7 @@ class Listing:
     path: str
 
 
-@dataclass(frozen=True)
+@dataclass  # A frozen one takes several times as long to make.
 class Call:
     """A request to a model."""
 

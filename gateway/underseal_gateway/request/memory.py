@@ -78,7 +78,7 @@ class Share:
     @property
     def charged(self) -> int:
         """The bytes that count against the budget."""
-        return max(self._held - FREE, 0)
+        return self._held - FREE if self._held > FREE else 0
 
     @property
     def unfinished(self) -> bool:
@@ -97,7 +97,7 @@ class Share:
             raise _overloaded()
         if self._held + size > self._mark * _BRISK:
             self._mark, self._marked_at = self._held + size, time.monotonic()
-        if charge := max(self._held + size - FREE, 0) - self.charged:
+        if (charge := self._held + size - FREE - self.charged) > 0:
             budget = self._budget
             if budget.used + charge > MAX_BUFFERED and not budget.make_room(charge, self):
                 raise _overloaded()
