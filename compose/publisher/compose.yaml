@@ -41,12 +41,19 @@ services:
     profiles: [tokens]
     command: [issuer, --listen, "10.213.0.3:8083", --metrics-listen, "10.213.0.3:9467"]
     # It reads the public log. An empty folder lies over the log's key, and it cannot unmount that.
-    volumes:
+    volumes: &issuer-volumes
       - publisher:/var/lib/underseal:ro
       - {type: tmpfs, target: /var/lib/underseal/private, read_only: true}
       - issuer:/var/lib/issuer
     networks:
       default: {ipv4_address: 10.213.0.3}
+
+  # For commands that open the issuer's database, which must not run beside the log's key:
+  # docker compose run --rm accounts issuer add NAME
+  accounts:
+    <<: *publisher
+    profiles: [commands]
+    volumes: *issuer-volumes
 
   # Caddy gets and renews the certificate.
   web:

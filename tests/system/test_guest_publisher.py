@@ -45,6 +45,7 @@ def guest(request, boot, registry, images, tmp_path_factory):
         "docker compose run --quiet-pull --rm publisher init --origin log.example --node node-1"
         " --relay https://relay.example --issuer https://log.example\n"
         "docker compose run --rm publisher issuer rotate\n"
+        "docker compose run --rm accounts issuer add shop --quota 5000 --days 30\n"
         "docker compose --profile tokens up -d --quiet-pull"
     )
     assert_served(guest)
