@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from underseal._io.blocking import complete
 from underseal._io.runtime import Blocking
+from underseal._io.settings import ConnectionSettings
 from underseal._session.challenge import Challenger
 from underseal._session.relay import Relay, Route
 from underseal._state.history import History
@@ -16,7 +17,8 @@ from underseal_net.storage import files
 @contextmanager
 def challenging(meddler):
     """Yields a function from a node's name to the verified node, as a new process would have."""
-    service, runtime = files.load_toml(meddler.service, Service), Blocking()
+    service = files.load_toml(meddler.service, Service)
+    runtime = Blocking(**ConnectionSettings.to(meddler.url, {})._asdict())
     relay, history = Relay([Route(meddler.url, runtime)]), History(service.log)
     challenger = Challenger(service, history, Trust(), lambda: None)
 

@@ -35,6 +35,7 @@ class World:
     """A device, a log that rotates as often as it may, and an issuer that follows `policy`."""
 
     name = "the issuer"
+    has_api_key = True
 
     def __init__(self, monkeypatch, directory, seed, policy):
         self.random, self.policy, self.directory = random.Random(seed), policy, directory

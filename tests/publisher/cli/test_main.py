@@ -52,7 +52,8 @@ def run(tmp_path, monkeypatch, capfd, port):
         monkeypatch.setattr(sys, "argv", ["underseal-publisher", *shlex.split(line)])
         with pytest.raises(SystemExit) as stopped:
             main()
-        output = "".join(capfd.readouterr())
+        run.stdout, stderr = capfd.readouterr()
+        output = run.stdout + stderr
         assert stopped.value.code == status, output
         return output
 
@@ -84,7 +85,9 @@ def ports():
 
 
 def write_compose(run, options):
-    Path("node.yaml").write_text(run(f"{COMPOSE} {options}"))
+    """As `> node.yaml` does, which leaves warnings out."""
+    run(f"{COMPOSE} {options}")
+    Path("node.yaml").write_text(run.stdout)
 
 
 @pytest.mark.parametrize(
