@@ -26,11 +26,12 @@ from underseal_gateway.request.reply import SealedReply
 from underseal_net import server
 
 # Checking a request on the loop would cost every covered stream its ticks, if it is large, has many
-# values or has something to compile. There is one thread for those, and one job for each, so that
-# only one at a time swells into Python objects.
+# values or has something to compile. Large ones share one thread, with one job for each, so that
+# only one at a time swells into Python objects. Short ones have another, and do not wait for them.
 LARGE = 128 << 10
 MANY = 1000  # Commas, which bound the values.
 _CHECKER = ThreadPoolExecutor(1, thread_name_prefix="check")
+_SHORT_CHECKER = ThreadPoolExecutor(1, thread_name_prefix="check-short")
 _JSON, _BYTES = "application/json", "application/octet-stream"
 
 
@@ -102,20 +103,21 @@ class InnerExchange:
                 if not may_compile(call.document):
                     return self._checked(head, call)
                 del call
-            return await asyncio.wrap_future(_CHECKER.submit(self._checked_apart, head))
+            checker = _CHECKER if len(self._content) > LARGE else _SHORT_CHECKER
+            return await asyncio.wrap_future(checker.submit(self._checked_apart, head))
         finally:
             self._content = b""  # Or the thread's queue would keep it after a hang-up.
 
     def _checked_apart(self, head: bhttp.RequestHead) -> Prompt:
-        collecting = gc.isenabled()
-        gc.disable()  # To walk the parsed request would stop the loop too, and free nothing.
+        if paused := len(self._content) > LARGE and gc.isenabled():
+            gc.disable()  # To walk the parsed request would stop the loop too, and free nothing.
         try:
             return self._checked(head, self._parsed(head))
         except Refusal as refusal:
             # Its traceback holds the parsed request, and would outlast this job.
             bare = copy.copy(refusal)
         finally:
-            if collecting:
+            if paused:
                 gc.enable()
         raise bare
 

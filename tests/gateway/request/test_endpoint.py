@@ -273,6 +273,16 @@ def test_a_short_request_that_can_take_long_is_checked_off_the_loop(
     assert [name.startswith("check") for name in threads] == [apart]
 
 
+def test_a_short_request_does_not_wait_for_a_large_ones_check(standard):
+    go = threading.Event()
+    large = exchange._CHECKER.submit(go.wait, 60)
+    try:
+        standard.ask(message(chat(grammar='root ::= "a"')))
+        assert not large.done()
+    finally:
+        go.set()
+
+
 @pytest.mark.parametrize("model", ["stand-in", "another"])
 def test_one_large_request_at_a_time_is_held_parsed(standard, monkeypatch, model):
     parse, calls, alive, go = minimal.parse, [], [], threading.Event()
