@@ -7,9 +7,10 @@ import { FormatError } from "../errors.ts";
 import { text } from "./bytes.ts";
 
 const MAX_DEPTH = 16;
+const MAX_VALUES = 1 << 16; // An empty map is one byte here, but 200 in memory.
 
 export function decodeMsgpack(data: Uint8Array): unknown {
-  let at = 0;
+  let [at, values] = [0, 0];
   const malformed = () => new FormatError("the evidence is not in a known format");
 
   function take(size: number): Uint8Array {
@@ -37,7 +38,7 @@ export function decodeMsgpack(data: Uint8Array): unknown {
   }
 
   function next(depth: number): unknown {
-    if (depth > MAX_DEPTH) throw malformed();
+    if (depth > MAX_DEPTH || ++values > MAX_VALUES) throw malformed();
     const type = uint(1);
     if (type < 0x80) return type;
     if (type < 0x90) return map(type - 0x80, depth);
