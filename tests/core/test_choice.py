@@ -155,6 +155,41 @@ def test_any_number_of_prompts_at_once_leaves_the_stored_credit_alone(size):
     assert not isinstance(device.prompt(lambda *_: Ending.ANSWERED), Stop)
 
 
+def with_leases(size, count):
+    device = Device(size)
+    for live in range(count):
+        turn = device.choice.begin(device.fleet, 0, leases=live)
+        device.choice.draw(device.fleet, turn, Need.FIRST, 0)
+        device.choice.end(turn, Ending.ANSWERED, 0)
+    return device
+
+
+def move(device, live, draws=1):
+    """Whether a turn whose lease's machine has failed can pay for so many draws."""
+    turn = device.choice.begin(device.fleet, 0, leased=True, leases=live)
+    turn.tried.add(0)
+    drawn = [device.choice.draw(device.fleet, turn, Need.FAILED, 0) for _ in range(draws)]
+    return Stop.UNPAID not in drawn
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_savings_move_half_of_all_leases_and_keep_the_bound(size):
+    device = with_leases(size, 200)
+    assert all(move(device, 200) for _ in range(100))
+    assert device.credit == Credit(1)
+    assert not all(move(device, 200) for _ in range(400))
+    assert device.odds <= (3 * 200 + 18) / size + 1e-9
+
+
+def test_savings_pay_for_one_draw_of_a_later_turn_and_end_with_the_leases():
+    assert not move(with_leases(100, 200), 200, draws=19)
+    device = with_leases(100, 200)
+    assert sum(move(device, 1) for _ in range(30)) == 20
+    device = with_leases(100, 200)
+    turn = device.choice.begin(device.fleet, 0, leases=200)
+    assert not device.choice.charge(device.fleet, turn, 4, 0)
+
+
 def test_draws_are_uniform_among_those_left():
     fleet, numbers = Fleet(7), iter(range(4))
     fleet.fail(2, 0)

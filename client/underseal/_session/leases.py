@@ -65,6 +65,11 @@ class Leases:
             _put(self._by_mark, found[-1], lease)
         return LeaseTurn(self, lease, call.path, mark)
 
+    def count(self) -> int:
+        """Returns how many live leases have a node."""
+        with self._lock:
+            return sum(1 for lease in self._by_mark.values() if lease.node and lease.live)
+
     def handle(self, lease: Lease, node: VerifiedNode) -> str:
         """Returns a lease's handle. Each key gets a new one, so no node learns another's."""
         with self._lock:

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 
+from underseal._session.leases import Leases
 from underseal._session.relay import NodeDown, Silent
 from underseal._session.roster import Candidates, Roster, listed, shuffled, too_few
 from underseal._session.survey import any_node
@@ -27,8 +28,10 @@ class Selection:
         model: str,
         deadline: float,
         leased: str | None = None,
+        leases: Leases | None = None,
     ) -> None:
         self.leased = leased  # The node that an earlier turn of the conversation drew.
+        self._leases = leases
         self._roster = roster
         self._verifier = verifier
         self._cache = verifier.cache
@@ -115,8 +118,9 @@ class Selection:
                 self._choice.end(self._turn, ending, _now())
 
     def _begin(self) -> Turn:
+        live = self._leases.count() if self._leases else 0
         with self._roster.lock:
-            self._turn = self._choice.begin(self._candidates.fleet, _now(), bool(self.leased))
+            self._turn = self._choice.begin(self._candidates.fleet, _now(), bool(self.leased), live)
         return self._turn
 
     async def _candidates_now(self, newest: Head) -> Candidates:

@@ -159,7 +159,9 @@ class Session:
         token = partial(self._token, deadline)
         lease = self._leases.turn(call) if self._leases else None
         held = lease.node if lease else None
-        selection = Selection(self._roster, self._verifier, call.model, deadline, held)
+        selection = Selection(
+            self._roster, self._verifier, call.model, deadline, held, self._leases
+        )
         delivery = Delivery(selection, self._verifier, call, mode, token, timeout, deadline, lease)
         kept = self._kept.pop(_identity(call), None) if self._kept else None
         try:

@@ -6,6 +6,9 @@ purse of at most 3, and the stored credit adds at most 18.
 
 The purses of the prompts under way are pooled in memory. Any number of them can therefore run at
 once, and the stored credit changes only when something fails.
+
+A node that stops moves all its leases at once, which the credit alone cannot pay for. So what the
+ceiling cuts off is saved for those moves, up to one purse for each live lease.
 """
 
 from dataclasses import dataclass, field
@@ -51,6 +54,7 @@ class Turn:
     earns: int
     purse: int
     last_chance: bool  # It began with no credit, so losing it starts a pause.
+    leased: bool = False
     tried: set[int] = field(default_factory=set)
     paid: int = 0
     ended: bool = False
@@ -73,15 +77,18 @@ class Choice:
         self._below = below
         self._pool = 0  # What is left of the purses.
         self._purses = 0
+        self._savings = 0
 
     def credit(self, now: int) -> Credit:
         return self._account.change(lambda credit: credit.at(now))
 
-    def begin(self, fleet: Fleet, now: int, leased: bool = False) -> Turn:
+    def begin(self, fleet: Fleet, now: int, leased: bool = False, leases: int = 0) -> Turn:
+        """`leased` says that the prompt continues a lease, and `leases` how many are live."""
+        self._savings = min(self._savings, leases * earning(fleet))
         # With one machine there is nowhere to be steered to. A lease earns on its first turn
         # alone, or a relay could save up on its later ones, and break it until it liked the draw.
         if fleet.size <= 1 or leased:
-            return Turn(0, 0, last_chance=False)
+            return Turn(0, 0, last_chance=False, leased=leased)
         credit, earns = self.credit(now), earning(fleet)
         turn = Turn(earns, 0 if credit.paused else earns, credit.balance < UNIT)
         self._pool += turn.purse
@@ -142,14 +149,18 @@ class Choice:
             self._pool -= turn.purse
         kept = min(max(self._pool, 0), self._purses)
         moved, self._pool = self._pool - kept, kept
+        over = 0
 
         def settle(credit: Credit) -> Credit:
+            nonlocal over
             credit = credit.at(now)
+            over = max(credit.balance + moved - CEILING, 0)
             # Many answers cut at one stroke empty the credit, but only the next loss pauses.
             broke = turn.last_chance and credit.balance + moved < 0
             return (credit.pausing(now) if broke else credit).plus(moved)
 
         self._account.change(settle)
+        self._savings += over
 
     def _among(self, fleet: Fleet, turn: Turn, now: int) -> int:
         """Decides which machines that failed get another chance, and counts those to draw among."""
@@ -164,7 +175,9 @@ class Choice:
         return fleet.count(turn.tried)
 
     def _pay(self, turn: Turn, cost: int, reserve: int, now: int) -> bool:
-        short, paid = max(cost - self._pool, 0), False
+        # One draw a turn, or a relay could spend all the savings on steering one conversation.
+        saved = min(self._savings, cost) if turn.leased and not turn.paid else 0
+        short, paid = max(cost - saved - self._pool, 0), False
 
         def withdraw(credit: Credit) -> Credit:
             nonlocal paid
@@ -176,6 +189,7 @@ class Choice:
             self._account.change(withdraw)
             if not paid:
                 return False
-        self._pool -= cost - short
+        self._savings -= saved
+        self._pool -= cost - saved - short
         turn.paid += cost
         return True

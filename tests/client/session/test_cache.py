@@ -230,9 +230,21 @@ def test_a_lease_moves_when_its_node_fails_and_that_draw_earns_nothing(fleet):
         (second,) = {node_of(c, turn(number)) for number in range(2, 8)}
         handles = [set(fleet.parties[name].leases._live) for name in (first, second)]
         assert handles[0].isdisjoint(handles[1])
-        assert credit(fleet) == CEILING - UNIT * 3 // 2
+        assert credit(fleet) == CEILING - UNIT // 2  # The move costs 1.5, and it had saved 1.
         relay.meddle = None
     assert (caches(fleet), held(fleet)) == ([0] + [1] * 6, 0)
+
+
+def test_all_the_leases_of_a_node_that_stops_move(fleet):
+    async def fail(post, request):
+        return web.Response(status=502) if post.node == stopped else None
+
+    with meddling(fleet, min_nodes=1) as relay, underseal.Client(relay.service, cache=True) as c:
+        nodes = [node_of(c, turn(1, f"{number}")) for number in range(45)]
+        stopped, relay.meddle = max(nodes, key=nodes.count), fail  # It has 15 or more.
+        for number in [number for number, node in enumerate(nodes) if node == stopped]:
+            assert node_of(c, turn(2, f"{number}")) != stopped
+        relay.meddle = None
 
 
 @pytest.mark.parametrize("rewording", [False, True])

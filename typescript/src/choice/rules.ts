@@ -22,13 +22,14 @@ export interface Turn {
   readonly purse: number;
   /** It began with no credit, so losing it starts a pause. */
   readonly lastChance: boolean;
+  readonly leased: boolean;
   readonly tried: Set<number>;
   paid: number;
   ended: boolean;
 }
 
-function newTurn(earns: number, purse: number, lastChance: boolean): Turn {
-  return { earns, purse, lastChance, tried: new Set(), paid: 0, ended: false };
+function newTurn(earns: number, purse: number, lastChance: boolean, leased = false): Turn {
+  return { earns, purse, lastChance, leased, tried: new Set(), paid: 0, ended: false };
 }
 
 /** Returns what a whole answer earns: 3 at most, and within the bound of `min_nodes`. */
@@ -47,6 +48,8 @@ export class Choice {
   /** What is left of the purses of the prompts under way. */
   #pool = 0;
   #purses = 0;
+  /** What the ceiling cut off. A node that stops moves more leases than the credit can pay for. */
+  #savings = 0;
   readonly #account: Account;
   readonly #below: Below;
 
@@ -59,10 +62,12 @@ export class Choice {
     return this.#account((credit) => at(credit, now));
   }
 
-  async begin(fleet: Fleet, now: number, leased = false): Promise<Turn> {
+  /** `leased` says that the prompt continues a lease, and `leases` how many are live. */
+  async begin(fleet: Fleet, now: number, leased = false, leases = 0): Promise<Turn> {
+    this.#savings = Math.min(this.#savings, leases * earning(fleet));
     // With one machine there is nowhere to be steered to. A lease earns on its first turn alone,
     // or a relay could save up on its later ones, and break it until it liked the draw.
-    if (fleet.size <= 1 || leased) return newTurn(0, 0, false);
+    if (fleet.size <= 1 || leased) return newTurn(0, 0, false, leased);
     const [credit, earns] = [await this.credit(now), earning(fleet)];
     const turn = newTurn(earns, credit.paused ? 0 : earns, credit.balance < UNIT);
     this.#pool += turn.purse;
@@ -118,12 +123,15 @@ export class Choice {
     const kept = Math.min(Math.max(this.#pool, 0), this.#purses);
     const moved = this.#pool - kept;
     this.#pool = kept;
+    let over = 0;
     await this.#account((stored) => {
       const credit = at(stored, now);
+      over = Math.max(credit.balance + moved - CEILING, 0);
       // Many answers cut at one stroke empty the credit, but only the next loss pauses.
       const broke = turn.lastChance && credit.balance + moved < 0;
       return plus(broke ? pausing(credit, now) : credit, moved);
     });
+    this.#savings += over;
   }
 
   /** Decides which machines that failed get another chance, and counts those to draw among. */
@@ -138,7 +146,9 @@ export class Choice {
   }
 
   async #pay(turn: Turn, cost: number, reserve: number, now: number): Promise<boolean> {
-    const short = Math.max(cost - this.#pool, 0);
+    // One draw a turn, or a relay could spend all the savings on steering one conversation.
+    const saved = turn.leased && !turn.paid ? Math.min(this.#savings, cost) : 0;
+    const short = Math.max(cost - saved - this.#pool, 0);
     let paid = true as boolean;
     if (short || reserve) {
       await this.#account((stored) => {
@@ -148,7 +158,8 @@ export class Choice {
       });
     }
     if (paid) {
-      this.#pool -= cost - short;
+      this.#savings -= saved;
+      this.#pool -= cost - saved - short;
       turn.paid += cost;
     }
     return paid;

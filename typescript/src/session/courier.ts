@@ -25,7 +25,7 @@ import type { MustRest } from "../tokens/purses.ts";
 import type { VerifiedNode } from "../verify/index.ts";
 import { NodeAnswer } from "./answer.ts";
 import { Lag } from "./lag.ts";
-import type { LeaseTurn } from "./leases.ts";
+import type { Leases, LeaseTurn } from "./leases.ts";
 import { isBroken, KeyRejected, NodeDown, Silent } from "./relay-errors.ts";
 import { patiently, uploadTime } from "./relay.ts";
 import { SealedResponse } from "./sealed-response.ts";
@@ -36,6 +36,7 @@ export interface Prompt {
   readonly call: Call;
   readonly mode: Mode;
   readonly lease: LeaseTurn | undefined;
+  readonly leases: Leases | undefined;
   /** In seconds. */
   readonly timeout: number;
   /** Gives an Authorization value, or else the rest that the wallet needs first. */

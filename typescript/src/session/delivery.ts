@@ -35,7 +35,7 @@ export class Delivery {
   constructor(trials: Trials, prompt: Prompt) {
     this.#trials = trials;
     this.#prompt = prompt;
-    this.#selection = new Selection(trials, prompt.lease?.node);
+    this.#selection = new Selection(trials, prompt.lease?.node, prompt.leases);
     this.#courier = new Courier(trials, prompt);
   }
 

@@ -84,6 +84,11 @@ export class Leases {
     };
   }
 
+  /** Returns how many live leases have a node. */
+  count(): number {
+    return [...this.#byMark.values()].filter((lease) => lease.node && isLive(lease)).length;
+  }
+
   /** Tells the nodes to end the leases, newest first. */
   async close(relay: Relay): Promise<void> {
     const live = [...this.#byHandle].filter(([, [, lease]]) => isLive(lease)).reverse();

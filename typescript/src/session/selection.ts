@@ -10,6 +10,7 @@ import { LONG_AGO, monotonic, posixTime } from "../io/deadline.ts";
 import { shuffled } from "../io/random.ts";
 import { ignoring } from "../io/tasks.ts";
 import type { VerifiedNode } from "../verify/index.ts";
+import type { Leases } from "./leases.ts";
 import { clearest } from "./node-cache.ts";
 import { NodeDown, Silent } from "./relay-errors.ts";
 import { Candidates, tooFew } from "./roster.ts";
@@ -24,10 +25,12 @@ export class Selection {
   readonly #trials: Trials;
   /** The node that an earlier turn of the conversation drew. */
   readonly #leased: string | undefined;
+  readonly #leases: Leases | undefined;
 
-  constructor(trials: Trials, leased: string | undefined) {
+  constructor(trials: Trials, leased: string | undefined, leases: Leases | undefined) {
     this.#trials = trials;
     this.#leased = leased;
+    this.#leases = leases;
   }
 
   /** Returns the first node to send to. `kept` is this prompt's draw from an earlier call. */
@@ -83,7 +86,7 @@ export class Selection {
   async #begin(): Promise<Turn> {
     const leased = this.#leased !== undefined;
     return (this.#turn = await this.#step((choice, now, fleet) =>
-      choice.begin(fleet, now, leased),
+      choice.begin(fleet, now, leased, this.#leases?.count()),
     ));
   }
 

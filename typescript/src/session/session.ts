@@ -139,6 +139,7 @@ export class Session {
     const delivery = new Delivery(trials, {
       call,
       lease,
+      leases: this.#leases,
       mode: this.#options.hold || !call.stream ? "hold" : "stream",
       timeout: this.#timeout,
       token: (keys) => this.#token(keys),

@@ -103,7 +103,7 @@ test("a lease moves when its node fails, and its later turns earn nothing", asyn
   expect(nodesOf(await ask(fetch, ...turns(2, 6))).size).toBe(1);
   expect(await caches()).toEqual([0, 1, 1, 1, 1, 1]);
   const balances = [...store.records.values()].map((text) => /"balance": ?(\d+)/.exec(text)?.[1]);
-  expect(balances.filter(Boolean)).toEqual([String(CEILING - 1.5 * UNIT)]);
+  expect(balances.filter(Boolean)).toEqual([String(CEILING - 0.5 * UNIT)]); // It had saved 1.
 });
 
 test("rewording a turn that the relay failed wins it no new draw", async () => {

@@ -38,6 +38,33 @@ test.each(vector<Case[]>("choice"))("$name", async ({ machines, min_nodes, steps
   }
 });
 
+test.each([
+  ["move many leases", true, 200, 1, 413],
+  ["end with the leases", true, 1, 1, 20],
+  ["pay for one draw a turn", true, 200, 19, 0],
+  ["pay for no first turn", false, 200, 20, 0],
+])("savings %s", async (_, leased, live, draws, expected) => {
+  let credit = FULL;
+  const fleet = new Fleet(100, 1);
+  const choice = new Choice(
+    (change) => Promise.resolve((credit = change(credit))),
+    () => 0,
+  );
+  for (let leases = 0; leases < 200; leases++) {
+    const turn = await choice.begin(fleet, 0, false, leases);
+    await choice.draw(fleet, turn, "first", 0);
+    await choice.end(turn, "answered", 0);
+  }
+  let moved = 0;
+  for (; moved < 500; moved++) {
+    const turn = await choice.begin(fleet, 0, leased, live);
+    turn.tried.add(0);
+    for (let left = draws; left; left--) await choice.draw(fleet, turn, "failed", 0);
+    if (credit.paused) break;
+  }
+  expect(moved).toBe(expected);
+});
+
 test("each number picks another of the machines that stand and were not tried", () => {
   const fleet = new Fleet(12);
   for (const machine of [10, 0, 4]) fleet.fail(machine, 0);
