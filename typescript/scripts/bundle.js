@@ -22,16 +22,16 @@ const swapping = (library, swaps) => ({
 });
 
 const plugins = [
-  // Our signatures, and our memory of what was parsed.
+  // Our signatures, our memory of what was parsed, and only the schemas that it reads.
   swapping("dcap-qvl", {
     "./crypto-compat": "src/vendors/dcap-crypto.ts",
     "@peculiar/asn1-schema": "src/vendors/asn1.ts",
+    "@peculiar/asn1-x509": "scripts/few-schemas.js",
+    "./collateral": "scripts/no-downloads.js",
+    "bn.js": "node_modules/asn1.js/node_modules/bn.js/lib/bn.js", // It only hands these to asn1.js.
   }),
-  // Less of what this client never calls: WebCrypto's ciphers, and the coding of whole messages.
-  swapping("ohttp-ts", {
-    hpke: "node_modules/@panva/hpke-noble/index.js",
-    "bhttp-ts": "scripts/no-bhttp.js",
-  }),
+  // Less of what this client never calls: the coding of whole messages.
+  swapping("ohttp-ts", { "bhttp-ts": "scripts/no-bhttp.js" }),
 ];
 
 const packages = new Set();
@@ -69,6 +69,13 @@ async function bundleVendors() {
         'export default function (what: "quote" | "gpus", ...args: unknown[]): Verdict<unknown>;\n',
     );
   }
+  // Apart, since esbuild would keep them with the rest of their library, which every page loads.
+  await bundle({
+    entryPoints: ["src/ohttp/ciphers.ts"],
+    format: "esm",
+    outfile: join(folder, "ciphers.js"),
+  });
+  await write("ciphers.d.ts", 'export * from "../../ohttp/ciphers.js";\n');
 }
 
 async function notice(folder) {

@@ -34,7 +34,7 @@ export function seal(
 
 /** Seals a message in chunks. Every client cuts it alike, since the relay sees the cuts. */
 export async function sealChunks(key: KeyConfig, message: Uint8Array): Promise<Sealed> {
-  const [suite, config, options] = settingsFor(key);
+  const [suite, config, options] = await settingsFor(key);
   const client = new ChunkedOHTTPClient(suite, config, options);
   const context = await client.createRequestContext().catch(() => {
     throw new FormatError("the gateway's public key cannot be used");
@@ -57,7 +57,7 @@ export async function sealChunks(key: KeyConfig, message: Uint8Array): Promise<S
 export async function sealChallenge(brief: boolean): Promise<Sealed & { nonce: Uint8Array }> {
   const nonce = randomBytes(NONCE_SIZE);
   const content = Uint8Array.of(...nonce, VERSION, Number(brief));
-  const client = new OHTTPClient(...settingsFor(CHALLENGE_KEY));
+  const client = new OHTTPClient(...(await settingsFor(CHALLENGE_KEY)));
   const sealed = await client.encapsulate(join(requestParts("POST", PATH, [], content)));
   return {
     nonce,
@@ -67,8 +67,8 @@ export async function sealChallenge(brief: boolean): Promise<Sealed & { nonce: U
   };
 }
 
-function settingsFor(key: KeyConfig) {
-  const [suite, responseCrypto] = suiteOf(key);
+async function settingsFor(key: KeyConfig) {
+  const [suite, responseCrypto] = await suiteOf(key);
   const symmetricAlgorithms = [{ kdfId: suite.KDF.id, aeadId: suite.AEAD.id }];
   const config = { ...key, symmetricAlgorithms } as LibraryKey;
   // The readers of a response hold it to its own limit, which is lower.

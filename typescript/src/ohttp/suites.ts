@@ -3,6 +3,8 @@
 import { ed25519 } from "@noble/curves/ed25519.js";
 import * as noble from "@panva/hpke-noble";
 import {
+  AEAD_AES_128_GCM,
+  AEAD_AES_256_GCM,
   type AEADFactory,
   CipherSuite,
   type KDFFactory,
@@ -11,7 +13,8 @@ import {
 } from "hpke";
 import type { ResponseCrypto } from "ohttp-ts";
 
-import { FormatError } from "../errors.ts";
+import { FormatError, NetworkError } from "../errors.ts";
+import { reason } from "../formats/bytes.ts";
 import type { KeyConfig } from "../formats/keyconfig.ts";
 import { P256, X25519, XWING } from "../generated/hpke.ts";
 
@@ -29,16 +32,23 @@ const KDFS: Record<number, KDFFactory> = {
   2: noble.KDF_HKDF_SHA384,
   3: noble.KDF_HKDF_SHA512,
 };
-const AEADS: Record<number, AEADFactory> = {
-  1: noble.AEAD_AES_128_GCM,
-  2: noble.AEAD_AES_256_GCM,
-  3: noble.AEAD_ChaCha20Poly1305,
-};
+const WEB_AEADS: Record<number, AEADFactory> = { 1: AEAD_AES_128_GCM, 2: AEAD_AES_256_GCM };
+
+/** Gateways offer AES first, so only a device without WebCrypto loads the ciphers in JavaScript. */
+async function aeadOf(id: number): Promise<AEADFactory | undefined> {
+  if (WEB_AEADS[id] && typeof globalThis.crypto?.subtle?.encrypt === "function")
+    return WEB_AEADS[id];
+  try {
+    return (await import("../vendors/bundled/ciphers.js")).AEADS[id];
+  } catch (error) {
+    throw new NetworkError(`the ciphers did not load: ${reason(error)}`);
+  }
+}
 
 /** Returns the first suite that a key offers, and its KDF and AEAD for the response. */
-export function suiteOf(key: KeyConfig): [CipherSuite, ResponseCrypto] {
+export async function suiteOf(key: KeyConfig): Promise<[CipherSuite, ResponseCrypto]> {
   const [kdfId = 0, aeadId = 0] = key.suites[0] ?? [];
-  const [kem, kdf, aead] = [KEMS[key.kemId], KDFS[kdfId], AEADS[aeadId]];
+  const [kem, kdf, aead] = [KEMS[key.kemId], KDFS[kdfId], await aeadOf(aeadId)];
   if (!kem || !kdf || !aead) throw new FormatError("the gateway's key has no known suite");
   return [new CipherSuite(kem, kdf, aead), { kdf, aead }];
 }

@@ -1,5 +1,6 @@
+import type { AEADFactory } from "hpke";
 import { ChunkedOHTTPServer, KeyConfig } from "ohttp-ts";
-import { expect, test } from "vitest";
+import { afterEach, expect, test, vi } from "vitest";
 
 import { FormatError } from "../../src/errors.ts";
 import { concat, fromHex, toHex, utf8 } from "../../src/formats/bytes.ts";
@@ -9,9 +10,11 @@ import { seal, sealChallenge } from "../../src/ohttp/seal.ts";
 import { suiteOf } from "../../src/ohttp/suites.ts";
 import { vector } from "./vectors.ts";
 
+afterEach(() => vi.unstubAllGlobals());
+
 async function exchange(kemId: number, aeadId: number) {
   const offer = { keyId: 1, kemId, suites: [[1, aeadId] as const] };
-  const [suite, responseCrypto] = suiteOf({ ...offer, publicKey: new Uint8Array() });
+  const [suite, responseCrypto] = await suiteOf({ ...offer, publicKey: new Uint8Array() });
   const config = await KeyConfig.generate([suite], 1);
   const sealed = await seal({ ...offer, publicKey: config.publicKey }, "GET", "/");
   const server = await new ChunkedOHTTPServer([config], { responseCrypto }).createRequestContext(
@@ -41,6 +44,18 @@ test.each([
   for (const step of [1, 5, 1000]) {
     expect(await open(sealed.opener(), reply, step)).toEqual(utf8(`${"a".repeat(60)}b`));
   }
+});
+
+test.each([1, 2])("AEAD %i is the same cipher without WebCrypto", async (id) => {
+  const offer = { keyId: 1, kemId: 0x20, suites: [[1, id] as const], publicKey: new Uint8Array() };
+  const [, web] = await suiteOf(offer);
+  vi.stubGlobal("crypto", {});
+  const [, plain] = await suiteOf(offer);
+  const { Nk, Nn } = (plain.aead as AEADFactory)();
+  const parts = [new Uint8Array(Nk).fill(7), new Uint8Array(Nn), utf8("final")] as const;
+  const sealed = await (plain.aead as AEADFactory)().Seal(...parts, utf8("a"));
+  vi.unstubAllGlobals();
+  expect(await (web.aead as AEADFactory)().Open(...parts, sealed)).toEqual(utf8("a"));
 });
 
 test("a reply that is cut or changed anywhere never counts as whole", async () => {
