@@ -8,7 +8,6 @@ import {
   type AEADFactory,
   CipherSuite,
   type KDFFactory,
-  KEM_DHKEM_P256_HKDF_SHA256,
   type KEMFactory,
 } from "hpke";
 import type { ResponseCrypto } from "ohttp-ts";
@@ -16,7 +15,7 @@ import type { ResponseCrypto } from "ohttp-ts";
 import { FormatError, NetworkError } from "../errors.ts";
 import { reason } from "../formats/bytes.ts";
 import type { KeyConfig } from "../formats/keyconfig.ts";
-import { P256, X25519, XWING } from "../generated/hpke.ts";
+import { X25519, XWING } from "../generated/hpke.ts";
 
 // X25519 and the log share this table. The default size takes a first verification 25 ms more.
 ed25519.Point.BASE.precompute(3);
@@ -24,8 +23,6 @@ ed25519.Point.BASE.precompute(3);
 const KEMS: Record<number, KEMFactory> = {
   [XWING]: noble.KEM_MLKEM768_X25519,
   [X25519]: noble.KEM_DHKEM_X25519_HKDF_SHA256,
-  // A client takes this only from a node without X-Wing, so WebCrypto saves every page its bytes.
-  [P256]: KEM_DHKEM_P256_HKDF_SHA256,
 };
 const KDFS: Record<number, KDFFactory> = {
   1: noble.KDF_HKDF_SHA256,
@@ -34,12 +31,10 @@ const KDFS: Record<number, KDFFactory> = {
 };
 const WEB_AEADS: Record<number, AEADFactory> = { 1: AEAD_AES_128_GCM, 2: AEAD_AES_256_GCM };
 
-/** Gateways offer AES first, so only a device without WebCrypto loads the ciphers in JavaScript. */
-async function aeadOf(id: number): Promise<AEADFactory | undefined> {
-  if (WEB_AEADS[id] && typeof globalThis.crypto?.subtle?.encrypt === "function")
-    return WEB_AEADS[id];
+/** Gateways offer X-Wing and AES first, so a device with WebCrypto seldom needs the others. */
+async function others() {
   try {
-    return (await import("../vendors/bundled/ciphers.js")).AEADS[id];
+    return await import("../vendors/bundled/ciphers.js");
   } catch (error) {
     throw new NetworkError(`the ciphers did not load: ${reason(error)}`);
   }
@@ -48,7 +43,10 @@ async function aeadOf(id: number): Promise<AEADFactory | undefined> {
 /** Returns the first suite that a key offers, and its KDF and AEAD for the response. */
 export async function suiteOf(key: KeyConfig): Promise<[CipherSuite, ResponseCrypto]> {
   const [kdfId = 0, aeadId = 0] = key.suites[0] ?? [];
-  const [kem, kdf, aead] = [KEMS[key.kemId], KDFS[kdfId], await aeadOf(aeadId)];
+  const web = typeof globalThis.crypto?.subtle?.encrypt === "function";
+  const kem = KEMS[key.kemId] ?? (await others()).KEMS[key.kemId];
+  const kdf = KDFS[kdfId];
+  const aead = (web ? WEB_AEADS[aeadId] : undefined) ?? (await others()).AEADS[aeadId];
   if (!kem || !kdf || !aead) throw new FormatError("the gateway's key has no known suite");
   return [new CipherSuite(kem, kdf, aead), { kdf, aead }];
 }
