@@ -54,7 +54,7 @@ class Calls:
         return {fault: {**FAILS, "twin-node": "key"}[fault] for fault in Fault}
 
     def cors(self):
-        return cors.ON_EVERY_REPLY
+        return dict(cors.ON_EVERY_REPLY)
 
     def up(self, options):
         self._stack.close()
