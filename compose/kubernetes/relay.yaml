@@ -73,7 +73,12 @@ spec:
         # As in compose/relay. The image's stop signal lets streams finish.
         - name: front
           image: haproxy:lts
-          command: [haproxy, -W, -db, -f, /etc/underseal/haproxy.cfg]
+          # Its report of a stall or a crash names a client's address, so only the check may print.
+          command:
+            - sh
+            - -c
+            - haproxy -c -f "$0" && exec haproxy -W -db -f "$0" >/dev/null 2>&1
+            - /etc/underseal/haproxy.cfg
           env:
             - {name: RELAY_ADDRESS, value: "127.0.0.1:8080"}
             - {name: OPENSSL_CONF, value: /etc/underseal/openssl.cnf}

@@ -28,6 +28,9 @@ services:
     <<: *server
     image: ${HAPROXY_IMAGE:-haproxy:lts}
     command: [haproxy, -W, -db, -f, /etc/haproxy/haproxy.cfg]
+    # Its report of a stall or a crash names a client's address. To see why it does not start:
+    # docker compose run --rm front haproxy -c -f /etc/haproxy/haproxy.cfg
+    logging: {driver: none}
     user: "65532:65532"
     stop_signal: SIGUSR1  # Lets streams finish.
     environment: {RELAY_ADDRESS: "10.213.1.3:8080", OPENSSL_CONF: /etc/haproxy/openssl.cnf}

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import h11
 import pytest
+import yaml
 from aiohttp import web
 from playwright.async_api import async_playwright
 
@@ -78,6 +79,16 @@ async def begin(scene, **options):
 @pytest.mark.parametrize("name", ["haproxy.cfg", "openssl.cnf"])
 def test_the_fleet_has_the_same_front(name):
     assert (ROOT / "compose/kubernetes" / name).read_text() == SHIPPED.with_name(name).read_text()
+
+
+def test_neither_setup_keeps_its_output():
+    """With no `log` line, HAProxy still writes a client's address to stderr when it stalls."""
+    stack = yaml.safe_load(SHIPPED.with_name("compose.yaml").read_text())
+    assert stack["services"]["front"]["logging"] == {"driver": "none"}
+    fleet = yaml.safe_load_all((ROOT / "compose/kubernetes/relay.yaml").read_text())
+    (pod,) = [each["spec"]["template"]["spec"] for each in fleet if each["kind"] == "Deployment"]
+    (command,) = [each["command"] for each in pod["containers"] if each["name"] == "front"]
+    assert command[2].endswith(" >/dev/null 2>&1")
 
 
 def test_a_verified_prompt_passes(sandbox, tmp_path, port):
