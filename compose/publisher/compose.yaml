@@ -70,6 +70,7 @@ services:
   limit:
     image: ${HAPROXY_IMAGE:-haproxy:lts}
     command: [haproxy, -f, /etc/haproxy/haproxy.cfg]
+    logging: {driver: none}  # Its report of a stall or a crash names a client's address.
     user: "65532:65532"
     read_only: true
     cap_drop: [ALL]

@@ -81,10 +81,12 @@ def test_the_fleet_has_the_same_front(name):
     assert (ROOT / "compose/kubernetes" / name).read_text() == SHIPPED.with_name(name).read_text()
 
 
-def test_neither_setup_keeps_its_output():
+def test_no_setup_keeps_its_output():
     """With no `log` line, HAProxy still writes a client's address to stderr when it stalls."""
     stack = yaml.safe_load(SHIPPED.with_name("compose.yaml").read_text())
     assert stack["services"]["front"]["logging"] == {"driver": "none"}
+    stack = yaml.safe_load((ROOT / "compose/publisher/compose.yaml").read_text())
+    assert stack["services"]["limit"]["logging"] == {"driver": "none"}
     fleet = yaml.safe_load_all((ROOT / "compose/kubernetes/relay.yaml").read_text())
     (pod,) = [each["spec"]["template"]["spec"] for each in fleet if each["kind"] == "Deployment"]
     (command,) = [each["command"] for each in pod["containers"] if each["name"] == "front"]
