@@ -1,9 +1,15 @@
+import gc
 import os
+import secrets
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+from msgspec.structs import replace
 
 import underseal_sandbox
+from underseal_sandbox.hardware import Factory
 from underseal_sandbox.ports import reserved
 
 settings.register_profile(
@@ -28,6 +34,32 @@ def no_random_challenges(monkeypatch):
     """Tests count what crosses the relay, so a client challenges at random only if they ask."""
     monkeypatch.setattr("underseal._session.ahead.MEAN_WAIT", 1e8)
     monkeypatch.setattr("underseal._session.ahead.MEAN_LOOK", 1e8)
+
+
+_kept_factory = cache(Factory.generate)
+
+
+@pytest.fixture(autouse=True)
+def kept_rsa_keys(monkeypatch):
+    """RSA keys are slow to make, so a test's first sandbox reuses AMD's. Any other has its own."""
+
+    def first():
+        maker.generate = Factory.generate
+        return Factory(replace(_kept_factory()._secrets, seed=secrets.token_bytes(32)))
+
+    maker = SimpleNamespace(generate=first, from_bytes=Factory.from_bytes)
+    monkeypatch.setattr("underseal_sandbox.prepare.Factory", maker)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # Modules and tests live to the end, so the collector would walk them again and again in vain.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_sessionfinish(session):

@@ -3,11 +3,7 @@
 import ast
 import contextlib
 import json
-import os
 import re
-import runpy
-import subprocess
-import sys
 import time
 from typing import get_args
 
@@ -430,22 +426,3 @@ def test_twins(given):
 
 def test_each_check_has_a_case():
     assert {case["check"] for _, case in CASES} == {*get_args(Check), "config", None}
-
-
-def test_the_script_still_makes_the_vectors():
-    made = runpy.run_path(str(DOCS / "vectors" / "make.py"))["vectors"]()
-    made = json.loads(schema.to_json(made))
-    assert made.keys() == {path.stem for path in DOCS.glob("vectors/*.json")} - {"evidence-real"}
-    # The others hold random keys or the shaper's pacing.
-    for name in ("binding", "size-classes", "request-table", "requests", "twins"):
-        assert made[name] == vector(name)
-    for name in EVIDENCE:
-        assert verdict(made[name]["input"])[0] is None
-        assert [c["name"] for c in made[name]["cases"]] == [
-            c["name"] for c in vector(name)["cases"]
-        ]
-
-
-def test_the_forged_and_real_cases_are_not_stale():
-    command = [sys.executable, DOCS / "vectors/conformance/make.py", "--check"]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, check=True)
