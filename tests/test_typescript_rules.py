@@ -2,7 +2,14 @@
 
 from pathlib import Path
 
+import pytest
+
 TYPESCRIPT = Path(__file__).parent.parent / "typescript"
+
+
+@pytest.fixture
+def no_random_challenges():
+    """Replaces the fixture that changes an exported rule."""
 
 
 def test_the_export_is_current(monkeypatch):

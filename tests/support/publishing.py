@@ -81,6 +81,8 @@ def killed_at(step, work):
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
+    process.join(20)
+    process.kill()  # A fork can inherit a lock that another thread held, and wait for ever.
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL)
     return process.exitcode != 0

@@ -68,7 +68,8 @@ def every_module_and_help():
     """Much is imported late, and Typer reads a command's annotations only when it runs."""
     for name in ("underseal_core", "underseal_net", *COMMANDS):
         for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
-            if not module.name.endswith("pytest_plugin"):
+            # The libraries of these two come with the app.
+            if not module.name.endswith(("pytest_plugin", "_httpx2")):
                 importlib.import_module(module.name)
 
     assert issubclass(msgspec.DecodeError, ValueError)  # We catch it as one.
