@@ -18,6 +18,7 @@ TURN = 10
 _ANSWER = 8  # Tokens.
 _RULE = "Rule {}: the keeper writes the weather and each passing ship in the log before dawn. "
 _SERVER = ("--parallel", "2", "--ctx-size", "8192", "--metrics")
+_CACHING = ("--cache-prompt", "--slot-prompt-similarity", "0.1")  # llama.cpp's defaults.
 
 
 class _Talk:
@@ -52,7 +53,7 @@ def conversation(rig: Rig) -> Iterator[Row]:
     http = partial(httpx.Client, trust_env=False, timeout=600, headers={"connection": "close"})
     with (
         llama.serve((*llama.PRIVATE, *_SERVER)) as ours,
-        llama.serve((*llama.PRIVATE, *_SERVER, "--cache-prompt")) as theirs,
+        llama.serve((*llama.PRIVATE, *_SERVER, *_CACHING)) as theirs,
         rig.new_service(backend=ours, model=llama.MODEL, slots=2) as service,
         underseal.Client(service_file(service), cache=True) as sealed,
         http(base_url=ours) as behind,

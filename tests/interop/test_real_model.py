@@ -98,6 +98,10 @@ def test_answers_tell_nothing_of_the_server(service, path, stream):
         assert word not in text
 
 
+# So that a repeat meets the slot of the first request.
+ONE_SLOT = (*llama.PRIVATE, "--parallel", "1")
+
+
 def cached_tokens(backend, asked):
     """What the server itself reports; a gateway would hide it."""
     url = f"{backend}/v1/chat/completions"
@@ -109,7 +113,7 @@ def test_a_repeated_prompt_has_no_cache_hit():
     asked = json.dumps(CHAT | {"max_tokens": 1, "cache_prompt": True}).encode()
     call = minimal.parse("POST", "/v1/chat/completions", [], asked)
     fitted = for_server(call, Model(MODEL, "0" * 64, "llama.cpp"))
-    with llama.serve() as backend:  # With no gateway, which would erase its slots meanwhile.
+    with llama.serve(ONE_SLOT) as backend:  # With no gateway, which would erase it meanwhile.
         cached_tokens(backend, asked)
         assert cached_tokens(backend, asked) > 0
         assert cached_tokens(backend, fitted.body) == 0
@@ -121,7 +125,7 @@ def test_nor_does_one_repeated_through_the_gateway():
         return int(re.search(r"^llamacpp:prompt_tokens_total (\d+)", metrics, re.MULTILINE)[1])
 
     with (
-        llama.serve([*llama.PRIVATE, "--metrics"]) as backend,
+        llama.serve([*ONE_SLOT, "--metrics"]) as backend,
         Sandbox(backend=backend, model=MODEL) as sandbox,
         underseal.Client(sandbox.service) as http,
     ):
