@@ -19,7 +19,7 @@ from cost.servers import SMALL
 from support.tlog import MemoryLog
 from underseal._io.settings import ConnectionSettings
 from underseal._state.issuer import Issuer
-from underseal._state.token_source import BATCH, TokenSource
+from underseal._state.token_source import BATCH, MAX_TOKENS, TokenSource
 from underseal_core.protocol.manifest import Manifest
 from underseal_core.tlog import tiles
 from underseal_core.tlog.checkpoint import Checkpoint
@@ -63,7 +63,7 @@ def log(rig: Rig) -> Iterator[Row]:
 
 
 def wallet(rig: Rig) -> Iterator[Row]:
-    sizes = BATCH * rig.scaled(80), BATCH
+    sizes = MAX_TOKENS, BATCH
     with rig.new_service(tokens=True) as service:
         keys = Publisher(service.plan.path("publisher")).manifest().tokens
         assert keys is not None
