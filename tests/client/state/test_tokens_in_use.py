@@ -157,7 +157,8 @@ def test_an_app_is_told_of_each_wait_for_a_token(paid, monkeypatch):
     assert [why.split()[:2] for why in told] == [["fetching", "tokens"], ["the", "wallet"]]
 
 
-def test_chat_says_why_it_waits_at_an_empty_wallet(paid):
+def test_chat_says_why_it_waits_at_an_empty_wallet(paid, monkeypatch):
+    monkeypatch.setattr("underseal._state.refill.Refill.begin", lambda _: None)  # It could win.
     variables = {"UNDERSEAL_API_KEY": add_account(paid.publisher, "waiting", 2)}
     result = CliRunner().invoke(app, ["chat", "--service", str(paid.service), "hi"], env=variables)
     assert result.exit_code == 0
