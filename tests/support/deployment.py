@@ -25,6 +25,7 @@ from underseal_core.protocol.gateway_config import GatewayConfig, HardwareConfig
 from underseal_core.schema import to_json
 from underseal_core.tlog.policy import Party
 from underseal_core.verify.witnesses import policy_of
+from underseal_publisher.compose.generate import _without_none
 from underseal_publisher.log import service_file
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.witness.witness import Witness
@@ -218,11 +219,6 @@ class Deployment:
                 models=(model,),
                 policy=prepare.factory_of(plan).policy,
             )
-            plan.path(f"{node}.toml").write_text(tomli_w.dumps(_set(msgspec.to_builtins(config))))
-
-
-def _set(value):
-    """TOML has no null."""
-    if isinstance(value, dict):
-        return {name: _set(item) for name, item in value.items() if item is not None}
-    return [_set(item) for item in value] if isinstance(value, list | tuple) else value
+            plan.path(f"{node}.toml").write_text(
+                tomli_w.dumps(_without_none(msgspec.to_builtins(config)))
+            )

@@ -19,7 +19,6 @@ import tomli_w
 from msgspec.structs import replace
 
 import underseal
-from support.deployment import _set
 from support.pages import Reader
 from support.service import CHAT
 from system.guide_scene import (
@@ -35,6 +34,7 @@ from system.guide_scene import (
 )
 from underseal._session import relay as relay_rules
 from underseal_core.protocol.gateway_config import ENV_CONFIG
+from underseal_publisher.compose.generate import _without_none
 from underseal_sandbox.parties.model import StandIn
 
 NAMES = "node-1", "node-2", "node-3"
@@ -61,7 +61,7 @@ class Vm(Machine):
         gateway = await asyncio.create_subprocess_exec(
             *(sys.executable, Path(__file__).with_name("dstack_gateway.py"), self.agent.socket),
             *(platform.user_config, self._folder / "hardware.json", f"http://{VENDORS}"),
-            env={ENV_CONFIG: tomli_w.dumps(_set(msgspec.to_builtins(config)))},
+            env={ENV_CONFIG: tomli_w.dumps(_without_none(msgspec.to_builtins(config)))},
             stderr=asyncio.subprocess.PIPE,
         )
 
