@@ -1,4 +1,4 @@
-"""One target under atheris: `python -m fuzz.engine NAME [libFuzzer's options] CORPUS|INPUT`."""
+"""One parser under atheris: `python -m fuzz.engine TARGET.PARSER [options] CORPUS|INPUT`."""
 
 import os
 import signal
@@ -26,7 +26,8 @@ _WATCHED = [
 
 def stop_after(seconds):
     """libFuzzer's own limit goes by the wall clock, so a busy machine would fuzz less."""
-    while time.process_time() < seconds:
+    end = time.process_time() + seconds
+    while time.process_time() < end:
         time.sleep(1)
     os.kill(os.getpid(), signal.SIGUSR1)  # libFuzzer then ends as it does when its time is up.
 
@@ -35,15 +36,17 @@ def main(name, *options):
     with atheris.instrument_imports(include=_WATCHED, enable_loader_override=False):
         from fuzz import harness
 
-        target = harness.load(name)
-        seeds = list(target.seeds())
+        family, _, member = name.partition(".")
+        target = harness.load(family)
+        parser, make_seeds = target.parsers[member]
+        seeds = list(make_seeds())
     if (corpus := Path(options[-1])).is_dir():
         for number, seed in enumerate(seeds):
             (corpus / f"seed-{number}").write_bytes(seed)
     longest = max(8192, 2 * max(map(len, seeds)))
     atheris.Setup(
         [name, f"-max_len={longest}", *options],
-        target.run,
+        lambda data: harness.run(parser, data),
         # `Fuzz` replaces `Mutate`, so it must be looked up late.
         custom_mutator=lambda *given: mutate.mutate(*given, atheris.Mutate, target.words),
     )

@@ -19,30 +19,26 @@ loop = cache(asyncio.new_event_loop)
 
 
 class Target:
-    """The parsers of one family of formats. An input's first byte picks one."""
+    """The parsers of one family of formats."""
 
     def __init__(self, *tables):
         """No fuzzer guesses a name that is looked up, so it gets each word of these modules."""
-        self.parsers = []
+        self.parsers = {}
         self.words = sorted(set(re.findall(r"\w+", " ".join(map(inspect.getsource, tables)))))
 
     def parser(self, seeds):
         """`seeds` is a function that gives the inputs to start from."""
 
         def add(function):
-            self.parsers.append((function, seeds))
+            self.parsers[function.__name__] = function, seeds
             return function
 
         return add
 
-    def seeds(self):
-        for number, (_, seeds) in enumerate(self.parsers):
-            yield from (bytes([number]) + seed for seed in seeds())
 
-    def run(self, data):
-        if data:
-            with suppress(Error):
-                self.parsers[data[0] % len(self.parsers)][0](data[1:])
+def run(parser, data):
+    with suppress(Error):
+        parser(data)
 
 
 def load(name):

@@ -17,8 +17,8 @@ def mutate(data, max_size, seed, mutate_bytes, words):
     if roll < 0.4:
         with suppress(ValueError, RecursionError):
             return _in_json(data, chance, mutate_bytes, words)[:max_size]
-    if roll > 0.98 and len(data) > 1:
-        at = chance.randrange(1, len(data))
+    if roll > 0.98 and data:
+        at = chance.randrange(len(data))
         run = data[at : at + chance.randint(1, 8)] * chance.choice((3, 70, 300, 1100, 4400))
         if roll > 0.99:
             run = chance.choice(_TEXTS)
@@ -29,7 +29,7 @@ def mutate(data, max_size, seed, mutate_bytes, words):
 def _in_json(data, chance, mutate_bytes, words):
     """Changes one value of a JSON document somewhere in `data`."""
     text = data.decode("latin-1")
-    starts = [at for at in (text.find(mark, 1) for mark in ['{"', '[["', "[{"]) if at > 0]
+    starts = [at for at in map(text.find, ['{"', '[["', "[{"]) if at >= 0]
     start = min(starts)
     if (later := text.find(' {"', chance.randrange(len(text)))) > 0 and "\n" in text:
         start = later + 1

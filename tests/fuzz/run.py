@@ -1,4 +1,4 @@
-"""Runs targets a few at a time, and prints a row of docs/fuzzing.md's table for each."""
+"""Fuzzes parsers a few at a time, and prints a row for each."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from fuzz.harness import NAMES
+from fuzz.harness import NAMES, load
 
 CACHE = Path(".cache/fuzz")
 
@@ -43,11 +43,14 @@ def main():
     parser.add_argument("--jobs", type=int, required=True)
     parser.add_argument("targets", nargs="*", default=NAMES)
     options = parser.parse_args()
-    if unknown := set(options.targets) - set(NAMES):
-        parser.error(f"no target {', '.join(unknown)}; there are {', '.join(NAMES)}")
-    print("| Target | CPU (s) | Executions | Result |\n|---|--:|--:|---|", flush=True)
+    named = {name: [f"{name}.{each}" for each in load(name).parsers] for name in NAMES}
+    named |= {each: [each] for family in named.values() for each in family}
+    if unknown := set(options.targets) - set(named):
+        parser.error(f"no target {', '.join(unknown)}; there are {', '.join(named)}")
+    chosen = dict.fromkeys(each for name in options.targets for each in named[name])
+    print("| Parser | CPU (s) | Executions | Result |\n|---|--:|--:|---|", flush=True)
     with ThreadPoolExecutor(options.jobs) as pool:
-        clean = list(pool.map(partial(fuzz, seconds=options.seconds), options.targets))
+        clean = list(pool.map(partial(fuzz, seconds=options.seconds), chosen))
     sys.exit(not all(clean))
 
 

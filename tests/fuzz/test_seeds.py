@@ -10,7 +10,7 @@ from underseal_core.errors import Error
 
 @pytest.mark.parametrize("name", harness.NAMES)
 def test_each_parser_gets_to_the_end_of_a_seed(name):
-    for parser, seeds in harness.load(name).parsers:
+    for parser, seeds in harness.load(name).parsers.values():
         accepted = 0
         for seed in seeds():
             with suppress(Error):
@@ -20,9 +20,6 @@ def test_each_parser_gets_to_the_end_of_a_seed(name):
 
 
 def test_only_typed_errors_are_let_pass():
-    target = harness.Target()
-    target.parser(list)(lambda data: harness.load("bhttp").parsers[0][0](data))
-    target.parser(list)(int)
-    target.run(b"\0not a request")
+    harness.run(harness.load("bhttp").parsers["request"][0], b"not a request")
     with pytest.raises(ValueError, match="invalid literal"):
-        target.run(b"\1not a number")
+        harness.run(int, b"not a number")
