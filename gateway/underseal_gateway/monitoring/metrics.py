@@ -28,7 +28,7 @@ class Metrics:
         self._node = node
         self._vitals = vitals
         self._draining = draining
-        self._started = int(time.time())
+        self._started = time.time()  # Not rounded, or two starts in a second would count as one.
         self._outcomes = dict.fromkeys(OUTCOMES, 0)
         self._shown = {outcome: noise.Count() for outcome in OUTCOMES}
         self._queued = noise.Count()

@@ -145,3 +145,8 @@ def test_health_names_what_would_stop_a_prompt(paid, monkeypatch, name):
     monkeypatch.setattr(*FAULTS[name](paid.node))
     assert paid.health() == name
     assert [key[1] for key, on in paid.next_page().items() if on and key[0] == "trouble"] == [name]
+
+
+def test_each_start_shows_as_a_new_one_however_soon_it_comes(shared):
+    pages = [each.next_page() for _ in range(3) for each in watching(shared)]
+    assert len({page["start_timestamp_seconds",] for page in pages}) == 3
