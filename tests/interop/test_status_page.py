@@ -197,6 +197,7 @@ async def test_it_says_whether_there_are_tokens_and_a_double_click_spends_one(pa
                 await expect(page.locator("#step")).to_contain_text("UNDERSEAL_API_KEY")
                 await expect(button(page, "Send")).to_be_disabled()
         await expect(page.locator("#issuer")).to_be_visible()
+        await expect(page.locator("#issuer-trust")).to_contain_text("not for your first prompts")
         await screenshot(page, "status-wrong-key")
         async with proxy_to(sandbox, api_key=small) as origin:
             await page.goto(origin)
