@@ -14,6 +14,7 @@ MAX_DEPTH = 64
 # A value costs far more memory and time than its text, so a limit on bytes is not enough.
 MAX_VALUES = 500_000
 MAX_DIGITS = 400  # Any double fits. Reading and writing an integer take quadratic time.
+SAFE_TO_DECODE = 3 * MAX_VALUES  # So many bytes cannot cost much more than the limits allow.
 
 # Fractions stay as they were written: a float could round a number in a schema or an argument.
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
@@ -32,12 +33,22 @@ NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 def read(body: bytes) -> dict[str, Any]:
     """Decodes a JSON object. The last of duplicate keys counts, and bad UTF-8 is refused."""
-    check_limits(body)
-    return decode(body)
+    if not _SMALL < len(body) <= SAFE_TO_DECODE:
+        check_limits(body)
+        return decode(body)
+    try:
+        document = decode(body)
+    except Refusal:
+        check_limits(body)  # So that the error does not depend on the size.
+        raise
+    # Long texts take longer to scan than to decode, and a few values take no time to look at.
+    if not _plainly_within_limits(document, len(body) // 64):
+        check_limits(body)
+    return document
 
 
 def decode(body: bytes) -> dict[str, Any]:
-    """Decodes a body that has passed `check_limits`."""
+    """Decodes a body that has passed `check_limits`, or is no longer than `SAFE_TO_DECODE`."""
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
         try:
@@ -94,6 +105,23 @@ def check_limits(body: bytes) -> None:
         brackets = brackets.replace(b"[]", b"")  # Takes off the innermost level.
     if brackets:
         raise Refusal(400, "too_deep", f"the request nests more than {MAX_DEPTH} levels deep")
+
+
+def _plainly_within_limits(document: dict[str, Any], most_values: int) -> bool:
+    """False leaves the question open. A value that a duplicate key replaced is not looked at."""
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        below: list[Any] = []
+        for value in level:
+            if type(value) is dict or type(value) is list:
+                if (most_values := most_values - len(value)) < 0:
+                    return False
+                below += value.values() if type(value) is dict else value
+            elif type(value) is not str and len(msgspec.json.encode(value)) > MAX_DIGITS:
+                return False
+        if not (level := below):
+            return True
+    return False
 
 
 def _marks(body: bytes) -> Iterator[bytes]:

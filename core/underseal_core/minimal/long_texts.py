@@ -1,7 +1,7 @@
 """Keeps the long texts of a large request's messages as the JSON that they came in.
 
 No rule looks inside such a text, and decoding and encoding it would take most of the request's
-time and memory. It has the bytes that encoding would give, so this never shows.
+memory, and stop other threads. It has the bytes that encoding would give, so this never shows.
 """
 
 import codecs
@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from underseal_core.minimal import json_body
 
-LARGE_BODY = 256 << 10
+LARGE_BODY = json_body.SAFE_TO_DECODE
 LONG_TEXT = 1 << 10
 _WINDOW = 64 << 10
 _GAP = b"\0"  # No JSON has this byte.
@@ -28,12 +28,10 @@ _find_cut = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{5})[^\\\x80-\xbf]
 
 def read(body: bytes) -> dict[str, Any]:
     """Reads as `json_body.read` does, but the `content` of a message may be a raw text."""
-    # A value takes three bytes or more before it costs much, so a shorter body can wait.
-    if checked := len(body) > 3 * json_body.MAX_VALUES:
-        json_body.check_limits(body)
-    rest, texts = _taken_out(body) if len(body) >= LARGE_BODY else (body, {})
-    if not checked:
-        json_body.check_limits(rest)
+    if len(body) < LARGE_BODY:
+        return json_body.read(body)
+    json_body.check_limits(body)
+    rest, texts = _taken_out(body)
     document = json_body.decode(rest)
     for place, text in texts.items():
         document["messages"][place]["content"] = text
