@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from underseal_core import bhttp, cover
+from underseal_core import cover
 from underseal_core.errors import Refusal
 from underseal_core.ohttp.keyconfig import GatewayKey
-from underseal_core.protocol.constants import NO_QUEUE, QUEUE_FIELD, Code
+from underseal_core.protocol.constants import Code
 from underseal_gateway.backends.routing import Upstream
 from underseal_gateway.backends.waits import Waits
 from underseal_gateway.node import GatewayNode
@@ -17,7 +17,7 @@ from underseal_gateway.request.fitting.responses import filter_for
 from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
 from underseal_gateway.request.posting import Posting, Prompt
-from underseal_gateway.tokens import redeemer
+from underseal_gateway.tokens.redeemer import Token
 from underseal_net.upstream.pool import Response
 
 Held = list[Callable[[], None]]  # How to give back each thing that a prompt has taken.
@@ -53,21 +53,25 @@ class Admission:
                 await asyncio.wait_for(self._quiet.wait(), seconds)
 
     async def admit(
-        self, prompt: Prompt, fields: bhttp.Fields, key: GatewayKey, share: Share, held: Held
+        self,
+        prompt: Prompt,
+        token: Token | None,
+        key: GatewayKey,
+        share: Share,
+        held: Held,
+        *,
+        queue: bool,
     ) -> ModelAnswer:
         """Accepts a prompt or raises `Refusal`. It adds what it takes to `held`."""
-        node, asked = self._node, dict(fields)
+        node = self._node
         if self.draining:
             raise Refusal(503, Code.DRAINING, "the node is stopping, and did not run this request")
         self._under_way += 1
         held.append(self._count_out)
         node.keys.require(key)
-        token = node.redeemer and redeemer.verified(
-            asked.get("authorization"), node.log.manifest.tokens
-        )
         upstream = await self._ready(prompt.model, key)
         slots = node.backends.slots[prompt.model]
-        turn = slots.join(queue=asked.get(QUEUE_FIELD) != NO_QUEUE)
+        turn = slots.join(queue=queue)
         posting: Posting | None = None
 
         def leave() -> None:

@@ -12,7 +12,7 @@ from underseal_core import bhttp, cover, minimal
 from underseal_core.errors import Refusal
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol import cache, challenge, parcel
-from underseal_core.protocol.constants import LOG_PREFIX, QUEUE_FIELD
+from underseal_core.protocol.constants import LOG_PREFIX, NO_QUEUE, QUEUE_FIELD
 from underseal_core.tokens.headers import www_authenticate
 from underseal_gateway.backends.slots import Busy
 from underseal_gateway.node import GatewayNode
@@ -23,6 +23,7 @@ from underseal_gateway.request.memory import Share
 from underseal_gateway.request.model_answer import ModelAnswer
 from underseal_gateway.request.posting import Prompt
 from underseal_gateway.request.reply import SealedReply
+from underseal_gateway.tokens import redeemer
 from underseal_net import server
 
 # Checking a request on the loop would cost every covered stream its ticks, if it is large, has many
@@ -93,8 +94,11 @@ class InnerExchange:
             return reply.refuse(path, refusal)
 
     async def _accept(self, head: bhttp.RequestHead, key: GatewayKey, held: Held) -> ModelAnswer:
-        prompt = await self._check(head)
-        return await self._admission.admit(prompt, head.fields, key, self._share, held)
+        node, fields, token = self._node, dict(head.fields), None
+        if node.redeemer:  # First, so that nobody without an account can keep the checkers busy.
+            token = redeemer.verified(fields.get("authorization"), node.log.manifest.tokens)
+        prompt, queue = await self._check(head), fields.get(QUEUE_FIELD) != NO_QUEUE
+        return await self._admission.admit(prompt, token, key, self._share, held, queue=queue)
 
     async def _check(self, head: bhttp.RequestHead) -> Prompt:
         try:

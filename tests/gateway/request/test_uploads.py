@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -176,5 +177,19 @@ async def test_a_whole_request_gets_only_the_room_that_no_token_needs(paid, begi
     assert standard.ask(prompt(2 * MIB, token_for(paid.plan))).status == 200
 
 
-def test_a_large_whole_request_with_no_token_is_not_parsed(paid):
-    assert Standard(paid).ask(message(chat("x" * MIB, model="other"))).code == "token_required"
+@pytest.mark.parametrize("size", [1, MIB])
+def test_a_whole_request_with_no_token_is_not_parsed(paid, size):
+    assert Standard(paid).ask(message(chat("x" * size, model="other"))).code == "token_required"
+
+
+def test_only_a_signed_token_brings_a_short_request_to_the_checking_thread(paid, monkeypatch):
+    def ask(token, grammar='root ::= "a"'):
+        return Standard(paid).ask(message(chat(grammar=grammar), fields=[("authorization", token)]))
+
+    checker, good = Mock(wraps=exchange._SHORT_CHECKER), token_for(paid.plan)
+    monkeypatch.setattr(exchange, "_SHORT_CHECKER", checker)
+    assert [ask("").code, ask(header()).code] == ["token_required", "token_invalid"]
+    checker.submit.assert_not_called()
+    assert ask(good, "no grammar").code == "unsupported_field"
+    checker.submit.assert_called_once()
+    assert ask(good).status == 200
