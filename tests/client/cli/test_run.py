@@ -4,6 +4,7 @@ import asyncio
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 
@@ -41,6 +42,26 @@ async def test_an_app_is_served_past_its_web_proxy_until_it_ends(shared, monkeyp
     assert tags == "200 ['--a b']"
     with pytest.raises(ConnectionRefusedError):
         await asyncio.open_connection(*address.split(":"))
+
+
+async def test_nobody_can_take_the_port_while_a_process_of_the_app_lives_on(shared, capfd):
+    reading, writing = os.pipe()
+    os.set_inheritable(reading, True)
+    app = (
+        "import os\n"
+        "print(os.environ['ANTHROPIC_BASE_URL'].split(':')[2], flush=True)\n"
+        f"if not os.fork(): os.setsid(); os.read({reading}, 1)"
+    )
+    try:
+        await with_proxy(underseal.AsyncClient(shared.service), [sys.executable, "-c", app], None)
+        address = "127.0.0.1", int(capfd.readouterr().out)
+        with pytest.raises(OSError, match="in use"):
+            socket.create_server(address).close()
+        with pytest.raises(ConnectionRefusedError):
+            await asyncio.open_connection(*address)
+    finally:
+        os.close(reading)
+        os.close(writing)
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,20 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from underseal import AsyncClient
 from underseal._cli.chat import choose_model
-from underseal._cli.proxy import coding_apps, environment, signals
+from underseal._cli.proxy import coding_apps, environment, server, signals
 from underseal._cli.proxy.access import Access
-from underseal._cli.proxy.listen import serve
+from underseal._cli.proxy.handler import Proxy
 from underseal._report import NO_PROTECTION
 from underseal_core.errors import ConfigError
+from underseal_net import sockets
 from underseal_net.process import malloc
 
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
@@ -35,17 +37,37 @@ async def with_proxy(client: AsyncClient, command: Sequence[str], model: str | N
         if client.simulated:
             print(NO_PROTECTION, file=sys.stderr)
         key = secrets.token_hex(32)
-        async with serve(client, "127.0.0.1:0", Access(key)) as origin:
+        listener = sockets.bind("127.0.0.1:0", reuse_port=sys.platform == "linux")
+        async with server.serve(listener, Proxy(client, Access(key)).handle):
+            origin = f"http://{sockets.address_of(listener)}"
             variables = environment.for_app(os.environ, origin, key, model) | settings
-            with malloc.trimmed_on_a_timer():
+            with _port_inherited(listener), malloc.trimmed_on_a_timer():
                 return await _run([program, *command[1:]], variables)
+
+
+@contextmanager
+def _port_inherited(listener: socket.socket) -> Iterator[None]:
+    """Has the command inherit a socket on the proxy's port, so that no other user can bind it.
+
+    The command outlives a proxy that is killed, and what it starts can outlive both.
+    """
+    if sys.platform != "linux":  # Elsewhere a second socket could get the listener's connections.
+        listener.set_inheritable(True)
+        yield
+        return
+    # This one does not listen, so a late request is refused and does not hang.
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # Within one user only.
+        holder.bind(listener.getsockname())
+        holder.set_inheritable(True)
+        yield
 
 
 async def _run(command: Sequence[str], variables: Mapping[str, str]) -> int:
     received: asyncio.Queue[int] = asyncio.Queue()  # One may come while the command starts.
     with signals.handled(received.put_nowait, *_PASSED_ON):
         try:
-            # Ours are not inheritable, so it gets just the descriptors that the shell gave.
+            # It gets the port's socket and the shell's descriptors. No other is inheritable.
             child = await asyncio.create_subprocess_exec(*command, env=variables, close_fds=False)
         except OSError as error:
             raise ConfigError(f"cannot run {command[0]!a}: {error.strerror}") from None
