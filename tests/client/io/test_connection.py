@@ -1,9 +1,12 @@
 """HTTP with the relay, directly and through each kind of proxy, on real sockets."""
 
 import asyncio
+import itertools
+import socket
 import ssl
 import time
 from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 import httpcore
 import pytest
@@ -13,6 +16,7 @@ from underseal._io.blocking import complete
 from underseal._io.connection import Request
 from underseal._io.pool import FAILURES
 from underseal._io.runtime import Blocking, Suspending
+from underseal._io.sockets import BlockingSocket
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nhi"
 AUTHORITY = trustme.CA()
@@ -156,3 +160,105 @@ async def test_a_broken_answer_fails(get, answer):
     async with listening(serve) as port:
         with pytest.raises(FAILURES):
             await get(f"http://127.0.0.1:{port}/")
+
+
+@pytest.fixture
+def hurrying(monkeypatch):
+    """A blocking socket whose deadline passes at its `looks`-th look at the clock from now."""
+
+    def hurry(looks):
+        clock = itertools.chain([0] * (looks - 1), itertools.repeat(60))
+        monkeypatch.setattr("underseal._io.sockets.time", SimpleNamespace(monotonic=clock.__next__))
+        blocking.limits.deadline = 60
+
+    blocking = BlockingSocket()
+    yield blocking, hurry
+    complete(blocking.close())
+
+
+def in_a_thread(coroutine):
+    return asyncio.to_thread(complete, coroutine)
+
+
+async def test_a_write_that_trickles_ends_at_the_deadline(hurrying, monkeypatch):
+    (blocking, hurry), send = hurrying, socket.socket.send
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        await blocking.connect(*server.getsockname())
+        monkeypatch.setattr(socket.socket, "send", lambda near, data: send(near, data[:1]))
+        hurry(10)
+        with pytest.raises(TimeoutError):
+            await blocking.write(bytes(100))
+
+
+async def test_much_data_passes_whole_through_tls_in_tls(hurrying):
+    async def echo(reader, writer):
+        writer.write(await reader.readexactly(len(data)))
+
+    (blocking, _), tls, data = hurrying, serving_as("127.0.0.1"), bytes(range(251)) * 1000
+    async with (
+        listening(echo, tls) as relay,
+        listening(lambda *near: joined(*near, relay), tls) as proxy,
+    ):
+        await in_a_thread(blocking.connect("127.0.0.1", proxy))
+        for _ in range(2):
+            await in_a_thread(blocking.start_tls(trusting(), "127.0.0.1"))
+        await in_a_thread(blocking.write(data))
+        echoed = b""
+        while piece := await in_a_thread(blocking.read()):
+            echoed += piece
+        await blocking.close()
+    assert echoed == data
+
+
+@pytest.mark.parametrize("proxied", [False, True])
+async def test_a_record_that_trickles_ends_at_the_deadline(hurrying, monkeypatch, proxied):
+    async def trickle(reader, writer):
+        await reader.read(1)
+        writer.write(b"\x16\3\3\0\x64" + bytes(100))
+        await reader.read()
+
+    blocking, hurry = hurrying
+    monkeypatch.setattr("underseal._io.sockets._PIECE", 1)  # As if each byte came alone.
+    async with listening(trickle, serving_as("127.0.0.1") if proxied else None) as port:
+        await in_a_thread(blocking.connect("127.0.0.1", port))
+        if proxied:
+            await in_a_thread(blocking.start_tls(trusting(), "127.0.0.1"))
+        hurry(10)
+        with pytest.raises(TimeoutError):
+            await in_a_thread(blocking.start_tls(trusting(), "relay.invalid"))
+        await blocking.close()
+
+
+async def test_an_answer_may_end_with_a_bare_hang_up(get):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\nhi")
+        writer.get_extra_info("socket").shutdown(socket.SHUT_WR)  # With no word of it in TLS.
+        await reader.read()
+
+    async with listening(serve, serving_as("127.0.0.1")) as port:
+        await get(f"https://127.0.0.1:{port}/")
+
+
+async def test_no_tls_session_is_resumed(get):
+    async def serve(reader, writer):
+        resumed.append(writer.get_extra_info("ssl_object").session_reused)
+        await answering([], OK.replace(b"OK", b"OK\r\nconnection: close"))(reader, writer)
+
+    resumed = []
+    async with listening(serve, serving_as("127.0.0.1")) as port:
+        await get(f"https://127.0.0.1:{port}/", times=2)
+    assert resumed == [False, False]
+
+
+async def test_each_address_is_tried_but_none_after_the_deadline(hurrying, monkeypatch):
+    blocking, hurry = hurrying
+    with socket.socket() as deaf, socket.create_server(("127.0.0.1", 0)) as server:
+        deaf.bind(("127.0.0.1", 0))
+        found = [(each.family, each.type, 0, "", each.getsockname()) for each in (deaf, server)]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+        hurry(2)
+        with pytest.raises(TimeoutError):
+            await blocking.connect("relay.invalid", 443)
+        hurry(3)
+        await blocking.connect("relay.invalid", 443)

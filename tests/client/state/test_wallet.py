@@ -227,15 +227,15 @@ def test_an_answer_that_never_ends_is_given_up(issuer, new_source, monkeypatch, 
 
 
 def test_connecting_counts_towards_the_limit(issuer, new_source, monkeypatch):
-    def slowly(*arguments, **options):
+    def slowly(*arguments):
         clock.monotonic = lambda: 3600
-        return connect(*arguments, **options)
+        return connect(*arguments)
 
-    clock, connect = SimpleNamespace(monotonic=lambda: 0), socket.create_connection
+    clock, connect = SimpleNamespace(monotonic=lambda: 0), socket.socket.connect
     monkeypatch.setattr("underseal._state.issuer._TIMEOUT", 3600)
     monkeypatch.setattr("underseal._state.issuer.time", clock)
     monkeypatch.setattr("underseal._io.sockets.time", clock)
-    monkeypatch.setattr(socket, "create_connection", slowly)
+    monkeypatch.setattr(socket.socket, "connect", slowly)
     monkeypatch.setattr(Handler, "handle", lambda handler: handler.rfile.read())  # Never answers.
     with pytest.raises(TokenError, match="within 3600 seconds"):
         new_source().take(live(0))
