@@ -1,5 +1,6 @@
 """`underseal-publisher recover`."""
 
+from contextlib import nullcontext
 from typing import Annotated
 
 from typer import Option
@@ -33,24 +34,24 @@ def recover(
     say(f"this folder has {size:,} entries")
     for where, checkpoint in seen.views.items():
         say(f"{where} has seen {checkpoint.size:,}")
-    if not dry_run:
-        for problem in recovery.catch_up(publisher, seen):
+    with publisher.rehearsal() if dry_run else nullcontext(publisher) as folder:
+        for problem in recovery.catch_up(folder, seen):
             warn(problem)
-        for line in describe.changes(before, publisher.manifest()):
+        for line in describe.changes(before, folder.manifest()):
             say(line)
-        publisher.require_holds(seen.views, own=False)
-    if not (assume_newest or recovery.confirmed(publisher, seen)):
-        raise StateError(
-            "nothing confirms that these are the log's last entries, so nothing was signed. That "
-            "takes an answer from most of the nodes, or from an outside witness of every quorum."
-            "\nhint: try again when they answer. If you know that the log has no later entry, "
-            "add --assume-newest"
-        )
+        folder.require_holds(seen.views, own=False)
+        if not (assume_newest or recovery.confirmed(folder, seen)):
+            raise StateError(
+                "nothing confirms that these are the log's last entries, so nothing was signed. "
+                "That takes an answer from most of the nodes, or from an outside witness of every "
+                "quorum.\nhint: try again when they answer. If you know that the log has no later "
+                "entry, add --assume-newest"
+            )
+        warn_of_expiry(folder.manifest())
     if dry_run:
         say("This was a dry run, so nothing was changed.")
         return
     publisher.claim()
-    warn_of_expiry(publisher.manifest())
     say("This folder now signs. Never let the one that it was copied from sign again.")
     if publisher.manifest().tokens:
         warn("accounts are not in the log: repeat each `issuer` command since this copy was made")

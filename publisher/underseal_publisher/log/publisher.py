@@ -5,12 +5,15 @@ log/            public: the checkpoint, the tiles, the rosters and the compose f
 private/        the log's key, its last append, the witnesses in use, and the built-in witnesses
 """
 
+import os
+import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, Self
 
 from msgspec.structs import replace
@@ -292,6 +295,23 @@ class Publisher(PublicFolder):
         with self._ledger.locked() as tip:
             self._ledger.claim(tip)
         return self
+
+    @contextmanager
+    def rehearsal(self) -> Iterator["Publisher"]:
+        """Yields a scratch copy, which may catch up but not sign.
+
+        It is made of links, so it copies no key. A write replaces a link, and never follows one.
+        """
+        with TemporaryDirectory(dir=self._private, prefix=".rehearsal-") as name:
+            scratch, source = Path(name), self.directory.absolute()
+            (scratch / "private").mkdir()
+            with self._ledger.locked(catching_up=True):
+                shutil.copytree(source / "log", scratch / "log", copy_function=os.symlink)
+                for path in (source / "private").glob("*.state"):
+                    shutil.copy(path, scratch / "private")
+            for file in ("service.toml", "private/log.key"):
+                (scratch / file).symlink_to(source / file)
+            yield Publisher(scratch)
 
     def require_leads_to(self, missed: Sequence[bytes], target: Checkpoint) -> None:
         with self._ledger.locked(catching_up=True) as tip:

@@ -172,8 +172,11 @@ def test_a_restore_is_caught_up_from_a_nodes_copy(tmp_path):
             for line in ("cosign", "serve --listen 127.0.0.1:0", f"node add other {'2' * 32}"):
                 refused(each, line, "node node-1 has shown a checkpoint of size 6", MayNotSign)
             assert served(each) == before
+        before, rehearsed = contents(restored), run(restored, "recover --dry-run")
+        assert contents(restored) == before
         output, newest = run(restored, "recover"), (first.manifest(), served(first).text)
-    assert "- release bad" in output
+    assert output.startswith(rehearsed.partition("This was a dry run")[0])
+    assert "- release bad" in rehearsed
     assert "no copy has compose/" in output
     assert (size_in_force(restored), restored.manifest(), served(restored).text) == (6, *newest)
     with pytest.raises(ConfigError, match="never comes back"):
@@ -217,7 +220,9 @@ def test_a_copy_that_lies_is_not_taken_in(alone, tmp_path):
     backup, bundle = Publisher(tmp_path / "backup"), tmp_path / "mirror/tile/entries/000.p/3"
     refused(backup, f"recover --from {tmp_path}/none", "shows no checkpoint of this log")
     bundle.write_bytes(bundle.read_bytes()[:-5] + b"true}")
-    refused(backup, f"recover --from {tmp_path}/mirror --assume-newest", "has shown", MayNotSign)
+    for dry in ("--dry-run", ""):
+        line = f"recover --from {tmp_path}/mirror --assume-newest {dry}"
+        refused(backup, line, "has shown", MayNotSign)
     run(backup, f"recover --from {tmp_path}/mirror --from {alone.directory} --assume-newest")
     assert served(backup).text == served(alone).text
 
