@@ -43,9 +43,9 @@ def recover(
         if not (assume_newest or recovery.confirmed(folder, seen)):
             raise StateError(
                 "nothing confirms that these are the log's last entries, so nothing was signed. "
-                "That takes an answer from most of the nodes, or from an outside witness of every "
-                "quorum.\nhint: try again when they answer. If you know that the log has no later "
-                "entry, add --assume-newest"
+                "That takes an outside witness of every quorum, or most of the nodes, each with "
+                "a listed release and these same entries.\nhint: try again when they answer. If "
+                "you know that the log has no later entry, add --assume-newest"
             )
         warn_of_expiry(folder.manifest())
     if dry_run:

@@ -1,13 +1,14 @@
 """Asks nodes, through the relay, what they run and how much of the log they have seen.
 
-Their quotes are not verified. The answers can only stop a command or inform its user, and what
-they hold of the log counts by the log's own signature.
+A relay can rewrite an answer to a challenge. So those can only stop a command or inform its user,
+and what they hold of the log counts by the log's own signature. Only `ends_with` is a node's word.
 """
 
 import asyncio
 import os
 import random
 import ssl
+import time
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from functools import cache
@@ -24,10 +25,12 @@ from underseal_core.ohttp.exchange import ClientRequest, ClientResponse
 from underseal_core.protocol import challenge, parcel
 from underseal_core.protocol.compression import inflate
 from underseal_core.protocol.constants import AUTHORITY, LOG_PREFIX, MAX_EVIDENCE
-from underseal_core.protocol.evidence import Evidence, Statement
+from underseal_core.protocol.evidence import Evidence, Statement, statement_binding
 from underseal_core.protocol.manifest import Manifest
 from underseal_core.protocol.service import Service
 from underseal_core.schema import from_json
+from underseal_core.tlog.tiles import MAX_BUNDLE
+from underseal_core.workload import kind_of
 from underseal_net.fetch import Fetcher
 from underseal_net.httpx_fetcher import HttpxFetcher
 from underseal_net.remote.log import LogReader
@@ -70,6 +73,30 @@ class NodeReader(LogReader):
             status, content = await _post(self._fetcher, self._url, *sealed)
             return status, inflate(content, limit, path) if status == 200 else b""
         raise FormatError("the node offers no key")
+
+
+async def ends_with(
+    service: Service, manifest: Manifest, name: str, node: Running, path: str, bundle: bytes
+) -> bool:
+    """Whether a listed node says, under its attested key, that its log ends with this bundle.
+
+    No quote binds the checkpoint in its evidence. But a gateway serves no bundle but its last.
+    """
+    evidence = node.evidence
+    with suppress(Error):
+        machine = quote.verify(
+            evidence.quote, service.hardware, service.simulated, int(time.time())
+        )
+        if statement_binding(evidence.statement) != machine.report_data[:32]:
+            return False
+        if (name, machine.hardware_id) not in ((n.name, n.hardware_id) for n in manifest.nodes):
+            return False
+        for release in manifest.releases:
+            if kind_of(release).matches(machine, release, evidence.boot):
+                kind_of(release).accept(machine, release, evidence.boot)
+                async with NodeReader(node) as reader:
+                    return await reader.get(path, MAX_BUNDLE) == bundle
+    return False
 
 
 @cache

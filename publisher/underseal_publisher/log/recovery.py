@@ -1,5 +1,6 @@
 """Brings a copy of the folder up to date, from sources that are not trusted."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from underseal_core.tlog import note, tiles
 from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
 from underseal_core.verify.witnesses import policy_of
 from underseal_net.storage import files
+from underseal_publisher.log import nodes
 from underseal_publisher.log.cosigning import wait_for
 from underseal_publisher.log.outside import Copy, Outside
 from underseal_publisher.log.publisher import Publisher
@@ -40,11 +42,11 @@ def catch_up(publisher: Publisher, outside: Outside) -> list[str]:
 def confirmed(publisher: Publisher, outside: Outside) -> bool:
     """Whether those that answered would know of any later entry that was in force.
 
-    That takes most of the nodes, or a witness of every quorum. A mirror may lag by any amount.
+    That takes a witness of every quorum, or most of the nodes. A mirror may lag by any amount.
     """
     policy = policy_of(publisher.trust())
     others = dict.fromkeys(policy.witnesses.keys() - outside.witnessed.keys(), 1)
-    return 2 * len(outside.at_nodes) > len(outside.nodes) or policy.quorum_time(others) is None
+    return policy.quorum_time(others) is None or wait_for(_most_nodes_agree(publisher, outside))
 
 
 def mirror(publisher: Publisher, outside: Outside) -> None:
@@ -58,6 +60,17 @@ def mirror(publisher: Publisher, outside: Outside) -> None:
     for copy in outside.hosted:
         with suppress(Error):
             publisher.serve_endorsed(wait_for(fetch(copy)))
+
+
+async def _most_nodes_agree(publisher: Publisher, outside: Outside) -> bool:
+    service, manifest = publisher.service(), publisher.manifest()
+    path = tiles.last_bundle(publisher.size()).path
+    bundle = files.read(publisher.log_directory / path, tiles.MAX_BUNDLE)
+    heard = ((name, node) for name, node in outside.nodes.items() if node)
+    agree = await asyncio.gather(
+        *(nodes.ends_with(service, manifest, *each, path, bundle) for each in heard)
+    )
+    return 2 * sum(agree) > len(outside.nodes)
 
 
 async def _entries(copy: Copy, start: int) -> list[bytes]:

@@ -27,7 +27,7 @@ from underseal_gateway.evidence.log import Log
 from underseal_publisher.cli.main import app
 from underseal_publisher.issuer import keys
 from underseal_publisher.issuer.accounts import Accounts
-from underseal_publisher.log import edits, outside
+from underseal_publisher.log import edits, nodes, outside
 from underseal_publisher.log.publisher import MayNotSign, Publisher
 from underseal_publisher.log.server import running, serving
 from underseal_sandbox import Sandbox
@@ -151,7 +151,7 @@ def test_every_command_warns_of_a_release_that_ends(publisher, renewal):
     run(publisher, f"{line} --days 14")
     release = replace(publisher.manifest().releases[0], expires=int(time.time()) + 13 * 86400 + 99)
     publisher.update(partial(edits.add_release, release))
-    for line in ("show", "cosign", "node remove node-2", "recover"):
+    for line in ("show", "cosign", "node remove node-2", "recover --assume-newest"):
         assert warning in run(publisher, line)
 
 
@@ -184,6 +184,56 @@ def test_a_restore_is_caught_up_from_a_nodes_copy(tmp_path):
     # It remembers what it was shown, now that nothing answers.
     for line in ("cosign", "recover --assume-newest"):
         refused(snapshot, line, "has shown", MayNotSign)
+
+
+def relaying(monkeypatch, change):
+    """Changes the nodes' answers to challenges, as a relay can: their key is public."""
+    unpack = nodes.parcel.unpack
+    monkeypatch.setattr(nodes.parcel, "unpack", lambda *a: (change(unpack(*a)[0]), {}))
+
+
+def test_a_relay_cannot_confirm_an_old_backup(tmp_path, monkeypatch):
+    with Sandbox(relay_rate=0) as sandbox:
+        add(sandbox.publisher, "bad")
+        refresh_logs(sandbox)
+        backup = copy_of(sandbox.publisher, tmp_path / "backup")
+        old = outside.look(backup).nodes["node-1"].evidence.log
+        revoke(sandbox.publisher, "bad")
+        refresh_logs(sandbox)
+        sandbox.stop("log")
+        relaying(monkeypatch, lambda evidence: replace(evidence, log=old))
+        refused(backup, "recover", "nothing confirms", StateError)
+
+
+@pytest.mark.parametrize("part", ["statement", "signature", "machine", "release", "boot"])
+def test_only_the_attested_key_of_a_listed_node_confirms(publisher, monkeypatch, part):
+    def unsigned(evidence):
+        raw = bytearray(evidence.quote.raw)
+        raw[640] ^= 1  # In a TDX quote's signature.
+        return replace(evidence, quote=replace(evidence.quote, raw=bytes(raw)))
+
+    run(publisher, "recover --dry-run")
+    manifest = publisher.manifest()
+    if part == "statement":
+        relaying(monkeypatch, lambda each: replace(each, statement=each.statement + b" "))
+    elif part == "signature":
+        relaying(monkeypatch, unsigned)
+    else:
+        moved = replace(manifest.nodes[0], hardware_id=manifest.nodes[1].hardware_id)
+        (release,) = manifest.releases
+        with_logins = tuple(replace(image, vm_type="dev") for image in release.images)
+        change = {
+            "machine": {"nodes": (moved, manifest.nodes[1])},
+            "release": {"releases": ()},
+            "boot": {"releases": (replace(release, images=with_logins),)},
+        }[part]
+        monkeypatch.setattr(Publisher, "manifest", lambda _: replace(manifest, **change))
+    refused(publisher, "recover", "nothing confirms", StateError)
+
+
+def test_nodes_that_do_not_follow_the_log_confirm_nothing(publisher):
+    add(publisher, "unseen")
+    refused(publisher, "recover", "nothing confirms", StateError)
 
 
 @pytest.fixture
