@@ -75,6 +75,7 @@ class Pass:
     # Those of each entry that is in force somewhere, or later, without their ends.
     releases: dict[Release, None] = field(default_factory=dict)
     settled: Audited = NOTHING  # The entries before those.
+    earlier: dict[Release, None] = field(default_factory=dict)  # Those read in such entries.
     summary: str = ""
 
 
@@ -155,8 +156,8 @@ class EntryReader:
                     self._say(f"entry {past.size}: FINDING: {problem}")
                     found.problems.append((past.size, problem))
                 self._warn_of_split_stores(past.size, manifest)
-                if past.size >= in_force:
-                    found.releases |= dict.fromkeys(_undated(manifest))
+                seen = found.releases if past.size >= in_force else found.earlier
+                seen |= dict.fromkeys(_undated(manifest))
             if past.size == in_force:
                 found.settled = past
             past = past.then(manifest)

@@ -182,6 +182,34 @@ def test_rebuilding_compares_the_commits_image_with_the_pinned_one(sandbox, tmp_
         found = verdicts(audit(sandbox, "--rebuild", tmp_path))
         assert found["release sandbox: gateway image"] == verdict
 
+    # A release that was withdrawn before the audit looked could still have read prompts.
+    change_release(sandbox, source_commit=true)
+    report = audit(sandbox, "--rebuild", tmp_path)
+    assert report["verdict"] == "failed"
+    assert f"commit {false} builds" in report["findings"][0]["detail"]
+    last = sandbox.publisher.size() - 1
+    assert audit(sandbox, "--rebuild", tmp_path, "--since", last)["ok"]
+
+
+def another_release(sandbox, container):
+    """Returns the release with one image changed, under the same name, and its file."""
+    (release,) = sandbox.publisher.manifest().releases
+    old, new = release.containers[container], measured.container("other")
+    text = sandbox.plan.published.replace(old.encode(), new.encode())
+    containers = tuple(new if each == old else each for each in release.containers)
+    return replace(release, compose_sha256=digest(text), containers=containers), text
+
+
+@pytest.mark.parametrize("container", [0, 1], ids=["gateway", "model server"])
+def test_the_images_of_a_withdrawn_release_are_named(sandbox, container):
+    (good,), (other, text) = sandbox.publisher.manifest().releases, another_release(sandbox, container)
+    sandbox.publisher.update(lambda m: replace(m, releases=(good, other)), [text])
+    sandbox.publisher.update(lambda m: replace(m, releases=(good,)))
+    refresh_logs(sandbox)
+    (found,) = (each for each in audit(sandbox)["findings"] if "earlier" in each["subject"])
+    assert found["verdict"] == "assumed"
+    assert found["detail"].endswith(f"not rebuilt: {measured.container('other')}")
+
 
 def test_following_outlasts_an_outage_and_ends_at_a_failure(sandbox, monkeypatch):
     def revoke():

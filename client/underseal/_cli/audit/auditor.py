@@ -16,6 +16,7 @@ from underseal._state.directory import state_directory
 from underseal._state.history import History
 from underseal_core.dates import rfc3339
 from underseal_core.errors import NetworkError, VerificationError
+from underseal_core.protocol.manifest import Release
 from underseal_core.protocol.service import Service
 from underseal_core.verify.witnesses import policy_of
 from underseal_core.workload import Image
@@ -40,13 +41,15 @@ class Auditor:
         self._warnings: list[str] = []
         state = state_directory() / "audits"
         self._monitor = Monitor(self.service.log, log, registry, state, self._note, since)
+        self._rebuild = cache(partial(rebuilt, source)) if source else None
         self._of_release = partial(
             of_log.of_release,
             registry=registry is not None,
             shared_cache=options.get("allow_shared_cache", False),
-            rebuild=cache(partial(rebuilt, source)) if source else None,
+            rebuild=self._rebuild,
         )
         self._settled = NOTHING
+        self.releases: dict[Release, None] = {}  # Every one that the log has listed.
         self.log_seen = time.monotonic()
         # It sends no prompt, so it may trust everyone and run every check. `of_trust` then judges.
         everyone = Options(trust_operator=True, trust_publisher=True, trust_issuer=True)
@@ -86,10 +89,14 @@ class Auditor:
         except (NetworkError, VerificationError) as error:
             yield from of_log.of_history(found, error)
             return
-        self._settled, self.log_seen = found.settled, time.monotonic()
+        self._settled = found.settled
         yield from of_log.of_history(found, None)
         for release in found.releases:
             yield from self._of_release(release)
+        self.releases |= found.earlier | found.releases
+        withdrawn = [release for release in self.releases if release not in found.releases]
+        yield from of_log.of_withdrawn(withdrawn, found.releases, self._rebuild)
+        self.log_seen = time.monotonic()  # Only now, as a long rebuild is no outage.
         yield from of_nodes.of_fleet(found.manifest, self.service)
         self._warnings += found.manifest.expiry_warnings(int(time.time()))
 

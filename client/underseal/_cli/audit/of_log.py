@@ -1,6 +1,6 @@
-"""What the whole log shows: its history, its witnesses, and the releases in force."""
+"""What the whole log shows: its history, its witnesses, and its releases."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from underseal._cli.audit.verdicts import (
     NO_RETENTION,
@@ -53,8 +53,7 @@ def of_release(
 
     yield Finding(*_gateway(release, rebuild, f"{name}: gateway image"), OF_SOFTWARE)
 
-    backends = sorted({f"compose/{m.backend.compose_sha256}" for m in release.models if m.backend})
-    if others := [*release.containers[1:], *backends]:
+    if others := _servers(release):
         detail = f"pinned by digest, but not rebuilt: {', '.join(others)}"
         yield Finding("assumed", f"{name}: model servers", detail, (NO_RETENTION, VERIFIABLE))
 
@@ -64,6 +63,27 @@ def of_release(
             detail += "; to accept that, pass --allow-shared-cache"
         verdict: Verdict = "assumed" if shared_cache else "failed"
         yield Finding(verdict, f"{name}: prompt cache", detail, (NO_RETENTION,))
+
+
+def of_withdrawn(
+    releases: Sequence[Release], in_force: Iterable[Release], rebuild: Rebuild | None
+) -> Iterator[Finding]:
+    """Judges these too, or a publisher could list a false image between two audits."""
+    if rebuild:
+        found = (_gateway(r, rebuild, f"earlier release {r.name}: gateway image") for r in releases)
+        for verdict in dict.fromkeys(found):
+            yield Finding(*verdict, OF_SOFTWARE)
+    named = {each for release in in_force for each in (release.containers[0], *_servers(release))}
+    gateways = [] if rebuild else [release.containers[0] for release in releases]
+    servers = [server for release in releases for server in _servers(release)]
+    if others := [each for each in dict.fromkeys(gateways + servers) if each not in named]:
+        detail = f"they could read prompts too, and were not rebuilt: {', '.join(others)}"
+        yield Finding("assumed", "images of earlier releases", detail, OF_SOFTWARE)
+
+
+def _servers(release: Release) -> list[str]:
+    backends = sorted({f"compose/{m.backend.compose_sha256}" for m in release.models if m.backend})
+    return [*release.containers[1:], *backends]
 
 
 def _gateway(release: Release, rebuild: Rebuild | None, subject: str) -> tuple[Verdict, str, str]:
