@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from support.service import prompts, refresh_logs, serving
-from underseal._cli.audit import run
+from underseal._cli.audit import auditor, run
 from underseal._cli.audit.verdicts import ISOLATION, NO_ACCESS, SEALED, UNTARGETED, VERIFIABLE
 from underseal._cli.main import app
 from underseal_core.schema import digest
@@ -202,13 +202,40 @@ def another_release(sandbox, container):
 
 @pytest.mark.parametrize("container", [0, 1], ids=["gateway", "model server"])
 def test_the_images_of_a_withdrawn_release_are_named(sandbox, container):
-    (good,), (other, text) = sandbox.publisher.manifest().releases, another_release(sandbox, container)
+    (good,) = sandbox.publisher.manifest().releases
+    other, text = another_release(sandbox, container)
     sandbox.publisher.update(lambda m: replace(m, releases=(good, other)), [text])
     sandbox.publisher.update(lambda m: replace(m, releases=(good,)))
     refresh_logs(sandbox)
     (found,) = (each for each in audit(sandbox)["findings"] if "earlier" in each["subject"])
     assert found["verdict"] == "assumed"
     assert found["detail"].endswith(f"not rebuilt: {measured.container('other')}")
+
+
+def test_following_tells_of_another_release_under_an_old_name(sandbox, monkeypatch):
+    (good,), (other, text) = sandbox.publisher.manifest().releases, another_release(sandbox, 0)
+
+    def publish(*releases):
+        sandbox.publisher.update(lambda m: replace(m, releases=releases), [text])
+        refresh_logs(sandbox)
+
+    # Each time there are two releases of one name, so the findings' subjects stay the same.
+    renamed = replace(other, source_commit="2" * 40)
+    publish(good, other)
+    events = [lambda: publish(good, renamed), publish]
+    monkeypatch.setattr(run, "_pause", lambda: events.pop(0)())
+    first, second, _ = invoke(sandbox, "--json", "--follow").stdout.splitlines()
+    assert renamed.source_commit not in first
+    assert renamed.source_commit in second
+
+
+def test_a_long_rebuild_is_not_taken_for_an_outage(shared, tmp_path, monkeypatch):
+    ended = []
+    monkeypatch.setattr(auditor, "rebuilt", lambda *_: ended.append(time.monotonic()))
+    following = auditor.Auditor(shared.service, {}, None, None, 0, tmp_path)
+    with following.client:
+        following.audit()
+    assert following.log_seen >= ended[-1]
 
 
 def test_following_outlasts_an_outage_and_ends_at_a_failure(sandbox, monkeypatch):

@@ -22,7 +22,8 @@ def run(auditor: Auditor, *, as_json: bool, html: Path | None, follow: bool) -> 
     with auditor.client:
         while True:
             audit = auditor.audit()
-            if (gist := _gist(audit)) != printed:
+            # The publisher names the releases, so a new one may change no finding's subject.
+            if (gist := (_gist(audit), len(auditor.releases))) != printed:
                 printed = gist
                 if as_json:
                     typer.echo(json.dumps(dataclasses.asdict(audit), indent=None if follow else 2))
