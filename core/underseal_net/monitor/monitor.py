@@ -32,6 +32,8 @@ from underseal_net.storage import files
 from underseal_net.storage.record_file import Stored
 
 _ADVICE = "Delete it to check the log from its first entry."
+# Seconds, once a check has passed. Or a log could put slow entries before one that it would hide.
+LONGEST_CHECK = 600
 _LAG = 86400  # Beyond max_age: far more than an entry waits for witnesses, or a clock is wrong.
 
 
@@ -75,6 +77,7 @@ class Monitor:
         self._file = Stored(directory / f"{name}.state", _MonitorState, _ADVICE)
         self._say = say
         self._since = since
+        self._limit: int | None = None
 
     async def check(
         self,
@@ -92,9 +95,13 @@ class Monitor:
         try:
             views = [self._view(who, note.parse(text.encode())) for who, text in others.items()]
             with self._file.locked():
-                await self._check(self._file.read(), clock, found or Pass(), views, start)
+                async with asyncio.timeout(self._limit):
+                    await self._check(self._file.read(), clock, found or Pass(), views, start)
         except FormatError as error:
             raise VerificationError("log", str(error)) from None
+        except TimeoutError:
+            raise NetworkError(f"reading the log took over {self._limit} seconds") from None
+        self._limit = LONGEST_CHECK
 
     async def _check(
         self,

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import json
 import os
@@ -40,6 +41,7 @@ from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import note
 from underseal_core.tlog.keys import KeyType, Signer
 from underseal_net.monitor.monitor import Monitor
+from underseal_net.monitor.reading import EntryReader
 
 BACKEND = backend_compose("vllm")
 REMOTE = ModelConfig(
@@ -122,6 +124,20 @@ async def test_it_tells_what_each_manifest_changed_once(world):
         "entry 2: - release v1, co",
         "ok: 3 entries on one hist",
     ]
+
+
+async def test_a_log_cannot_keep_a_following_monitor_busy_for_ever(tmp_path, monkeypatch):
+    async def endless(*_):
+        await asyncio.Event().wait()
+
+    log = MemoryLog([manifest()])
+    monkeypatch.setattr("underseal_net.monitor.monitor.LONGEST_CHECK", 0)
+    async with hosting(log.files() | {"checkpoint": log.note().encode()}) as host:
+        monitor = Monitor(TRUST, host.url, REGISTRY, tmp_path, print)
+        await monitor.check(lambda: NOW)  # The first has a whole log to read, and no limit.
+        monkeypatch.setattr(EntryReader, "read", endless)
+        with pytest.raises(NetworkError, match="took over 0 seconds"):
+            await monitor.check(lambda: NOW)
 
 
 async def test_it_warns_of_a_spent_store_on_each_of_several_nodes(world):
