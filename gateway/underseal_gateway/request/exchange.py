@@ -5,6 +5,7 @@ import copy
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 from aiohttp import web
 
@@ -97,10 +98,10 @@ class InnerExchange:
         node, fields, token = self._node, dict(head.fields), None
         if node.redeemer:  # First, so that nobody without an account can keep the checkers busy.
             token = redeemer.verified(fields.get("authorization"), node.log.manifest.tokens)
-        prompt, queue = await self._check(head), fields.get(QUEUE_FIELD) != NO_QUEUE
+        prompt, queue = await self._check(head, token), fields.get(QUEUE_FIELD) != NO_QUEUE
         return await self._admission.admit(prompt, token, key, self._share, held, queue=queue)
 
-    async def _check(self, head: bhttp.RequestHead) -> Prompt:
+    async def _check(self, head: bhttp.RequestHead, token: redeemer.Token | None) -> Prompt:
         try:
             if _looks_light(self._content):
                 call = self._parsed(head)
@@ -108,7 +109,9 @@ class InnerExchange:
                     return self._checked(head, call)
                 del call
             checker = _CHECKER if len(self._content) > LARGE else _SHORT_CHECKER
-            return await asyncio.wrap_future(checker.submit(self._checked_apart, head))
+            paid = self._node.redeemer
+            with paid.repeats.checking(token.digest) if paid and token else nullcontext():
+                return await asyncio.wrap_future(checker.submit(self._checked_apart, head))
         finally:
             self._content = b""  # Or the thread's queue would keep it after a hang-up.
 

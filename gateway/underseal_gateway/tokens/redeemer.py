@@ -12,6 +12,7 @@ from underseal_core.protocol.constants import Code
 from underseal_core.protocol.gateway_config import ENV_SPENT_STORE, TokenConfig
 from underseal_core.protocol.token_keys import TokenKey, TokenKeys
 from underseal_core.tokens import headers, type2
+from underseal_gateway.tokens.repeats import Repeats
 from underseal_gateway.tokens.sqlite_store import SqliteStore
 from underseal_gateway.tokens.store import Store, TokenState
 from underseal_net.process import events
@@ -37,6 +38,7 @@ class Redeemer:
         self._tidied_for: TokenKeys | None = None
         self._failing = False
         self._held: set[bytes] = set()
+        self.repeats = Repeats()
 
     async def start(self) -> None:
         await self._store.start()
@@ -46,6 +48,7 @@ class Redeemer:
 
     async def spend(self, token: Token) -> None:
         await self._require_fresh(token, spend=True)
+        self.repeats.forget(token.digest)
 
     async def works(self, keys: TokenKeys | None) -> bool:
         """Says whether a token could be spent now, by spending a digest that no token has."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest.mock import Mock
 
@@ -10,10 +11,11 @@ import pytest
 from aiohttp import StreamReader
 
 from support import wire
-from support.service import Standard, chat, message, prompts
+from support.service import Standard, chat, message, prompts, wait_until
 from support.tokens import header, prompt_with, token_for
 from underseal_core.ohttp import media
 from underseal_gateway.request import exchange, memory
+from underseal_gateway.tokens import repeats
 from underseal_sandbox import Sandbox
 
 MIB = 1 << 20
@@ -193,3 +195,24 @@ def test_only_a_signed_token_brings_a_short_request_to_the_checking_thread(paid,
     assert ask(good, "no grammar").code == "unsupported_field"
     checker.submit.assert_called_once()
     assert ask(good).status == 200
+
+
+@pytest.mark.parametrize("spent", [False, True])
+def test_a_token_that_keeps_coming_cannot_fill_the_checking_threads_queue(paid, spent):
+    def ask(token, grammar="no grammar"):
+        return Standard(paid).ask(message(chat(grammar=grammar), fields=[("authorization", token)]))
+
+    worn, go, checker = token_for(paid.plan), threading.Event(), exchange._SHORT_CHECKER
+    assert not spent or ask(worn, 'root ::= "a"').status == 200
+    checker.submit(go.wait, 60)
+    with ThreadPoolExecutor() as pool:
+        try:
+            waiting = [pool.submit(ask, worn) for _ in range(repeats.FREE_CHECKS + 1)]
+            wait_until(lambda: checker._work_queue.qsize() == len(waiting))
+            assert ask(worn).code == "overloaded"
+            waiting.append(pool.submit(ask, token_for(paid.plan)))
+            wait_until(lambda: checker._work_queue.qsize() == len(waiting))
+        finally:
+            go.set()
+    assert {each.result().code for each in waiting} == {"unsupported_field"}
+    assert ask(worn, 'root ::= "a"').code == ("token_spent" if spent else None)
