@@ -99,6 +99,7 @@ class InnerExchange:
         if node.redeemer:  # First, so that nobody without an account can keep the checkers busy.
             token = redeemer.verified(fields.get("authorization"), node.log.manifest.tokens)
         prompt, queue = await self._check(head, token), fields.get(QUEUE_FIELD) != NO_QUEUE
+        self._share.release(keep=prompt.fitted.size)  # Or padding could hold all the room.
         return await self._admission.admit(prompt, token, key, self._share, held, queue=queue)
 
     async def _check(self, head: bhttp.RequestHead, token: redeemer.Token | None) -> Prompt:

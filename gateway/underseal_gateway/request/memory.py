@@ -107,11 +107,14 @@ class Share:
             budget.used += charge
         self._held += size
 
-    def release(self) -> None:
-        if self.charged:
-            self._budget.holders.remove(self)
-            self._budget.give_back(self.charged)
-        self._held = self._mark = 0
+    def release(self, keep: int = 0) -> None:
+        """Gives back what it holds above `keep` bytes."""
+        before = self.charged
+        self._held = self._mark = min(self._held, keep)
+        if before:
+            if not self.charged:
+                self._budget.holders.remove(self)
+            self._budget.give_back(before - self.charged)
 
     def displace(self) -> None:
         """Frees its room. An upload is refused; an answer has begun, and can only be cut."""

@@ -8,10 +8,10 @@ from unittest.mock import Mock
 
 import httpx
 import pytest
-from aiohttp import StreamReader
+from aiohttp import StreamReader, web
 
 from support import wire
-from support.service import Standard, chat, message, prompts, wait_until
+from support.service import Standard, chat, message, prompts, scripted_model, wait_until
 from support.tokens import header, prompt_with, token_for
 from underseal_core.ohttp import media
 from underseal_gateway.request import exchange, memory
@@ -216,3 +216,15 @@ def test_a_token_that_keeps_coming_cannot_fill_the_checking_threads_queue(paid, 
             go.set()
     assert {each.result().code for each in waiting} == {"unsupported_field"}
     assert ask(worn, 'root ::= "a"').code == ("token_spent" if spent else None)
+
+
+def test_a_prompt_at_the_model_holds_no_room_for_what_was_dropped_from_it(paid, budgets):
+    async def model(request):
+        held.append(used(budgets))
+        return web.json_response({})
+
+    held, fields = [], [("authorization", token_for(paid.plan))]
+    with scripted_model(paid, model):
+        inner = message(chat("x" * MIB, metadata="x" * 2 * MIB), fields=fields)
+        assert Standard(paid).ask(inner, chunked=True).status == 200
+    assert MIB - memory.FREE < held[0] < MIB

@@ -31,6 +31,10 @@ class Fitted(NamedTuple):
     trial: overflow.Trial | None  # What Ollama must accept first.
     presented: functions.Presented
 
+    @property
+    def size(self) -> int:
+        return len(self.body) + (len(self.trial.body) if self.trial else 0)
+
 
 def for_server(
     call: Call, model: Model, tokens: TokenConfig | None = None, *, leased: bool = False
