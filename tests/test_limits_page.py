@@ -12,7 +12,7 @@ from underseal_core.protocol import constants, manifest
 from underseal_core.verify import node
 from underseal_gateway.backends import slots
 from underseal_gateway.evidence import challenges, keys, quoter
-from underseal_gateway.request import intake, memory, model_answer
+from underseal_gateway.request import admission, intake, memory, model_answer
 
 UNITS = {"": 1, "s": 1, "min": 60, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
@@ -37,6 +37,7 @@ def test_the_gateways_limits():
         "taking a quote": quoter.QUOTE_TIMEOUT,
         "prompts in one server's queue": slots.MAX_QUEUE,
         "a model's silence, queueing included": model_answer.MAX_SILENCE,
+        "a stream's waits for its reader, if others need its slot": admission.MAX_LAG,
         "an unstreamed or held answer": constants.MAX_WHOLE_ANSWER,
         "a streamed answer": constants.MAX_STREAMED_ANSWER,
         "requests remembered for one set of keys": keys.MAX_REMEMBERED,

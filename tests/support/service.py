@@ -77,15 +77,15 @@ def serving(sandbox, handler, listen="127.0.0.1:0", tls=None):
 
 
 @contextmanager
-def scripted_model(sandbox, handler):
+def scripted_model(sandbox, handler, name="model"):
     async def handle(request):
         probe = request.path in ("/health", "/props")
         return web.Response() if probe else await handler(request)
 
-    sandbox.stop("model")
-    with serving(sandbox, handle, sandbox.plan.listen("model")):
+    sandbox.stop(name)
+    with serving(sandbox, handle, sandbox.plan.listen(name)):
         yield
-    sandbox.start("model")
+    sandbox.start(name)
 
 
 async def begin_stream(request):

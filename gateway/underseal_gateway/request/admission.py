@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from underseal_core import cover
@@ -10,6 +11,7 @@ from underseal_core.errors import Refusal
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol.constants import Code
 from underseal_gateway.backends.routing import Upstream
+from underseal_gateway.backends.slots import Slots, Turn
 from underseal_gateway.backends.waits import Waits
 from underseal_gateway.node import GatewayNode
 from underseal_gateway.request import model_answer
@@ -21,6 +23,17 @@ from underseal_gateway.tokens.redeemer import Token
 from underseal_net.upstream.pool import Response
 
 Held = list[Callable[[], None]]  # How to give back each thing that a prompt has taken.
+
+MAX_LAG = 30  # Seconds in all that an answer may wait for its reader, if others need its slot.
+
+
+@dataclass
+class _Lag:
+    """How long a prompt that has a slot has waited for its reader."""
+
+    slots: Slots
+    share: Share
+    seconds: int = 0
 
 
 def give_back(held: Held) -> None:
@@ -39,11 +52,20 @@ class Admission:
         self._under_way = 0
         self._quiet = asyncio.Event()
         self._unanswered = Waits()
+        self._lags: dict[Turn, _Lag] = {}
 
     async def maintain(self) -> None:
         while True:
             await asyncio.sleep(1)
             self._unanswered.end(after=model_answer.MAX_SILENCE)
+            self._cut_slow_readers()
+
+    def _cut_slow_readers(self) -> None:
+        """Without this, one token could hold a slot for hours, by reading a few bytes at a time."""
+        for lag in [lag for lag in self._lags.values() if lag.share.unfinished]:
+            lag.seconds += 1
+            if lag.seconds > MAX_LAG and lag.slots.waiting:
+                lag.share.displace()
 
     async def drain(self, seconds: float) -> None:
         """Takes no more prompts, and waits so long for those that it has taken."""
@@ -78,7 +100,9 @@ class Admission:
             if posting:  # First, so that the next in the queue finds its slot free.
                 posting.leave()
             slots.leave(turn)
+            self._lags.pop(turn, None)
 
+        self._lags[turn] = _Lag(slots, share)
         held.append(leave)
         queued = not turn.done()
         if node.redeemer and token:

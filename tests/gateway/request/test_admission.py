@@ -14,7 +14,9 @@ from msgspec.structs import replace
 
 from support.service import (
     Standard,
+    begin_stream,
     chat,
+    event,
     message,
     on_loop,
     scripted_model,
@@ -28,7 +30,7 @@ from underseal_core.ohttp import media
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_gateway.backends import health, slots
 from underseal_gateway.backends.routing import Backends
-from underseal_gateway.request import exchange, reply, retry_after
+from underseal_gateway.request import admission, exchange, reply, retry_after
 from underseal_sandbox import Sandbox
 
 NO_QUEUE = ("underseal-queue", "no")
@@ -313,3 +315,27 @@ def test_models_on_one_server_share_its_slots(fleet):
     assert [by[name].parallel for name in "bcd"] == [3, 1, 4]
     with pytest.raises(ConfigError, match="a, b share a server"):
         found(model("a", 1, parallel=2), model("b", 1, parallel=3))
+
+
+def test_a_reader_that_holds_the_model_back_gives_way_to_the_queue(fleet, threads, monkeypatch):
+    async def model(request):
+        if not (await request.json())["stream"]:
+            return web.json_response({})
+        response = await begin_stream(request)
+        while True:
+            await response.write(event("x" * 65536))
+
+    def lag():
+        return on_loop(fleet, lambda: max(each.seconds for each in lags))
+
+    lags, new = [], admission._Lag
+    monkeypatch.setattr(admission, "_Lag", lambda *given: (lags.append(new(*given)), lags[-1])[1])
+    monkeypatch.setattr(admission, "MAX_LAG", 0)
+    with (
+        scripted_model(fleet, model, "model-1"),
+        begun(fleet, prompt(token_for(fleet.plan), stream=True)) as response,
+    ):
+        wait_until(lambda: lag() > 1)  # It may take its time while nobody waits.
+        assert threads.submit(ask, fleet, token_for(fleet.plan)).result(60).status == 200
+        with pytest.raises(httpx.TransportError):
+            response.read()
