@@ -5,14 +5,10 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import astuple
 from shutil import get_terminal_size
-from typing import TYPE_CHECKING
 
 import typer
 
 from underseal._report import NO_PROTECTION, Report
-
-if TYPE_CHECKING:
-    from underseal._state.wallet import Balance
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MARKS = {True: ("ok", "green"), False: ("FAILED", "red"), None: ("not checked", "yellow")}
@@ -53,7 +49,5 @@ def width() -> int:
     return max(get_terminal_size().columns, 60)
 
 
-def show_wallet(balance: "Balance") -> None:
-    typer.echo(f"Tokens in the wallet: {balance.tokens:,}")
-    if balance.old:
-        typer.echo(f"Tokens of an older key, which may have been retired: {balance.old:,}")
+def show_wallet(tokens: int) -> None:
+    typer.echo(f"Tokens in the wallet: {tokens:,}")

@@ -32,7 +32,7 @@ class Refill:
     def begin(self) -> None:
         """Fills an empty wallet. From another, a prompt could leave beside the fetch unseen."""
         with self._unattended():
-            if any(self._source.balance()):
+            if self._source.balance():
                 return
             if (keys := self._keys()) and self._source.may_fetch(keys):
                 self._fill(keys, 1)
@@ -49,7 +49,7 @@ class Refill:
                 # to just the mark, and have each prompt cause a fetch.
                 self._fill(keys, self._wanted)
                 self._wanted = 0
-            elif self._source.balance(keys).tokens < low:
+            elif self._source.balance(keys) < low:
                 self._wanted = low + BATCH
 
     def _fill(self, keys: TokenKeys, count: int) -> None:

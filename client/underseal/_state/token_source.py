@@ -13,7 +13,7 @@ from underseal._io.settings import ConnectionSettings
 from underseal._options import Options
 from underseal._state.directory import name_of, state_directory
 from underseal._state.issuer import Issuer
-from underseal._state.wallet import SPACING, Balance, MustRest, Wallet, balance_in
+from underseal._state.wallet import SPACING, MustRest, Wallet, balance_in
 from underseal_core.errors import ConfigError, Error, FormatError, QuotaExhausted, TokenError
 from underseal_core.protocol import token_keys
 from underseal_core.protocol.service import Service
@@ -89,10 +89,10 @@ class TokenSource:
         try:
             if left is not None:
                 wallet = self._wallet(keys)
-                if fetch and self.can_fill and not any(wallet.balance()) and wallet.may_fetch():
+                if fetch and self.can_fill and not wallet.balance() and wallet.may_fetch():
                     with suppress(TokenError):  # It is kept as the last failure.
                         self.fetch(keys, 1)
-                left = sum(wallet.balance())
+                left = wallet.balance()
             self._issuer.account()  # Raises if there is no API key to send.
             return Supply(left, None if left is None else self._obstacle(wallet, left))
         except Error as error:
@@ -107,7 +107,7 @@ class TokenSource:
             return MustRest("a fetch so soon after the last prompt could link it to this account")
         return None
 
-    def balance(self, keys: TokenKeys | None = None) -> Balance:
+    def balance(self, keys: TokenKeys | None = None) -> int:
         """Counts the wallet's tokens by a manifest's keys, or else by those that it last saw."""
         return self._wallet(keys).balance() if keys else balance_in(self._folder(), _now())
 
@@ -125,7 +125,7 @@ class TokenSource:
         """Fetches a batch if the wallet holds fewer than `count` tokens. Says if it did."""
         wallet, process, began = self._wallet(keys), self._process(), time.monotonic()
         with process.fetching, wallet.fetching():
-            if wallet.balance().tokens >= count:
+            if wallet.balance() >= count:
                 return False
             if process.failure and process.failure[0] > began:
                 error = process.failure[1]  # Those who waited for one fetch share its end.
@@ -150,12 +150,7 @@ class TokenSource:
                     return token
             if self._issuer.has_api_key:
                 self._on_wait(f"fetching tokens from {self._issuer.name}")
-            try:
-                self.fetch(keys, 1)
-            except TokenError as error:
-                if isinstance(error, ShortBatch) or not (token := wallet.take_old()):
-                    raise
-                return token
+            self.fetch(keys, 1)
 
     def _fetch_one(self, keys: TokenKeys) -> bytes:
         _check(keys)

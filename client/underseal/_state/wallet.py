@@ -3,6 +3,9 @@
 The issuer knows the account, and chooses when and how it answers. One rule keeps it from marking
 prompts by time: a secret rest lies between a fetch and the use of its tokens, and between the use
 of the last token and the next fetch. Only one prompt in `SPACING` may cut a rest short.
+
+Nor may its answers choose a prompt's key. So the tokens of a key that other wallets have left are
+never spent, even if no others can be had.
 """
 
 import math
@@ -10,7 +13,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
@@ -31,11 +34,6 @@ class MustRest(TokenError):
     """No token may be spent or fetched yet."""
 
     seconds = 0  # Until one may.
-
-
-class Balance(NamedTuple):
-    tokens: int
-    old: int  # Apart from those: of a key that the next rotation may already have retired.
 
 
 class _Resting(msgspec.Struct, forbid_unknown_fields=True):
@@ -80,13 +78,10 @@ class _Contents(msgspec.Struct, forbid_unknown_fields=True):
     def resting(self, keys: Sequence[TokenKey]) -> list[_Resting]:
         return [one for key in keys for one in self.purse(key).resting]
 
-    def balance(self, keys: TokenKeys, now: int) -> Balance:
-        def count(keys: Sequence[TokenKey]) -> int:
-            return sum(len(one.tokens) for one in map(self.purse, keys)) // type2.TOKEN_SIZE
-
+    def balance(self, keys: TokenKeys, now: int) -> int:
         assured = keys.assured(now)
-        resting = sum(len(one.tokens) for one in self.resting(assured)) // type2.TOKEN_SIZE
-        return Balance(count(assured) + resting, count(keys.keys) - count(assured))
+        ready = sum(len(self.purse(key).tokens) for key in assured)
+        return (ready + sum(len(one.tokens) for one in self.resting(assured))) // type2.TOKEN_SIZE
 
     def pop(self, keys: Sequence[TokenKey], now: int, near_a_fetch: bool = False) -> bytes | None:
         for purse in map(self.purse, keys):
@@ -107,10 +102,10 @@ def _rests(until: int, now: int) -> bool:
     return 0 < until - now <= REST[1]  # A clock that is set back must not stretch a rest.
 
 
-def balance_in(directory: Path, now: int) -> Balance:
+def balance_in(directory: Path, now: int) -> int:
     """Counts a wallet's tokens by the keys that it last saw."""
     if (contents := _load(_file_in(directory), now)) is None:
-        return Balance(0, 0)
+        return 0
     return contents.balance(contents.keys, now)
 
 
@@ -134,7 +129,7 @@ class Wallet:
         self._clock = clock
         self.keys = keys
 
-    def balance(self) -> Balance:
+    def balance(self) -> int:
         return self._read().balance(self.keys, self._clock())
 
     def may_fetch(self) -> bool:
@@ -156,9 +151,6 @@ class Wallet:
                 for purse in map(contents.purse, assured):
                     purse.end_rests()
                 return contents.pop(assured, now, near_a_fetch=True)
-            # The older key may have been retired by now, so its tokens are the last resort.
-            if token := contents.pop(self.keys.keys, now):
-                return token
             if resting := contents.resting(assured):
                 until = min(one.until for one in resting)
             elif not contents.emptied(now):
@@ -174,12 +166,6 @@ class Wallet:
         )
         error.seconds = until - now
         raise error
-
-    def take_old(self) -> bytes | None:
-        """Takes a token of the older key, for a prompt whose own fetch has just failed."""
-        older = [key for key in self.keys.keys if key not in self.keys.assured(self._clock())]
-        with self._changing() as contents:
-            return contents.pop(older, self._clock(), near_a_fetch=True)
 
     def fetching(self) -> AbstractContextManager[None]:
         """Returns the lock to hold from `begin` to `finish`. It never holds up `take`."""

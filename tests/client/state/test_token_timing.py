@@ -84,7 +84,7 @@ class World:
             self.prompts.append(self.now)
 
     def held(self):
-        return wallet.balance_in(self.directory, self.now).tokens
+        return wallet.balance_in(self.directory, self.now)
 
     def near(self):
         """Counts the prompts that came first after a fetch, and soon after it."""
@@ -180,6 +180,21 @@ def test_once_it_has_settled_a_running_client_fetches_by_the_clock_alone(new_wor
         assert len(world.fetches) == before or tick < 2
         world.now += world.random.randint(*TICK)
         refill.tick()
+
+
+@pytest.mark.parametrize("refusal", [DOWN, SPENT])
+@pytest.mark.parametrize("prompts", [0, 1], ids=["may skip a rest", "may not"])
+def test_an_issuer_cannot_keep_one_account_on_a_key_that_the_others_have_left(
+    new_world, refusal, prompts
+):
+    world = new_world(0, lambda world: BATCH if world.now < key_of(1).not_before else refusal)
+    source, _ = world.program()
+    for _ in range(prompts):
+        source.take(world.keys())
+    keys = TokenKeys(CHALLENGE, (key_of(1), key_of(0)))  # Nobody rotates again.
+    world.now = keys.next_rotation
+    with pytest.raises(TokenError, match=r"^no$"):
+        source.take(keys)
 
 
 def test_a_short_batch_in_the_background_is_raised_by_the_next_prompt(new_world):

@@ -152,7 +152,7 @@ def test_a_short_batch_that_is_not_the_last_names_the_issuer(issuer, new_source,
     issuer.answer = stingily
     with pytest.raises(ShortBatch, match=f"127.0.0.1:{issuer.server_port} signed only 1 of 128"):
         new_source().take(live(0))
-    assert new_source().balance().tokens == (1 if then else 2)
+    assert new_source().balance() == (1 if then else 2)
 
 
 def test_a_clock_that_is_set_back_does_not_stretch_a_rest(issuer, new_source, monkeypatch):
@@ -181,7 +181,7 @@ def test_a_wallet_of_version_1_opens_whole(issuer, new_source, tmp_path):
     source = new_source()
     assert [headers.token_in(source.take(live(0))) for _ in held] == held
     assert headers.token_in(source.take(live(0))).startswith(pending[0].input)
-    assert source.balance().tokens == 31 + BATCH
+    assert source.balance() == 31 + BATCH
 
 
 def test_a_lost_answer_is_asked_for_again_as_it_was(issuer, new_source):
@@ -263,7 +263,7 @@ def test_bad_answers_leave_the_wallet_empty(issuer, new_source, answer, why):
         source.take(live(0))
     assert type(caught.value) is (BadApiKey if "API key" in why else TokenError)
     assert f":{issuer.server_port}" in str(caught.value)
-    assert (len(issuer.seen), source.balance().tokens) == (1, 0)
+    assert (len(issuer.seen), source.balance()) == (1, 0)
 
 
 @pytest.mark.parametrize("api_key", ["sec ret", "secret\nx: y", "sécret"])
@@ -299,7 +299,7 @@ def test_keys_that_do_not_follow_the_wallets_are_refused(
     new_source().fill(live(0), 1)
     with pytest.raises(TokenError, match=why):
         new_source().take(later())
-    assert (len(issuer.seen), new_source().balance().tokens) == (1, BATCH)
+    assert (len(issuer.seen), new_source().balance()) == (1, BATCH)
 
 
 def test_a_device_may_miss_rotations(new_source, monkeypatch):
@@ -327,12 +327,12 @@ def test_through_a_rotation_only_tokens_that_every_node_takes_are_spent(
     # A process with an older manifest leaves the newer tokens alone.
     assert signer_of(source.take(live(0)), keys) == 0
     at(start + MIN_LIFETIME)  # Some nodes may have retired the old key.
-    assert source.balance() == (BATCH, BATCH - 3)
+    assert source.balance() == BATCH
     assert {signer_of(source.take(keys), keys) for _ in range(BATCH)} == {1}
 
     issuer.quota = 0
-    assert [signer_of(source.take(keys), keys) for _ in range(2)] == [0, 0]
-    assert len(issuer.seen) == 3  # The second prompt must not be beside a fetch too.
+    with pytest.raises(QuotaExhausted):  # Or the issuer could choose who stays on the old key.
+        source.take(keys)
     at(start + MIN_LIFETIME + REST[1])
     with pytest.raises(QuotaExhausted):
         source.take(live(2, 1))

@@ -121,4 +121,4 @@ def saved_wallets():
 @target.parser(saved_wallets)
 def saved_wallet(data):
     written(wallet()._file, data)
-    assert sum(wallet().balance()) <= len(data) // type2.TOKEN_SIZE
+    assert wallet().balance() <= len(data) // type2.TOKEN_SIZE

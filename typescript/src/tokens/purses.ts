@@ -4,6 +4,9 @@
  * The issuer knows the account, and chooses when and how it answers. One rule keeps it from marking
  * prompts by time: a secret rest lies between a fetch and the use of its tokens, and between the use
  * of the last token and the next fetch. Only one prompt in `SPACING` may cut a rest short.
+ *
+ * Nor may its answers choose a prompt's key. So the tokens of a key that other wallets have left are
+ * never spent, even if no others can be had.
  */
 
 import { TokenError } from "../errors.ts";
@@ -35,12 +38,6 @@ export class MustRest extends TokenError {
   }
 }
 
-export interface Balance {
-  readonly tokens: number;
-  /** Apart from those: of a key that the next rotation may already have retired. */
-  readonly old: number;
-}
-
 /** A working copy of a wallet at one time, seen through one manifest's keys. */
 export class Purses {
   readonly #rest: Changing<WalletContents>;
@@ -70,12 +67,9 @@ export class Purses {
     return this.#rest.wait > 0 && this.#rests(this.#rest.emptied_until);
   }
 
-  get balance(): Balance {
-    const count = (heaps: { tokens: Uint8Array }[]) =>
-      heaps.reduce((sum, heap) => sum + heap.tokens.length / TOKEN_SIZE, 0);
-    const ready = count(this.#assured.map((key) => this.#purse(key)));
-    const all = count(this.#keys.keys.map((key) => this.#purse(key)));
-    return { tokens: ready + count(this.#resting()), old: all - ready };
+  get balance(): number {
+    const heaps = [...this.#assured.map((key) => this.#purse(key)), ...this.#resting()];
+    return heaps.reduce((sum, heap) => sum + heap.tokens.length / TOKEN_SIZE, 0);
   }
 
   #purse(key: TokenKey): Purse {
@@ -89,26 +83,17 @@ export class Purses {
 
   /** Takes a token, or gives nothing if a fetch is needed. It throws during a rest. */
   take(): Uint8Array | undefined {
-    const ready = this.#pop(this.#assured, false);
+    const ready = this.#pop(false);
     if (ready) return ready;
     if (!this.#rest.wait) {
       for (const key of this.#assured) endRests(this.#purse(key), () => false);
-      return this.#pop(this.#assured, true);
+      return this.#pop(true);
     }
-    // The older key may have been retired by now, so its tokens are the last resort.
-    const old = this.#pop(this.#keys.keys, false);
-    if (old) return old;
     const ends = this.#resting().map(({ until }) => until);
     if (ends.length) throw new MustRest(Math.min(...ends) - this.#now);
     if (!this.emptied) return undefined;
     if (this.#rest.quota_ended) throw quotaExhausted();
     throw new MustRest(this.#rest.emptied_until - this.#now);
-  }
-
-  /** Takes a token of the older key, for a prompt whose own fetch has just failed. */
-  takeOld(): Uint8Array | undefined {
-    const older = this.#keys.keys.filter((key) => !among(this.#assured, key));
-    return this.#pop(older, true);
   }
 
   /** Returns the account's batch that has not arrived. Another account's would link the two. */
@@ -145,8 +130,8 @@ export class Purses {
     return this.#assured.flatMap((key) => this.#purse(key).resting);
   }
 
-  #pop(keys: readonly TokenKey[], nearAFetch: boolean): Uint8Array | undefined {
-    const purse = keys.map((key) => this.#purse(key)).find(({ tokens }) => tokens.length);
+  #pop(nearAFetch: boolean): Uint8Array | undefined {
+    const purse = this.#assured.map((key) => this.#purse(key)).find(({ tokens }) => tokens.length);
     if (!purse) return undefined;
     const token = purse.tokens.subarray(0, TOKEN_SIZE);
     purse.tokens = purse.tokens.subarray(TOKEN_SIZE);

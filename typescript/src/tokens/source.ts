@@ -50,7 +50,7 @@ export class TokenSource {
     const began = monotonic();
     return this.#fetching.run(async () => {
       checkKeys(keys);
-      if ((await wallet.read(keys)).balance.tokens >= count) return false;
+      if ((await wallet.read(keys)).balance >= count) return false;
       // Those who waited for one fetch share its end.
       if (this.#failure && this.#failure.at > began) throw this.#failure.error;
       try {
@@ -70,14 +70,7 @@ export class TokenSource {
       if (complaint) throw complaint;
       const token = await wallet.change(keys, (purses) => purses.take());
       if (token) return (this.taken++, token);
-      try {
-        await this.fetch(wallet, keys, 1);
-      } catch (error) {
-        if (!(error instanceof TokenError) || error instanceof ShortBatch) throw error;
-        const old = await wallet.change(keys, (purses) => purses.takeOld());
-        if (!old) throw error;
-        return old;
-      }
+      await this.fetch(wallet, keys, 1);
     }
   }
 
@@ -116,7 +109,7 @@ export class TokenSource {
         fresh.push(blindToken(key, keys.challenge)),
       );
       batch = await wallet.change(keys, (purses) =>
-        purses.balance.tokens < count ? purses.begin(key, account, fresh) : undefined,
+        purses.balance < count ? purses.begin(key, account, fresh) : undefined,
       );
     }
     if (!batch) return undefined;

@@ -20,8 +20,7 @@ export class Wallet {
   /** Whether it holds no token, by the keys that it last saw. */
   async isEmpty(): Promise<boolean> {
     const known = await this.#stored.read();
-    const balance = known && new Purses(known, known.keys, posixTime()).balance;
-    return !balance?.tokens && !balance?.old;
+    return !known || !new Purses(known, known.keys, posixTime()).balance;
   }
 
   async read(keys: TokenKeys): Promise<Purses> {

@@ -79,7 +79,7 @@ test("tabs with different API keys that fetch at once each keep what they paid f
   });
   const sources = [1, 2].map((one) => new TokenSource(tab(one) as unknown as Issuer, wallet));
   await Promise.all(sources.map((source) => source.fetch(wallet, KEYS, 1)));
-  expect((await wallet.read(KEYS)).balance.tokens).toBe(2 * BATCH);
+  expect((await wallet.read(KEYS)).balance).toBe(2 * BATCH);
 });
 
 test("the batches of API keys that never worked do not pile up", async () => {

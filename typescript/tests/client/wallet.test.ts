@@ -80,7 +80,7 @@ test("one prompt may follow a fetch at once, and the next batch must rest", () =
 test("a batch that two tabs fetched is put in once", () => {
   const { add, at } = wallet();
   add(0, [1, 2], OLD, 2);
-  expect(at(0, (purses) => purses.balance.tokens)).toBe(2);
+  expect(at(0, (purses) => purses.balance)).toBe(2);
 });
 
 test("the end of a quota is named during the rest", () => {
@@ -96,6 +96,12 @@ test("the older key's tokens go first, until the next rotation may have retired 
   add(0, [1, 2], OLD);
   add(0, [3], NEW);
   expect([take(400), take(7 * DAY)]).toEqual([1, 3]);
+});
+
+test("an issuer that signs no more cannot keep a wallet on a key that the others have left", () => {
+  const { add, take } = wallet(keysOf(NEW, OLD));
+  add(0, [1, 2], OLD);
+  expect([take(0), take(7 * DAY)]).toEqual([1, undefined]);
 });
 
 test.each([
