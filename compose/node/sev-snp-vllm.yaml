@@ -130,6 +130,7 @@ services:
       - CUDA_HOME=/usr/local/cuda
       - HOME=/tmp
       - USER=model
+      - VLLM_XGRAMMAR_CACHE_MB=0
       - VLLM_NO_USAGE_STATS=1
       - HF_HUB_OFFLINE=1
       - NVIDIA_VISIBLE_DEVICES=void

@@ -129,6 +129,8 @@ PROFILES: dict[Server, Profile] = {
             "--no-enable-prefix-caching": None,
             "--mm-processor-cache-gb": "0",
             "--allowed-media-domains": "none.invalid",
+            # Or it keeps everyone's schemas, and how fast it compiles one tests a guess.
+            "VLLM_XGRAMMAR_CACHE_MB": "0",
             "VLLM_NO_USAGE_STATS": "1",
             "HF_HUB_OFFLINE": "1",
         },

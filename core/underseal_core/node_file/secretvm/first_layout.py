@@ -22,6 +22,7 @@ def build(plan: NodePlan) -> Tree:
         server = root["services"][f"model-{number}"]
         server["restart"] = "on-failure"
         del server["attach"], server["entrypoint"]
+        server["environment"].pop("VLLM_XGRAMMAR_CACHE_MB", None)
         if model.server == "llama.cpp":
             at = server["command"].index("--slot-prompt-similarity")
             del server["command"][at : at + 2]
