@@ -134,10 +134,10 @@ def test_a_relay_that_carries_prompts_to_one_node_of_twelve_is_named(twelve, how
             request.transport.abort()
         return key_problem() if how == "forge" else web.Response(status=502)
 
-    errors = []
+    errors, most = [], 150  # Lucky draws earn credit, and so put the refusal off.
     with meddling(twelve, drop, min_nodes=1) as relay, contextlib.ExitStack() as stack:
         client = stack.enter_context(underseal.Client(relay.service))
-        for _ in range(40):
+        for _ in range(most):
             try:
                 client.post(CHAT, json=chat())
             except underseal.Error as error:
@@ -148,7 +148,7 @@ def test_a_relay_that_carries_prompts_to_one_node_of_twelve_is_named(twelve, how
                 client.close()
                 client = stack.enter_context(underseal.Client(relay.service))
     assert "could be steering" in errors[-1]
-    assert sum(post.node == "node-1" for post in relay.sealed) <= (3 * 40 + 18) / 12
+    assert sum(post.node == "node-1" for post in relay.sealed) <= (3 * most + 18) / 12
 
 
 def test_failing_challenges_until_the_target_is_drawn_does_not_win_the_draw(twelve):
