@@ -61,8 +61,11 @@ def of_trust(report: Report, service: Service, trust: Trust) -> Iterator[Finding
 def of_fleet(manifest: Manifest, service: Service) -> Iterator[Finding]:
     """Says what a relay could do that no evidence shows."""
     detail = "no evidence can show that the relay and the nodes' operator are different parties"
-    if (count := len(machines(manifest.nodes))) < 3 and service.min_nodes < 2:
-        detail += f", and among so few machines ({count}) the relay can choose a user's"
+    models = sorted({model.name for release in manifest.releases for model in release.models})
+    # A prompt is drawn among its model's machines, however many the others have.
+    few = [m for m in models if 0 < len(machines(n for n in manifest.nodes if n.serves(m))) < 3]
+    if few and service.min_nodes < 2:
+        detail += f", and so few machines serve {', '.join(few)} that the relay can choose a user's"
     yield Finding("assumed", "trust in the relay", detail, (UNTARGETED,))
 
 
