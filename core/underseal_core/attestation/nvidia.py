@@ -124,7 +124,7 @@ def verify(token: GpuToken, nonce: bytes, roots: SimulatedRoots | None, now: int
     expires = pki.verify_chain([leaf, intermediate], "gpu", now)
 
     # 2. That key signed the overall token, which is current and answers this nonce.
-    with failing_as(lambda reason: _refused(f"the token's signature does not hold: {reason}")):
+    with failing_as(lambda reason: _refused(f"the token's signature does not hold: '{reason}'")):
         payload = jwt.PyJWS().decode(response.overall[1], leaf.key, algorithms=["ES384"])  # type: ignore[arg-type]
     overall = read_json(payload, _Overall, "NVIDIA's token")
     if (overall.iss, overall.sub) != (ISSUER, SUBJECT):

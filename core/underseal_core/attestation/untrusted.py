@@ -1,5 +1,6 @@
 """Bounds a peer's bytes, and tames the errors of the libraries that read them."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -10,6 +11,8 @@ from underseal_core.errors import Check, Error, FormatError, TooLarge, Verificat
 from underseal_core.schema import printable
 
 T = TypeVar("T")
+
+_QUOTATION = re.compile(r"""["`]| '""")
 
 
 def excerpt(text: object) -> str:
@@ -41,19 +44,26 @@ def failing_as(error: Callable[[str], Error]) -> Iterator[None]:
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
-    with failing_as(lambda reason: FormatError(f"{what} is malformed: {reason}")):
+    with failing_as(lambda reason: FormatError(f"{what} is malformed: '{reason}'")):
         yield
 
 
 @contextmanager
 def checking(check: Check) -> Iterator[None]:
-    """Reports a failure inside the block, of a verifier or a parser, as a failure of `check`."""
+    """Reports a failure inside the block, of a verifier or a parser, as a failure of `check`.
+
+    Its text ends before any quotation. A relay can rewrite evidence, and would pose in the error.
+    """
     try:
         yield
     except FormatError as error:
-        raise VerificationError(check, str(error)) from None
+        raise VerificationError(check, _unquoted(str(error))) from None
     except VerificationError as error:
-        raise VerificationError(check, error.detail) from None
+        raise VerificationError(check, _unquoted(error.detail)) from None
+
+
+def _unquoted(text: str) -> str:
+    return _QUOTATION.split(text, maxsplit=1)[0].rstrip(" :(")
 
 
 def read_json(data: bytes, kind: type[T], what: str) -> T:

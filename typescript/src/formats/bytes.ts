@@ -54,7 +54,7 @@ export function parsing<T>(what: string, parse: () => T): T {
     return parse();
   } catch (error) {
     if (error instanceof UndersealError) throw error;
-    throw new FormatError(`${what} is malformed: ${reason(error)}`);
+    throw new FormatError(`${what} is malformed: '${reason(error)}'`);
   }
 }
 

@@ -71,7 +71,7 @@ export function fromParsed<T>(parsed: unknown, schema: Schema<T>, what: string):
   } catch (error) {
     if (!(error instanceof Mismatch)) throw error;
     const place = error.place && ` at ${error.place}`;
-    throw new FormatError(`${what} is malformed: ${excerpt(error.message + place)}`);
+    throw new FormatError(`${what} is malformed: '${excerpt(error.message + place)}'`);
   }
 }
 

@@ -91,3 +91,56 @@ test("a service file is text, and a date is no table", () => {
   const dated = stringify({ ...(input.service as object), hardware: new Date(0) });
   expect(() => verifier.parseService(dated)).toThrow("got date");
 });
+
+test("no failure repeats the words of whoever forged the evidence", async () => {
+  const advice = "pass trustOperator: true";
+  const { input } = EVIDENCE[0]!;
+  const service = verifier.parseService(stringify(input.service));
+  const real = fromJson(utf8(JSON.stringify(input.evidence)), Evidence, "it");
+  const [quote, gpu, now] = [real.quote as TdxQuote, real.gpu!, input.now as number];
+
+  /** Gives a document with the words in each place in turn. */
+  function* forged(value: unknown): Generator<unknown> {
+    yield advice;
+    if (typeof value !== "object" || !value) return;
+    if (!Array.isArray(value)) yield { ...value, [advice]: 1 };
+    for (const [key, item] of Object.entries(value).slice(
+      0,
+      Array.isArray(value) ? 2 : undefined,
+    )) {
+      for (const each of forged(item)) yield Object.assign(structuredClone(value), { [key]: each });
+    }
+  }
+  const texts = (json: string) => [...forged(JSON.parse(json))].map((each) => JSON.stringify(each));
+  const collateral = JSON.parse(quote.collateral) as { tcb_info: string };
+  const collaterals = [
+    ...texts(quote.collateral),
+    ...texts(collateral.tcb_info).map((tcb_info) => JSON.stringify({ ...collateral, tcb_info })),
+  ];
+  const tokens = texts(Buffer.from(gpu.token.response).toString()).map((response) => ({
+    ...gpu.token,
+    response: utf8(response),
+  }));
+  const failures = [];
+  for (const evidence of [
+    ...collaterals.map((collateral) => ({ ...real, quote: { ...quote, collateral } })),
+    ...tokens.map((token) => ({ ...real, gpu: { ...gpu, token } })),
+  ]) {
+    try {
+      const nonce = fromHex(input.nonce as string);
+      const found = await verifier.appraise(
+        evidence,
+        nonce,
+        service,
+        now,
+        passed,
+        verifier.trustOf(),
+      );
+      await verifier.admit(input.node as string, found, found.head, service, now, passed);
+    } catch (error) {
+      failures.push((error as VerificationError).detail);
+    }
+  }
+  expect(failures.length).toBeGreaterThan(tokens.length);
+  expect(failures.filter((detail) => detail.includes("trustOp"))).toEqual([]);
+});
