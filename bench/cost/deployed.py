@@ -22,6 +22,7 @@ from cost.load import JSON, Request, Server
 from cost.measure import Row, cpu
 from cost.model import Job
 from cost.rig import Rig
+from cost.servers import plain
 from support import wire
 from support.containers import inputs
 from support.deployment import Deployment
@@ -46,6 +47,7 @@ class Spent(NamedTuple):
 def deployed(rig: Rig) -> Iterator[Row]:
     with _service(rig) as service:
         yield from _cpu_rows(rig, service)
+        yield _nginx_row(rig)
         yield from asyncio.run(_first_token_rows(rig, service))
 
 
@@ -76,18 +78,13 @@ def _cpu_rows(rig: Rig, service: Deployment) -> Iterator[Row]:
     relay, tls = Server(pids[1], service.relay_url, "/node-1", service.tls()), service.tls()
     kept = Pool(relay.origin, tls=tls)
 
-    async def send(pool: Pool, request: Request) -> tuple[int, bytes]:
-        fields = [("content-type", request.content_type)]
-        response = await pool.request("POST", relay.path, fields, request.body)
-        return response.status, await response.read_all(1 << 20)
-
     async def spend(count: int, at_once: int, *, pause: float = 0, new: bool = False) -> Spent:
         requests = relay.sealed(Job(), count, kem=hpke.XWING, mode=cover.Mode.HOLD)
         pool, room = Pool(relay.origin, tls=tls) if new else kept, asyncio.Semaphore(at_once)
 
         async def ask(request: Request) -> tuple[int, bytes]:
             async with room:
-                return await send(pool, request)
+                return await _send(pool, relay.path, request)
 
         await asyncio.sleep(0 if rig.quick else pause)
         before = list(map(cpu, pids))
@@ -129,6 +126,33 @@ def _cpu_rows(rig: Rig, service: Deployment) -> Iterator[Row]:
             yield Row(f"{party} with TLS, {work}", ours, "warm", theirs, TARGET)
     for party, ours, theirs in zip(Spent._fields, others[-1], in_turn, strict=True):
         yield Row(f"{party} with TLS, one request every 3 s", ours, "warm, one at a time", theirs)
+
+
+def _nginx_row(rig: Rig) -> Row:
+    """Shows what a pause costs any server on this machine, which wakes with cold caches."""
+    nginx = rig.nginx("/proxy")
+
+    async def after_a_pause() -> float:
+        (request,), pool = nginx.plain(Job(), 1), Pool(nginx.origin)
+        await pool.reach()
+        await asyncio.sleep(0 if rig.quick else PAUSE)
+        before = cpu(nginx.pid)
+        answer = await _send(pool, nginx.path, request)
+        spent = cpu(nginx.pid) - before
+        pool.close()
+        request.check(*answer)
+        return spent
+
+    warm = plain(nginx, Job(), rig.scaled(4000), 32)
+    with patch("underseal_net.upstream.pool.IDLE_TIME", 60):
+        light, busy = rig.medians(lambda: asyncio.run(after_a_pause()), warm)
+    return Row("nginx without TLS, one request every 3 s", light, "warm", busy)
+
+
+async def _send(pool: Pool, path: str, request: Request) -> tuple[int, bytes]:
+    fields = [("content-type", request.content_type)]
+    response = await pool.request("POST", path, fields, request.body)
+    return response.status, await response.read_all(1 << 20)
 
 
 async def _first_token_rows(rig: Rig, service: Deployment) -> list[Row]:
