@@ -88,6 +88,8 @@ def test_a_hung_node_loses_nothing_and_is_not_waited_for_again(three, monkeypatc
             await asyncio.Future()
 
     monkeypatch.setattr(relays, "HUNG", 0.5)
+    # On a slow machine these prompts would outlast the time for which a node is set aside.
+    monkeypatch.setattr("underseal_core.choice.fleet.Fleet.restore_due", lambda *_: None)
     with meddling(three, hang) as relay, underseal.Client(relay.service) as client:
         assert "node-2" not in answers(client, 20)
     assert sum(post.node == "node-2" for post in relay.sealed) <= 2
