@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import jwt
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
+from jwt.algorithms import ECAlgorithm
 from jwt.utils import base64url_decode
 
 from underseal_core import dates
@@ -18,7 +19,7 @@ from underseal_core.attestation.untrusted import excerpt, failing_as, parsing, r
 from underseal_core.errors import VerificationError
 from underseal_core.schema import Time, digest
 
-__all__ = ["Gpus", "claimed_nonce", "evidence_nonce", "token_from", "verify"]
+__all__ = ["Gpus", "claimed_nonce", "evidence_nonce", "signed_payload", "token_from", "verify"]
 
 T = TypeVar("T")
 
@@ -105,6 +106,16 @@ def token_from(response: bytes, jwks: bytes) -> GpuToken:
     raise _refused(f"NVIDIA's key set has no key {excerpt(kid)}, which signed the token")
 
 
+def signed_payload(token: str, signer: pki.Certificate) -> bytes:
+    """Returns a JWS's payload if this certificate's key signed it. Raises what PyJWT raises."""
+    if not isinstance(key := signer.key, ec.EllipticCurvePublicKey):
+        raise jwt.InvalidKeyError("the key is not on an elliptic curve")
+    # A JWK is the one form of key that PyJWT takes both before 2.16 and from 3 on.
+    jwk = jwt.PyJWK(ECAlgorithm.to_jwk(key, as_dict=True), "ES384")
+    payload: bytes = jwt.PyJWS().decode(token, jwk, algorithms=["ES384"])
+    return payload
+
+
 def claimed_nonce(response: bytes) -> bytes:
     """Returns the nonce that an answer names, unverified."""
     with parsing("the token's nonce"):
@@ -125,7 +136,7 @@ def verify(token: GpuToken, nonce: bytes, roots: SimulatedRoots | None, now: int
 
     # 2. That key signed the overall token, which is current and answers this nonce.
     with failing_as(lambda reason: _refused(f"the token's signature does not hold: '{reason}'")):
-        payload = jwt.PyJWS().decode(response.overall[1], leaf.key, algorithms=["ES384"])  # type: ignore[arg-type]
+        payload = signed_payload(response.overall[1], leaf)
     overall = read_json(payload, _Overall, "NVIDIA's token")
     if (overall.iss, overall.sub) != (ISSUER, SUBJECT):
         raise _refused("the token is not a platform verdict of NVIDIA's attestation service")

@@ -89,13 +89,16 @@ class SimulatedNvidia:
     ) -> bytes:
         """Signs these claims, whatever they say."""
         import jwt
+        from jwt.algorithms import ECAlgorithm
 
         kid, signer = self.signer(now // DAY)
+        assert isinstance(signer.key, ec.EllipticCurvePrivateKey)
+        key = jwt.PyJWK(ECAlgorithm.to_jwk(signer.key, as_dict=True), "ES384")
 
         def token(claims: dict[str, Any]) -> str:
             common = {"iss": _ISSUER, "iat": now, "nbf": now, "exp": now + lifetime}
             claims = {**common, "jti": str(uuid.uuid4()), **claims}
-            return jwt.encode(claims, signer.key, "ES384", {"kid": kid, "typ": None})
+            return jwt.encode(claims, key, "ES384", {"kid": kid, "typ": None})
 
         tokens = {f"GPU-{n}": token(claims) for n, claims in enumerate(gpus)}
         submods = {name: ["DIGEST", ["SHA-256", digest(t.encode())]] for name, t in tokens.items()}

@@ -146,7 +146,15 @@ def test_chains_that_do_not_hold():
             verify(with_chain(signed(), *chain))
 
 
-@pytest.mark.parametrize(("algorithm", "key"), [("none", None), ("HS384", b"k" * 48)])
+@pytest.mark.filterwarnings("error")
+def test_pyjwt_has_nothing_to_warn_of():
+    assert verify(signed())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key"),
+    [("none", None), ("HS384", jwt.PyJWK({"kty": "oct", "k": "a" * 64}, "HS384"))],
+)
 def test_only_es384_counts(algorithm, key):
     token = signed()
     (_, overall), gpus = json.loads(token.response)

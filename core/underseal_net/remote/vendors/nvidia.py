@@ -5,8 +5,6 @@ from functools import partial
 from hashlib import sha256
 from math import inf
 
-import jwt
-
 from underseal_core.attestation import nvidia, pki
 from underseal_core.attestation.types import GpuToken
 from underseal_core.schema import to_json
@@ -40,7 +38,7 @@ class NvidiaNras:
         leaf, issuer = (pki.load(der, "a certificate of NVIDIA") for der in chain[:2])
         leaf.parsed.verify_directly_issued_by(issuer.parsed)
         overall = json.loads(answer.body)[0][1]
-        claims = json.loads(jwt.PyJWS().decode(overall, leaf.key, algorithms=["ES384"]))  # type: ignore[arg-type]
+        claims = json.loads(nvidia.signed_payload(overall, leaf))
         if nvidia.claimed_nonce(answer.body) != nonce:
             raise ValueError("the verdict on other evidence")
         return Dated(
