@@ -30,7 +30,7 @@ from underseal_core.ohttp import media
 from underseal_core.protocol.gateway_config import ModelConfig
 from underseal_gateway.backends import health, slots
 from underseal_gateway.backends.routing import Backends
-from underseal_gateway.request import admission, exchange, reply, retry_after
+from underseal_gateway.request import admission, exchange, memory, reply, retry_after
 from underseal_sandbox import Sandbox
 
 NO_QUEUE = ("underseal-queue", "no")
@@ -325,17 +325,18 @@ def test_a_reader_that_holds_the_model_back_gives_way_to_the_queue(fleet, thread
         while True:
             await response.write(event("x" * 65536))
 
-    def lag():
-        return on_loop(fleet, lambda: max(each.seconds for each in lags))
+    def unfinished(share):
+        seen.append(real.fget(share))
+        return seen[-1]
 
-    lags, new = [], admission._Lag
-    monkeypatch.setattr(admission, "_Lag", lambda *given: (lags.append(new(*given)), lags[-1])[1])
+    seen, real = [], memory.Share.unfinished
+    monkeypatch.setattr(memory.Share, "unfinished", property(unfinished))
     monkeypatch.setattr(admission, "MAX_LAG", 0)
     with (
         scripted_model(fleet, model, "model-1"),
         begun(fleet, prompt(token_for(fleet.plan), stream=True)) as response,
     ):
-        wait_until(lambda: lag() > 1)  # It may take its time while nobody waits.
+        wait_until(lambda: sum(seen) > 1)  # It may take its time while nobody waits.
         assert threads.submit(ask, fleet, token_for(fleet.plan)).result(60).status == 200
         with pytest.raises(httpx.TransportError):
             response.read()
