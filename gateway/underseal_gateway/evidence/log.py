@@ -4,6 +4,8 @@ import asyncio
 import ssl
 import zlib
 from collections import ChainMap
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from enum import StrEnum
 from typing import NamedTuple, NoReturn
 
@@ -37,6 +39,7 @@ MIRROR_WAIT = 2.0  # Once the log itself has answered.
 CACHED_TILES = 256  # 2 MiB: every tile of a log of 65,000 entries.
 MAX_BUNDLE = 1 << 20  # Compressed. Anyone can ask for it, so a larger one is not kept.
 _TILE_FETCHES = 4  # At once. Anyone can ask for a tile, and the log must not be flooded.
+MAX_TILE_WAITS = 32  # Each holds one of the requests that the gateway and the relay can have open.
 
 
 class LogEvent(StrEnum):
@@ -59,6 +62,25 @@ class _Followed(NamedTuple):
     bundle: dict[str, bytes]  # The last entries by path, compressed, for a publisher to recover.
 
 
+class _Queue:
+    """Requests that wait for the log's server. They need no token, so only a few may."""
+
+    def __init__(self) -> None:
+        self._fetches = asyncio.Semaphore(_TILE_FETCHES)
+        self._length = 0
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        if self._length >= MAX_TILE_WAITS:
+            raise _unavailable()
+        self._length += 1
+        try:
+            async with asyncio.timeout(2 * TIMEOUT), self._fetches:
+                yield
+        finally:
+            self._length -= 1
+
+
 class Log:
     """Checks the log's signature and its tree. The witnesses are for clients to judge."""
 
@@ -76,8 +98,8 @@ class Log:
         # By path. A client may ask for the one before, if the log grew since its challenge.
         self._rosters: dict[str, _Roster] = {}
         self._refreshing = asyncio.Lock()
-        self._fetching = asyncio.Semaphore(_TILE_FETCHES)
-        self._guessing = asyncio.Semaphore(_TILE_FETCHES)
+        self._fetching = _Queue()
+        self._guessing = _Queue()
 
     @property
     def evidence(self) -> LogEvidence:
@@ -180,12 +202,12 @@ class Log:
         # Tiles past our checkpoint may not exist, so they must not crowd out those that do.
         later = tile.width > Tile.at(tile.level, tile.number, self._current().checkpoint.size).width
         try:
-            async with asyncio.timeout(2 * TIMEOUT), self._guessing if later else self._fetching:
+            async with (self._guessing if later else self._fetching).turn():
                 return await self._fetch(tile)
         except NotFound:
             raise _no_such_tile() from None
         except (NetworkError, FormatError, TimeoutError):
-            raise Refusal(503, "log_unavailable", "this node cannot read the log now") from None
+            raise _unavailable() from None
 
     async def _follow(self, remote: LogReader, note: Note, checkpoint: Checkpoint) -> _Followed:
         size = checkpoint.size
@@ -252,3 +274,7 @@ class Log:
 
 def _no_such_tile() -> Refusal:
     return Refusal(404, "no_such_tile", "the log has no such tile of hashes, or roster")
+
+
+def _unavailable() -> Refusal:
+    return Refusal(503, "log_unavailable", "this node cannot read the log now")

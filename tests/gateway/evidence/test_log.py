@@ -191,6 +191,30 @@ async def test_tiles_that_may_not_exist_do_not_crowd_out_those_that_do(host, log
         guess.cancel()
 
 
+@pytest.mark.parametrize("path", ["tile/0/000.p/2", "tile/0/100"], ids=["in the tree", "past it"])
+async def test_few_requests_can_wait_for_the_log(log, monkeypatch, path):
+    async def fetch(tile):
+        await answering.wait()
+        return b"found"
+
+    answering = asyncio.Event()
+    monkeypatch.setattr(log, "_fetch", fetch)
+    most = gateway_log.MAX_TILE_WAITS
+    waiting = [asyncio.create_task(log.tile(path)) for _ in range(most)]
+    late = asyncio.create_task(status_of(log, path))
+    await asyncio.sleep(0)
+    assert late.done()
+    assert late.result() == 503
+
+    waiting[-1].cancel()  # A hang-up frees its place.
+    await asyncio.sleep(0)
+    waiting[-1] = asyncio.create_task(log.tile(path))
+    await asyncio.sleep(0)
+    answering.set()
+    assert await asyncio.gather(*waiting) == [b"found"] * most
+    assert await log.tile(path) == b"found"
+
+
 @pytest.mark.parametrize("path", ["checkpoint", "tile/entries/000.p/3", "tile/0/../../x", ""])
 async def test_nothing_but_hash_tiles_is_passed_on(host, log, path):
     host.asked = []
