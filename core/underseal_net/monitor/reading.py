@@ -72,6 +72,7 @@ class Pass:
     # For each witness, why its view was not compared, or None if it was.
     witnesses: dict[str, str | None] = field(default_factory=dict)
     manifest: Manifest = field(default_factory=lambda: Manifest(2))  # The newest.
+    size: int = 0  # The entries up to and including it.
     # Those of each entry that is in force somewhere, or later, without their ends.
     releases: dict[Release, None] = field(default_factory=dict)
     settled: Audited = NOTHING  # The entries before those.
@@ -163,7 +164,7 @@ class EntryReader:
             past = past.then(manifest)
             if not found.problems:
                 clean = past
-        found.manifest = past.manifest
+        found.manifest, found.size = past.manifest, past.size
         return clean
 
     async def _release_problems(self, past: Audited, manifest: Manifest) -> list[str]:

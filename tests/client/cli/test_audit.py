@@ -229,6 +229,19 @@ def test_following_tells_of_another_release_under_an_old_name(sandbox, monkeypat
     assert renamed.source_commit in second
 
 
+def test_following_tells_once_of_a_roster_that_lost_a_machine(monkeypatch):
+    def publish(**changes):
+        sandbox.publisher.update(lambda m: replace(m, **changes))
+        refresh_logs(sandbox)
+
+    with Sandbox(nodes=2, relay_rate=0) as sandbox:
+        kept = sandbox.publisher.manifest().nodes[:1]
+        events = [lambda: publish(nodes=kept), lambda: None, lambda: publish(releases=())]
+        monkeypatch.setattr(run, "_pause", lambda: events.pop(0)())
+        reports = map(json.loads, invoke(sandbox, "--json", "--follow").stdout.splitlines())
+    assert [len(each["nodes"]) for each in reports if each["ok"]] == [2, 1]
+
+
 def test_a_long_rebuild_is_not_taken_for_an_outage(shared, tmp_path, monkeypatch):
     ended = []
     monkeypatch.setattr(auditor, "rebuilt", lambda *_: ended.append(time.monotonic()))

@@ -49,7 +49,8 @@ class Auditor:
             rebuild=self._rebuild,
         )
         self._settled = NOTHING
-        self.releases: dict[Release, None] = {}  # Every one that the log has listed.
+        self._releases: dict[Release, None] = {}  # Every one that the log has listed.
+        self.log_size = 0
         self.log_seen = time.monotonic()
         # It sends no prompt, so it may trust everyone and run every check. `of_trust` then judges.
         everyone = Options(trust_operator=True, trust_publisher=True, trust_issuer=True)
@@ -89,12 +90,12 @@ class Auditor:
         except (NetworkError, VerificationError) as error:
             yield from of_log.of_history(found, error)
             return
-        self._settled = found.settled
+        self._settled, self.log_size = found.settled, found.size
         yield from of_log.of_history(found, None)
         for release in found.releases:
             yield from self._of_release(release)
-        self.releases |= found.earlier | found.releases
-        withdrawn = [release for release in self.releases if release not in found.releases]
+        self._releases |= found.earlier | found.releases
+        withdrawn = [release for release in self._releases if release not in found.releases]
         yield from of_log.of_withdrawn(withdrawn, found.releases, self._rebuild)
         self.log_seen = time.monotonic()  # Only now, as a long rebuild is no outage.
         yield from of_nodes.of_fleet(found.manifest, self.service)

@@ -22,8 +22,8 @@ def run(auditor: Auditor, *, as_json: bool, html: Path | None, follow: bool) -> 
     with auditor.client:
         while True:
             audit = auditor.audit()
-            # The publisher names the releases, so a new one may change no finding's subject.
-            if (gist := (_gist(audit), len(auditor.releases))) != printed:
+            # An entry may change a release or the roster, and yet no finding's subject.
+            if (gist := (_gist(audit), auditor.log_size)) != printed:
                 printed = gist
                 if as_json:
                     typer.echo(json.dumps(dataclasses.asdict(audit), indent=None if follow else 2))
