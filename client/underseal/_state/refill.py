@@ -49,7 +49,7 @@ class Refill:
                 # to just the mark, and have each prompt cause a fetch.
                 self._fill(keys, self._wanted)
                 self._wanted = 0
-            elif self._source.balance(keys) < low:
+            elif self._source.lasting(keys) < low:
                 self._wanted = low + BATCH
 
     def _fill(self, keys: TokenKeys, count: int) -> None:

@@ -111,8 +111,11 @@ class TokenSource:
         """Counts the wallet's tokens by a manifest's keys, or else by those that it last saw."""
         return self._wallet(keys).balance() if keys else balance_in(self._folder(), _now())
 
+    def lasting(self, keys: TokenKeys) -> int:
+        return self._wallet(keys).lasting()
+
     def fill(self, keys: TokenKeys, count: int) -> None:
-        """Fetches batches until the wallet holds `count` tokens. Those that came are kept."""
+        """Fetches batches until the wallet holds `count` lasting tokens. Those that came stay."""
         if count > MAX_TOKENS:
             raise ConfigError(f"a wallet is filled to at most {MAX_TOKENS:,} tokens")
         while self.fetch(keys, count):
@@ -122,10 +125,10 @@ class TokenSource:
         return self._wallet(keys).may_fetch()
 
     def fetch(self, keys: TokenKeys, count: int) -> bool:
-        """Fetches a batch if the wallet holds fewer than `count` tokens. Says if it did."""
+        """Fetches a batch if the wallet has fewer than `count` lasting tokens. Says if it did."""
         wallet, process, began = self._wallet(keys), self._process(), time.monotonic()
         with process.fetching, wallet.fetching():
-            if wallet.balance() >= count:
+            if wallet.lasting() >= count:
                 return False
             if process.failure and process.failure[0] > began:
                 error = process.failure[1]  # Those who waited for one fetch share its end.

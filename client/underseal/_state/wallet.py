@@ -78,10 +78,9 @@ class _Contents(msgspec.Struct, forbid_unknown_fields=True):
     def resting(self, keys: Sequence[TokenKey]) -> list[_Resting]:
         return [one for key in keys for one in self.purse(key).resting]
 
-    def balance(self, keys: TokenKeys, now: int) -> int:
-        assured = keys.assured(now)
-        ready = sum(len(self.purse(key).tokens) for key in assured)
-        return (ready + sum(len(one.tokens) for one in self.resting(assured))) // type2.TOKEN_SIZE
+    def count(self, keys: Sequence[TokenKey]) -> int:
+        ready = sum(len(self.purse(key).tokens) for key in keys)
+        return (ready + sum(len(one.tokens) for one in self.resting(keys))) // type2.TOKEN_SIZE
 
     def pop(self, keys: Sequence[TokenKey], now: int, near_a_fetch: bool = False) -> bytes | None:
         for purse in map(self.purse, keys):
@@ -106,7 +105,7 @@ def balance_in(directory: Path, now: int) -> int:
     """Counts a wallet's tokens by the keys that it last saw."""
     if (contents := _load(_file_in(directory), now)) is None:
         return 0
-    return contents.balance(contents.keys, now)
+    return contents.count(contents.keys.assured(now))
 
 
 def _file_in(directory: Path) -> Stored[_Contents]:
@@ -130,7 +129,11 @@ class Wallet:
         self.keys = keys
 
     def balance(self) -> int:
-        return self._read().balance(self.keys, self._clock())
+        return self._read().count(self.keys.assured(self._clock()))
+
+    def lasting(self) -> int:
+        """Counts the current key's tokens. Fetches go by these, as older ones end all at once."""
+        return self._read().count([self.keys.current(self._clock())])
 
     def may_fetch(self) -> bool:
         """Whether the rest after the last token is over, or may be cut short."""

@@ -197,6 +197,31 @@ def test_an_issuer_cannot_keep_one_account_on_a_key_that_the_others_have_left(
         source.take(keys)
 
 
+def test_a_wallet_that_is_filled_under_a_new_key_outlasts_the_old_one(new_world):
+    world = new_world(0, POLICIES["honest"])
+    source = TokenSource(world, world.directory)
+    source.fill(world.keys(), 200)
+    world.now = key_of(1).not_before
+    keys = world.keys()
+    source.fill(keys, 200)
+    world.now, world.policy = keys.next_rotation, lambda _: DOWN
+    for _ in range(200):
+        source.take(keys)
+
+
+def test_a_running_client_makes_no_prompt_wait_when_the_old_keys_tokens_end(new_world):
+    world = new_world(0, POLICIES["honest"])
+    source, refill = world.program()
+    source.take(world.keys())  # No other may cut a rest short now.
+    world.now = key_of(1).not_before
+    for _ in range(2):
+        refill.tick()
+    keys, fetches = world.keys(), len(world.fetches)
+    world.now = keys.next_rotation
+    source.take(keys)
+    assert len(world.fetches) == fetches
+
+
 def test_a_short_batch_in_the_background_is_raised_by_the_next_prompt(new_world):
     world = new_world(0, POLICIES["one at a time"])
     source, _ = world.program()

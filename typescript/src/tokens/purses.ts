@@ -17,7 +17,7 @@ import { REST, SPACING, TOKEN_SIZE } from "../generated/tokens.ts";
 import { below } from "../io/random.ts";
 import { EMPTY, join } from "../ohttp/buffers.ts";
 import { quotaExhausted } from "./issuer.ts";
-import { among, assured, sameKey } from "./keys.ts";
+import { among, assured, current, sameKey } from "./keys.ts";
 
 type Changing<T> = { -readonly [Field in keyof T]: T[Field] };
 type Purse = Changing<records.Purse>;
@@ -68,7 +68,16 @@ export class Purses {
   }
 
   get balance(): number {
-    const heaps = [...this.#assured.map((key) => this.#purse(key)), ...this.#resting()];
+    return this.#count(this.#assured);
+  }
+
+  /** The current key's tokens. Fetches go by these, as older ones end all at once. */
+  get lasting(): number {
+    return this.#count([current(this.#keys, this.#now)]);
+  }
+
+  #count(keys: readonly TokenKey[]): number {
+    const heaps = keys.map((key) => this.#purse(key)).flatMap((purse) => [purse, ...purse.resting]);
     return heaps.reduce((sum, heap) => sum + heap.tokens.length / TOKEN_SIZE, 0);
   }
 

@@ -53,7 +53,7 @@ export class Refill {
       // mark, and have each prompt cause a fetch.
       await this.#fill(keys, this.#wanted);
       this.#wanted = 0;
-    } else if ((await this.#wallet.read(keys)).balance < low) this.#wanted = low + BATCH;
+    } else if ((await this.#wallet.read(keys)).lasting < low) this.#wanted = low + BATCH;
   }
 
   async #fill(keys: TokenKeys, count: number): Promise<void> {

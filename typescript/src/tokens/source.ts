@@ -45,12 +45,12 @@ export class TokenSource {
     }
   }
 
-  /** Fetches a batch if the wallet holds fewer than `count` tokens, and says whether it did. */
+  /** Fetches a batch if the wallet has fewer than `count` lasting tokens, and says if it did. */
   fetch(wallet: Wallet, keys: TokenKeys, count: number): Promise<boolean> {
     const began = monotonic();
     return this.#fetching.run(async () => {
       checkKeys(keys);
-      if ((await wallet.read(keys)).balance >= count) return false;
+      if ((await wallet.read(keys)).lasting >= count) return false;
       // Those who waited for one fetch share its end.
       if (this.#failure && this.#failure.at > began) throw this.#failure.error;
       try {
@@ -109,7 +109,7 @@ export class TokenSource {
         fresh.push(blindToken(key, keys.challenge)),
       );
       batch = await wallet.change(keys, (purses) =>
-        purses.balance < count ? purses.begin(key, account, fresh) : undefined,
+        purses.lasting < count ? purses.begin(key, account, fresh) : undefined,
       );
     }
     if (!batch) return undefined;

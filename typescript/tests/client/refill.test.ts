@@ -1,12 +1,21 @@
 /** When tokens are fetched, and what an issuer that holds them back is met with. */
 
+import { sha256 } from "@noble/hashes/sha2.js";
 import { generateKeyPairSync } from "node:crypto";
 import { expect, onTestFinished, test, vi } from "vitest";
 
 import { TokenError } from "../../src/errors.ts";
 import { fromHex } from "../../src/formats/bytes.ts";
 import type { Pending, TokenKeys } from "../../src/generated/records.ts";
-import { AFTER_N, BATCH, BEFORE_N, LOW, TICK, TOKEN_SIZE } from "../../src/generated/tokens.ts";
+import {
+  AFTER_N,
+  BATCH,
+  BEFORE_N,
+  LOW,
+  MIN_LIFETIME,
+  TICK,
+  TOKEN_SIZE,
+} from "../../src/generated/tokens.ts";
 import type { Records } from "../../src/state/store.ts";
 import { Stored } from "../../src/state/store.ts";
 import { type Issuer, quotaExhausted } from "../../src/tokens/issuer.ts";
@@ -15,10 +24,15 @@ import { TokenSource } from "../../src/tokens/source.ts";
 import { Wallet } from "../../src/tokens/wallet.ts";
 import { memoryStore } from "../support/sandbox.ts";
 
-const { n } = generateKeyPairSync("rsa", { modulusLength: 2048 }).publicKey.export({
-  format: "jwk",
-});
-const spki = fromHex(BEFORE_N + Buffer.from(n!, "base64url").toString("hex") + AFTER_N);
+/** Returns a new key, whose id ends in another byte than that of `other`. */
+function newSpki(other?: Uint8Array): Uint8Array {
+  const { publicKey } = generateKeyPairSync("rsa", { modulusLength: 2048 });
+  const n = Buffer.from(publicKey.export({ format: "jwk" }).n!, "base64url");
+  const made = fromHex(BEFORE_N + n.toString("hex") + AFTER_N);
+  return other && sha256(made)[31] === sha256(other)[31] ? newSpki(other) : made;
+}
+
+const spki = newSpki();
 const KEYS: TokenKeys = { challenge: Uint8Array.of(1), keys: [{ spki, not_before: 0, serial: 1 }] };
 
 /** An issuer that signs so many tokens, or fails so, for each batch in turn. */
@@ -65,6 +79,25 @@ test("a low wallet is filled a whole tick after the prompt that made it so", asy
   expect(asked).toHaveLength(1);
   await refill.tick();
   expect(asked.length).toBeGreaterThan(1);
+});
+
+test("a running client makes no prompt wait when the old key's tokens end", async () => {
+  vi.useFakeTimers({ toFake: ["Date"], now: 0 });
+  onTestFinished(() => void vi.useRealTimers());
+  const { asked, source, wallet } = scripted(...Array<number>(3).fill(BATCH));
+  await source.take(KEYS); // No other may cut a rest short now.
+
+  const newest = { spki: newSpki(spki), not_before: MIN_LIFETIME, serial: 2 };
+  const keys = { ...KEYS, keys: [newest, ...KEYS.keys] };
+  const refill = new Refill(source, wallet, () => Promise.resolve(keys));
+  vi.setSystemTime(1000 * MIN_LIFETIME);
+  await refill.tick();
+  await refill.tick();
+  const fetches = asked.length;
+  vi.setSystemTime(2000 * MIN_LIFETIME);
+  expect(await source.take(keys)).toBeTypeOf("string");
+  expect(asked).toHaveLength(fetches);
+  expect((await wallet.read(keys)).balance).toBe(2 * BATCH - 1);
 });
 
 test("tabs with different API keys that fetch at once each keep what they paid for", async () => {
