@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from aiohttp import web
 
 from underseal_core import bhttp, cover, minimal
+from underseal_core.cover.padding import size_class
 from underseal_core.errors import Refusal
 from underseal_core.ohttp.keyconfig import GatewayKey
 from underseal_core.protocol import cache, challenge, parcel
@@ -99,7 +100,8 @@ class InnerExchange:
         if node.redeemer:  # First, so that nobody without an account can keep the checkers busy.
             token = redeemer.verified(fields.get("authorization"), node.log.manifest.tokens)
         prompt, queue = await self._check(head, token), fields.get(QUEUE_FIELD) != NO_QUEUE
-        self._share.release(keep=prompt.fitted.size)  # Or padding could hold all the room.
+        # Padding must not hold all the room, nor may the room that is left tell the exact size.
+        self._share.release(keep=size_class(prompt.fitted.size))
         return await self._admission.admit(prompt, token, key, self._share, held, queue=queue)
 
     async def _check(self, head: bhttp.RequestHead, token: redeemer.Token | None) -> Prompt:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from underseal_core import bhttp, minimal
+from underseal_core.cover.padding import size_class
 from underseal_core.errors import FormatError, NetworkError, Refusal, TooLarge
 from underseal_core.protocol.constants import MAX_STREAMED_ANSWER, MAX_WHOLE_ANSWER, Code
 from underseal_gateway.backends.failure import model_down
@@ -158,6 +159,7 @@ class ModelAnswer:
 
     def _charge(self, held: int) -> None:
         if held > self._charged:
+            held = size_class(held)  # Or the room that is left would tell the exact size.
             self._share.take(held - self._charged)
             self._charged = held
 

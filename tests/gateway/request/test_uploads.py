@@ -13,8 +13,10 @@ from aiohttp import StreamReader, web
 from support import wire
 from support.service import Standard, chat, message, prompts, scripted_model, wait_until
 from support.tokens import header, prompt_with, token_for
+from underseal_core.cover import padding
 from underseal_core.ohttp import media
 from underseal_gateway.request import exchange, memory
+from underseal_gateway.request.model_answer import ModelAnswer
 from underseal_gateway.tokens import repeats
 from underseal_sandbox import Sandbox
 
@@ -227,4 +229,25 @@ def test_a_prompt_at_the_model_holds_no_room_for_what_was_dropped_from_it(paid, 
     with scripted_model(paid, model):
         inner = message(chat("x" * MIB, metadata="x" * 2 * MIB), fields=fields)
         assert Standard(paid).ask(inner, chunked=True).status == 200
-    assert MIB - memory.FREE < held[0] < MIB
+    assert held == [padding.size_class(MIB) - memory.FREE]
+
+
+def test_the_room_that_is_left_tells_only_size_classes(paid, budgets, monkeypatch):
+    """A relay or a host can measure that room to the byte, with uploads of its own."""
+
+    async def model(request):
+        of_prompts.append(used(budgets))
+        return web.json_response({"text": "x" * length})
+
+    def charged(answer, held):
+        charge(answer, held)
+        of_answers[length] = used(budgets)
+
+    of_prompts, of_answers, charge = [], {}, ModelAnswer._charge
+    monkeypatch.setattr(ModelAnswer, "_charge", charged)
+    with scripted_model(paid, model):
+        for length in (200_000, 201_000):
+            inner = padding.pad(prompt(length, token_for(paid.plan)))
+            assert Standard(paid).ask(inner, chunked=True).status == 200
+            wait_until(lambda: not used(budgets))
+    assert [*of_prompts, *of_answers.values()] == [padding.size_class(200_000) - memory.FREE] * 4
