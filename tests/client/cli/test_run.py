@@ -44,6 +44,20 @@ async def test_an_app_is_served_past_its_web_proxy_until_it_ends(shared, monkeyp
         await asyncio.open_connection(*address.split(":"))
 
 
+async def test_dspy_finds_the_proxy_under_each_providers_prefix(shared, capfd):
+    """It reads PREFIX_API_BASE, or else uses the provider's own address, and adds no `/v1`."""
+    app = """
+import os
+from urllib.request import Request, urlopen
+for prefix in ("OPENAI", "ANTHROPIC", "OLLAMA", "OLLAMA_CHAT"):
+    key = "ollama" if "OLLAMA" in prefix else os.environ[prefix + "_API_KEY"]
+    url = os.environ[prefix + "_API_BASE"] + "/models"
+    print(urlopen(Request(url, headers={"authorization": "Bearer " + key})).status)
+"""
+    await with_proxy(underseal.AsyncClient(shared.service), [sys.executable, "-c", app], None)
+    assert capfd.readouterr().out.split() == ["200"] * 4
+
+
 async def test_nobody_can_take_the_port_while_a_process_of_the_app_lives_on(shared, capfd):
     reading, writing = os.pipe()
     os.set_inheritable(reading, True)

@@ -10,7 +10,7 @@ _SET = {
     # aider lets a `.env` file outrank the environment, and then applies its own options.
     "OPENAI_BASE_URL={origin}/v1": ("AIDER_SET_ENV",),
     "{origin}": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"),
-    "{keyed}": ("OLLAMA_HOST", "OLLAMA_API_BASE", "OLLAMA_BASE_URL"),
+    "{keyed}": ("OLLAMA_HOST", "OLLAMA_API_BASE", "OLLAMA_BASE_URL", "OLLAMA_CHAT_API_BASE"),
     "{keyed}/v1": ("CODEX_OSS_BASE_URL",),
     "{key}": (
         "OPENAI_API_KEY",
