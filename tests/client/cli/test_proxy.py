@@ -213,6 +213,7 @@ async def test_an_unknown_model_is_not_an_outage(http):
     refused = await http.post(CHAT, json=ASKED | {"model": "other"})
     assert (refused.status_code, refused.json()["error"]["code"]) == (404, "model_not_found")
     assert f"use one of: {NAME}" in refused.text
+    assert "--model-alias" in refused.text
 
 
 async def test_what_an_editor_asks_of_ollama_first(http, model):

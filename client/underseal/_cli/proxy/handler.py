@@ -97,7 +97,8 @@ def _refusal(error: Error) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, VerificationError) and error.check == "model":
-        return Refusal(404, "model_not_found", str(error))  # Apps take a 5xx for an outage.
+        advice = "if the app cannot name another model, give underseal --model-alias FROM=TO"
+        return Refusal(404, "model_not_found", f"{error}; {advice}")  # A 5xx would mean an outage.
     if isinstance(error, RelayError) and error.status == 429:
         return Refusal(429, "rate_limited", str(error))
     return next(
