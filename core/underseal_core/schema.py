@@ -35,6 +35,10 @@ NodeName = Annotated[
 Label = Annotated[str, form("[!-~]{1,200}", "1 to 200 printable ASCII characters, with no space")]
 Time = Annotated[int, msgspec.Meta(ge=0, le=253402300799)]  # POSIX seconds, up to the year 9999.
 
+# tomllib's time and memory grow with the square of a key's parts, and monitors read others' files.
+_MOST_DOTS = 64
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = rf"(?<![^\n\[{{,])(?:{_KEY_PART}\.){{{_MOST_DOTS + 1}}}"
 _FIXES = (
     (r"Expected `(int|float|bool)[^`]*`, got `str`", "write it without quotes"),
     (r"Expected `str[^`]*`, got `(int|float|bool)`", "put it in quotes"),
@@ -82,7 +86,10 @@ def from_json(data: bytes, kind: type[T], what: str) -> T:
 def from_toml(data: bytes, kind: type[T], source: str) -> T:
     """Reads a record from TOML. A `ValueError` of its own is reported with its place."""
     try:
-        return msgspec.convert(tomllib.loads(data.decode("utf-8-sig")), kind)
+        text = data.decode("utf-8-sig")
+        if re.search(_DEEP_KEY, text):
+            raise ConfigError(f"{source}: a key has more than {_MOST_DOTS} dots")
+        return msgspec.convert(tomllib.loads(text), kind)
     except UnicodeDecodeError:
         raise ConfigError(f"{source}: not UTF-8 text; save it as UTF-8") from None
     except msgspec.ValidationError as error:

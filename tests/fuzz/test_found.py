@@ -16,6 +16,18 @@ def test_toml_with_a_number_too_long_to_read():
         from_toml(b"a = 9" + LONGEST, Policy, "file")
 
 
+@pytest.mark.parametrize("part", [b"a", b' "\\"" ', b"','"])
+@pytest.mark.parametrize(
+    "place",
+    [b"%b = 1", b"\xef\xbb\xbf%b = 1", b"\n [[%b]]", b"a = {%b = 1}", b"a = {b = 1, %b = 1}"],
+)
+def test_toml_with_a_key_whose_parts_would_fill_the_memory(place, part):
+    with pytest.raises(ConfigError, match="unknown field"):
+        from_toml(place % b".".join([part] * 65), Policy, "file")
+    with pytest.raises(ConfigError, match=r"^file: a key has more than 64 dots"):
+        from_toml(place % b".".join([part] * 66), Policy, "file")
+
+
 def test_toml_with_a_key_that_would_steer_a_terminal():
     with pytest.raises(ConfigError, match=r"unknown field `\\x1b\[2J`"):
         from_toml(rb'"\u001b[2J" = 1', Policy, "file")
