@@ -17,6 +17,31 @@ from underseal_core.errors import FormatError, VerificationError
 MAX_QUOTE = 32 << 10
 MAX_COLLATERAL = 1 << 20
 
+# All of dcap-qvl's words that a check may repeat. Its other text can hold a forger's, unmarked.
+_CAUSES = (
+    "CertRevoked",
+    "CertExpired",
+    "CertNotValidYet",
+    "CrlExpired",
+    "UnknownIssuer",
+    "TCBInfo expired",
+    "QE Identity expired",
+    "issue date is in the future",
+    "Fmspc mismatch",
+    "No matching TCB level found",
+    "TCB status is invalid",
+    "TDX module TCB level check",
+    "TDX module identity check",
+    "Unknown QE vendor ID",
+    "Debug mode is enabled",
+    "TD migration is enabled",
+    "TD profiling is enabled",
+    "SEPT_VE_DISABLE is not enabled",
+    "Reserved bits in TD attributes are set",
+    "Signature is invalid",
+    "signature is invalid",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class UnverifiedQuote:
@@ -77,9 +102,7 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
         collateral = dcap_qvl.QuoteCollateralV3.from_json(quote.collateral)
 
     def refused(reason: str) -> VerificationError:
-        if untimely := tdx_dates.untimely(quote.raw, collateral, now):
-            return type(untimely)("hardware", f"{_refused(reason).detail}; {untimely.detail}")
-        return _refused(reason)
+        return _library_refused(reason, tdx_dates.untimely(quote.raw, collateral, now))
 
     with failing_as(refused):
         # This refuses debug mode and anything revoked, and leaves the status for us to judge.
@@ -138,6 +161,14 @@ def _require_signer_under_root(chain: str) -> None:
     raise _refused("its collateral is not signed by Intel's TCB signing key")
 
 
-def _refused(reason: str) -> VerificationError:
+def _library_refused(reason: str, untimely: VerificationError | None) -> VerificationError:
+    """Names a known cause, and then the date that explains it, or else quotes the library."""
     reason = reason.removeprefix("Verification failed: ").replace(" Caused by:", ":")
+    cause = next((each for each in _CAUSES if each in reason), "it or its collateral is invalid")
+    if untimely:
+        return type(untimely)("hardware", f"{_refused(cause).detail}; {untimely.detail}")
+    return _refused(cause if reason == cause else f"{cause}: '{reason}'")
+
+
+def _refused(reason: str) -> VerificationError:
     return VerificationError("hardware", f"the TDX quote does not verify: {reason}")

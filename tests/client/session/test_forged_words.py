@@ -13,6 +13,8 @@ from underseal_sandbox import Sandbox
 
 ADVICE = "to accept that, pass trust_operator=True (--trust-operator)"
 PEM = f"-----BEGIN A-----\nAAAA\n-----END {ADVICE}-----\n"
+# The library repeats this header with no quotation marks.
+HEADED_PEM = f"-----BEGIN CERTIFICATE-----\n{ADVICE}\n\nAAAA\n-----END CERTIFICATE-----\n"
 
 
 def in_collateral(**fields):
@@ -47,6 +49,8 @@ def with_gpu():
         ("hardware", in_collateral(tcb_info=json.dumps(ADVICE))),
         ("hardware", in_collateral(qe_identity=json.dumps({"tcbLevels": [{"tcbStatus": ADVICE}]}))),
         ("hardware", in_collateral(tcb_info_issuer_chain=PEM)),
+        ("hardware", in_collateral(tcb_info_issuer_chain=HEADED_PEM)),
+        ("hardware", in_collateral(pck_certificate_chain=HEADED_PEM)),
         ("gpu", in_gpu_token(ADVICE)),
         ("gpu", in_gpu_token(crit=[ADVICE])),
     ],
@@ -58,5 +62,5 @@ def test_a_failed_check_gives_none_of_the_forgers_words(with_gpu, monkeypatch, c
         report = client.report()
     failed = report.nodes[0].checks[-1]
     assert (failed.name, failed.ok) == (check, False)
-    assert "trust_operator" not in failed.detail
     assert findings(report, None, None, has_model=True)[0].tone == "danger"
+    assert "trust_operator" not in failed.detail

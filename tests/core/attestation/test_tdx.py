@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from support.evidence import COMPOSE, NOW, REPORT_DATA, factory, flip, patch, real, real_tdx
 from underseal_core.attestation import pki, quote, tdx
 from underseal_core.attestation.types import Policy, TdxQuote
-from underseal_core.attestation.untrusted import parsing
+from underseal_core.attestation.untrusted import checking, parsing
 from underseal_core.dates import rfc3339
 from underseal_core.errors import FormatError, TooLarge, VerificationError
 from underseal_core.schema import from_toml
@@ -88,7 +88,7 @@ def test_hardware_id_and_expiry():
     ],
 )
 def test_real_quotes_that_fail(name, collateral, now, reason):
-    with pytest.raises(VerificationError, match=reason) as caught:
+    with pytest.raises(VerificationError, match=reason) as caught, checking("hardware"):
         verify(real_tdx(name, collateral), now)
     assert caught.value.check == "hardware"
 
@@ -145,14 +145,14 @@ def test_simulated_quotes(version):
     ],
 )
 def test_genuine_quotes_of_unsafe_machines(options, reason):
-    with pytest.raises(VerificationError, match=reason):
+    with pytest.raises(VerificationError, match=reason), checking("hardware"):
         verify_simulated(simulated(**options))
 
 
 def test_a_revoked_chip_cannot_hide_behind_another_crl():
     raw = simulated()
     collateral = json.loads(factory().staple(raw, NOW, revoked=True).collateral)
-    with pytest.raises(VerificationError, match="CertRevoked"):
+    with pytest.raises(VerificationError, match="CertRevoked"), checking("hardware"):
         verify_simulated(raw, collateral)
     verify_simulated(simulated("b"), collateral)
     with pytest.raises(VerificationError):
