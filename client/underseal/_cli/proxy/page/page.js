@@ -3,7 +3,7 @@
 import { call, read } from "./answer.js";
 
 const QUESTIONS = {
-  hardware: "Is it genuine, up-to-date protected hardware?",
+  hardware: "Is it genuine protected hardware, with the required patches?",
   freshness: "Was the proof made just now?",
   key: "Can only this machine open a sealed prompt?",
   release: "Does it run exactly the published software?",
