@@ -11,6 +11,7 @@ from underseal_core.errors import ConfigError, Refusal
 from underseal_core.tokens.issuance import QUOTA_EXHAUSTED
 from underseal_net.storage import database
 
+FILE = "accounts.sqlite"
 MAX_QUOTA = 10**12
 MAX_DAYS = 3660
 REMEMBERED = 256  # Requests of each account. Its devices may fetch while one of them is away.
@@ -46,7 +47,7 @@ class Accounts:
     """The accounts' database. Use it in `with`, from one thread. Other processes may share it."""
 
     def __init__(self, directory: Path) -> None:
-        self._path = directory / "accounts.sqlite"
+        self._path = directory / FILE
         self._db = database.connect(self._path, _VERSION, _TABLES, _UPGRADES)
 
     def __enter__(self) -> Self:

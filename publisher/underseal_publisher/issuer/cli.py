@@ -133,4 +133,4 @@ def rotate(directory: Folder = HERE, dry_run: DryRun = False) -> None:
 
 
 def _accounts(directory: Path) -> Accounts:
-    return Accounts(keys.folder(PublicFolder(directory)))
+    return keys.accounts_of(PublicFolder(directory))

@@ -15,6 +15,7 @@ from underseal_core.protocol.token_keys import CLOCK_SKEW, TokenKey, TokenKeys
 from underseal_core.release_log.describe import when
 from underseal_core.tokens import type2
 from underseal_net.storage import files
+from underseal_publisher.issuer.accounts import FILE, Accounts
 from underseal_publisher.issuer.signer import BlindSigner, generate
 from underseal_publisher.log.folder import PublicFolder
 from underseal_publisher.log.publisher import Publisher
@@ -38,6 +39,18 @@ def folder(publisher: PublicFolder) -> Path:
     except OSError as error:
         raise StateError(f"cannot make {path}: {error.strerror}") from None
     return path
+
+
+def accounts_of(publisher: PublicFolder) -> Accounts:
+    """Opens the accounts. New ones in the wrong folder would bill nothing, and revoke nobody."""
+    path = folder(publisher)
+    unused = not (path / FILE).exists() and not any(path.glob("*.pem"))
+    if unused and (publisher.log_directory / "checkpoint").exists() and publisher.token_keys():
+        raise ConfigError(
+            f"the log has token keys, but {path} holds neither them nor any account\n"
+            f"hint: move the issuer's files there, or name their folder in {ENV_FOLDER}"
+        )
+    return Accounts(path)
 
 
 def published(publisher: PublicFolder) -> TokenKeys:

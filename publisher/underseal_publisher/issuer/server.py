@@ -50,7 +50,7 @@ async def issuing(
 ) -> AsyncIterator[server.Listener]:
     """Serves the issuer. A rotation or a change to an account takes effect with no restart."""
     with ThreadPoolExecutor(1) as books, ThreadPoolExecutor(1) as signing:
-        accounts = await _on(books, Accounts, keys.folder(publisher))
+        accounts = await _on(books, keys.accounts_of, publisher)
         try:
             issuer = _Issuer(publisher, accounts, books, signing, tls_expires)
             await _on(signing, issuer.check_key)

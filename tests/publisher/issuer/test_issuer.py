@@ -412,6 +412,22 @@ def test_a_new_folder_does_not_start_a_second_set_of_books(publisher, tmp_path, 
     assert "shop" in run(publisher, "list")
 
 
+async def test_no_books_are_started_away_from_the_keys(publisher, tmp_path, monkeypatch):
+    monkeypatch.setenv(keys.ENV_FOLDER, str(tmp_path / "issuer"))
+    rotate(publisher)
+    run(publisher, "add", "shop", "--quota", "1")
+    monkeypatch.delenv(keys.ENV_FOLDER)
+    for command in (["usage"], ["add", "shop", "--quota", "1"]):
+        with pytest.raises(ConfigError, match="holds neither"):
+            run(publisher, *command)
+    with pytest.raises(ConfigError, match="holds neither"):
+        await issuing(publisher).__aenter__()
+    monkeypatch.setenv(keys.ENV_FOLDER, str(tmp_path / "issuer"))
+    [key] = keys.folder(publisher).glob("*.pem")
+    key.unlink()  # The accounts outlive a lost key.
+    assert "shop" in run(publisher, "list")
+
+
 async def test_it_needs_no_secret_of_the_log_and_reports_on_itself(
     publisher, tmp_path, port, monkeypatch
 ):
