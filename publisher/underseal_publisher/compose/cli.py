@@ -14,7 +14,7 @@ from underseal_core.node_file.common.choices import backend_parallel
 from underseal_core.node_file.common.compare import IMAGE
 from underseal_core.node_file.common.layout import LocalServer
 from underseal_core.node_file.common.platform import Hosting, Wanted
-from underseal_core.node_file.common.servers import PROFILES, allows
+from underseal_core.node_file.common.servers import PROFILES, allows, context_of
 from underseal_core.node_file.common.settings import loopback_warnings
 from underseal_core.node_file.common.yaml_source import Document
 from underseal_core.node_file.dstack.node import VERITY_ROOT
@@ -159,9 +159,7 @@ def compose(
         store = TokenConfig(layout.SPENT_STORE if tokens == "sqlite" else None) if tokens else None
         if kept and kept.config.tokens:  # With the caps that it had.
             store = replace(kept.config.tokens, sqlite=(store or kept.config.tokens).sqlite)
-        cap = max_output_tokens
-        if store:
-            cap = min(cap or store.max_output_tokens, store.max_output_tokens)
+        cap = _cap(max_output_tokens, store, context_of(tuning) if server == "vllm" else None)
         added = replace(models[-1], projector_sha256=projector_sha256)
         models[-1] = described(added, tuning, cast(list[Ability], ability or []), cap)
         config = node_config(PROVIDERS[platform], node_gpu, log, models, trust.hardware, store)
@@ -213,6 +211,17 @@ def _require_dstack_options(
         raise ConfigError(
             "--gpu-count is for SecretVM; on dstack the server gets all the VM's GPUs"
         )
+
+
+def _cap(asked: int | None, store: TokenConfig | None, context: int | None) -> int | None:
+    """Returns the cap on an answer. vLLM takes all of it from the `context` that a prompt needs."""
+    cap = asked
+    if store:
+        usual = (context + 1) // 2 if context else store.max_output_tokens
+        cap = min(asked or usual, store.max_output_tokens)
+    if cap and context and cap >= context:
+        raise ConfigError("--max-output-tokens leaves a prompt no room in vLLM's max-model-len")
+    return cap
 
 
 def _tuning(server: Server, settings: list[str] | None) -> dict[str, str | None]:

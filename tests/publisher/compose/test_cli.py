@@ -100,6 +100,20 @@ def test_llama_cpps_slots_each_get_a_share_of_the_context(compose):
         releasable(written.replace(b'      - --parallel\n      - "4"\n', b""), "node")
 
 
+def test_a_tokens_cap_leaves_room_for_a_prompt_in_vllms_context(compose, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "model.safetensors").write_text("weights")
+
+    def cap(context, *more):
+        tune = f"--tune=max-model-len={context}"
+        written = compose(tune, *more, server="vllm", weights=folder, tokens="valkey", **LOCAL)
+        return releasable(written, "node").config.models[0].max_output_tokens
+
+    assert [cap(8192), cap(65536), cap(8192, "--max-output-tokens=6000")] == [4096, 8192, 6000]
+    with pytest.raises(ConfigError, match="no room"):
+        cap(8192, "--max-output-tokens=8192")
+
+
 def test_a_folders_digest_is_that_of_its_visible_files_in_byte_order(compose, tmp_path):
     folder = tmp_path / "model"
     for name in ("c.json", "B.json", "a/model.safetensors", "a.txt", ".cache/x", ".gitattributes"):
