@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import ssl
 import subprocess
 import threading
 from contextlib import contextmanager
@@ -134,6 +135,16 @@ def test_nothing_of_the_client_reaches_the_gateway(scene):
     for path in ("/node-1?mark", "/healthz", GATEWAY_PATH):
         assert scene.plain.get(scene.url + path).status_code == 404
     assert len(scene.heads) == 3
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_a_device_is_given_nothing_to_resume_with(scene, version):
+    tls = ssl.create_default_context(cadata=RELAY.authority.decode())
+    tls.maximum_version = version
+    with httpx.Client(verify=tls, trust_env=False) as http:
+        stream = http.get(scene.url).extensions["network_stream"]
+        session = stream.get_extra_info("ssl_object").session
+    assert (session.has_ticket, session.id) == (False, b"")
 
 
 def test_the_gateways_certificate_is_checked(scene, tmp_path_factory):
