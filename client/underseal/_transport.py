@@ -38,6 +38,8 @@ class Sessions:
 
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        if isinstance(path, str) and ("\n" in path or "://" in path):
+            raise ConfigError("give the path of the service file, not its text or an address")
         self.service = load_toml(Path(path), Service)
         self.simulated = self.service.simulated is not None
         runtime: Callable[..., Runtime] = Blocking if blocking else Suspending

@@ -231,6 +231,12 @@ def test_the_relay_is_reached_over_tls_that_must_verify(shared, tmp_path):
         shared.call(block.__aexit__(None, None, None))
 
 
+def test_a_service_files_text_or_address_is_not_taken_for_its_path():
+    for given in ('version = 1\nnodes = ["a"]', "https://log.example/service.toml"):
+        with pytest.raises(underseal.ConfigError, match="give the path"):
+            underseal.Client(given)
+
+
 def test_a_plain_relay_off_loopback_is_refused(shared):
     with pytest.raises(underseal.ConfigError, match="relay must start with https://"):
         underseal.Client(edited_service(shared, relay="http://relay.example"))

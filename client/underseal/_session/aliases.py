@@ -1,6 +1,6 @@
 """Other names for models, for apps that have a vendor's names built in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from underseal_core.errors import ConfigError
@@ -10,6 +10,8 @@ class Aliases:
     """Rules of the form `FROM=TO`. The first that fits counts, and `*` in FROM is any text."""
 
     def __init__(self, rules: Iterable[str]) -> None:
+        if isinstance(rules, str | Mapping):
+            raise ConfigError("model_aliases must be a list, like ['claude-*=my-model']")
         self._rules = []
         for rule in rules:
             pattern, _, name = (part.strip() for part in rule.partition("="))

@@ -67,3 +67,6 @@ def test_the_first_alias_that_fits_counts():
     for rule in ("a", "a=", "=b"):
         with pytest.raises(ConfigError, match="FROM=TO"):
             Aliases([rule])
+    for rules in ("a=b", {"a": "b"}):
+        with pytest.raises(ConfigError, match="must be a list"):
+            Aliases(rules)
