@@ -44,10 +44,11 @@ def test_the_demo_shows_the_checks_the_answer_and_the_prompt_at_the_model_alone(
     assert not os.path.exists(os.environ["UNDERSEAL_STATE_DIR"])  # noqa: PTH110
 
 
-def test_the_demo_of_a_fault_refuses():
-    done = run("demo", "--fault", "swapped-key")
+@pytest.mark.parametrize("check", ["key", "backend"])
+def test_the_demo_of_a_fault_refuses(check):
+    done = run("demo", "--fault", f"swapped-{check}")
     assert done.returncode == 1
-    assert "FAILED key" in done.stdout
+    assert f"FAILED {check}" in done.stdout
     assert "Answer" not in done.stdout
 
 

@@ -103,6 +103,9 @@ def _service(
         if backend is None:
             sandbox.start("model")
             at_model.target = sandbox.plan.url("model")
+            if sandbox.plan.options.remote:  # The gateway has asked its backend too early.
+                sandbox.stop("relay", "node-1")
+                sandbox.start("node-1", "relay")
         at_relay.target = sandbox.plan.url("relay")
         service = folder / "service.toml"
         service.write_text(sandbox.service.read_text().replace(at_relay.target, at_relay.url))
