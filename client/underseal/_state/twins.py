@@ -25,8 +25,8 @@ def moment() -> Moment:
 class TwinWatch:
     """Sightings stay in memory, as their order means nothing to another process. Proof is kept."""
 
-    def __init__(self, trust: LogTrust, directory: Path | None = None) -> None:
-        self._folder = (directory or state_directory()) / "logs"
+    def __init__(self, trust: LogTrust) -> None:
+        self._folder = state_directory() / "logs"
         self._name = name_of(trust)
         # By machine and then by run, each in the order last seen: a run's first and last sighting.
         self._seen: dict[str, dict[bytes, tuple[Sighting, ...]]] = {}

@@ -90,15 +90,8 @@ class Factory:
         """Makes what `/gpu` serves. GPUs that are not `good` are genuine, with unknown firmware."""
         return self.nvidia.gpu_document(nonce, count, good)
 
-    def nras(
-        self,
-        gpu_document: bytes,
-        now: int,
-        *,
-        lifetime: int = TOKEN_LIFETIME,
-        claims_version: str = "3.0",
-    ) -> bytes:
-        return self.nvidia.attest(gpu_document, now, lifetime, claims_version)
+    def nras(self, gpu_document: bytes, now: int, *, claims_version: str = "3.0") -> bytes:
+        return self.nvidia.attest(gpu_document, now, TOKEN_LIFETIME, claims_version)
 
     def jwks(self, now: int) -> bytes:
         return self.nvidia.jwks(now)
