@@ -25,6 +25,7 @@ CANNOT_RUN = {
     "vmm-cli.py": "needs a dstack host",
     "caddy": "needs a public name and a certificate authority",
     "certbot": "needs a public name and a certificate authority",
+    "(umask 077; tar": "the test of the second day runs it",
     "tar -": "the test of the second day runs it",
     "cd compose/publisher": "needs Docker, so test_guest_publisher.py runs it",
     "cd compose/relay": "needs Docker, so test_guest_secretvm.py runs it",
