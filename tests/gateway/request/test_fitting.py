@@ -192,6 +192,22 @@ def test_ollama_gets_the_limit_under_the_name_that_it_reads_and_cuts_nothing():
     assert for_server(parse(CHAT, turn("a" * 2000)), MODEL).trial.path == "/api/chat"
 
 
+def test_a_long_thought_is_not_copied_again_for_each_short_one():
+    copied = []
+
+    class Counted(str):
+        def __radd__(self, earlier):
+            copied.append(len(earlier))
+            return "".join((earlier, self))
+
+    thoughts = ["a" * 2000, *"bc" * 50]
+    parts = [{"type": "thinking", "thinking": Counted(each)} for each in thoughts]
+    checked = {"model": "m", "messages": [{"role": "assistant", "content": parts}]}
+    trial = overflow.trial("/v1/messages", checked, 9000)
+    assert json.loads(trial.body)["messages"][0]["thinking"] == "".join(thoughts)
+    assert sum(copied) <= 9000
+
+
 @pytest.mark.parametrize("server", ["llama.cpp", "ollama", "vllm"])
 def test_any_request_is_fitted_or_refused(server, monkeypatch):
     monkeypatch.setattr(overflow, "SHORT_PROMPT", 0)

@@ -49,8 +49,7 @@ def _message(item: dict[str, Any]) -> dict[str, Any]:
     """Converts a message or an item of any of the three APIs."""
     role = item.get("role", "tool" if "output" in item else "assistant")
     message = {"role": role, "content": "", "images": [], "tool_calls": []}
-    message["thinking"] = item.get("reasoning", item.get("encrypted_content", ""))
-    texts = []
+    texts, thoughts = [], [item.get("reasoning", item.get("encrypted_content", ""))]
     for part in _parts(item):
         image = part.get("image_url", part.get("source"))
         if type(image) is dict:
@@ -61,8 +60,8 @@ def _message(item: dict[str, Any]) -> dict[str, Any]:
             call = {"name": part["name"], "arguments": _arguments(part)}
             message["tool_calls"].append({"function": call})
         texts.append(part.get("text", ""))
-        message["thinking"] += part.get("thinking", "")
-    message["content"] = "".join(texts)
+        thoughts.append(part.get("thinking", ""))
+    message["content"], message["thinking"] = "".join(texts), "".join(thoughts)
     return message
 
 
