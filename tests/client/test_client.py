@@ -160,6 +160,8 @@ async def test_tasks_share_one_verification_and_survive_its_first_waiter_leaving
 
 FORKS = """
 import os, sys, underseal
+from underseal._session import ahead
+ahead.MEAN_WAIT = 1e8  # A challenge at random would take a connection of its own.
 client = underseal.Client(sys.argv[1])
 def ask(text):
     document = {"model": "stand-in", "messages": [{"role": "user", "content": text}]}
