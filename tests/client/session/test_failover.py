@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
+from math import inf
 
 import pytest
 from aiohttp import web
@@ -37,6 +39,27 @@ def three():
 @pytest.fixture
 def credit_file(tmp_path):
     return lambda: list(tmp_path.glob("state/credit/*.state"))
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Shortens the limit on silence. A scripted delay can pass it, but a busy machine cannot.
+
+    `delay(relay, node)` gives the seconds for which the test holds up a post.
+    """
+
+    def shorten(hung, delay):
+        async def send(self, relay, node, headers, body, deadline):
+            held = delay(relay, node)
+            if not held or deadline > time.monotonic() + held:
+                deadline += 60
+            return await real(self, relay, node, headers, body, deadline)
+
+        real = relays.Relay._send
+        monkeypatch.setattr(relays.Relay, "_send", send)
+        monkeypatch.setattr(relays, "HUNG", hung)
+
+    return shorten
 
 
 def threads():
@@ -82,12 +105,12 @@ def test_a_restarted_node_is_soon_drawn_again_if_none_is_to_spare(three, monkeyp
 
 
 @pytest.mark.parametrize("what", ["challenge", "prompt"])
-def test_a_hung_node_loses_nothing_and_is_not_waited_for_again(three, monkeypatch, what):
+def test_a_hung_node_loses_nothing_and_is_not_waited_for_again(three, impatient, monkeypatch, what):
     async def hang(post, request):
         if post.node == "node-2" and post.is_challenge == (what == "challenge"):
             await asyncio.Future()
 
-    monkeypatch.setattr(relays, "HUNG", 0.5)
+    impatient(1, lambda _, node: inf if node == "node-2" else 0)
     # On a slow machine these prompts would outlast the time for which a node is set aside.
     monkeypatch.setattr("underseal_core.choice.fleet.Fleet.restore_due", lambda *_: None)
     with meddling(three, hang) as relay, underseal.Client(relay.service) as client:
@@ -95,11 +118,11 @@ def test_a_hung_node_loses_nothing_and_is_not_waited_for_again(three, monkeypatc
     assert sum(post.node == "node-2" for post in relay.sealed) <= 2
 
 
-def test_a_link_slower_than_the_limit_on_silence_still_works(three, monkeypatch):
+def test_a_link_slower_than_the_limit_on_silence_still_works(three, impatient):
     async def slow(post, request):
         await asyncio.sleep(0.3)
 
-    monkeypatch.setattr(relays, "HUNG", 0.2)
+    impatient(0.2, lambda _, node: 0.3 if node else 0)
     with meddling(three, slow, min_nodes=1) as relay, underseal.Client(relay.service) as client:
         answers(client, 2)
 
@@ -247,13 +270,15 @@ def test_a_relays_429_is_waited_out_and_keeps_the_draw(three, credit_file, what)
     assert not credit_file()
 
 
-def test_a_relay_that_is_away_is_waited_for_and_no_node_is_blamed(three, credit_file):
+def test_a_relay_that_is_away_is_waited_for_and_no_node_is_blamed(three, credit_file, monkeypatch):
     with underseal.Client(three.service) as client:
         answers(client, 1)
         three.stop("relay")
-        for _ in range(25):
-            with pytest.raises(underseal.RelayError, match="cannot connect"):
-                client.post(CHAT, json=chat(), timeout=0.09)
+        with monkeypatch.context() as patch:
+            patch.setattr(relays, "OUTAGE", 0)
+            for _ in range(25):
+                with pytest.raises(underseal.RelayError, match="cannot connect"):
+                    client.post(CHAT, json=chat())
         assert all("cannot connect" in node.unreachable for node in client.report().nodes)
         back = threading.Timer(0.3, three.start, ["relay"])
         back.start()
@@ -263,8 +288,8 @@ def test_a_relay_that_is_away_is_waited_for_and_no_node_is_blamed(three, credit_
 
 
 @pytest.mark.parametrize("first", ["down", "hung"])
-def test_the_client_moves_on_from_a_relay_that_fails(three, port, credit_file, monkeypatch, first):
-    monkeypatch.setattr(relays, "HUNG", 0.3)
+def test_the_client_moves_on_from_a_relay_that_fails(three, port, credit_file, impatient, first):
+    impatient(0.3, lambda relay, _: inf if (relay, first) == (0, "hung") else 0)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         port = deaf.getsockname()[1] if first == "hung" else port
         service = edited_service(three, relay=[f"http://127.0.0.1:{port}", three.plan.url("relay")])

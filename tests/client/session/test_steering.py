@@ -368,7 +368,7 @@ def test_lag_is_waiting_that_no_frames_account_for(monkeypatch):
 @pytest.mark.parametrize("status", [200, 302, 429, 503])
 def test_a_clear_answer_names_the_hop_and_none_of_it_is_shown(fleet, status):
     async def speak(post, request):
-        headers = {"location": fleet.plan.url("relay")}
+        headers = {"location": fleet.plan.url("relay"), "retry-after": "9999"}
         answer = web.json_response({"say": "marmalade"}, status=status, headers=headers)
         return None if post.is_challenge else answer
 
@@ -377,7 +377,7 @@ def test_a_clear_answer_names_the_hop_and_none_of_it_is_shown(fleet, status):
         underseal.Client(relay.service) as client,
         pytest.raises(underseal.RelayError, match=f"relay answered {status}.*unauth") as caught,
     ):
-        client.post(CHAT, json=chat(), follow_redirects=True, timeout=1)
+        client.post(CHAT, json=chat(), follow_redirects=True)
     assert caught.value.status == status
     assert "marmalade" not in str(caught.value)
 
