@@ -90,7 +90,7 @@ def test_structured_output_follows_the_order_of_the_schema(service):
 @pytest.mark.parametrize("path", ROUTES)
 def test_answers_tell_nothing_of_the_server(service, path, stream):
     with underseal.Client(service) as http:
-        answer = http.post(path, json=ROUTES[path] | {"stream": stream})
+        answer = http.post(path, json=ROUTES[path] | {"stream": stream, "temperature": 0})
     assert answer.status_code == 200
     assert MODEL in answer.text
     text = answer.text.replace('{"cached_tokens":0,"cache_write_tokens":0}', "")

@@ -126,7 +126,7 @@ def test_the_largest_schemas_that_pass_leave_it_up(server):
         ]
         for more in ({"response_format": wanted}, {"tools": tools, "tool_choice": "required"}):
             try:
-                answer = send(server, CHAT, asking(CHAT, max_tokens=4, **more))
+                answer = send(server, CHAT, asking(CHAT, max_tokens=4, temperature=0, **more))
             except Refusal as refusal:
                 assert "tools" not in more, refusal  # noqa: PT017
                 continue
@@ -245,7 +245,8 @@ def test_the_sandbox_finds_out_which_server_it_has(server):
 def test_llama_cpp_reads_an_image_with_its_second_file():
     pixel = b"P6 1 1 255\n\x80\x80\x80"
     url = f"data:image/png;base64,{base64.b64encode(pixel).decode()}"
-    body = asking(CHAT, [{"type": "image_url", "image_url": {"url": url}}], max_tokens=1)
+    image = [{"type": "image_url", "image_url": {"url": url}}]
+    body = asking(CHAT, image, max_tokens=1, temperature=0)
     with (
         real.serve("llama.cpp", {"--mmproj": real.TINY / "mmproj.gguf"}) as server,
         Sandbox(backend=server.origin, model=real.MODEL) as sandbox,
