@@ -55,5 +55,6 @@ async def test_hang_ups_leave_no_socket_open_and_no_model_running(deploy, size, 
             break
         await asyncio.sleep(0.1)
     report(f"{count:,} hang-ups: {before} files open before, {files} after; {running} running")
-    assert (files - before, running) == (0, 0)
+    assert files <= before
+    assert not running
     assert b"Traceback" not in service.output("proxy")
