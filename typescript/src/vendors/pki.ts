@@ -84,13 +84,14 @@ export function loadCrl(der: Uint8Array, what: string): Crl {
 
 /** Checks a chain, leaf first, whose last member the caller trusts. Returns its expiry. */
 export function verifyChain(chain: Certificate[], signedBy: SignedBy, now: number): number {
-  chain.slice(1).forEach((issuer, at) => {
-    const subject = chain[at]!;
+  // From the top down: a forger's huge RSA key would take a minute to use.
+  for (let at = chain.length - 1; at > 0; at--) {
+    const [subject, issuer] = [chain[at - 1]!, chain[at]!];
     if (!issuer.isCa) throw new FormatError(`${issuer.role} may not issue certificates`);
     if (subject.issuer !== issuer.subject || !signedBy(subject, issuer.key)) {
       throw new FormatError(`${subject.role} is not signed by ${issuer.role}`);
     }
-  });
+  }
   for (const each of chain) requireCurrent(each.role, each.validity, "hardware", now);
   return Math.min(...chain.map((each) => each.validity[1]));
 }
