@@ -1,6 +1,7 @@
 """Connections and TLS sessions: kept on the hop to a gateway, and never on a device's."""
 
 import asyncio
+import ssl
 import time
 from collections import Counter
 from contextlib import asynccontextmanager
@@ -130,3 +131,12 @@ async def test_the_relay_offers_a_device_no_ticket(tmp_path):
             end = await (await connect(url, request("GET /"), wire.identity().client)).message()
             assert end.writer.get_extra_info("ssl_object").session.has_ticket == offered
             end.close()
+
+
+async def test_only_a_gateway_takes_tls_1_2_where_a_session_id_can_be_shown_again(tmp_path):
+    old = ssl.create_default_context(cadata=wire.identity().authority.decode())
+    old.maximum_version = ssl.TLSVersion.TLSv1_2
+    async with relay_with_tls(tmp_path) as relay, Gateway().serve() as gateway:
+        await wire.ask(gateway.url, request("GET /"), tls=old)
+        with pytest.raises((ssl.SSLError, ConnectionResetError)):
+            await connect(relay.url, tls=old)

@@ -12,17 +12,16 @@ from underseal_net.server import certificates
 def tls_context(
     certificate_pem: bytes, key_pem: bytes, *, resumable: bool = False
 ) -> ssl.SSLContext:
-    """Offers no ticket unless `resumable`, as one would link a device's addresses."""
+    """Resumes no session unless `resumable`, as that would link a device's addresses."""
     try:
         chain = certificates.as_pem(certificates.read(certificate_pem))
     except ConfigError as error:
         raise ConfigError(f"the TLS certificate cannot be used: {error}") from None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    # TLS 1.2 resumes by session id, which the `ssl` module cannot turn off.
+    context.minimum_version = ssl.TLSVersion.TLSv1_2 if resumable else ssl.TLSVersion.TLSv1_3
     context.set_alpn_protocols(["http/1.1"])
     context.num_tickets = int(resumable)
-    if not resumable:
-        context.options |= ssl.OP_NO_TICKET  # For TLS 1.2.
     try:
         with _piped(chain) as certificate, _piped(key_pem) as key:
             # Given no password, OpenSSL would ask for one at the terminal.
