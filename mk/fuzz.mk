@@ -1,4 +1,4 @@
-# Fuzzing with atheris: every target, or those in TARGET. docs/fuzzing.md says more.
+# Fuzzing with atheris: every parser, or those in TARGET, each for FUZZ_SECONDS. docs/fuzzing.md says more.
 FUZZ_SECONDS ?= 600
 FUZZ_JOBS ?= 2
 
