@@ -18,13 +18,17 @@ from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKey
 from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.utils import CryptographyDeprecationWarning
+from cryptography.x509.oid import PublicKeyAlgorithmOID as KeyKind
 
 from underseal_core.attestation.untrusted import failing_as, limit, parsing
 from underseal_core.dates import require_current
-from underseal_core.errors import Check, VerificationError
+from underseal_core.errors import Check, FormatError, VerificationError
 from underseal_core.schema import digest
 
 MAX_CERTIFICATE = 16 << 10
+
+# Merely to read a Diffie-Hellman key tests its primes, for minutes if a forger chose them.
+_KEY_KINDS = (KeyKind.EC_PUBLIC_KEY, KeyKind.ED25519, KeyKind.RSAES_PKCS1_v1_5, KeyKind.RSASSA_PSS)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -45,6 +49,8 @@ def load(der: bytes, role: str) -> Certificate:
     with parsing(role), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Parsed a serial number", CryptographyDeprecationWarning)
         parsed = x509.load_der_x509_certificate(der)
+        if parsed.public_key_algorithm_oid not in _KEY_KINDS:
+            raise FormatError(f"{role} has a key that is not RSA, ECDSA or Ed25519")
         key = parsed.public_key()
         values = [extension.value for extension in parsed.extensions]
         return Certificate(
