@@ -4,7 +4,7 @@ import { type BHttpEvent, BHttpStreamDecoder, encodeVli } from "bhttp-ts";
 
 import { FormatError, TooLarge, Truncated } from "../errors.ts";
 import { utf8 } from "../formats/bytes.ts";
-import { MAX_HEAD } from "../generated/ohttp.ts";
+import { MAX_CHUNK, MAX_HEAD } from "../generated/ohttp.ts";
 import { AUTHORITY } from "../generated/protocol.ts";
 import { join } from "./buffers.ts";
 
@@ -50,7 +50,12 @@ export class ResponseDecoder {
   /** Returns the content in `data`. */
   feed(data: Uint8Array): Uint8Array {
     try {
-      return this.#take(this.#decoder.push(data));
+      // In steps: the library makes objects for each chunk, and a forger's can be one byte long.
+      const content = [];
+      for (let at = 0; at < data.length; at += MAX_CHUNK) {
+        content.push(this.#take(this.#decoder.push(data.subarray(at, at + MAX_CHUNK))));
+      }
+      return join(content);
     } catch (error) {
       // The library's message can quote what came.
       throw error instanceof FormatError ? error : new FormatError("the answer is not Binary HTTP");
