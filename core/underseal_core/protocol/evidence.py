@@ -60,7 +60,8 @@ class BackendEvidence(Record):
 
 class Evidence(Record):
     version: Literal[2]
-    statement: bytes  # The bytes that were hashed, never encoded again.
+    # The bytes that were hashed, never encoded again. Any VM can have them quoted, so they are few.
+    statement: Annotated[bytes, Meta(max_length=64 << 10)]
     quote: Quote
     boot: Boot
     log: LogEvidence

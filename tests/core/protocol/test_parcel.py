@@ -71,6 +71,12 @@ def test_inflating_stops_at_the_limit():
         tracemalloc.stop()
 
 
+def test_a_long_statement_is_refused_unread():
+    assert parcel.unpack(parcel.pack(replace(EVIDENCE, statement=bytes(64 << 10))), {})
+    with pytest.raises(FormatError):
+        parcel.unpack(parcel.pack(replace(EVIDENCE, statement=bytes((64 << 10) + 1))), {})
+
+
 def test_a_part_that_is_named_many_times_counts_each_time():
     tiles = dict.fromkeys(map(str, range(5)), bytes(1 << 20))
     with pytest.raises(TooLarge):

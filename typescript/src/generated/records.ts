@@ -160,7 +160,7 @@ export interface Evidence {
   readonly backends: ReadonlyMap<string, BackendEvidence>;
   readonly nonce: NonceProof;
 }
-export const Evidence: Schema<Evidence> = {is: "record", fields: {version: {is: "enum", values: [2]}, statement: {is: "bytes"}, quote: {is: "union", of: [TdxQuote, SnpQuote]}, boot: {is: "bytes", max: 16384}, log: LogEvidence, gpu: {is: "union", of: [GpuEvidence, {is: "null"}]}, backends: {is: "map", key: {is: "str", pattern: /^[!-~]{1,200}$/}, item: BackendEvidence}, nonce: NonceProof}};
+export const Evidence: Schema<Evidence> = {is: "record", fields: {version: {is: "enum", values: [2]}, statement: {is: "bytes", max: 65536}, quote: {is: "union", of: [TdxQuote, SnpQuote]}, boot: {is: "bytes", max: 16384}, log: LogEvidence, gpu: {is: "union", of: [GpuEvidence, {is: "null"}]}, backends: {is: "map", key: {is: "str", pattern: /^[!-~]{1,200}$/}, item: BackendEvidence}, nonce: NonceProof}};
 
 export interface Parcel {
   readonly parts: ReadonlyArray<Uint8Array>;

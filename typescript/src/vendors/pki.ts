@@ -10,6 +10,7 @@ import { Certificate as X509, CertificateList, id_ce_basicConstraints } from "@p
 import { FormatError } from "../errors.ts";
 import { digest, equal, limit, parsing, toHex } from "../formats/bytes.ts";
 import { MAX_CERTIFICATE } from "../generated/pki.ts";
+import { MAX_CRL } from "../generated/snp.ts";
 import { requireCurrent } from "../verify/dates.ts";
 import { AsnParser, AsnSerializer, bytesOf } from "./asn1.ts";
 
@@ -67,6 +68,7 @@ export function loadCertificate(der: Uint8Array, role: string): Certificate {
 
 /** A list with no expiry counts as expired. */
 export function loadCrl(der: Uint8Array, what: string): Crl {
+  limit(der, MAX_CRL, what); // The library can make a kilobyte of objects from each byte.
   return parsing(what, () => {
     const parsed = AsnParser.parse(der, CertificateList);
     const { tbsCertList: tbs, tbsCertListRaw, signature } = parsed;

@@ -4,7 +4,7 @@ import { DER } from "@noble/curves/abstract/der.js";
 import { bytesToNumberLE } from "@noble/curves/utils.js";
 
 import { FormatError } from "../errors.ts";
-import { concat, equal, grouped, limit, parsing, toHex } from "../formats/bytes.ts";
+import { concat, equal, grouped, parsing, toHex } from "../formats/bytes.ts";
 import type { Policy, SimulatedRoots, SnpQuote, SnpTcb } from "../generated/records.ts";
 import * as amd from "../generated/snp.ts";
 import { requireCurrent } from "../verify/dates.ts";
@@ -82,7 +82,6 @@ export function verify(
 
   // 5. AMD has not revoked the ASK. Its list cannot revoke a VCEK, as all have serial number 0.
   if (!quote.crl) throw new FormatError(`${CRL} is missing`);
-  limit(quote.crl, amd.MAX_CRL, CRL);
   const crl = loadCrl(quote.crl, CRL);
   if (!signedBy(crl, ark.key)) throw new FormatError(`${CRL} is not signed by ${ark.role}`);
   if (crl.revoked.includes(ask.serial)) {

@@ -6,6 +6,7 @@ import { Buffer } from "buffer";
 import { FormatError } from "../errors.ts";
 import { excerpt, fromHex, limit, parsing, reason, toHex, utf8 } from "../formats/bytes.ts";
 import { fromJson } from "../formats/schema.ts";
+import { MAX_CERTIFICATE } from "../generated/pki.ts";
 import {
   Collateral,
   type Policy,
@@ -108,6 +109,7 @@ function parse(raw: Uint8Array) {
 
 /** The library's time on a chain grows with the square of its length, so that is bounded first. */
 function chain(pem: Uint8Array): Uint8Array[] {
+  limit(pem, MAX_CERTIFICATE, "a chain of Intel's");
   if (Buffer.from(pem).toString().split("-----BEGIN").length - 1 > MAX_CHAIN) {
     throw new FormatError(`a chain of Intel's has over ${MAX_CHAIN} certificates`);
   }
