@@ -417,6 +417,21 @@ def test_a_release_cannot_add_a_harmful_field(name):
         assert sent("/v1/responses", {name: 5}, model) == sent("/v1/responses", {})
 
 
+@pytest.mark.parametrize("path", routes.ROUTES)
+def test_a_release_cannot_free_what_another_route_drops_or_refuses(path):
+    unwanted = {
+        name
+        for route in routes.ROUTES.values()
+        for name, rule in route.shape.rules.items()
+        if isinstance(rule, rules.Drop | rules.Refuse)
+    }
+    assert "prompt_logprobs" in unwanted
+    names = unwanted - routes.ROUTES[path].shape.rules.keys()
+    asked = dict.fromkeys((*names, *map(str.upper, names)), 5)
+    model = Model("m", "0" * 64, "vllm", extra_fields=tuple(asked))
+    assert not asked.keys() & minimal.Call(path, "m", False, asked).checked(model).keys()
+
+
 @pytest.mark.parametrize(
     ("method", "target"),
     [

@@ -85,16 +85,6 @@ ALWAYS = frozenset(
     | {"previous_response_id", "conversation", "thread", "background", "prompt"}
 )
 
-# Where a route does not list these, a release cannot add them: some server reads each on more
-# routes than it documents, and would take media or more work from it than the table has seen.
-GUARDED = frozenset(
-    {"model", "stream", "options", "tools", "chat_template_kwargs"}
-    | {"messages", "previous_input_messages", "prompt", "input", "content", "images", "file"}
-    | {"query", "documents", "texts", "items", "data_1", "data_2"}
-    | {"n", "n_cmpl", "best_of", "use_beam_search", "n_predict", "num_predict"}
-    | {"max_tokens", "max_completion_tokens", "max_output_tokens"}
-)
-
 _PROMPTS = Plain(rules.Prompts())
 _OFF = Usual(flag, (False,))
 _SAMPLING: Rules = {
@@ -333,6 +323,23 @@ ROUTES: dict[str, Route] = {
     # A client answers this from the release. Any other's gets the server's own description.
     "/api/show": Route([EVERYWHERE, {"system": text}], named_by=("model", "name")),
 }
+
+# Where a route does not list these, a release cannot add them: some server reads each on more
+# routes than it documents. They are what any route drops or refuses, and what would bring media or
+# more work than the table has seen.
+GUARDED = frozenset(
+    {"model", "stream", "options", "tools", "chat_template_kwargs"}
+    | {"messages", "prompt", "input", "content", "images", "file"}
+    | {"query", "documents", "texts", "items", "data_1", "data_2"}
+    | {"n", "n_cmpl", "best_of", "n_predict", "num_predict"}
+    | {"max_tokens", "max_completion_tokens", "max_output_tokens"}
+    | {
+        name
+        for route in ROUTES.values()
+        for name, rule in route.shape.rules.items()
+        if isinstance(rule, rules.Drop | Refuse) and name not in EVERYWHERE
+    }
+)
 
 # These take GET and are answered from the manifest, as is one model under `ONE_MODEL`.
 LISTINGS = ("/v1/models", "/api/tags", "/api/ps", "/api/version")
