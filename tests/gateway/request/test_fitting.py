@@ -11,7 +11,7 @@ from support.request_table import reading_all
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.minimal import long_texts, multipart
-from underseal_core.minimal.table import rules
+from underseal_core.minimal.table import content, rules
 from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
@@ -154,6 +154,24 @@ def test_the_cap_reaches_a_form():
 )
 def test_what_a_server_is_not_shown_to_survive_is_refused(path, body, said):
     assert said in refusal(path, body).message
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "item"),
+    [
+        (path, name, item)
+        for path, route in ROUTES.items()
+        for name, rule in route.shape.rules.items()
+        for item in (
+            ("a", {"text": "a"})
+            if rule is content.SCORED
+            else ("a", [1]) * isinstance(getattr(rule, "inner", rule), rules.Prompts)
+        )
+    ],
+)
+def test_a_batch_is_bounded_under_each_name_and_in_each_form(path, name, item):
+    assert len(sent(path, {name: [item] * ranges.MAX_BATCH})[name]) == ranges.MAX_BATCH
+    assert "split the batch" in refusal(path, {name: [item] * (ranges.MAX_BATCH + 1)}).message
 
 
 @pytest.mark.parametrize("more", [{"json_schema": {}}, {"tool_choice": "required"}])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.minimal.table.rules import Unfit, number, text
 from underseal_core.protocol.manifest import Server
 from underseal_gateway.request.fitting.compilers import unsupported
@@ -62,9 +63,15 @@ def _samplers(value: Any) -> Any:
 
 
 def _batch(value: Any) -> Any:
-    if type(value) is list and len(value) > MAX_BATCH and type(value[0]) in (str, list):
+    if type(value) is list and len(value) > MAX_BATCH:
         raise Unfit(f"must have at most {MAX_BATCH:,} items; split the batch")
     return value
+
+
+def _prompts(value: Any) -> Any:
+    """A list of tokens or of messages is one prompt."""
+    several = type(value) is list and value and type(value[0]) in (str, list)
+    return _batch(value) if several else value
 
 
 def _context(value: Any) -> Any:
@@ -100,7 +107,8 @@ _EVERY_SERVER = {
     **_texts(128, 100, "bad_words"),
     **_texts(16, 16, "dry_sequence_breakers"),  # For each, llama.cpp scans its vocabulary.
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "logprob_token_ids"), _token_ids),
-    **dict.fromkeys(("prompt", "input", "documents"), _batch),
+    **dict.fromkeys(("prompt", "input", "content"), _prompts),
+    **{name: _batch for route in ROUTES.values() for name in route.paired},
     "logit_bias": _bias,
     "samplers": _samplers,
 }
