@@ -198,6 +198,31 @@ def test_a_tool_that_cannot_be_presented_is_refused(path, tools, cause):
         fit({"tools": tools}, path=path)
 
 
+@pytest.mark.parametrize("found", [False, True])
+@pytest.mark.parametrize(
+    ("tools", "cause"),
+    [
+        ([inside(*[WRITE] * 4096)], "at most 4,096"),
+        ([WRITE] * 4096, "at most 4,096"),
+        ([CODE | {"name": "n" * 129}], "1 to 128"),
+        ([inside(WRITE, name="n" * 122)], "1 to 128"),
+    ],
+)
+def test_tools_are_bounded_even_if_the_server_would_not_get_them(tools, cause, found):
+    """A search's result repeats each name, and the gateway keeps it until the answer ends."""
+    tools = [READ, *tools]
+    search = {"input": [{"type": "tool_search_output", "tools": tools}]}
+    with pytest.raises(Refusal, match=cause):
+        fit((search if found else {"tools": tools}) | {"tool_choice": READ})
+
+
+def test_the_tools_that_are_kept_for_the_answer_count_in_a_prompts_size():
+    unchosen = [READ | {"name": f"f{number}"} for number in range(4095)]
+    fitted = fit({"tools": [READ, inside(*unchosen)], "tool_choice": READ})
+    assert len(fitted.body) < 1000
+    assert fitted.size > 200 * len(fitted.presented) == 200 * len(unchosen)
+
+
 def on_chat(tool):
     return {"type": "function", "function": {"name": tool["name"]}}
 

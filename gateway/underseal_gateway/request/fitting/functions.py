@@ -13,7 +13,9 @@ from underseal_gateway.request.fitting.builtin_tools import DESCRIBED, taking
 
 Json = dict[str, Any]
 
-_MAX_NAMESPACE = 128  # Each member's name repeats it.
+# These come before the limits on what a server compiles, which see only the tools that it gets.
+_MAX_TOOLS = 4096  # Counted each time that one is defined.
+_MAX_NAME = 128
 _PLAIN = frozenset({"function", "function_call", "function_call_output", "message", "reasoning"})
 _VLLM_OWN = _PLAIN | {
     *("namespace", "additional_tools", "custom", "custom_tool_call", "custom_tool_call_output"),
@@ -73,10 +75,17 @@ def _on_responses(checked: Json, server: str) -> Presented:
         return {}
     tools: dict[str, Tool] = {}
     functions: dict[str, Json] = {}
-    for tool, given in _members(offered):  # A later definition takes the place of an earlier.
+    for count, (tool, given) in enumerate(_members(offered), 1):
+        if count > _MAX_TOOLS or len(tool.function) > _MAX_NAME:
+            reason = (
+                f"must be at most {_MAX_TOOLS:,} tools, each named in 1 to {_MAX_NAME} characters "
+                "with its namespace"
+            )
+            raise Unfit(reason, "invalid_field", "tools")
         if tools.get(tool.function, tool).namespace != tool.namespace:
             reason = "has two tools that become one function, `NAMESPACE__NAME`; rename one"
             raise Unfit(reason, "invalid_field", "tools")
+        # A later definition takes the place of an earlier.
         tools[tool.function], functions[tool.function] = tool, _function(tool, given)
     if offered:
         checked["tools"] = list(functions.values())
@@ -98,9 +107,8 @@ def _members(offered: Iterable[Json]) -> Iterator[tuple[Tool, Json]]:
         if given["type"] != "namespace":
             yield Tool.of(given["type"], given), given
             continue
-        if not 0 < len(given.get("name", "")) <= _MAX_NAMESPACE:
-            reason = f"has a namespace whose name is not 1 to {_MAX_NAMESPACE} characters"
-            raise Unfit(reason, "invalid_field", "tools")
+        if not given.get("name"):
+            raise Unfit("has a namespace with no name", "invalid_field", "tools")
         about = given.get("description")
         for member in given.get("tools", ()):  # The first tells of the whole namespace.
             text, about = _joined(about, member.get("description")), None

@@ -22,6 +22,7 @@ from underseal_gateway.request.fitting import (
 from underseal_gateway.request.fitting.compilers import COMPILERS
 
 _PLACEABLE = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_PRESENTED_SIZE = 512  # About the bytes that each such tool takes.
 
 
 class Fitted(NamedTuple):
@@ -33,7 +34,9 @@ class Fitted(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.body) + (len(self.trial.body) if self.trial else 0)
+        """The memory that it holds, which can be far more than the request did."""
+        trial = len(self.trial.body) if self.trial else 0
+        return len(self.body) + trial + _PRESENTED_SIZE * len(self.presented)
 
 
 def for_server(
