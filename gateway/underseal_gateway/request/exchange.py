@@ -100,8 +100,8 @@ class InnerExchange:
         if node.redeemer:  # First, so that nobody without an account can keep the checkers busy.
             token = redeemer.verified(fields.get("authorization"), node.log.manifest.tokens)
         prompt, queue = await self._check(head, token), fields.get(QUEUE_FIELD) != NO_QUEUE
-        # Padding must not hold all the room, nor may the room that is left tell the exact size.
-        self._share.release(keep=size_class(prompt.fitted.size))
+        # Checking can shrink or swell it. The room that is left must not tell the exact size.
+        self._share.resize(size_class(prompt.fitted.size))
         return await self._admission.admit(prompt, token, key, self._share, held, queue=queue)
 
     async def _check(self, head: bhttp.RequestHead, token: redeemer.Token | None) -> Prompt:

@@ -116,6 +116,13 @@ class Share:
                 self._budget.holders.remove(self)
             self._budget.give_back(before - self.charged)
 
+    def resize(self, size: int) -> None:
+        """Takes or gives back room, so that it holds `size` bytes."""
+        if size > self._held:
+            self.take(size - self._held)
+        else:
+            self.release(keep=size)
+
     def displace(self) -> None:
         """Frees its room. An upload is refused; an answer has begun, and can only be cut."""
         self._displaced = True

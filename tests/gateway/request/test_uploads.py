@@ -232,6 +232,28 @@ def test_a_prompt_at_the_model_holds_no_room_for_what_was_dropped_from_it(paid, 
     assert held == [padding.size_class(MIB) - memory.FREE]
 
 
+def swelling(token, times):
+    """Returns a short prompt whose schema the gateway writes out at 20 kB `times` over."""
+    properties = {f"p{number}": {"allOf": [{"$ref": "#/$defs/a"}]} for number in range(times)}
+    schema = {"$defs": {"a": {"description": "x" * 20_000}}, "properties": properties}
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    return message(chat(tools=tools), fields=[("authorization", token)])
+
+
+def test_a_prompt_holds_room_for_what_it_has_grown_to(paid, budgets, monkeypatch):
+    async def model(request):
+        held.append(used(budgets))
+        sizes.append(request.content_length)
+        return web.json_response({})
+
+    held, sizes, token = [], [], token_for(paid.plan)
+    monkeypatch.setattr(memory, "MAX_BUFFERED", MIB)
+    with scripted_model(paid, model):
+        assert Standard(paid).ask(swelling(token, 90), chunked=True).code == "overloaded"
+        assert Standard(paid).ask(swelling(token, 40), chunked=True).status == 200
+    assert held == [padding.size_class(sizes[0]) - memory.FREE]
+
+
 def test_the_room_that_is_left_tells_only_size_classes(paid, budgets, monkeypatch):
     """A relay or a host can measure that room to the byte, with uploads of its own."""
 
