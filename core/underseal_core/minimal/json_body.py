@@ -28,6 +28,8 @@ _split_at_quotes = re.compile(rb'"(?<![^\\]\\")').split
 _ends_in_backslash = methodcaller("endswith", b"\\")
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
+# One pass over brackets. Only a level past the last allowed can take the dot that follows them.
+_too_deep = re.compile(rb"(?:\[" * MAX_DEPTH + rb"(?:\[.*)?" + rb"\]?)*+" * MAX_DEPTH).fullmatch
 NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -98,12 +100,7 @@ def check_limits(body: bytes) -> None:
     closed = structure.count(b"]")
     if max(closed, len(structure) - closed) > MAX_VALUES:
         raise _too_many()
-    brackets = structure.replace(b",", b"")
-    for _ in range(MAX_DEPTH):
-        if b"[]" not in brackets:
-            return
-        brackets = brackets.replace(b"[]", b"")  # Takes off the innermost level.
-    if brackets:
+    if _too_deep(structure.replace(b",", b"").rstrip(b"[") + b"."):
         raise Refusal(400, "too_deep", f"the request nests more than {MAX_DEPTH} levels deep")
 
 

@@ -1,6 +1,8 @@
 """The limits on a JSON request are the same at each size, though they are checked in three ways."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from underseal_core.errors import Refusal
 from underseal_core.minimal import json_body
@@ -32,6 +34,7 @@ def objects(depth):
         pytest.param(lists(MAX_DEPTH), "too_deep", id="deeper lists"),
         pytest.param(objects(MAX_DEPTH), "too_deep", id="deeper objects"),
         pytest.param(lists(100_000), "too_deep", id="too deep to decode"),
+        pytest.param(b"[" * 100 + b"]", "too_deep", id="too deep, and cut"),
         pytest.param(b"-" + b"1" * MAX_DIGITS, None, id="longest integer"),
         pytest.param(b"1" * (MAX_DIGITS + 1), "too_large", id="longer integer"),
         pytest.param(b"[0." + b"1" * MAX_DIGITS + b"]", "too_large", id="longer fraction"),
@@ -41,6 +44,15 @@ def objects(depth):
 )
 def test_depth_and_digits(value, expected, padding):
     assert code(value, padding) == expected
+
+
+@given(st.lists(st.integers(1, MAX_DEPTH + 2), min_size=1, max_size=8))
+def test_the_deepest_place_counts_wherever_it_is(depths):
+    value, depth = b"", 1
+    for wanted in (*depths, 1):
+        value += b"[" * (wanted - depth) + b"0" + b"]" * (depth - wanted) + b","
+        depth = wanted
+    assert (code(value) == "too_deep") == (max(depths) > MAX_DEPTH)
 
 
 def test_too_many_values_fit_in_a_body_that_is_decoded_first():
