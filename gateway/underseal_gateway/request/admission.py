@@ -123,7 +123,14 @@ class Admission:
         rate = node.models[model].tokens_per_second or cover.DEFAULT_RATE
         new_filter = filter_for(node.models[model], path, prompt.fitted.presented)
         answer = ModelAnswer(
-            lambda: self._unanswered.wait_for(post()), path, stream, share, leave, rate, new_filter
+            lambda: self._unanswered.wait_for(post()),
+            path,
+            stream,
+            share,
+            prompt.fitted.kept,
+            leave,
+            rate,
+            new_filter,
         )
         held.append(answer.close)
         return answer

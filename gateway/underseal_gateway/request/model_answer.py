@@ -29,6 +29,7 @@ class ModelAnswer:
         path: str,
         stream: bool,
         share: Share,
+        kept: int,
         on_done: Callable[[], None],
         rate: int,
         new_filter: Callable[..., minimal.AnswerFilter],
@@ -45,6 +46,7 @@ class ModelAnswer:
         self._post: Callable[[], Awaitable[Response]] | None = post
         self._on_done = on_done  # Frees the model's slot, which cover may outlast.
         self._share = share
+        self._kept = kept  # The bytes of the prompt that the filter holds.
         self._new_filter = new_filter
         self._response: Response | None = None
         self._size = 0
@@ -81,7 +83,8 @@ class ModelAnswer:
         except NetworkError as error:
             unsent = isinstance(error, UpstreamError) and not error.maybe_sent
             raise (model_down() if unsent else _broken(error)) from None
-        self._share.release()
+        self._charged = size_class(self._kept) if self._kept else 0
+        self._share.release(keep=self._charged)
         if response.status < 400 and response.status != 200:  # No redirect reaches a client.
             raise Refusal(502, Code.BACKEND_FAILED, f"the model server answered {response.status}")
         self._filter = self._new_filter(
@@ -158,6 +161,7 @@ class ModelAnswer:
         return last
 
     def _charge(self, held: int) -> None:
+        held += self._kept
         if held > self._charged:
             held = size_class(held)  # Or the room that is left would tell the exact size.
             self._share.take(held - self._charged)

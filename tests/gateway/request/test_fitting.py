@@ -210,6 +210,13 @@ def test_ollama_gets_the_limit_under_the_name_that_it_reads_and_cuts_nothing():
     assert for_server(parse(CHAT, turn("a" * 2000)), MODEL).trial.path == "/api/chat"
 
 
+def test_ollamas_trial_is_no_larger_than_what_a_token_buys():
+    tokens = TokenConfig(max_request_bytes=10_000)
+    assert for_server(parse(CHAT, turn("a" * 9500)), MODEL, tokens).size > 19_000
+    with pytest.raises(Refusal, match="one token buys"):
+        for_server(parse(CHAT, {"messages": [{}] * 1000}), MODEL, tokens)
+
+
 def test_a_long_thought_is_not_copied_again_for_each_short_one():
     copied = []
 

@@ -254,6 +254,27 @@ def test_a_prompt_holds_room_for_what_it_has_grown_to(paid, budgets, monkeypatch
     assert held == [padding.size_class(sizes[0]) - memory.FREE]
 
 
+def test_an_answer_holds_room_for_the_tools_that_it_turns_back(paid, budgets, monkeypatch):
+    async def model(request):
+        return web.json_response({"text": "x" * 100_000})
+
+    def charged(answer, size):
+        held.append(used(budgets))
+        charge(answer, size)
+        held.append(used(budgets))
+
+    held, charge = [], ModelAnswer._charge
+    monkeypatch.setattr(ModelAnswer, "_charge", charged)
+    tools = [{"type": "custom", "name": f"t{number}"} for number in range(1000)]
+    asked = {"model": "stand-in", "input": "hello", "tools": tools, "tool_choice": tools[0]}
+    inner = message(asked, "/v1/responses", fields=[("authorization", token_for(paid.plan))])
+    with scripted_model(paid, model):
+        assert Standard(paid).ask(inner, chunked=True).status == 200
+    # One class for both, or the room that is left would tell the number of tools.
+    sizes = (512_000, 612_000)
+    assert [held[0], held[-1]] == [padding.size_class(size) - memory.FREE for size in sizes]
+
+
 def test_the_room_that_is_left_tells_only_size_classes(paid, budgets, monkeypatch):
     """A relay or a host can measure that room to the byte, with uploads of its own."""
 

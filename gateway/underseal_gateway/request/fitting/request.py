@@ -36,7 +36,12 @@ class Fitted(NamedTuple):
     def size(self) -> int:
         """The memory that it holds, which can be far more than the request did."""
         trial = len(self.trial.body) if self.trial else 0
-        return len(self.body) + trial + _PRESENTED_SIZE * len(self.presented)
+        return len(self.body) + trial + self.kept
+
+    @property
+    def kept(self) -> int:
+        """The part of its size that is held until the answer ends."""
+        return _PRESENTED_SIZE * len(self.presented)
 
 
 def for_server(
@@ -68,13 +73,20 @@ def for_server(
     elif model.server == "vllm" and not leased:
         checked["cache_salt"] = secrets.token_hex(32)
     fields, body = call.write(checked)
-    if tokens and work.bytes_read(checked, route, len(body)) > tokens.max_request_bytes:
+    if tokens:
+        _require_bought(work.bytes_read(checked, route, len(body)), tokens)
+    trial = overflow.trial(call.path, checked, len(body)) if model.server == "ollama" else None
+    if tokens and trial:
+        _require_bought(len(trial.body), tokens)
+    placeable = call.path in _PLACEABLE and work.sequences(checked) == 1
+    return Fitted(fields, body, placeable, trial, presented)
+
+
+def _require_bought(size: int, tokens: TokenConfig) -> None:
+    if size > tokens.max_request_bytes:
         raise Refusal(
             413,
             Code.TOO_MUCH_WORK,
             f"one token buys a request of {tokens.max_request_bytes:,} bytes; a prompt counts "
             "once for each answer, and a query once for each document",
         )
-    trial = overflow.trial(call.path, checked, len(body)) if model.server == "ollama" else None
-    placeable = call.path in _PLACEABLE and work.sequences(checked) == 1
-    return Fitted(fields, body, placeable, trial, presented)
