@@ -5,7 +5,7 @@ import { TooLarge } from "../src/errors.ts";
 import { utf8 } from "../src/formats/bytes.ts";
 import { fromJson } from "../src/formats/schema.ts";
 import { MAX_CERTIFICATE } from "../src/generated/pki.ts";
-import { Evidence, Policy, TdxQuote } from "../src/generated/records.ts";
+import { Evidence, Policy, SimulatedRoots, TdxQuote } from "../src/generated/records.ts";
 import { MAX_CRL } from "../src/generated/snp.ts";
 import { verify } from "../src/vendors/tdx.ts";
 import { EVIDENCE } from "./conformance/suites.ts";
@@ -32,7 +32,9 @@ test.each(
     pck_certificate_chain: chain,
   }),
 )("a host's long %s is refused unread", (field, forged) => {
-  const { now, evidence } = EVIDENCE[0]!.input as { now: number; evidence: { quote: unknown } };
+  type Input = { now: number; evidence: { quote: unknown }; service: { simulated: unknown } };
+  const { now, evidence, service } = EVIDENCE[0]!.input as Input;
+  const roots = fromJson(utf8(JSON.stringify(service.simulated)), SimulatedRoots, "the roots");
   const quote = fromJson(utf8(JSON.stringify(evidence.quote)), TdxQuote, "the quote");
   const collateral = JSON.stringify({
     ...(JSON.parse(quote.collateral) as object),
@@ -40,7 +42,7 @@ test.each(
   });
   const policy = fromJson(utf8("{}"), Policy, "the policy");
   const parse = vi.spyOn(AsnParser, "parse");
-  expect(() => verify({ ...quote, collateral }, policy, null, now)).toThrow(TooLarge);
+  expect(() => verify({ ...quote, collateral }, policy, roots, now)).toThrow(TooLarge);
   expect(parse.mock.calls.filter(([der]) => der.byteLength > MAX_CERTIFICATE / 2)).toEqual([]);
 });
 

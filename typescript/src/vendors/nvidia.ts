@@ -10,10 +10,12 @@ import type { GpuToken, SimulatedRoots } from "../generated/records.ts";
 import { NrasClaims, NrasHeader, NrasOverall, NrasResponse } from "../generated/records.ts";
 import { requireCurrent } from "../verify/dates.ts";
 import type { Gpus } from "../verify/machine.ts";
-import { loadCertificate, type SignedBy, verifyChain } from "./pki.ts";
+import { loadCertificate, openCertificate, requireAllCurrent } from "./pki.ts";
+import { type SignedBy, signedPart } from "./pki.ts";
 import { p384Compact, p384Der, pkcs1Sha256, pkcs1Sha384, pkcs1Sha512 } from "./signatures.ts";
 
 const MAX_ANSWER = 1 << 20;
+const INTERMEDIATE = "NVIDIA's intermediate certificate";
 const WHAT = "NVIDIA's token";
 const SCHEMES = new Map([
   ["1.2.840.10045.4.3.3", p384Der],
@@ -39,14 +41,14 @@ export function verify(
   const [first, second] = token.chains.get(part(jwt, 0, NrasHeader).kid) ?? [];
   if (!first || !second)
     throw new FormatError("the token comes without the certificates of its key");
-  const leaf = loadCertificate(first, "the token's certificate");
-  const intermediate = loadCertificate(second, "NVIDIA's intermediate certificate");
   const signer = roots ? "a simulated root" : "NVIDIA's root";
   const root = roots ? loadCertificate(roots.nvidia, signer).key : fromHex(ROOT_KEY);
-  if (!signedBy(intermediate, root)) {
+  if (!signedBy(signedPart(second, INTERMEDIATE), root)) {
     throw new FormatError(`the token's certificates do not end at ${signer}`);
   }
-  const expires = verifyChain([leaf, intermediate], signedBy, now);
+  const intermediate = loadCertificate(second, INTERMEDIATE);
+  const leaf = openCertificate(first, "the token's certificate", intermediate, signedBy);
+  const expires = requireAllCurrent([leaf, intermediate], now);
 
   // 2. That key signed the overall token, which is current and answers this nonce.
   requireSignature(jwt, leaf.key);

@@ -9,13 +9,15 @@ import type { Policy, SimulatedRoots, SnpQuote, SnpTcb } from "../generated/reco
 import * as amd from "../generated/snp.ts";
 import { requireCurrent } from "../verify/dates.ts";
 import type { Machine } from "../verify/machine.ts";
-import { type Certificate, loadCertificate, loadCrl, type SignedBy, verifyChain } from "./pki.ts";
+import { type Certificate, claimedKey, loadCertificate, openCertificate, openCrl } from "./pki.ts";
+import { requireAllCurrent, type SignedBy, signedPart } from "./pki.ts";
 import { p384Compact, pssSha384 } from "./signatures.ts";
 
 type Product = (typeof amd.PRODUCTS)[number];
 type Level = keyof typeof amd.TCB_OIDS;
 type Tcb = ReadonlyMap<Level, number>;
 
+const ARK = "AMD's root key (ARK)";
 const CRL = "AMD's revocation list";
 const signedBy: SignedBy = ({ tbs, signature }, key) => pssSha384(key, tbs, signature);
 
@@ -26,13 +28,12 @@ export function verify(
   now: number,
 ): Machine {
   const report = new Report(quote.raw);
-  const vcek = loadCertificate(quote.vcek, "the VCEK");
-  const ask = loadCertificate(quote.ask, "AMD's signing key (ASK)");
-  const ark = loadCertificate(quote.ark, "AMD's root key (ARK)");
 
-  // 1. AMD vouches for the VCEK. Only the ARK's key is pinned, so it must have signed itself.
-  const product = productUnder(ark, roots);
-  const chainExpires = verifyChain([vcek, ask, ark, ark], signedBy, now);
+  // 1. AMD vouches for the VCEK.
+  const { ark, product } = openRoot(quote.ark, roots);
+  const ask = openCertificate(quote.ask, "AMD's signing key (ASK)", ark, signedBy);
+  const vcek = openCertificate(quote.vcek, "the VCEK", ask, signedBy);
+  const chainExpires = requireAllCurrent([vcek, ask, ark], now);
 
   // 2. The VCEK signed the report, and is the one for its chip and patch level.
   if (!report.signedBy(vcek))
@@ -82,8 +83,7 @@ export function verify(
 
   // 5. AMD has not revoked the ASK. Its list cannot revoke a VCEK, as all have serial number 0.
   if (!quote.crl) throw new FormatError(`${CRL} is missing`);
-  const crl = loadCrl(quote.crl, CRL);
-  if (!signedBy(crl, ark.key)) throw new FormatError(`${CRL} is not signed by ${ark.role}`);
+  const crl = openCrl(quote.crl, CRL, ark, signedBy);
   if (crl.revoked.includes(ask.serial)) {
     throw new FormatError("AMD has revoked the signing key (ASK) above this VCEK");
   }
@@ -165,15 +165,18 @@ class Report {
   }
 }
 
-function productUnder(ark: Certificate, roots: SimulatedRoots | null): Product {
-  const product = roots
-    ? ark.keySha256 === roots.amd && amd.PRODUCTS.find((each) => ark.names.includes(`ARK-${each}`))
-    : (amd.ARKS as Record<string, Product>)[ark.keySha256];
-  if (!product) {
-    const trusted = roots ? "the simulated root" : "one of AMD's roots";
-    throw new FormatError(`the SEV-SNP certificates do not end at ${trusted}`);
-  }
-  return product;
+/** Only the ARK's key is pinned, so it must have signed the rest of its certificate. */
+function openRoot(der: Uint8Array, roots: SimulatedRoots | null) {
+  const trusted = roots ? "the simulated root" : "one of AMD's roots";
+  const untrusted = () => new FormatError(`the SEV-SNP certificates do not end at ${trusted}`);
+  const { key, sha256 } = claimedKey(der, ARK);
+  const pinned = (amd.ARKS as Record<string, Product>)[sha256];
+  if (roots ? sha256 !== roots.amd : !pinned) throw untrusted();
+  if (!signedBy(signedPart(der, ARK), key)) throw new FormatError(`${ARK} is not signed by ${ARK}`);
+  const ark = loadCertificate(der, ARK);
+  const product = roots ? amd.PRODUCTS.find((each) => ark.names.includes(`ARK-${each}`)) : pinned;
+  if (!product) throw untrusted();
+  return { ark, product };
 }
 
 /** Returns the chip id and the patch level that a VCEK stands for. */

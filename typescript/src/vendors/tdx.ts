@@ -16,12 +16,15 @@ import {
 import { MAX_COLLATERAL, MAX_QUOTE } from "../generated/tdx.ts";
 import { requireCurrent } from "../verify/dates.ts";
 import type { Machine } from "../verify/machine.ts";
-import { loadCertificate, loadCrl } from "./pki.ts";
+import { type Certificate, loadCertificate, openCertificate, openCrl } from "./pki.ts";
+import type { SignedBy } from "./pki.ts";
+import { p256Der } from "./signatures.ts";
 
 const QE_VENDOR = "939a7233f79c4ca9940a0db3957f0607"; // Intel.
 const QE_AUTH_DATA_SIZE = 32;
 const MAX_CHAIN = 4;
 const WHAT = "Intel's collateral";
+const signedBy: SignedBy = ({ tbs, signature }, key) => p256Der(key, tbs, signature);
 
 // The library exports these without types.
 const { utils, oids } = dcap as unknown as {
@@ -49,8 +52,10 @@ export function verify(
   const carried = collateral.pck_certificate_chain;
   const pck = chain(typeof carried === "string" ? utf8(carried) : ownChain);
 
-  // dcap-qvl returns no expiry, and its errors name no date.
-  const spans = parsing(WHAT, () => spansOf(collateral, pck));
+  // dcap-qvl returns no expiry, and its errors name no date. It also parses before it verifies.
+  const signer = roots ? "a simulated root" : "Intel's root";
+  const root = loadCertificate(roots?.intel ?? dcap.constants.TRUSTED_ROOT_CA_DER, signer);
+  const spans = parsing(WHAT, () => spansOf(collateral, pck, root));
   for (const [what, [start, end]] of spans) requireCurrent(what, [start, end], "hardware", now);
 
   // This refuses debug mode, anything revoked, and collateral whose signer does not stand directly
@@ -73,7 +78,6 @@ export function verify(
   const ppid = parsing("the PCK certificate", () =>
     utils.findExtension([oids.PPID], utils.getIntelExtension(pck[0]!)),
   );
-  const signer = roots ? "a simulated root" : "Intel's root";
   return {
     reportData: Uint8Array.from(body.reportData),
     hardwareId: toHex(ppid),
@@ -113,28 +117,35 @@ function chain(pem: Uint8Array): Uint8Array[] {
   if (Buffer.from(pem).toString().split("-----BEGIN").length - 1 > MAX_CHAIN) {
     throw new FormatError(`a chain of Intel's has over ${MAX_CHAIN} certificates`);
   }
-  return utils.extractCerts(pem);
+  const certificates = utils.extractCerts(pem);
+  // In place of an empty chain, the library would read the quote's.
+  if (!certificates.length) throw new FormatError("a chain of Intel's has no certificate");
+  return certificates;
 }
 
-function spansOf(collateral: Collateral, pck: Uint8Array[]): Span[] {
+/** Returns each part's dates. Every certificate and list must be signed under `root`. */
+function spansOf(collateral: Collateral, pck: Uint8Array[], root: Certificate): Span[] {
   function dated(what: string, json: string): Span {
     const { issueDate, nextUpdate } = JSON.parse(json) as { issueDate: string; nextUpdate: string };
     return [what, [Date.parse(issueDate) / 1000, Date.parse(nextUpdate) / 1000]];
   }
-  const [list, certificate] = ["Intel's revocation list", "Intel's certificate"];
-  const crls = [collateral.pck_crl, collateral.root_ca_crl];
-  const certificates = [
-    collateral.pck_crl_issuer_chain,
-    collateral.tcb_info_issuer_chain,
-    collateral.qe_identity_issuer_chain,
-  ].flatMap((pem) => chain(utf8(pem)));
+  function opened(ders: Uint8Array[]): Certificate[] {
+    let issuer = root;
+    const open = (der: Uint8Array) => openCertificate(der, "Intel's certificate", issuer, signedBy);
+    return [...ders].reverse().map((der) => (issuer = open(der)));
+  }
+  function listed(hex: string, issuer: Certificate): Span {
+    const what = "Intel's revocation list";
+    return [what, openCrl(fromHex(hex), what, issuer, signedBy).validity];
+  }
+  const pckCa = opened(chain(utf8(collateral.pck_crl_issuer_chain)));
+  const signers = [collateral.tcb_info_issuer_chain, collateral.qe_identity_issuer_chain];
+  const certificates = [pck, ...signers.map(utf8).map(chain)].flatMap(opened).concat(pckCa);
   return [
     dated("Intel's TCB info", collateral.tcb_info),
     dated("Intel's QE identity", collateral.qe_identity),
-    ...crls.map((hex): Span => [list, loadCrl(fromHex(hex), list).validity]),
-    ...[...pck, ...certificates].map((der): Span => [
-      certificate,
-      loadCertificate(der, certificate).validity,
-    ]),
+    listed(collateral.pck_crl, pckCa.at(-1)!),
+    listed(collateral.root_ca_crl, root),
+    ...certificates.map(({ role, validity }): Span => [role, validity]),
   ];
 }

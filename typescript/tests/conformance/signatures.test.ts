@@ -2,9 +2,6 @@ import { p256, p384 } from "@noble/curves/nist.js";
 import { afterEach, describe, expect, test, vi } from "vitest";
 
 import { concat, utf8 } from "../../src/formats/bytes.ts";
-import { loadCertificate, type SignedBy, verifyChain } from "../../src/vendors/pki.ts";
-import { pssSha384 } from "../../src/vendors/signatures.ts";
-import { EVIDENCE } from "./suites.ts";
 
 afterEach(() => vi.restoreAllMocks());
 
@@ -36,20 +33,4 @@ describe.each(["OpenSSL", "JavaScript"])("ECDSA in %s", (engine) => {
     expect(verify(curve.getPublicKey(changed(secret), false), message, signature)).toBe(false);
     expect(builtin).toHaveBeenCalledWith("node:crypto");
   });
-});
-
-test("a chain's key is not used until its issuer has vouched for it", () => {
-  type Input = { now: number; evidence: { quote: Record<string, string> } };
-  const { now, evidence } = EVIDENCE[1]!.input as Input;
-  const load = (role: string) =>
-    loadCertificate(Buffer.from(evidence.quote[role]!, "base64"), role);
-  const [vcek, ask, ark] = [load("vcek"), load("ask"), load("ark")];
-  const forged = { ...ask, signature: vcek.signature };
-  const used: Uint8Array[] = [];
-  const signedBy: SignedBy = ({ tbs, signature }, key) => {
-    used.push(key);
-    return pssSha384(key, tbs, signature);
-  };
-  expect(() => verifyChain([vcek, forged, ark], signedBy, now)).toThrow("ask is not signed by ark");
-  expect(used).toEqual([ark.key]);
 });
