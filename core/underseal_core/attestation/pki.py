@@ -7,7 +7,7 @@ Parsing and signatures are remembered by their bytes; dates are checked on every
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from cryptography import x509
@@ -31,16 +31,32 @@ MAX_CERTIFICATE = 16 << 10
 _KEY_KINDS = (KeyKind.EC_PUBLIC_KEY, KeyKind.ED25519, KeyKind.RSAES_PKCS1_v1_5, KeyKind.RSASSA_PSS)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Certificate:
+    """Ask about extensions only once its signature holds: a forger's can take a megabyte."""
+
     role: str  # What messages call it.
     parsed: x509.Certificate
     key: CertificatePublicKeyTypes
     key_sha256: str  # Of the SubjectPublicKeyInfo.
-    is_ca: bool
     not_before: int
     not_after: int
-    vendor_extensions: Mapping[str, bytes]
+
+    @cached_property
+    def is_ca(self) -> bool:
+        return any(isinstance(each, x509.BasicConstraints) and each.ca for each in self._values())
+
+    @cached_property
+    def vendor_extensions(self) -> Mapping[str, bytes]:
+        return {
+            each.oid.dotted_string: each.value
+            for each in self._values()
+            if isinstance(each, x509.UnrecognizedExtension)
+        }
+
+    def _values(self) -> list[x509.ExtensionType]:
+        with parsing(self.role):
+            return [extension.value for extension in self.parsed.extensions]
 
 
 @lru_cache(maxsize=256)
@@ -52,20 +68,13 @@ def load(der: bytes, role: str) -> Certificate:
         if parsed.public_key_algorithm_oid not in _KEY_KINDS:
             raise FormatError(f"{role} has a key that is not RSA, ECDSA or Ed25519")
         key = parsed.public_key()
-        values = [extension.value for extension in parsed.extensions]
         return Certificate(
             role,
             parsed,
             key,
             digest(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)),
-            any(isinstance(value, x509.BasicConstraints) and value.ca for value in values),
             int(parsed.not_valid_before_utc.timestamp()),
             int(parsed.not_valid_after_utc.timestamp()),
-            {
-                value.oid.dotted_string: value.value
-                for value in values
-                if isinstance(value, x509.UnrecognizedExtension)
-            },
         )
 
 
@@ -78,7 +87,7 @@ def from_pem(pem: bytes, what: str) -> list[bytes]:
 
 def verify_chain(chain: list[Certificate], check: Check, now: int) -> int:
     """Checks a chain, leaf first, whose last member the caller trusts. Returns its expiry."""
-    for subject, issuer in pairwise(chain):
+    for issuer, subject in pairwise(reversed(chain)):  # So that each issuer is vouched for.
         _verify_link(subject, issuer, check)
     for each in chain:
         require_current(each.role, each.not_before, each.not_after, check, now)
@@ -87,12 +96,12 @@ def verify_chain(chain: list[Certificate], check: Check, now: int) -> int:
 
 @lru_cache(maxsize=256)
 def _verify_link(subject: Certificate, issuer: Certificate, check: Check) -> None:
-    if not issuer.is_ca:
-        raise VerificationError(check, f"{issuer.role} may not issue certificates")
     with failing_as(
         lambda _: VerificationError(check, f"{subject.role} is not signed by {issuer.role}")
     ):
         subject.parsed.verify_directly_issued_by(issuer.parsed)
+    if not issuer.is_ca:
+        raise VerificationError(check, f"{issuer.role} may not issue certificates")
 
 
 def signed_p384(key: CertificatePublicKeyTypes, r: int, s: int, message: bytes) -> bool:

@@ -13,6 +13,8 @@ from underseal_core.attestation import pki
 from underseal_core.attestation.untrusted import parsing
 from underseal_core.errors import FormatError, VerificationError
 
+_LONGEST_CHAIN = 3  # Of Intel's. A forger's can hold thousands.
+
 
 class _Span(NamedTuple):
     what: str
@@ -51,7 +53,7 @@ def _spans(raw: bytes, collateral: dcap_qvl.QuoteCollateralV3) -> Iterator[_Span
         collateral.tcb_info_issuer_chain.encode(),
         collateral.qe_identity_issuer_chain.encode(),
     ):
-        for der in pki.from_pem(chain, "Intel's certificate"):
+        for der in pki.from_pem(chain, "Intel's certificate")[:_LONGEST_CHAIN]:
             certificate = pki.load(der, "Intel's certificate")
             yield _Span(certificate.role, certificate.not_before, certificate.not_after)
 

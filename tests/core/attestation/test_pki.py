@@ -7,12 +7,13 @@ from cryptography.hazmat.primitives.asymmetric import ed25519
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from msgspec.structs import replace
 
-from support.evidence import COMPOSE, NOW, REPORT_DATA, factory
+from support.evidence import COMPOSE, NOW, REPORT_DATA, factory, flip
 from underseal_core.attestation import pki, quote
 from underseal_core.errors import FormatError, VerificationError
 from underseal_sandbox.hardware import Vm
 
 DH, DHX = "2a864886f70d010301", "2a8648ce3e0201"
+PLACES = ["vcek", "ask", "ark", "tcb_info_issuer_chain"]
 
 
 def der(tag, *parts):
@@ -37,10 +38,18 @@ def diffie_hellman(oid):
     return certificate_of(der(0x30, algorithm, der(3, b"\0", two)))
 
 
-@pytest.mark.parametrize("oid", [DH, DHX])
-@pytest.mark.parametrize("place", ["vcek", "ask", "ark", "tcb_info_issuer_chain"])
-def test_a_hosts_key_is_never_tested_for_primes(place, oid, monkeypatch):
-    forged, asked = diffie_hellman(oid), []
+def forging(place, forge, monkeypatch):
+    """Has a forgery refused, and returns what the client asked the library about it."""
+    vm = Vm(factory(), "tdx" if "chain" in place else "snp", "a", COMPOSE)
+    stapled, asked = factory().staple(vm.quote(REPORT_DATA), NOW), []
+    if "chain" in place:
+        collateral = json.loads(stapled.collateral)
+        forged = forge(pki.from_pem(collateral[place].encode(), place)[0])
+        chain = {place: ssl.DER_cert_to_PEM_cert(forged) * 100}
+        stapled = replace(stapled, collateral=json.dumps(collateral | chain))
+    else:
+        forged = forge(getattr(stapled, place))
+        stapled = replace(stapled, **{place: forged})
 
     class Watched:
         def __init__(self, data):
@@ -51,20 +60,29 @@ def test_a_hosts_key_is_never_tested_for_primes(place, oid, monkeypatch):
                 asked.append(name)
             return getattr(self.parsed, name)
 
-    vm = Vm(factory(), "tdx" if "chain" in place else "snp", "a", COMPOSE)
-    stapled = factory().staple(vm.quote(REPORT_DATA), NOW)
-    if "chain" in place:
-        chain = {place: ssl.DER_cert_to_PEM_cert(forged)}
-        stapled = replace(stapled, collateral=json.dumps(json.loads(stapled.collateral) | chain))
-    else:
-        stapled = replace(stapled, **{place: forged})
+        def verify_directly_issued_by(self, issuer):
+            self.parsed.verify_directly_issued_by(issuer.parsed)
+
     load = x509.load_der_x509_certificate
     monkeypatch.setattr(x509, "load_der_x509_certificate", Watched)
     monkeypatch.setattr(pki, "load", pki.load.__wrapped__)  # Or it would remember these.
     with pytest.raises((FormatError, VerificationError)):
         quote.verify(stapled, factory().policy, factory().roots, NOW)
     assert asked
-    assert "public_key" not in asked
+    return asked
+
+
+@pytest.mark.parametrize("oid", [DH, DHX])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_hosts_key_is_never_tested_for_primes(place, oid, monkeypatch):
+    assert "public_key" not in forging(place, lambda _: diffie_hellman(oid), monkeypatch)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_hosts_extensions_are_never_read(place, monkeypatch):
+    asked = forging(place, lambda genuine: flip(genuine, len(genuine) - 1), monkeypatch)
+    assert "extensions" not in asked
+    assert asked.count("public_key") <= 3
 
 
 def test_a_tls_certificate_may_have_an_edwards_key():
