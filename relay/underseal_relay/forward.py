@@ -164,7 +164,7 @@ class Forwarder:
         status, kind = answer.status, media.type_of(answer.headers.get("content-type"))
         if status == 200 and (headers := _TO_CLIENT.get((request.method, kind))):
             ending = Ending.RELAYED
-        elif status >= 400 and kind == media.PROBLEM:
+        elif _is_refusal(status) and kind == media.PROBLEM:
             ending, headers = Ending.GATEWAY_REFUSED, _PROBLEM_TO_CLIENT
         else:
             return _not_oblivious(status, counts)
@@ -204,11 +204,19 @@ class Forwarder:
         return response
 
 
+def _is_refusal(status: int) -> bool:
+    """Whether a gateway's status may pass as its own error.
+
+    A client takes 415 and 429 to be about the whole relay, and then tries no other node.
+    """
+    return status >= 400 and status not in (415, 429)
+
+
 def _not_oblivious(status: int, counts: Counts) -> web.Response:
     """Reports an answer of another type. Its body could be a page, so it is withheld."""
     message = f"the gateway answered {status} with something other than Oblivious HTTP"
     detail = f"received-status={status}"
-    if status >= 400:  # Other gateways report a stale key by status alone.
+    if _is_refusal(status):  # Other gateways report a stale key by status alone.
         return _problem(Refusal(status, Ending.GATEWAY_REFUSED.code, message), detail, counts)
     detail = f"error=http_protocol_error; {detail}"
     return _problem(Refusal(502, Ending.BAD_GATEWAY.code, message), detail, counts)

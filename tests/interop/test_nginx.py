@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from aiohttp import web
 
 import underseal
 from support import service, wire
@@ -135,6 +136,21 @@ def test_nothing_of_the_client_reaches_the_gateway(scene):
     for path in ("/node-1?mark", "/healthz", GATEWAY_PATH):
         assert scene.plain.get(scene.url + path).status_code == 404
     assert len(scene.heads) == 3
+
+
+@pytest.mark.parametrize(("status", "passed"), [(415, 502), (429, 502), (503, 503)])
+def test_a_host_cannot_speak_for_the_relay(scene, monkeypatch, status, passed):
+    fields = ("proxy-status", "set-cookie", "alt-svc", "link", "nel")
+
+    async def host(_, request):
+        await request.read()
+        return web.Response(status=status, headers=dict.fromkeys(fields, "mark"))
+
+    monkeypatch.setattr(Endpoint, "handle", host)
+    kind = {"content-type": media.REQUEST}
+    response = scene.plain.post(f"{scene.url}/node-1", headers=kind, content=b"1")
+    assert response.status_code == passed
+    assert "mark" not in response.headers.values()
 
 
 @pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])

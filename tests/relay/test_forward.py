@@ -172,6 +172,10 @@ async def test_the_key_problem_passes_unchanged_even_in_mid_upload():
         (200, media.PROBLEM, (502, "bad_gateway")),
         (307, media.RESPONSE, (502, "bad_gateway")),
         (401, "text/html", (401, "gateway_refused")),
+        (415, "text/html", (502, "bad_gateway")),
+        (415, media.PROBLEM, (502, "bad_gateway")),
+        (429, "text/html", (502, "bad_gateway")),
+        (429, media.PROBLEM, (502, "bad_gateway")),
         (599, "text/plain", (599, "gateway_refused")),
     ],
 )

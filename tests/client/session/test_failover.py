@@ -22,6 +22,7 @@ from support.service import (
     meddling,
     prompts,
     scripted_model,
+    serving,
     wait_until,
 )
 from underseal._session import ahead
@@ -268,6 +269,27 @@ def test_a_relays_429_is_waited_out_and_keeps_the_draw(three, credit_file, what)
         (name,) = answers(client, 1)
     assert [post.node for post in limited] == [name, name]
     assert not credit_file()
+
+
+@pytest.mark.parametrize("status", [415, 429, 503])
+def test_a_host_cannot_speak_for_the_relay(three, status):
+    async def host(request):
+        await request.read()
+        headers = {"proxy-status": "underseal-relay", "retry-after": "9999"}
+        return web.json_response(
+            {"code": "overloaded"}, status=status, headers=headers, content_type=media.PROBLEM
+        )
+
+    three.stop("node-2")
+    try:
+        with (
+            serving(three, host, three.plan.listen("node-2")),
+            underseal.Client(three.service, timeout=30) as client,
+        ):
+            assert "node-2" not in answers(client, 20)
+            assert [node.name for node in client.report().nodes if not node.ok] == ["node-2"]
+    finally:
+        three.start("node-2")
 
 
 def test_a_relay_that_is_away_is_waited_for_and_no_node_is_blamed(three, credit_file, monkeypatch):
