@@ -76,7 +76,8 @@ test("another platform's quote is no spare", () => {
 test("a long chain of Intel's is refused before it is read", async () => {
   const [{ quote }] = verifier.unpack(fromHex(EVIDENCE[0]!.parcel));
   const collateral = (quote as TdxQuote).collateral.replace("-----BEGIN", "$&".repeat(5));
-  const verdict = verifyQuote({ ...(quote as TdxQuote), collateral }, service, now);
+  const own = verifier.parseService(stringify(EVIDENCE[0]!.input.service));
+  const verdict = verifyQuote({ ...(quote as TdxQuote), collateral }, own, now);
   await expect(verdict).rejects.toThrow("over 4 certificates");
 });
 
