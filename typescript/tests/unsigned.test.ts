@@ -108,3 +108,12 @@ test.each([...places])("what a host adds to %s is refused unread", (_, verify) =
 test("an empty chain in the collateral does not let the quote's own go unchecked", () => {
   expect(() => withCollateral({ pck_certificate_chain: "" })).toThrow("has no certificate");
 });
+
+// To make text of deeply nested lists takes time that grows with the square of their depth.
+test.each(["tcb_info", "qe_identity"])("a date that a host puts in %s is never read", (field) => {
+  const forged = JSON.stringify({ ...(JSON.parse(collateral[field]!) as object), issueDate: [[]] });
+  const [json, date] = [vi.spyOn(JSON, "parse"), vi.spyOn(Date, "parse")];
+  expect(() => withCollateral({ [field]: forged })).toThrow(FormatError);
+  expect(date).not.toHaveBeenCalledWith([[]]);
+  expect(json).not.toHaveBeenCalledWith(forged);
+});

@@ -29,6 +29,7 @@ const signedBy: SignedBy = ({ tbs, signature }, key) => p256Der(key, tbs, signat
 // The library exports these without types.
 const { utils, oids } = dcap as unknown as {
   utils: {
+    encodeAsDer(signature: Uint8Array): Uint8Array;
     extractCerts(pem: Uint8Array): Uint8Array[];
     getIntelExtension(der: Uint8Array): Uint8Array;
     findExtension(path: string[], extension: Uint8Array): Uint8Array;
@@ -123,9 +124,14 @@ function chain(pem: Uint8Array): Uint8Array[] {
   return certificates;
 }
 
-/** Returns each part's dates. Every certificate and list must be signed under `root`. */
+/** Returns each part's dates. Each must be signed under `root`, and is not read before that holds. */
 function spansOf(collateral: Collateral, pck: Uint8Array[], root: Certificate): Span[] {
-  function dated(what: string, json: string): Span {
+  function dated(what: string, field: "tcb_info" | "qe_identity", signer: Certificate): Span {
+    const json = collateral[field];
+    const signature = utils.encodeAsDer(fromHex(collateral[`${field}_signature`]));
+    if (!p256Der(signer.key, utf8(json), signature)) {
+      throw new FormatError(`${what} is not signed by ${signer.role}`);
+    }
     const { issueDate, nextUpdate } = JSON.parse(json) as { issueDate: string; nextUpdate: string };
     return [what, [Date.parse(issueDate) / 1000, Date.parse(nextUpdate) / 1000]];
   }
@@ -139,11 +145,12 @@ function spansOf(collateral: Collateral, pck: Uint8Array[], root: Certificate): 
     return [what, openCrl(fromHex(hex), what, issuer, signedBy).validity];
   }
   const pckCa = opened(chain(utf8(collateral.pck_crl_issuer_chain)));
-  const signers = [collateral.tcb_info_issuer_chain, collateral.qe_identity_issuer_chain];
-  const certificates = [pck, ...signers.map(utf8).map(chain)].flatMap(opened).concat(pckCa);
+  const tcb = opened(chain(utf8(collateral.tcb_info_issuer_chain)));
+  const qe = opened(chain(utf8(collateral.qe_identity_issuer_chain)));
+  const certificates = [...opened(pck), ...tcb, ...qe, ...pckCa];
   return [
-    dated("Intel's TCB info", collateral.tcb_info),
-    dated("Intel's QE identity", collateral.qe_identity),
+    dated("Intel's TCB info", "tcb_info", tcb.at(-1)!),
+    dated("Intel's QE identity", "qe_identity", qe.at(-1)!),
     listed(collateral.pck_crl, pckCa.at(-1)!),
     listed(collateral.root_ca_crl, root),
     ...certificates.map(({ role, validity }): Span => [role, validity]),
