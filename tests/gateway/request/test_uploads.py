@@ -16,7 +16,6 @@ from support.tokens import header, prompt_with, token_for
 from underseal_core.cover import padding
 from underseal_core.ohttp import media
 from underseal_gateway.request import exchange, memory
-from underseal_gateway.request.model_answer import ModelAnswer
 from underseal_gateway.tokens import repeats
 from underseal_sandbox import Sandbox
 
@@ -254,17 +253,25 @@ def test_a_prompt_holds_room_for_what_it_has_grown_to(paid, budgets, monkeypatch
     assert held == [padding.size_class(sizes[0]) - memory.FREE]
 
 
+def watch_taking(monkeypatch, budgets):
+    """Returns a list of the room in use before and after each share takes more."""
+
+    def watched(share, size):
+        seen.append(used(budgets))
+        take(share, size)
+        seen.append(used(budgets))
+
+    seen, take = [], memory.Share.take
+    monkeypatch.setattr(memory.Share, "take", watched)  # Its callers can be compiled.
+    return seen
+
+
 def test_an_answer_holds_room_for_the_tools_that_it_turns_back(paid, budgets, monkeypatch):
     async def model(request):
+        held.clear()
         return web.json_response({"text": "x" * 100_000})
 
-    def charged(answer, size):
-        held.append(used(budgets))
-        charge(answer, size)
-        held.append(used(budgets))
-
-    held, charge = [], ModelAnswer._charge
-    monkeypatch.setattr(ModelAnswer, "_charge", charged)
+    held = watch_taking(monkeypatch, budgets)
     tools = [{"type": "custom", "name": f"t{number}"} for number in range(1000)]
     asked = {"model": "stand-in", "input": "hello", "tools": tools, "tool_choice": tools[0]}
     inner = message(asked, "/v1/responses", fields=[("authorization", token_for(paid.plan))])
@@ -280,17 +287,14 @@ def test_the_room_that_is_left_tells_only_size_classes(paid, budgets, monkeypatc
 
     async def model(request):
         of_prompts.append(used(budgets))
+        held.clear()
         return web.json_response({"text": "x" * length})
 
-    def charged(answer, held):
-        charge(answer, held)
-        of_answers[length] = used(budgets)
-
-    of_prompts, of_answers, charge = [], {}, ModelAnswer._charge
-    monkeypatch.setattr(ModelAnswer, "_charge", charged)
+    of_prompts, of_answers, held = [], [], watch_taking(monkeypatch, budgets)
     with scripted_model(paid, model):
         for length in (200_000, 201_000):
             inner = padding.pad(prompt(length, token_for(paid.plan)))
             assert Standard(paid).ask(inner, chunked=True).status == 200
+            of_answers.append(held[-1])
             wait_until(lambda: not used(budgets))
-    assert [*of_prompts, *of_answers.values()] == [padding.size_class(200_000) - memory.FREE] * 4
+    assert of_prompts + of_answers == [padding.size_class(200_000) - memory.FREE] * 4
