@@ -77,6 +77,7 @@ class SealedResponse:
         self._fault: FormatError | None = None
         self.close = reply.close
         self.done = False
+        self.unopened = 0  # Bytes that came since any last opened. Anyone could have made them.
 
     @property
     def head(self) -> bhttp.ResponseHead | None:
@@ -99,6 +100,7 @@ class SealedResponse:
             plaintext = self._opener.feed(piece) if piece else self._opener.finish()
         except FormatError as fault:
             self._fault, plaintext = fault, self._opener.salvage()
+        self.unopened = 0 if plaintext else self.unopened + len(piece)
         content = b""
         try:
             content = self._decoder.feed(plaintext)

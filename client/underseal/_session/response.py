@@ -66,12 +66,16 @@ class NodeAnswer:
         return self._unshaper is not None
 
     async def start(self, deadline: float, first: float, patience: float) -> None:
-        """Reads until the status is known. The first bytes are due at `first`."""
+        """Reads until the status is known. The first bytes are due at `first`.
+
+        Only bytes that open end a silence. Others get the time that a slow link needs for them.
+        """
         due = first
         while not (self.status or self._fault):
-            self._deadline = min(deadline, due)
+            self._deadline = min(deadline, due + self._sealed.unopened / _SLOWEST_LINK)
             await self._step()
-            due = max(time.monotonic() + patience, 0 if self._sealed.head else first)
+            if not self._sealed.unopened:
+                due = max(time.monotonic() + patience, 0 if self._sealed.head else first)
         if isinstance(self._fault, Timeout) and time.monotonic() < deadline:
             raise silent(self.node.name)
         if self._fault and not self._unread:

@@ -13,6 +13,7 @@ from underseal._session.relay import RelayDown, SealedResponse, Silent
 from underseal._session.roster import listed, shuffled, too_few
 from underseal._session.verification import (
     AT_ONCE,
+    CHALLENGE_TIMEOUT,
     ChallengeResult,
     Verifier,
     clearest,
@@ -125,7 +126,8 @@ class Survey:
             reply = await relay.patiently(
                 lambda: relay.post(node.name, sealed, deadline, chunked=True), deadline, OUTAGE
             )
-            await SealedResponse(reply, request.response(), MAX_EVIDENCE).drain(deadline)
+            limit = min(deadline, time.monotonic() + CHALLENGE_TIMEOUT)
+            await SealedResponse(reply, request.response(), MAX_EVIDENCE).drain(limit)
         except (NetworkError, FormatError) as error:
             for each in passed if isinstance(error, RelayDown) else [node]:
                 found = self._found[each.name]

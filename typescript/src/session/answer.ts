@@ -49,13 +49,17 @@ export class NodeAnswer {
     return this.#uncover.unshaper !== undefined;
   }
 
-  /** Reads until the status is known. The first bytes get `upload` seconds more than the others. */
+  /**
+   * Reads until the status is known. The first bytes get `upload` seconds more than the others.
+   * Only bytes that open end a silence. Others get the time that a slow link needs for them.
+   */
   async start(deadline: Deadline, patience: number, upload: number): Promise<void> {
     const first = monotonic() + patience + upload;
-    while (!this.#uncover.head && !this.#over) {
-      const wait = Math.max(patience, this.#sealed.head ? 0 : first - monotonic());
-      this.#deadline = deadline.within(wait);
+    for (let due = first; !this.#uncover.head && !this.#over;) {
+      this.#deadline = deadline.within(due - monotonic() + this.#sealed.unopened / SLOWEST_LINK);
       await this.#step();
+      if (this.#sealed.unopened) continue;
+      due = Math.max(monotonic() + patience, this.#sealed.head ? 0 : first);
     }
     if (this.#fault?.error instanceof Timeout && !deadline.passed) throw new Silent(this.node.name);
     if (this.#fault && !this.#unreadSize) throw this.#fault.error;

@@ -12,6 +12,8 @@ import { NodeDown } from "./relay-errors.ts";
 
 export class SealedResponse {
   done = false;
+  /** Bytes that came since any last opened. Anyone could have made them. */
+  unopened = 0;
   #fault: FormatError | undefined;
   readonly #opener: Opener;
   readonly #decoder: ResponseDecoder;
@@ -48,6 +50,7 @@ export class SealedResponse {
       ? this.#opener.feed(piece, opened)
       : this.#opener.finish().then((last) => void opened.push(last));
     const broken = await opening.catch(keep);
+    this.unopened = opened.length ? 0 : this.unopened + (piece?.length ?? 0);
     try {
       for (const plaintext of opened) content.push(this.#decoder.feed(plaintext));
       // Only the final chunk can tell Binary HTTP's valid truncation from a cut.

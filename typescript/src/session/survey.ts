@@ -3,7 +3,7 @@
 import { machines } from "../choice/fleet.ts";
 import { Timeout, type UndersealError, VerificationError } from "../errors.ts";
 import { MAX_EVIDENCE } from "../generated/protocol.ts";
-import { AT_ONCE, ROUNDS, SURVEY_OUTAGE } from "../generated/session.ts";
+import { AT_ONCE, CHALLENGE_TIMEOUT, ROUNDS, SURVEY_OUTAGE } from "../generated/session.ts";
 import { type Deadline, monotonic } from "../io/deadline.ts";
 import { sideBySide } from "../io/tasks.ts";
 import { requestParts } from "../ohttp/bhttp.ts";
@@ -99,7 +99,9 @@ export class Survey {
     try {
       const post = () => this.#verifier.relay.post(node.name, request, deadline);
       const reply = await patiently(post, deadline, SURVEY_OUTAGE);
-      await new SealedResponse(reply, request, MAX_EVIDENCE).drain(deadline);
+      await new SealedResponse(reply, request, MAX_EVIDENCE).drain(
+        deadline.within(CHALLENGE_TIMEOUT),
+      );
     } catch (error) {
       if (!isBroken(error)) throw error;
       for (const { name } of error instanceof RelayDown ? passed : [node]) {

@@ -20,6 +20,13 @@ async function answered(fetch: SealedFetch, content = "Hello"): Promise<string> 
   return receipt(response)!.node;
 }
 
+/** Sends a byte now and then. Zeros make a nonce, and then begin a final chunk. */
+function drip({ response }: Post): void {
+  response.writeHead(200, { "content-type": "message/ohttp-chunked-res" });
+  const timer = setInterval(() => response.write(Buffer.alloc(1)), 200);
+  response.on("close", () => clearInterval(timer));
+}
+
 describe("with one node", () => {
   beforeAll(() => rig.up());
 
@@ -92,9 +99,16 @@ describe("with six nodes", () => {
   test.each([
     ["a clear error", (post: Post) => refuse(post, 502)],
     ["silence", () => undefined],
+    ["a drip of bytes", drip],
   ])("after %s another node answers", async (_, meddle) => {
     rig.once(meddle);
     expect(await answered(rig.client())).not.toBe(rig.sealed[0]?.node);
+  });
+
+  test("a node that drips does not hold up a report", async () => {
+    rig.once(drip);
+    const { nodes } = await rig.client().verify();
+    expect(nodes.filter((node) => node.ok)).toHaveLength(5);
   });
 
   test("a busy relay gets the same bytes again, for the same node", async () => {
