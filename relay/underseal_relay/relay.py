@@ -17,6 +17,7 @@ from underseal_relay.config import RelayConfig, Settings, resolve
 from underseal_relay.forward import Forwarder
 from underseal_relay.metrics import RELOAD_FAILED, SERVING, Metrics
 from underseal_relay.rate import RateTable
+from underseal_relay.shares import Shares
 
 
 class Event(StrEnum):
@@ -31,10 +32,12 @@ class Event(StrEnum):
 class Worker(NamedTuple):
     listener: server.Listener
     forwarder: Forwarder
+    shares: Shares
 
     def configure(self, settings: Settings) -> None:
         self.listener.tls = settings.server_tls()
         self.forwarder.configure(settings)
+        self.shares.nodes = len(settings.config.nodes)
 
 
 @asynccontextmanager
@@ -92,11 +95,12 @@ async def working(
     listen: str | socket.socket, rates: RateTable, metrics: Metrics, worker: int
 ) -> AsyncIterator[Worker]:
     forwarder, counts = Forwarder(rates, metrics, worker), metrics.rows[worker]
+    shares = Shares(forwarder.handle, len(metrics.settings.config.nodes))
     rates.rotate(time.monotonic())
     rotation = asyncio.create_task(_keep_rotating(rates))
     try:
         async with server.serve(
-            forwarder.handle,
+            shares.handle,
             listen,
             metrics.settings.server_tls(),
             refuse=forwarder.refuse,
@@ -104,7 +108,7 @@ async def working(
         ) as listener:
             counts[SERVING] = 1
             try:
-                yield Worker(listener, forwarder)
+                yield Worker(listener, forwarder, shares)
             finally:
                 counts[SERVING] = 0
     finally:

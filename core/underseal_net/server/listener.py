@@ -9,7 +9,7 @@ import asyncio
 import errno
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -205,9 +205,10 @@ class Listener:
             self._reported = True  # Once only, so that the log gives no request's time.
             emit(ServerEvent.INTERNAL_ERROR)
 
-    def _make_room(self) -> bool:
-        """Drops the slowest peer, unless it lags by less than the grace time."""
-        slowest = min(self.lagging, key=self.lagging.__getitem__, default=None)
+    def make_room(self, among: Container[object]) -> bool:
+        """Drops the slowest of some peers, unless it lags by less than the grace time."""
+        lagging = (connection for connection in self.lagging if connection in among)
+        slowest = min(lagging, key=self.lagging.__getitem__, default=None)
         if slowest is None or self.loop.time() - self.lagging[slowest] < self.limits.grace_time:
             return False
         slowest.drop()
@@ -217,7 +218,7 @@ class Listener:
         connection = connection_of(request)
         if connection not in self.idle:
             raise asyncio.CancelledError  # It was dropped while this request was on its way.
-        if len(self.active) >= self.limits.requests and not self._make_room():
+        if len(self.active) >= self.limits.requests and not self.make_room(self.active):
             return self.refuse(BUSY)
         del self.idle[connection]
         self.active.add(connection)

@@ -19,6 +19,7 @@ from underseal_net import sockets
 from underseal_net.upstream import bodies
 from underseal_net.upstream.connection import IDLE_TIME, Response, UpstreamConnection
 from underseal_net.upstream.failure import UpstreamError
+from underseal_net.upstream.lookup import Lookup
 from underseal_net.upstream.warmth import KEEP_TIME, Resuming, Spares
 
 __all__ = ["Pool", "Response", "UpstreamError"]
@@ -61,6 +62,7 @@ class Pool:
         if check_certificate is not None and not secure:
             raise ValueError("a certificate can be checked only at an https:// address")
         self._port = parts.port or (443 if secure else 80)
+        self._lookup = Lookup(self._host, self._port)
         self._authority = parts.netloc
         self._tls = (tls or _system_trust()) if secure else None
         self._check_certificate = check_certificate
@@ -215,17 +217,28 @@ class Pool:
                 self._forget(connection).drop()
         self._reaper = loop.call_later(period, self._reap, period) if self._idle else None
 
-    async def _connect(self) -> UpstreamConnection:
+    async def _open(self) -> tuple[asyncio.Transport, UpstreamConnection]:
         loop = asyncio.get_running_loop()
         protocol = partial(UpstreamConnection, self._release, self._send_time, self._keep_time)
         tls = self._resuming or self._tls
+        if self._unix_socket:
+            return await loop.create_unix_connection(protocol, str(self._unix_socket), ssl=tls)
+        name, failure = self._host if tls else None, OSError()
+        for address in await self._lookup.addresses():
+            try:
+                return await loop.create_connection(
+                    protocol, address, self._port, ssl=tls, server_hostname=name
+                )
+            except ssl.SSLError:
+                raise
+            except OSError as error:
+                failure = error
+        raise failure
+
+    async def _connect(self) -> UpstreamConnection:
         try:
             async with asyncio.timeout(self._connect_time):
-                transport, connection = await (
-                    loop.create_unix_connection(protocol, str(self._unix_socket), ssl=tls)
-                    if self._unix_socket
-                    else loop.create_connection(protocol, self._host, self._port, ssl=tls)
-                )
+                transport, connection = await self._open()
         except (OSError, UnicodeError) as error:
             raise _explain(error) from None
         try:
