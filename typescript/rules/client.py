@@ -67,7 +67,7 @@ FILES = {
         **pick(challenge, "_MAX_TILE_ROUNDS"),
         **pick(selection, "RECENT RESTART_WAIT"),
         **pick(delivery, "REDRAWS _RESEALS _PROVOKED _NOT_HERE"),
-        **pick(response, "_SLOWEST_LINK _LINGER _LONGEST_ERROR"),
+        **pick(response, "_SLOWEST_LINK _TLS_RECORD _LINGER _LONGEST_ERROR"),
         **pick(lag, "STALLED _BEAT _UPLINK"),
         **pick(ahead, "MEAN_WAIT MEAN_LOOK IDLE _RENEW _RECHECK"),
         **pick(twins, "MAX_MACHINES _SPARE_RUNS"),

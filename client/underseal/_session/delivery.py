@@ -361,8 +361,9 @@ class Delivery:
         answer = NodeAnswer(
             node, model, self._call.path, response, lag, self._timeout, relay.background
         )
+        first = time.monotonic() + patience + upload
         try:
-            await answer.start(deadline, time.monotonic() + patience + upload, patience)
+            await answer.start(deadline, first, patience, held=self._mode is cover.Mode.HOLD)
         except (NetworkError, FormatError) as error:
             self._doubt = error
             if answer.ending is not Ending.LOST and not isinstance(error, Silent):

@@ -15,6 +15,7 @@ from underseal_core.protocol.manifest import Model
 from underseal_core.verify.node import VerifiedNode
 
 _SLOWEST_LINK = 2048  # Bytes a second.
+_TLS_RECORD = 16 << 10  # Bytes. None of them shows until the last has come.
 _LINGER = 5.0  # Seconds by which filler that no app waits for may fall behind that pace.
 _LONGEST_ERROR = 1 << 20
 
@@ -65,14 +66,16 @@ class NodeAnswer:
         """Whether the gateway took the request on, and so spent its token."""
         return self._unshaper is not None
 
-    async def start(self, deadline: float, first: float, patience: float) -> None:
+    async def start(self, deadline: float, first: float, patience: float, *, held: bool) -> None:
         """Reads until the status is known. The first bytes are due at `first`.
 
         Only bytes that open end a silence. Others get the time that a slow link needs for them.
+        So does the first TLS record of a `held` answer, which comes in one burst.
         """
         due = first
         while not (self.status or self._fault):
-            self._deadline = min(deadline, due + self._sealed.unopened / _SLOWEST_LINK)
+            coming = self._sealed.unopened + (_TLS_RECORD if held and self.accepted else 0)
+            self._deadline = min(deadline, due + coming / _SLOWEST_LINK)
             await self._step()
             if not self._sealed.unopened:
                 due = max(time.monotonic() + patience, 0 if self._sealed.head else first)

@@ -8,13 +8,14 @@ from aiohttp import web
 import underseal
 from support.service import CHAT, chat, meddling
 from underseal._session import survey
+from underseal._session.relay import HUNG
 from underseal_core.ohttp import media
 from underseal_sandbox import Sandbox
 
 
 @pytest.fixture(scope="module")
 def three():
-    with Sandbox(nodes=3, relay_rate=0) as sandbox:
+    with Sandbox(nodes=3, relay_rate=0, delay=0.1) as sandbox:
         yield sandbox
 
 
@@ -37,6 +38,23 @@ def test_a_prompt_goes_to_another_node(three):
         underseal.Client(relay.service, timeout=30) as client,
     ):
         assert client.post(CHAT, json=chat()).headers["underseal-node"] != relay.sealed[0].node
+
+
+def test_a_held_answer_has_time_to_cross_a_slow_link(three):
+    async def slow(post, request):
+        if post.is_challenge:
+            return None
+        body = await relay.fetch(post)
+        response = web.StreamResponse(headers={"content-type": media.CHUNKED_RESPONSE})
+        await response.prepare(request)
+        await response.write(body[:200])  # The first frame.
+        await asyncio.sleep(HUNG + 1)  # TLS gives no byte of a record before its last.
+        await response.write(body[200:])
+        return response
+
+    with meddling(three, slow, min_nodes=1) as relay, underseal.Client(relay.service) as client:
+        assert client.post(CHAT, json=chat()).status_code == 200
+    assert len(relay.sealed) == 1
 
 
 def test_a_report_waits_no_longer_than_for_a_challenge(three, monkeypatch):

@@ -20,6 +20,7 @@ export const RESEALS = 2;
 export const PROVOKED = ["bad_request", "too_large", "request_timeout"] as const;
 export const NOT_HERE = ["model_not_found", "withdrawn"] as const;
 export const SLOWEST_LINK = 2048;
+export const TLS_RECORD = 16384;
 export const LINGER = 5.0;
 export const LONGEST_ERROR = 1048576;
 export const STALLED = 1.0;

@@ -5,7 +5,7 @@
 
 import type { Ending } from "../choice/rules.ts";
 import { Timeout, Truncated, UndersealError } from "../errors.ts";
-import { LINGER, LONGEST_ERROR, SLOWEST_LINK } from "../generated/session.ts";
+import { LINGER, LONGEST_ERROR, SLOWEST_LINK, TLS_RECORD } from "../generated/session.ts";
 import { Deadline, monotonic } from "../io/deadline.ts";
 import { join } from "../ohttp/buffers.ts";
 import type { VerifiedNode } from "../verify/index.ts";
@@ -52,11 +52,13 @@ export class NodeAnswer {
   /**
    * Reads until the status is known. The first bytes get `upload` seconds more than the others.
    * Only bytes that open end a silence. Others get the time that a slow link needs for them.
+   * So does the first TLS record of a `held` answer, which comes in one burst.
    */
-  async start(deadline: Deadline, patience: number, upload: number): Promise<void> {
+  async start(deadline: Deadline, patience: number, upload: number, held: boolean): Promise<void> {
     const first = monotonic() + patience + upload;
     for (let due = first; !this.#uncover.head && !this.#over;) {
-      this.#deadline = deadline.within(due - monotonic() + this.#sealed.unopened / SLOWEST_LINK);
+      const coming = this.#sealed.unopened + (held && this.accepted ? TLS_RECORD : 0);
+      this.#deadline = deadline.within(due - monotonic() + coming / SLOWEST_LINK);
       await this.#step();
       if (this.#sealed.unopened) continue;
       due = Math.max(monotonic() + patience, this.#sealed.head ? 0 : first);

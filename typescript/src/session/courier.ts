@@ -189,7 +189,7 @@ export class Courier {
     const response = new SealedResponse(reply, sealed, limit);
     const answer = new NodeAnswer(node, call.path, response, lag, timeout);
     try {
-      await answer.start(deadline, patience, uploadTime(sealed));
+      await answer.start(deadline, patience, uploadTime(sealed), mode === "hold");
       return answer;
     } catch (error) {
       if (!isBroken(error)) throw error;

@@ -3,6 +3,7 @@
 import { createServer } from "node:net";
 import { beforeAll, describe, expect, test } from "vitest";
 
+import { HUNG } from "../../src/generated/session.ts";
 import { DecryptionError, failure, receipt, RelayError, type SealedFetch } from "../../src/node.ts";
 import { chat, memoryStore, post, type Post, refuse, Rig } from "../support/sandbox.ts";
 
@@ -82,6 +83,27 @@ describe("with one node", () => {
     await reader.cancel();
     if (!response.closed) await new Promise((resolve) => response.on("close", resolve));
     expect(response.writableFinished).toBe(true);
+  });
+});
+
+describe("with a model that takes its time", () => {
+  beforeAll(() => rig.up({ nodes: 2, delay: 0.1 }));
+
+  test("a held answer has time to cross a slow link", async () => {
+    rig.once((post) => {
+      const pieces: Buffer[] = [];
+      const finish = post.response.end.bind(post.response);
+      const end = () => {
+        const body = Buffer.concat(pieces);
+        post.response.write(body.subarray(0, 200)); // The first frame.
+        // TLS gives no byte of a record before its last.
+        setTimeout(() => finish(body.subarray(200)), 1000 * (HUNG + 1));
+      };
+      Object.assign(post.response, { end });
+      return post.forward((piece) => (pieces.push(piece), Buffer.alloc(0)));
+    });
+    await answered(rig.client());
+    expect(rig.sealed).toHaveLength(1);
   });
 });
 
