@@ -5,7 +5,7 @@ import dataclasses
 import json
 import struct
 import zlib
-from base64 import b64encode
+from operator import methodcaller
 
 import msgspec
 from cryptography.x509 import NameOID
@@ -481,6 +481,10 @@ def statement():
         "retiring": GONE,
     }.items():
         yield case(f"a statement with a bad {name}", "key", statement=put(name, value))
+    for size, check in ((64 << 10, None), ((64 << 10) + 1, "hardware")):
+        yield case(
+            f"a statement of {size} bytes", check, statement_text=methodcaller("ljust", size)
+        )
     yield case("a number in quotes", "key", statement=put("age", "1"))
     yield case("a statement that is not bound", "key", report_data=flip(0))
     yield case("no models", "model", statement=put("models", []))
@@ -529,7 +533,9 @@ def statement():
 def parcels():
     def packed(inner=bytes, outer=bytes, **fields):
         def change(evidence):
-            whole = parcel.pack(msgspec.convert(evidence | fields, Evidence))
+            whole = parcel.pack(
+                msgspec.structs.replace(msgspec.convert(evidence, Evidence), **fields)
+            )
             return outer(zlib.compress(inner(zlib.decompress(whole))))
 
         return change
@@ -581,11 +587,8 @@ def parcels():
     yield case("bytes after a parcel", "hardware", parcel=packed(outer=lambda d: d + d[-4:]))
     yield case("a parcel nested deeply", "hardware", parcel=zlib.compress(b"\x91" * 10**5))
     yield case("a parcel with an unknown key", "hardware", parcel=packed(swap(b"parts", b"other")))
-    yield case(
-        "a parcel too large",
-        "hardware",
-        parcel=packed(statement=b64encode(bytes(4 << 20)).decode()),
-    )
+    huge = packed(statement=bytes(4 << 20))
+    yield case("a parcel too large", "hardware", parcel=huge)
     yield case(
         "one part named too often",
         "hardware",
