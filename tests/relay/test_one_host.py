@@ -97,7 +97,8 @@ async def test_a_full_relay_of_one_node_cuts_one_lagging_client():
         assert len(relay.lagging) == ROOM - 1
 
 
-async def test_a_name_that_never_resolves_holds_one_thread(monkeypatch):
+@on_both_loops
+async def test_a_name_that_never_resolves_holds_only_its_own_thread(monkeypatch):
     freed, asked, resolve = threading.Event(), [], socket.getaddrinfo
 
     def name_server(host, *arguments, **options):
@@ -106,10 +107,12 @@ async def test_a_name_that_never_resolves_holds_one_thread(monkeypatch):
             freed.wait()
             raise socket.gaierror
         # As with `localhost`, nothing listens at the first address.
-        return [each for at in ("127.0.0.2", "127.0.0.1") for each in resolve(at, *arguments)]
+        return [
+            each for at in ("127.0.0.2", "127.0.0.1") for each in resolve(at, *arguments, **options)
+        ]
 
     monkeypatch.setattr(socket, "getaddrinfo", name_server)
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
     deaf = pool.Pool("http://a.invalid", connect_time=0.01)
     try:
         for _ in range(4):

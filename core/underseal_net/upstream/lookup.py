@@ -1,12 +1,13 @@
-"""Finds a host's addresses, with one lookup at a time.
+"""Finds a host's addresses, with one lookup at a time, on a thread of its own.
 
-A lookup holds one of a few threads, even after its caller has left. With one for each request, a
-name server that never answers would keep every other host from being found.
+A lookup holds its thread even after its caller has left. On the loop's few threads, a name server
+that never answers would keep every other host from being found.
 """
 
 import asyncio
 import ipaddress
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 
@@ -29,6 +30,7 @@ class Lookup:
         return task.result()
 
     async def _resolve(self) -> list[str]:
-        loop = asyncio.get_running_loop()
-        found = await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-        return [str(each[4][0]) for each in found]
+        thread = ThreadPoolExecutor(1)
+        found = thread.submit(socket.getaddrinfo, self._host, self._port, type=socket.SOCK_STREAM)
+        thread.shutdown(wait=False)
+        return [str(each[4][0]) for each in await asyncio.wrap_future(found)]
