@@ -30,7 +30,7 @@ CONNECT_TIMEOUT = 10.0
 # A live gateway sends filler, so this much silence means that the path is dead.
 SILENCE_TIMEOUT = 60.0
 # Before an answer begins another node can be tried, so less will do. A slow link gets more.
-HUNG, HUNG_AT_MOST = 3.0, 15.0
+HUNG, HUNG_AT_MOST = 3.0, 12.0
 OUTAGE = 20.0  # How long a call waits for a relay that is not there.
 SLOW_UPLINK = 16 << 10  # Bytes a second.
 
@@ -150,8 +150,13 @@ class Relay:
             await self.background.join()
 
     def patience(self, *, chunked: bool) -> float:
-        """Returns the silence after which a node counts as hung."""
-        return max(HUNG, min(self._learnt[chunked], HUNG_AT_MOST))
+        """Returns the silence after which a node counts as hung.
+
+        A host chooses how long its replies take, and can time the next wait. With more than a few
+        steps, it could give each client a number.
+        """
+        learnt = self._learnt[chunked]
+        return next((step for step in (HUNG, 2 * HUNG) if learnt <= step), HUNG_AT_MOST)
 
     async def patiently(
         self, attempt: Callable[[], Awaitable[T]], deadline: float, outage: float | None = None

@@ -264,7 +264,7 @@ class Selection:
             return
         with self._roster.lock:
             credit = self._choice.credit(_now())
-        low = credit.pause or credit.balance <= CEILING // 2
+        low = credit.paused or credit.balance <= CEILING // 2
         if low and not await self._any_passes() and not await self._follow_roster():
             raise clearest(self._errors)
 

@@ -41,9 +41,12 @@ export class Relay {
     this.transport = transport;
   }
 
-  /** Returns the silence after which a node counts as hung. */
+  /**
+   * Returns the silence after which a node counts as hung. A host chooses how long its replies take,
+   * and can time the next wait. With more than a few steps, it could give each client a number.
+   */
   patience(form: "whole" | "chunked" = "chunked"): number {
-    return Math.max(HUNG, Math.min(this.#learnt[form], HUNG_AT_MOST));
+    return [HUNG, 2 * HUNG].find((step) => this.#learnt[form] <= step) ?? HUNG_AT_MOST;
   }
 
   /** Returns a sealed reply. `only` waits out a silence, since no other node could serve. */

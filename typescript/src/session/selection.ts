@@ -157,7 +157,7 @@ export class Selection {
     const trials = this.#trials;
     if (trials.candidates.fleet.size === 1) return;
     const credit = await this.#step((choice, now) => choice.credit(now));
-    const low = credit.pause || credit.balance <= CEILING / 2;
+    const low = credit.paused || credit.balance <= CEILING / 2;
     if (low && !(await trials.anyPasses()) && !(await this.#followRoster())) {
       throw clearest(trials.errors);
     }
