@@ -205,7 +205,8 @@ PHRASES = [
     f"`DELETE {cache.PATH}`",
     f"after {cache.IDLE} idle seconds",
     f"{tdx.MAX_QUOTE >> 10} KiB for a TDX quote, {tdx.MAX_COLLATERAL >> 20} MiB for collateral",
-    f"{pki.MAX_CERTIFICATE >> 10} KiB for a certificate, and {snp.MAX_CRL >> 10} KiB for AMD's",
+    f"{pki.MAX_CERTIFICATE >> 10} KiB for a certificate or a chain in the collateral",
+    f"and {snp.MAX_CRL >> 10} KiB for AMD's",
     f"GPUs of the answer, 1 to {gpu_report.MAX_GPUS}.",
     f"at most {note.MAX_SIZE >> 10} KiB and {note.MAX_SIGNATURES} signature lines",
 ]

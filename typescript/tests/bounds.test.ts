@@ -26,7 +26,6 @@ test.each(
   Object.entries({
     root_ca_crl: list,
     pck_crl: list,
-    pck_crl_issuer_chain: chain,
     tcb_info_issuer_chain: chain,
     qe_identity_issuer_chain: chain,
     pck_certificate_chain: chain,

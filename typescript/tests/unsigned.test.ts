@@ -66,7 +66,6 @@ for (const field of ["root_ca_crl", "pck_crl"]) {
   );
 }
 const chains = {
-  pck_crl_issuer_chain: collateral.pck_crl_issuer_chain!,
   tcb_info_issuer_chain: collateral.tcb_info_issuer_chain!,
   qe_identity_issuer_chain: collateral.qe_identity_issuer_chain!,
   pck_certificate_chain: /-----BEGIN[^]*-----\n/.exec(Buffer.from(tdxQuote.raw).toString())![0],

@@ -55,6 +55,12 @@ class UnverifiedQuote:
     ca: str  # "platform" or "processor".
 
 
+class _Chains(msgspec.Struct):
+    tcb_info_issuer_chain: str
+    qe_identity_issuer_chain: str
+    pck_certificate_chain: str | None = None
+
+
 class _Tcb(msgspec.Struct):
     status: str
     advisory_ids: list[str]
@@ -100,6 +106,9 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
     limit(quote.collateral, MAX_COLLATERAL, "Intel's collateral")
     with parsing("Intel's collateral"):
         collateral = dcap_qvl.QuoteCollateralV3.from_json(quote.collateral)
+        chains = msgspec.json.decode(quote.collateral, type=_Chains)
+    for chain in filter(None, msgspec.structs.astuple(chains)):
+        limit(chain, pki.MAX_CERTIFICATE, "a chain of Intel's")
 
     def refused(reason: str) -> VerificationError:
         return _library_refused(reason, tdx_dates.untimely(quote.raw, collateral, now))

@@ -131,6 +131,24 @@ def tdx():
     for part in ("tcb_info", "qe_identity"):
         longer = put(f"{part}_issuer_chain", lambda chain: chain + intel.root.pem.decode())
         yield case(f"{part} under a chain of three", no, collateral=longer)
+        padded = put(f"{part}_issuer_chain", lambda chain: chain + "\n" * (16 << 10))
+        yield case(f"{part} under a chain too large", no, collateral=padded)
+    padded = put("pck_certificate_chain", intel.pck(chip).chain.decode() + "\n" * (16 << 10))
+    yield case("a PCK chain too large", no, collateral=padded)
+    yield case("collateral with an unknown key", None, collateral=put("other", "text"))
+    brief_ca = reissued(intel.platform_ca, intel.root, validity=(0, NOW + 99))
+    for name, chain in {"nobody": "", "a CA that ends soon": brief_ca.chain.decode()}.items():
+        unread = put("pck_crl_issuer_chain", chain)
+        yield case(f"a CRL said to be by {name}", None, collateral=unread)
+    yield case(
+        "a revoked chip that signs the CRL",
+        no,
+        collateral=revoked
+        | {
+            "pck_crl": intel.pck(chip).crl(NOW, 99).hex(),
+            "pck_crl_issuer_chain": intel.pck(chip).chain.decode(),
+        },
+    )
     yield case("collateral too large", no, collateral_text=lambda text: text + " " * (1 << 20))
     for part, signer in {"pck_crl": intel.platform_ca, "root_ca_crl": intel.root}.items():
         yield case(f"{part} ends soon", None, collateral=put(part, signer.crl(NOW, 99).hex()))

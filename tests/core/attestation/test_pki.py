@@ -45,7 +45,7 @@ def forging(place, forge, monkeypatch):
     if "chain" in place:
         collateral = json.loads(stapled.collateral)
         forged = forge(pki.from_pem(collateral[place].encode(), place)[0])
-        chain = {place: ssl.DER_cert_to_PEM_cert(forged) * 100}
+        chain = {place: ssl.DER_cert_to_PEM_cert(forged) * 10}
         stapled = replace(stapled, collateral=json.dumps(collateral | chain))
     else:
         forged = forge(getattr(stapled, place))

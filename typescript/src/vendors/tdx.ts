@@ -29,6 +29,7 @@ const signedBy: SignedBy = ({ tbs, signature }, key) => p256Der(key, tbs, signat
 // The library exports these without types.
 const { utils, oids } = dcap as unknown as {
   utils: {
+    derToPem(der: Buffer, label: string): string;
     encodeAsDer(signature: Uint8Array): Uint8Array;
     extractCerts(pem: Uint8Array): Uint8Array[];
     getIntelExtension(der: Uint8Array): Uint8Array;
@@ -64,7 +65,10 @@ export function verify(
   let verified;
   try {
     const verifier = new dcap.QuoteVerifier(roots ? Buffer.from(roots.intel) : undefined);
-    verified = verifier.verify(quote.raw, collateral, now);
+    // As the Rust library does, take the PCK's own issuer as the signer of its revocation list.
+    const issuers = pck.slice(1).map((der) => utils.derToPem(Buffer.from(der), "CERTIFICATE"));
+    const whole = { ...collateral, pck_crl_issuer_chain: issuers.join("\n") };
+    verified = verifier.verify(quote.raw, whole, now);
   } catch (error) {
     throw new FormatError(`the TDX quote does not verify: ${reason(error)}`);
   }
@@ -144,14 +148,14 @@ function spansOf(collateral: Collateral, pck: Uint8Array[], root: Certificate): 
     const what = "Intel's revocation list";
     return [what, openCrl(fromHex(hex), what, issuer, signedBy).validity];
   }
-  const pckCa = opened(chain(utf8(collateral.pck_crl_issuer_chain)));
+  const chip = opened(pck);
   const tcb = opened(chain(utf8(collateral.tcb_info_issuer_chain)));
   const qe = opened(chain(utf8(collateral.qe_identity_issuer_chain)));
-  const certificates = [...opened(pck), ...tcb, ...qe, ...pckCa];
+  const certificates = [...chip, ...tcb, ...qe];
   return [
     dated("Intel's TCB info", "tcb_info", tcb.at(-1)!),
     dated("Intel's QE identity", "qe_identity", qe.at(-1)!),
-    listed(collateral.pck_crl, pckCa.at(-1)!),
+    listed(collateral.pck_crl, chip.at(-2) ?? root),
     listed(collateral.root_ca_crl, root),
     ...certificates.map(({ role, validity }): Span => [role, validity]),
   ];
