@@ -34,7 +34,7 @@ def test_the_gateways_limits():
         "the inner request's fields": decoder.MAX_FIELDS,
         "memory for all requests and answers": memory.MAX_BUFFERED,
         "challenges waiting for a quote": challenges.MAX_WAITING,
-        "requests queued for log tiles": log.MAX_TILE_WAITS,
+        "entries in the log, whose hashes it keeps": log.MAX_SIZE_FOLLOWED,
         "taking a quote": quoter.QUOTE_TIMEOUT,
         "prompts in one server's queue": slots.MAX_QUEUE,
         "a model's silence, queueing included": model_answer.MAX_SILENCE,

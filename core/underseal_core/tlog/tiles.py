@@ -61,6 +61,15 @@ def edge(size: int) -> list[Tile]:
     return above(size, size)
 
 
+def filled(old_size: int, size: int) -> list[Tile]:
+    """Returns the tiles of hashes that become full as a tree grows from `old_size` to `size`."""
+    return [
+        Tile(level, number)
+        for level in range(size.bit_length() // HEIGHT)
+        for number in range(old_size >> HEIGHT * (level + 1), size >> HEIGHT * (level + 1))
+    ]
+
+
 def last_bundle(size: int) -> Tile:
     return Tile.at(ENTRIES, (size - 1) // WIDTH, size)
 

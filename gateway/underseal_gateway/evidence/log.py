@@ -4,8 +4,7 @@ import asyncio
 import ssl
 import zlib
 from collections import ChainMap
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple, NoReturn
 
@@ -29,17 +28,17 @@ from underseal_core.tlog.checkpoint import Checkpoint
 from underseal_core.tlog.merkle import HASH_SIZE
 from underseal_core.tlog.note import MAX_SIZE, Note
 from underseal_core.tlog.proof import Proof
-from underseal_core.tlog.tiles import ENTRIES, WIDTH, Tile
+from underseal_core.tlog.tiles import ENTRIES, Tile
 from underseal_net.process import events
-from underseal_net.remote.log import TIMEOUT, LogReader, NotFound
+from underseal_net.remote.log import LogReader
 from underseal_net.upstream.fetcher import PoolFetcher
 
 REFRESH_INTERVAL = 10.0
 MIRROR_WAIT = 2.0  # Once the log itself has answered.
-CACHED_TILES = 256  # 2 MiB: every tile of a log of 65,000 entries.
+SHORTEST_INTERVAL = 1.0  # Anyone can hurry a refresh, and the log must not be flooded.
+CATCH_UP_WAIT = 2.0  # Less than a client waits for a silent node.
+MAX_SIZE_FOLLOWED = 1 << 22  # Entries. Their hashes take 128 MiB.
 MAX_BUNDLE = 1 << 20  # Compressed. Anyone can ask for it, so a larger one is not kept.
-_TILE_FETCHES = 4  # At once. Anyone can ask for a tile, and the log must not be flooded.
-MAX_TILE_WAITS = 32  # Each holds one of the requests that the gateway and the relay can have open.
 
 
 class LogEvent(StrEnum):
@@ -62,27 +61,12 @@ class _Followed(NamedTuple):
     bundle: dict[str, bytes]  # The last entries by path, compressed, for a publisher to recover.
 
 
-class _Queue:
-    """Requests that wait for the log's server. They need no token, so only a few may."""
-
-    def __init__(self) -> None:
-        self._fetches = asyncio.Semaphore(_TILE_FETCHES)
-        self._length = 0
-
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        if self._length >= MAX_TILE_WAITS:
-            raise _unavailable()
-        self._length += 1
-        try:
-            async with asyncio.timeout(2 * TIMEOUT), self._fetches:
-                yield
-        finally:
-            self._length -= 1
-
-
 class Log:
-    """Checks the log's signature and its tree. The witnesses are for clients to judge."""
+    """Checks the log's signature and its tree. The witnesses are for clients to judge.
+
+    It holds every tile of hashes. To fetch one for a client would tell the log when that client
+    last verified, and so let it link the client's visits.
+    """
 
     def __init__(self, config: LogConfig, tls: ssl.SSLContext | None = None) -> None:
         try:
@@ -90,16 +74,15 @@ class Log:
         except FormatError as error:
             raise ConfigError(f"log.key: {error}") from None
         self._addresses = (config.url, *config.mirrors)
-        self._url = config.url  # The address that answered best last time.
         self._rank = (0, 0)  # Of the last endorsement taken.
         self._tls = tls
         self._view: _Followed | None = None
-        self._cache: dict[str, bytes] = {}  # Full tiles that are known to be in the tree.
+        self._full: dict[str, bytes] = {}  # All the full tiles of the tree, by path.
         # By path. A client may ask for the one before, if the log grew since its challenge.
         self._rosters: dict[str, _Roster] = {}
         self._refreshing = asyncio.Lock()
-        self._fetching = _Queue()
-        self._guessing = _Queue()
+        self._behind = asyncio.Event()  # A client has seen more of the log.
+        self._next_refresh = asyncio.Event()  # Is set at the end of one that has not begun yet.
 
     @property
     def evidence(self) -> LogEvidence:
@@ -116,7 +99,7 @@ class Log:
             if len(self._addresses) > 1:
                 await self._take_newest()
                 return
-            async with LogReader(self._url, PoolFetcher(self._tls)) as remote:
+            async with LogReader(self._addresses[0], PoolFetcher(self._tls)) as remote:
                 await self._take(remote, await remote.checkpoint())
 
     async def _take_newest(self) -> None:
@@ -153,7 +136,7 @@ class Log:
             except (NetworkError, FormatError) as error:
                 errors[url] = error
             else:
-                self._url, self._rank = url, best.rank
+                self._rank = best.rank
                 return
         lagging = NetworkError("every address of the log lags behind this node")
         raise next((errors[url] for url in self._addresses if url in errors), lagging)
@@ -173,7 +156,11 @@ class Log:
     async def maintain(self, interval: float = REFRESH_INTERVAL) -> NoReturn:
         reported = LogEvent.RECOVERED
         while True:
-            await asyncio.sleep(interval)
+            await asyncio.sleep(min(interval, SHORTEST_INTERVAL))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._behind.wait(), interval - SHORTEST_INTERVAL)
+            self._behind.clear()
+            refreshed, self._next_refresh = self._next_refresh, asyncio.Event()
             try:
                 await self.refresh()
                 event = LogEvent.RECOVERED
@@ -181,6 +168,7 @@ class Log:
                 event = LogEvent.UNREACHABLE
             except FormatError:
                 event = LogEvent.INVALID
+            refreshed.set()
             if event is not reported:
                 events.emit(reported := event)
 
@@ -197,27 +185,30 @@ class Log:
             raise _no_such_tile() from None
         if tile.level == ENTRIES:
             raise _no_such_tile()
-        if known := self._known().get(path):
-            return known
-        # Tiles past our checkpoint may not exist, so they must not crowd out those that do.
-        later = tile.width > Tile.at(tile.level, tile.number, self._current().checkpoint.size).width
-        try:
-            async with (self._guessing if later else self._fetching).turn():
-                return await self._fetch(tile)
-        except NotFound:
-            raise _no_such_tile() from None
-        except (NetworkError, FormatError, TimeoutError):
-            raise _unavailable() from None
+        if self._ours(tile).width < tile.width:
+            self._behind.set()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._next_refresh.wait(), CATCH_UP_WAIT)
+        if (ours := self._ours(tile)).width < tile.width:
+            raise _no_such_tile()
+        return self._known()[ours.path][: tile.width * HASH_SIZE]
+
+    def _ours(self, tile: Tile) -> Tile:
+        return Tile.at(tile.level, tile.number, self._current().checkpoint.size)
 
     async def _follow(self, remote: LogReader, note: Note, checkpoint: Checkpoint) -> _Followed:
         size = checkpoint.size
         if size == 0:
             raise FormatError("the log is empty")
+        if size > MAX_SIZE_FOLLOWED:
+            raise FormatError(f"the log has over {MAX_SIZE_FOLLOWED:,} entries")
         old = self._view.checkpoint if self._view else checkpoint
-        wanted = [*tiles.above(size - 1, size), *tiles.above(old.size, size)]
+        filled = tiles.filled(old.size if self._view else 0, size)
+        wanted = [*tiles.above(size - 1, size), *tiles.above(old.size, size), *filled]
         tree = await remote.tree(checkpoint, wanted, self._known() if old.size < size else {})
         if tree.root_at(old.size) != old.root:
             raise FormatError("the log has forked: its checkpoint does not extend the last one")
+        full = await asyncio.to_thread(lambda: {tile.path: tree.tile(tile) for tile in filled})
         bundle = tiles.last_bundle(size)
         data = await remote.tile(bundle)
         entries = tree.entries(bundle.number, data)
@@ -225,12 +216,11 @@ class Log:
         parsed = read(entry)
         roster = await self._roster(remote, parsed.roster)
         proof = Proof(size - 1, tree.inclusion_proof(size - 1), note)
-        # Clients that saw the previous head ask for just these.
-        self._remember({tile: tree.tile(tile) for tile in wanted})
         evidence = LogEvidence(entry, proof.encode(), tree.edge(), roster.stapled)
         verified = sum(2 + len(each) for each in entries)  # A bundle can be wider than asked.
         packed = await asyncio.to_thread(zlib.compress, data[:verified])
         kept = {bundle.path: packed} if len(packed) <= MAX_BUNDLE else {}
+        self._full |= full
         return _Followed(checkpoint, proof, evidence, parsed.with_nodes(roster.nodes), kept)
 
     async def _roster(self, remote: LogReader, sha256: str) -> _Roster:
@@ -245,26 +235,8 @@ class Log:
         self._rosters = dict([*earlier[-1:], (path, roster)])
         return roster
 
-    async def _fetch(self, tile: Tile) -> bytes:
-        checkpoint = self._current().checkpoint
-        ours = Tile.at(tile.level, tile.number, checkpoint.size)
-        async with LogReader(self._url, PoolFetcher(self._tls)) as remote:
-            if tile.width > ours.width:
-                # The client has seen a later head. It can check this tile; we cannot.
-                return await remote.tile(tile)
-            first_leaf = tile.number * WIDTH ** (tile.level + 1)
-            wanted = tiles.above(first_leaf, checkpoint.size)[tile.level :]
-            tree = await remote.tree(checkpoint, wanted, self._known())
-        self._remember({tile: tree.tile(tile) for tile in wanted})
-        return tree.tile(ours)[: tile.width * HASH_SIZE]
-
-    def _remember(self, verified: dict[Tile, bytes]) -> None:
-        self._cache |= {tile.path: data for tile, data in verified.items() if tile.width == WIDTH}
-        while len(self._cache) > CACHED_TILES:
-            del self._cache[next(iter(self._cache))]
-
     def _known(self) -> ChainMap[str, bytes]:
-        return ChainMap(self._view.evidence.tiles if self._view else {}, self._cache)
+        return ChainMap(self._view.evidence.tiles if self._view else {}, self._full)
 
     def _current(self) -> _Followed:
         if self._view is None:
@@ -274,7 +246,3 @@ class Log:
 
 def _no_such_tile() -> Refusal:
     return Refusal(404, "no_such_tile", "the log has no such tile of hashes, or roster")
-
-
-def _unavailable() -> Refusal:
-    return Refusal(503, "log_unavailable", "this node cannot read the log now")

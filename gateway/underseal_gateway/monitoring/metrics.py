@@ -16,7 +16,7 @@ PERIOD = 60.0
 # request's content count as one, so that no number of them shows which rule a user broke.
 _CODES = """
     backend_failed backend_timeout backend_unverified bad_encapsulation busy draining
-    log_unavailable model_down no_quote overloaded replayed stale_key token_invalid token_required
+    model_down no_quote overloaded replayed stale_key token_invalid token_required
     token_spent tokens_unavailable unknown_relay withdrawn
 """.split()  # noqa: SIM905
 ANSWERED, CHALLENGE, MODEL_ERROR, OTHER = "answered", "challenge", "model_error", "other_refusal"

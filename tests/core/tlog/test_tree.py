@@ -119,3 +119,11 @@ def test_a_path_names_its_tile(level, number, width):
 def test_any_other_path_is_refused(path):
     with pytest.raises(FormatError):
         Tile.parse(path)
+
+
+@pytest.mark.parametrize("old", [0, 255, 256, 65535, 65536, (1 << 24) - 1])
+@pytest.mark.parametrize("more", [0, 1, 256, 70000])
+def test_the_tiles_that_growth_fills(old, more):
+    ends = range(old // 256 * 256 + 256, old + more + 1, 256)
+    full = {tile for end in ends for tile in tiles.above(end - 1, end) if tile.width == 256}
+    assert sorted(tiles.filled(old, old + more)) == sorted(full)

@@ -156,63 +156,56 @@ async def test_maintain_reports_changes_of_state_once(host, log, capsys):
     assert capsys.readouterr().err.split() == ["log_unreachable", "log_invalid", "log_recovered"]
 
 
-async def test_tiles_are_checked_and_cached_within_a_bound(host, log, monkeypatch):
-    monkeypatch.setattr(gateway_log, "CACHED_TILES", 2)
-    large = log_of(1100)
-    await publish(host, log, large.files() | {"tile/0/001": bytes(8192)})
-    assert await status_of(log, "tile/0/001") == 503
-    await publish(host, log, large.files())
-    for number in (1, 1, 2, 1, 3, 1):
-        assert await log.tile(f"tile/0/00{number}") == large.tiles[f"tile/0/00{number}"]
-    assert await log.tile("tile/1/000.p/4") == large.tiles["tile/1/000.p/4"]
-    assert await log.tile("tile/0/003.p/2") == large.tiles["tile/0/003"][:64]
-    assert host.asked == ["checkpoint", "tile/0/001", "tile/0/002", "tile/0/003", "tile/0/001"]
+@pytest.mark.parametrize("sizes", [[1100], [255, 256, 511, 1100]])
+async def test_the_log_is_never_asked_for_a_clients_tile(host, log, sizes):
+    for size in sizes:
+        grown = log_of(size)
+        await publish(host, log, grown.files())
+    started_late = Log(LogConfig(host.url, LOG.verifier.vkey))
+    await started_late.refresh()
+    host.files, host.asked = {}, []
+    for each in (log, started_late):
+        for path, tile in grown.tiles.items():
+            assert await each.tile(path) == tile
+        assert await each.tile("tile/0/003.p/2") == grown.tiles["tile/0/003"][:64]
+    assert host.asked == []
 
 
-async def test_a_node_that_lags_passes_on_later_tiles_without_keeping_them(host, log):
-    for tile in (bytes(8192), log_of(300).tiles["tile/0/000"]):
-        host.files = {"tile/0/000": tile}
-        assert await log.tile("tile/0/000") == tile
-    assert await status_of(log, "tile/0/001") == 404
-    host.files = {"tile/0/000": 500}
-    assert await status_of(log, "tile/0/000") == 503
+@pytest.mark.parametrize(("tile", "error"), [(bytes(8192), FormatError), (503, NetworkError)])
+async def test_a_log_that_keeps_back_an_old_tile_is_not_followed(host, log, tile, error):
+    with pytest.raises(error):
+        await publish(host, log, log_of(1100).files() | {"tile/0/001": tile})
+    assert verified(log).size == 3
 
 
-async def test_tiles_that_may_not_exist_do_not_crowd_out_those_that_do(host, log, monkeypatch):
-    async def fetch(tile):
-        return b"found" if tile.number == 0 else await asyncio.Future()
-
-    monkeypatch.setattr(log, "_fetch", fetch)
-    guesses = [asyncio.create_task(log.tile(f"tile/0/{number}")) for number in range(100, 120)]
-    await asyncio.sleep(0)
-    assert await log.tile("tile/0/000.p/2") == b"found"
-    assert not any(guess.done() for guess in guesses)
-    for guess in guesses:
-        guess.cancel()
+async def test_a_log_that_is_too_large_is_refused_unread(host, log, monkeypatch):
+    monkeypatch.setattr(gateway_log, "MAX_SIZE_FOLLOWED", 4)
+    await publish(host, log, log_of(4).files())
+    with pytest.raises(FormatError, match="over 4 entries"):
+        await publish(host, log, log_of(5).files())
+    assert host.asked == ["checkpoint"]
 
 
-@pytest.mark.parametrize("path", ["tile/0/000.p/2", "tile/0/100"], ids=["in the tree", "past it"])
-async def test_few_requests_can_wait_for_the_log(log, monkeypatch, path):
-    async def fetch(tile):
-        await answering.wait()
-        return b"found"
+async def test_a_node_that_lags_catches_up_once_for_all_who_ask(host, log, monkeypatch):
+    monkeypatch.setattr(gateway_log, "SHORTEST_INTERVAL", 0.001)
+    monkeypatch.setattr(gateway_log, "CATCH_UP_WAIT", 100)
+    host.files, host.asked = log_of(300).files(), []
+    maintaining = asyncio.create_task(log.maintain(interval=1000))
+    asking = [log.tile("tile/0/000") for _ in range(50)]
+    *found, missing = await asyncio.gather(*asking, status_of(log, "tile/0/007"))
+    maintaining.cancel()
+    assert (found, missing) == ([host.files["tile/0/000"]] * 50, 404)
+    assert host.asked.count("checkpoint") == 1
+    assert "tile/0/007" not in host.asked
 
-    answering = asyncio.Event()
-    monkeypatch.setattr(log, "_fetch", fetch)
-    most = gateway_log.MAX_TILE_WAITS
-    waiting = [asyncio.create_task(log.tile(path)) for _ in range(most)]
-    late = asyncio.create_task(status_of(log, path))
-    await asyncio.sleep(0)
-    assert late.done()
-    assert late.result() == 503
 
-    waiting[-1].cancel()  # A hang-up frees its place.
-    await asyncio.sleep(0)
-    waiting[-1] = asyncio.create_task(log.tile(path))
-    await asyncio.sleep(0)
-    answering.set()
-    assert await asyncio.gather(*waiting) == [b"found"] * most
-    assert await log.tile(path) == b"found"
+async def test_a_client_can_hurry_neither_the_log_much_nor_wait_long(host, log, monkeypatch):
+    monkeypatch.setattr(gateway_log, "SHORTEST_INTERVAL", 100)
+    monkeypatch.setattr(gateway_log, "CATCH_UP_WAIT", 0.05)
+    host.asked = []
+    maintaining = asyncio.create_task(log.maintain(interval=1000))
+    assert (await status_of(log, "tile/0/000"), host.asked) == (404, [])
+    maintaining.cancel()
 
 
 @pytest.mark.parametrize("path", ["checkpoint", "tile/entries/000.p/3", "tile/0/../../x", ""])
