@@ -437,6 +437,19 @@ def choice_vector():
         case("a purse pays for a retry", 12, prompt(0, 0, first, *again, whole)),
         case("every machine fails", 3, prompt(0, 0, first, *again * 3, lost)),
         case("the relay fails as a whole", 12, prompt(0, 0, first, "end:excused")),
+        *(
+            case(
+                f"a prompt that is sent again, and {ending[4:]}, has one purse",
+                12,
+                [
+                    *prompt(0, 0, first, *["draw:failed"] * 5, lost),
+                    *prompt(1, 0, first, "end:excused"),
+                    *prompt(1, 0, "end:excused"),
+                    *prompt(1, 0, ending),
+                ],
+            )
+            for ending in (whole, lost)
+        ),
         case(
             "a machine comes back",
             3,

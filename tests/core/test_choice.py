@@ -88,6 +88,22 @@ def test_no_relay_beats_the_bound(strategy, size, minimum):
         assert device.odds <= share * count + 18 / size + 1e-9
 
 
+@pytest.mark.parametrize("excuses", [1, 3])
+@pytest.mark.parametrize(("ending", "gain"), [(Ending.ANSWERED, 2), (Ending.LOST, -1)])
+def test_excused_calls_add_nothing_to_a_prompts_purse(ending, gain, excuses):
+    device = Device(12)
+    choice, fleet = device.choice, device.fleet
+    device.account.change(lambda credit: credit.plus(-8 * UNIT))
+    turn = choice.begin(fleet, 0)
+    choice.draw(fleet, turn, Need.FIRST, 0)
+    for _ in range(excuses):
+        choice.end(turn, Ending.EXCUSED, 0)
+        assert device.credit.balance == 10 * UNIT
+        turn = choice.begin(fleet, 0, earlier=turn.spent)
+    choice.end(turn, ending, 0)
+    assert device.credit.balance == (10 + gain) * UNIT
+
+
 @pytest.mark.parametrize("size", SIZES[2:])
 def test_the_bound_is_tight_and_a_relay_that_passes_it_is_named(size):
     device, play = Device(size), spending(UNIT)

@@ -13,7 +13,8 @@ def play(case):
         now, prompt = step["at"], step["prompt"]
         match step["do"]:
             case "begin":
-                turns[prompt] = choice.begin(fleet, now), []
+                earlier = turns[prompt][0].spent if prompt in turns else 0
+                turns[prompt] = choice.begin(fleet, now, earlier=earlier), []
             case "draw":
                 drawn = choice.draw(fleet, turns[prompt][0], Need(step["why"]), now)
                 if isinstance(drawn, Stop):

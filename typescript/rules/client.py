@@ -66,7 +66,7 @@ FILES = {
         **pick(verification, "CHALLENGE_TIMEOUT MARGIN AT_ONCE"),
         **pick(challenge, "_MAX_TILE_ROUNDS"),
         **pick(selection, "RECENT RESTART_WAIT"),
-        **pick(delivery, "REDRAWS _RESEALS _PROVOKED _NOT_HERE"),
+        **pick(delivery, "REDRAWS _RESEALS _PROVOKED _NOT_HERE _UNABLE"),
         **pick(response, "_SLOWEST_LINK _TLS_RECORD _LINGER _LONGEST_ERROR"),
         **pick(lag, "STALLED _BEAT _UPLINK"),
         **pick(ahead, "MEAN_WAIT MEAN_LOOK IDLE _RENEW _RECHECK"),

@@ -57,6 +57,7 @@ _RESEALS = 2  # After a relay that failed may have delivered the copy.
 # A relay can provoke these, by padding or slowing the request.
 _PROVOKED = ("bad_request", "too_large", "request_timeout")
 _NOT_HERE = ("model_not_found", Code.WITHDRAWN)
+_UNABLE = (Code.MODEL_DOWN, "token_invalid")  # A node's log may lag, or its spent store lie.
 
 
 class _KeyDropped(NetworkError):
@@ -106,12 +107,12 @@ class Delivery:
         self._queues: dict[str, int] = {}
         self._queueing = False
         self._flowing = False  # Frames came on time until the end, so the relay held nothing back.
-        self.tokenless = False  # No token came in time, for which no node is to blame.
+        self._tokenless = False  # No token came in time, for which no node is to blame.
         self._reseals = _RESEALS
         self._model_errors = 0
         self._tries_left = float("inf")
 
-    async def answer(self, kept: str | None, left: Callable[[], None]) -> NodeAnswer:
+    async def answer(self, left: Callable[[], None]) -> NodeAnswer:
         """Returns the answer for the app, and sees to it that the draws are settled.
 
         `left` is called each time a copy has reached its node.
@@ -120,7 +121,7 @@ class Delivery:
         selection, lease, began = self._selection, self._lease, Lag(0, self._mode)
         began.wait()
         try:
-            first = await selection.first(kept)
+            first = await selection.first()
             self._queueing = first.name == selection.leased  # Its cache is worth the wait.
             answer = await self._deliver(first)
         except BaseException as error:
@@ -152,7 +153,7 @@ class Delivery:
         if self._selection.troubled:
             return Ending.LOST
         blameless = isinstance(error, RelayDown | Refusal)  # A refusal is of the app's request.
-        if self._flowing or self.tokenless or blameless or self._relay.down:
+        if self._flowing or self._tokenless or blameless or self._relay.down:
             return Ending.EXCUSED
         if isinstance(error, Timeout):  # However short the app's time, unless nothing was asked.
             return Ending.LOST if self._timeout > 0 else Ending.EXCUSED
@@ -169,9 +170,9 @@ class Delivery:
             except (RelayDown, _MayHaveRun, Refusal):
                 raise
             except Error as error:
-                if self.tokenless and self._refused:
+                if self._tokenless and self._refused:
                     return self._refused
-                if self._flowing or self.tokenless or isinstance(error, StateError):
+                if self._flowing or self._tokenless or isinstance(error, StateError):
                     raise
                 self._cache.forget(node)  # Even with no time left, so that it is challenged again.
                 if time.monotonic() >= self._deadline:
@@ -219,9 +220,7 @@ class Delivery:
             return Need.BUSY
         overloaded = code is None and answer.status in (429, 503)
         crashed = code == Code.BACKEND_FAILED
-        unable = code is not None and (
-            answer.status == 503 or code in (*_NOT_HERE, Code.MODEL_DOWN)
-        )
+        unable = code is not None and (answer.status == 503 or code in (*_NOT_HERE, *_UNABLE))
         if not (overloaded or crashed or unable):
             return None
         if code in _NOT_HERE:
@@ -311,9 +310,9 @@ class Delivery:
             if (keys := node.head.manifest.tokens) and not self._token:
                 # A request that the table refuses must cost no token.
                 self._call.checked(node.models[self._selection.model])
-                self.tokenless = True
+                self._tokenless = True
                 self._token = await self._rested_token(keys)
-                self.tokenless = time.monotonic() >= self._deadline
+                self._tokenless = time.monotonic() >= self._deadline
             elif not waited:
                 return node
             if isinstance(result := await self._selection.again(node.name), Error):

@@ -28,6 +28,11 @@ class Candidates:
         self.machine_of = {name: number for number, names in enumerate(groups) for name in names}
         self.fleet = Fleet(len(groups), minimum)
         self.absent: set[int] = set()  # Those that failed in a way that a challenge can clear.
+        self.cleared: set[int] = set()  # By a challenge, and have answered no prompt since.
+
+    def answered(self, machine: int) -> None:
+        self.fleet.answered(machine)
+        self.cleared.discard(machine)
 
 
 class Roster:
@@ -77,6 +82,8 @@ class Roster:
     def fail(self, candidates: Candidates, machine: int, *, absent: bool) -> None:
         with self.lock:
             candidates.fleet.fail(machine, int(time.time()))
+            # A host that passes challenges and fails prompts must not be let back in each time.
+            absent = absent and machine not in candidates.cleared
             (candidates.absent.add if absent else candidates.absent.discard)(machine)
 
     def passed(self, candidates: Candidates, machine: int) -> None:
@@ -84,6 +91,7 @@ class Roster:
         with self.lock:
             if machine in candidates.absent:
                 candidates.absent.remove(machine)
+                candidates.cleared.add(machine)
                 candidates.fleet.restore(machine)
 
     def missed(self) -> set[tuple[str, int]]:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 from underseal._session.leases import Leases
 from underseal._session.relay import NodeDown, Silent
@@ -20,6 +21,13 @@ RECENT = 30.0
 RESTART_WAIT = 5.0  # How long a service's only machine gets to come back.
 
 
+class Kept(NamedTuple):
+    """The draw of a call that was excused, and what it took of the prompt's purse."""
+
+    name: str
+    spent: int
+
+
 class Selection:
     def __init__(
         self,
@@ -29,7 +37,11 @@ class Selection:
         deadline: float,
         leased: str | None = None,
         leases: Leases | None = None,
+        kept: Kept | None = None,
     ) -> None:
+        # From an earlier call of this prompt, and after `end` for the next. A relay can have a call
+        # excused at no cost, so that must not give it another draw.
+        self.kept = kept
         self.leased = leased  # The node that an earlier turn of the conversation drew.
         self._leases = leases
         self._roster = roster
@@ -60,14 +72,14 @@ class Selection:
     def _choice(self) -> Choice:
         return self._roster.choice(self.model)
 
-    async def first(self, kept: str | None) -> VerifiedNode:
-        """Returns the first node to send to. `kept` is this prompt's draw from an earlier call."""
+    async def first(self) -> VerifiedNode:
+        """Returns the first node to send to."""
         newest = self._cache.history.newest()
         if newest and listed(newest) and not newest.lacks_roster:
             self._candidates = await self._candidates_now(newest)
             await self._look_first()
             self._begin()
-            known = kept or self.leased
+            known = self.kept.name if self.kept else self.leased
             drawn = self._adopt(known) if known else None
         else:
             drawn = await self._start()
@@ -110,17 +122,26 @@ class Selection:
     def end(self, ending: Ending, answered_by: str | None = None) -> None:
         # An answer is not thrown away for this. The next draw on the credit reports it.
         with self._roster.lock, suppress(StateError):
-            if (machine := self._candidates.machine_of.get(answered_by or "")) is not None:
-                self._candidates.fleet.answered(machine)
+            candidates = self._candidates
+            if (machine := candidates.machine_of.get(answered_by or "")) is not None:
+                candidates.answered(machine)
             if ending is Ending.LOST:
                 self._roster.last_failure = time.monotonic()
+                # Or a host that cuts its answers would keep its share, and use up the credit.
+                machine = candidates.machine_of.get(self.drawn or "")
+                if machine is not None and self.drawn not in self._failed:
+                    self._roster.fail(candidates, machine, absent=False)
             if self._turn:
+                if self.drawn:
+                    excused = ending is Ending.EXCUSED
+                    self.kept = Kept(self.drawn, self._turn.spent) if excused else None
                 self._choice.end(self._turn, ending, _now())
 
     def _begin(self) -> Turn:
         live = self._leases.count() if self._leases else 0
+        fleet, spent = self._candidates.fleet, self.kept.spent if self.kept else 0
         with self._roster.lock:
-            self._turn = self._choice.begin(self._candidates.fleet, _now(), bool(self.leased), live)
+            self._turn = self._choice.begin(fleet, _now(), bool(self.leased), live, spent)
         return self._turn
 
     async def _candidates_now(self, newest: Head) -> Candidates:

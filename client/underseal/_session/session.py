@@ -5,6 +5,7 @@
 
 import time
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
@@ -24,11 +25,11 @@ from underseal._session.aliases import Aliases
 from underseal._session.delivery import Delivery
 from underseal._session.leases import Leases
 from underseal._session.memory import Memory
-from underseal._session.relay import Relay, RelayDown, Route
+from underseal._session.relay import Relay, Route
 from underseal._session.response import NodeAnswer
 from underseal._session.rewritten import RewrittenAnswer
 from underseal._session.roster import Roster, listed
-from underseal._session.selection import Selection
+from underseal._session.selection import Kept, Selection
 from underseal._session.trust import trust_of
 from underseal._session.verification import LONG_AGO, NodeCache, Verifier
 from underseal._state.credit import StoredAccount
@@ -41,7 +42,7 @@ from underseal_core.protocol.manifest import Manifest, Model
 from underseal_core.protocol.service import Service
 from underseal_core.protocol.token_keys import TokenKeys
 
-_MAX_KEPT = 256
+_MAX_KEPT = 16384
 _KEYS_WAIT = 15.0
 _NO_ISSUER = "this service asks for tokens, but its file names no issuer"
 
@@ -71,7 +72,7 @@ class Session:
                 Refill(self._tokens, partial(_token_keys, service, options))
             )
         # The draws of prompts that failed at no cost, for an app that sends the same again.
-        self._kept: dict[bytes, str] = {}
+        self._kept: OrderedDict[bytes, Kept] = OrderedDict()
         self._memory = Memory()
         self._leases = Leases() if options.get("cache") else None
         self._ahead = Ahead(self._roster, cache, relays)
@@ -159,23 +160,18 @@ class Session:
         token = partial(self._token, deadline)
         lease = self._leases.turn(call) if self._leases else None
         held = lease.node if lease else None
+        kept = self._kept.pop(_identity(call), None) if self._kept else None
         selection = Selection(
-            self._roster, self._verifier, call.model, deadline, held, self._leases
+            self._roster, self._verifier, call.model, deadline, held, self._leases, kept
         )
         delivery = Delivery(selection, self._verifier, call, mode, token, timeout, deadline, lease)
-        kept = self._kept.pop(_identity(call), None) if self._kept else None
         try:
-            return await delivery.answer(kept, self._ahead.used)
-        except BaseException as error:
-            # A relay can bring these about at no cost, so they must not give it another draw.
-            if selection.drawn:
-                kept = (
-                    selection.drawn if isinstance(error, RelayDown) or delivery.tokenless else None
-                )
-            if kept:
-                if len(self._kept) >= _MAX_KEPT:
-                    self._kept.clear()
-                self._kept[_identity(call)] = kept
+            return await delivery.answer(self._ahead.used)
+        except BaseException:
+            if selection.kept:
+                self._kept[_identity(call)] = selection.kept
+                if len(self._kept) > _MAX_KEPT:
+                    self._kept.popitem(last=False)
             raise
 
     async def _token(self, deadline: float, keys: TokenKeys) -> str:

@@ -55,9 +55,15 @@ class Turn:
     purse: int
     last_chance: bool  # It began with no credit, so losing it starts a pause.
     leased: bool = False
+    earlier: int = 0  # What the same prompt spent of its purse in calls that were excused.
     tried: set[int] = field(default_factory=set)
     paid: int = 0
     ended: bool = False
+
+    @property
+    def spent(self) -> int:
+        """What the prompt's purse has paid for, over all its calls."""
+        return self.earlier + min(self.paid, self.purse)
 
 
 def earning(fleet: Fleet) -> int:
@@ -82,15 +88,21 @@ class Choice:
     def credit(self, now: int) -> Credit:
         return self._account.change(lambda credit: credit.at(now))
 
-    def begin(self, fleet: Fleet, now: int, leased: bool = False, leases: int = 0) -> Turn:
-        """`leased` says that the prompt continues a lease, and `leases` how many are live."""
+    def begin(
+        self, fleet: Fleet, now: int, leased: bool = False, leases: int = 0, earlier: int = 0
+    ) -> Turn:
+        """`leased` says that the prompt continues a lease, and `leases` how many are live.
+
+        A prompt that is sent again goes on with its purse, less what it spent `earlier`.
+        """
         self._savings = min(self._savings, leases * earning(fleet))
         # With one machine there is nowhere to be steered to. A lease earns on its first turn
         # alone, or a relay could save up on its later ones, and break it until it liked the draw.
         if fleet.size <= 1 or leased:
             return Turn(0, 0, last_chance=False, leased=leased)
         credit, earns = self.credit(now), earning(fleet)
-        turn = Turn(earns, 0 if credit.paused else earns, credit.balance < UNIT)
+        purse = 0 if credit.paused else max(earns - earlier, 0)
+        turn = Turn(earns, purse, credit.balance < UNIT, earlier=earlier)
         self._pool += turn.purse
         self._purses += turn.purse
         return turn
@@ -142,11 +154,11 @@ class Choice:
         turn.ended = True
         self._purses -= turn.purse
         if ending is Ending.ANSWERED:
-            self._pool += turn.earns - turn.purse
+            self._pool += turn.earns - turn.earlier - turn.purse
         elif ending is Ending.EXCUSED:
             self._pool -= min(max(turn.purse - turn.paid, 0), self._pool)
         else:
-            self._pool -= turn.purse
+            self._pool -= turn.earlier + turn.purse
         kept = min(max(self._pool, 0), self._purses)
         moved, self._pool = self._pool - kept, kept
         over = 0

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 import underseal
 from support import wire
 from support.service import CHAT, chat, key_problem, meddling, prompts, sealed_reply
-from underseal._session import delivery, lag, verification
+from underseal._session import delivery, lag, roster, session, verification
 from underseal._state.credit import StoredAccount
 from underseal_core import cover
 from underseal_core.choice import Credit
@@ -175,6 +175,82 @@ def test_saying_429_to_the_others_wins_no_new_draw(twelve):
                 client.post(CHAT, json=chat())
     assert len({post.node for post in relay.sealed}) == 1
     assert credit(twelve) == FULL
+
+
+async def refuse_prompts(post, request):
+    return None if post.is_challenge else web.Response(status=415)
+
+
+def test_an_app_that_gives_up_during_a_429_and_tries_again_keeps_its_draw(twelve):
+    async def limit(post, request):
+        return None if post.is_challenge else web.Response(status=429, headers={"retry-after": "9"})
+
+    async def give_up_often():
+        async with underseal.AsyncClient(relay.service) as client:
+            for sent in range(8):
+                call = asyncio.create_task(client.post(CHAT, json=chat()))
+                while len(relay.sealed) == sent:
+                    await asyncio.sleep(0.005)
+                await asyncio.sleep(0.02)
+                call.cancel()
+                await asyncio.wait([call])
+
+    with meddling(twelve, limit) as relay:
+        asyncio.run(give_up_often())
+    assert len({post.node for post in relay.sealed}) == 1
+
+
+def test_a_full_table_forgets_only_its_oldest_draw(twelve, monkeypatch):
+    monkeypatch.setattr(session, "_MAX_KEPT", 8)
+    with meddling(twelve, refuse_prompts) as relay, underseal.Client(relay.service) as client:
+        for number in [*range(9), *range(1, 9)]:
+            with pytest.raises(underseal.RelayError):
+                client.post(CHAT, json=chat(str(number)))
+    drawn = [post.node for post in relay.sealed]
+    assert drawn[1:9] == drawn[9:]
+
+
+def test_a_prompt_that_is_sent_again_earns_no_more(twelve):
+    async def refuse_once(post, request):
+        return await refuse_prompts(post, request) if len(relay.sealed) == 1 else None
+
+    account = StoredAccount(twelve.publisher.service().log, "stand-in")
+    account.change(lambda known: known.plus(-8000))
+    with (
+        meddling(twelve, refuse_once, min_nodes=1) as relay,
+        underseal.Client(relay.service) as client,
+    ):
+        with pytest.raises(underseal.RelayError):
+            client.post(CHAT, json=chat())
+        client.post(CHAT, json=chat())
+    assert credit(twelve) == FULL - 8000 + 3000 - 1000
+
+
+def test_a_host_that_cuts_its_answers_is_set_aside(fleet, monkeypatch):
+    async def cut(post, request):
+        if post.node == "node-1" and not post.is_challenge:
+            return sealed_reply((await relay.fetch(post))[:-17])
+        return None
+
+    monkeypatch.setattr("underseal_core.choice.fleet.FIRST_BACK_OFF", 300)
+    with meddling(fleet, cut, min_nodes=2) as relay, underseal.Client(relay.service) as client:
+        for _ in range(40):
+            with contextlib.suppress(underseal.Truncated):
+                client.post(CHAT, json=chat())
+    assert [post.node for post in relay.sealed].count("node-1") == 1
+
+
+def test_a_challenge_clears_a_machine_only_once_until_it_answers():
+    shared, candidates = roster.Roster(None, 2, False), roster.Candidates([("a",), ("b",)], 2)
+
+    def comes_back():
+        shared.fail(candidates, 0, absent=True)
+        shared.passed(candidates, 0)
+        return 0 not in candidates.fleet.failed
+
+    assert [comes_back(), comes_back()] == [True, False]
+    candidates.answered(0)
+    assert comes_back()
 
 
 def test_the_node_that_gave_the_models_is_no_likelier_to_get_the_prompt(twelve):

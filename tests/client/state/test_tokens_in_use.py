@@ -23,7 +23,7 @@ from underseal._session import session
 from underseal._state import token_source, wallet
 from underseal._state.history import History
 from underseal_core.choice import Choice
-from underseal_core.errors import ConfigError, QuotaExhausted
+from underseal_core.errors import ConfigError, QuotaExhausted, Refusal
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.service import Service
 from underseal_core.tokens import headers
@@ -245,6 +245,21 @@ def test_the_model_gets_nothing_without_a_good_token(paid):
     assert len(prompts(paid)) == before + 1
     for node in paid.plan.nodes:
         assert refusal(paid, prompt_with(token), node) == (401, "token_spent")
+
+
+def test_a_node_that_calls_good_tokens_invalid_loses_no_prompt(monkeypatch):
+    async def retired(token):
+        refused.append(token)
+        raise Refusal(401, "token_invalid", "the token's key has been retired")
+
+    refused = []
+    with (
+        Sandbox(nodes=2, tokens=True, relay_rate=0) as two,
+        underseal.Client(two.service, api_key=two.api_key, trust_issuer=True) as client,
+    ):
+        monkeypatch.setattr(two.parties["node-1"].redeemer, "spend", retired)
+        while not refused:
+            assert client.post(CHAT, json=chat()).headers["underseal-node"] == "node-2"
 
 
 def test_an_invalid_request_does_not_spend_its_token(paid):

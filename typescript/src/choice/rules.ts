@@ -23,13 +23,21 @@ export interface Turn {
   /** It began with no credit, so losing it starts a pause. */
   readonly lastChance: boolean;
   readonly leased: boolean;
+  /** What the same prompt spent of its purse in calls that were excused. */
+  readonly earlier: number;
   readonly tried: Set<number>;
   paid: number;
   ended: boolean;
 }
 
-function newTurn(earns: number, purse: number, lastChance: boolean, leased = false): Turn {
-  return { earns, purse, lastChance, leased, tried: new Set(), paid: 0, ended: false };
+function newTurn(earns: number, purse: number, lastChance: boolean, earlier: number): Turn {
+  const fresh = { leased: false, tried: new Set<number>(), paid: 0, ended: false };
+  return { earns, purse, lastChance, earlier, ...fresh };
+}
+
+/** Returns what a prompt's purse has paid for, over all its calls. */
+export function spentBy(turn: Turn): number {
+  return turn.earlier + Math.min(turn.paid, turn.purse);
 }
 
 /** Returns what a whole answer earns: 3 at most, and within the bound of `min_nodes`. */
@@ -62,14 +70,18 @@ export class Choice {
     return this.#account((credit) => at(credit, now));
   }
 
-  /** `leased` says that the prompt continues a lease, and `leases` how many are live. */
-  async begin(fleet: Fleet, now: number, leased = false, leases = 0): Promise<Turn> {
+  /**
+   * `leased` says that the prompt continues a lease, and `leases` how many are live. A prompt that
+   * is sent again goes on with its purse, less what it spent `earlier`.
+   */
+  async begin(fleet: Fleet, now: number, leased = false, leases = 0, earlier = 0): Promise<Turn> {
     this.#savings = Math.min(this.#savings, leases * earning(fleet));
     // With one machine there is nowhere to be steered to. A lease earns on its first turn alone,
     // or a relay could save up on its later ones, and break it until it liked the draw.
-    if (fleet.size <= 1 || leased) return newTurn(0, 0, false, leased);
+    if (fleet.size <= 1 || leased) return { ...newTurn(0, 0, false, 0), leased };
     const [credit, earns] = [await this.credit(now), earning(fleet)];
-    const turn = newTurn(earns, credit.paused ? 0 : earns, credit.balance < UNIT);
+    const purse = credit.paused ? 0 : Math.max(earns - earlier, 0);
+    const turn = newTurn(earns, purse, credit.balance < UNIT, earlier);
     this.#pool += turn.purse;
     this.#purses += turn.purse;
     return turn;
@@ -117,8 +129,8 @@ export class Choice {
     if (turn.ended || !turn.earns) return;
     turn.ended = true;
     this.#purses -= turn.purse;
-    if (ending === "answered") this.#pool += turn.earns - turn.purse;
-    else if (ending === "lost") this.#pool -= turn.purse;
+    if (ending === "answered") this.#pool += turn.earns - turn.earlier - turn.purse;
+    else if (ending === "lost") this.#pool -= turn.earlier + turn.purse;
     else this.#pool -= Math.min(Math.max(turn.purse - turn.paid, 0), this.#pool);
     const kept = Math.min(Math.max(this.#pool, 0), this.#purses);
     const moved = this.#pool - kept;

@@ -1,7 +1,7 @@
 // Written by `make typescript-rules` from the Python source. Do not edit.
 export const NO_PROTECTION = "SIMULATED HARDWARE: there is no hardware protection.";
 export const DEFAULT_TIMEOUT = 600.0;
-export const MAX_KEPT = 256;
+export const MAX_KEPT = 16384;
 export const KEYS_WAIT = 15.0;
 export const CONNECT_TIMEOUT = 10.0;
 export const SILENCE_TIMEOUT = 60.0;
@@ -19,6 +19,7 @@ export const REDRAWS = 2;
 export const RESEALS = 2;
 export const PROVOKED = ["bad_request", "too_large", "request_timeout"] as const;
 export const NOT_HERE = ["model_not_found", "withdrawn"] as const;
+export const UNABLE = ["model_down", "token_invalid"] as const;
 export const SLOWEST_LINK = 2048;
 export const TLS_RECORD = 16384;
 export const LINGER = 5.0;

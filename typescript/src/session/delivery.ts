@@ -9,20 +9,18 @@
 import type { Ending, Need } from "../choice/rules.ts";
 import { ConfigError, Refusal, StateError, TokenError, UndersealError } from "../errors.ts";
 import { Code } from "../generated/protocol.ts";
-import { NOT_HERE, PROVOKED, REDRAWS } from "../generated/session.ts";
+import { NOT_HERE, PROVOKED, REDRAWS, UNABLE } from "../generated/session.ts";
 import type { VerifiedNode } from "../verify/index.ts";
 import { NodeAnswer } from "./answer.ts";
 import { Courier, MayHaveRun, type Prompt } from "./courier.ts";
 import { Lag } from "./lag.ts";
 import { RelayDown } from "./relay-errors.ts";
-import { Selection } from "./selection.ts";
+import { type Kept, Selection } from "./selection.ts";
 import type { Trials } from "./trials.ts";
 
 const isAmong = (codes: readonly string[], code = "") => codes.includes(code);
 
 export class Delivery {
-  /** After a failure that cost nothing: the draw that the same content must get again. */
-  keep: string | undefined;
   readonly #selection: Selection;
   readonly #courier: Courier;
   #refused: NodeAnswer | undefined; // For the app, unless another node answers.
@@ -32,30 +30,31 @@ export class Delivery {
   readonly #trials: Trials;
   readonly #prompt: Prompt;
 
-  constructor(trials: Trials, prompt: Prompt) {
+  constructor(trials: Trials, prompt: Prompt, kept: Kept | undefined) {
     this.#trials = trials;
     this.#prompt = prompt;
-    this.#selection = new Selection(trials, prompt.lease?.node, prompt.leases);
+    this.#selection = new Selection(trials, prompt.lease?.node, prompt.leases, kept);
     this.#courier = new Courier(trials, prompt);
   }
 
+  /** After a failure that cost nothing: the draw that the same content must get again. */
+  get kept(): Kept | undefined {
+    return this.#selection.kept;
+  }
+
   /** Returns the answer for the app, and sees to it that the draws are settled. */
-  async answer(kept: string | undefined): Promise<NodeAnswer> {
+  async answer(): Promise<NodeAnswer> {
     const [selection, began] = [this.#selection, new Lag(0, this.#prompt.mode).wait()];
     const { lease } = this.#prompt;
     let answer: NodeAnswer;
     try {
-      const first = await selection.first(kept);
+      const first = await selection.first();
       this.#courier.queueing = first.name === lease?.node; // Its cache is worth the wait.
       answer = await this.#deliver(first);
     } catch (error) {
       lease?.end(false);
-      const { doubt, tokenless } = this.#courier;
+      const { doubt } = this.#courier;
       const ending = this.#ending(error, began);
-      // An SDK aborts a call that it finds slow and sends it again, which must not draw anew either.
-      const aborted = this.#trials.deadline.caller.signal?.aborted && ending === "excused";
-      const free = error instanceof RelayDown || tokenless || aborted;
-      this.keep = selection.drawn ? (free ? selection.drawn : undefined) : kept;
       this.#refused?.close();
       await selection.end(ending);
       throw error instanceof TokenError && doubt ? doubt : error; // It would say that no prompt ran.
@@ -149,7 +148,7 @@ export class Delivery {
     }
     const overloaded = !code && (status === 429 || status === 503);
     const [crashed, notHere] = [code === Code.BACKEND_FAILED, isAmong(NOT_HERE, code)];
-    const unable = code && (status === 503 || notHere || code === Code.MODEL_DOWN);
+    const unable = code && (status === 503 || notHere || isAmong(UNABLE, code));
     if (!overloaded && !crashed && !unable) return answer;
     if (notHere) trials.verifier.cache.forget(answer.node);
     await trials.failed(name, undefined, notHere);

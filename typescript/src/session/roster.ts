@@ -21,12 +21,19 @@ export class Candidates {
   readonly fleet: Fleet;
   /** Those that failed in a way that a challenge can clear. */
   readonly absent = new Set<number>();
+  /** By a challenge, and have answered no prompt since. */
+  readonly cleared = new Set<number>();
   readonly groups: readonly (readonly string[])[];
 
   constructor(groups: readonly (readonly string[])[], minimum: number) {
     this.groups = groups;
     this.machineOf = new Map(groups.flatMap((names, at) => names.map((name) => [name, at])));
     this.fleet = new Fleet(groups.length, minimum);
+  }
+
+  answered(machine: number): void {
+    this.fleet.answered(machine);
+    this.cleared.delete(machine);
   }
 
   namesOf(machine: number): readonly string[] {
@@ -100,14 +107,17 @@ export class Roster {
   fail(candidates: Candidates, machine: number, absent: boolean): Promise<void> {
     return this.#lock.run(() => {
       candidates.fleet.fail(machine, posixTime());
-      candidates.absent[absent ? "add" : "delete"](machine);
+      // A host that passes challenges and fails prompts must not be let back in each time.
+      candidates.absent[absent && !candidates.cleared.has(machine) ? "add" : "delete"](machine);
     });
   }
 
   /** Notes a challenge that passed. It does not show that a model which failed works again. */
   passed(candidates: Candidates, machine: number): Promise<void> {
     return this.#lock.run(() => {
-      if (candidates.absent.delete(machine)) candidates.fleet.failed.delete(machine);
+      if (!candidates.absent.delete(machine)) return;
+      candidates.cleared.add(machine);
+      candidates.fleet.failed.delete(machine);
     });
   }
 

@@ -1,7 +1,14 @@
 /** One prompt's draws: the state machine chooses, and challenges find out whether it chose well. */
 
 import type { Fleet } from "../choice/fleet.ts";
-import type { Choice, Ending, Need, Stop, Turn } from "../choice/rules.ts";
+import {
+  type Choice,
+  type Ending,
+  type Need,
+  spentBy,
+  type Stop,
+  type Turn,
+} from "../choice/rules.ts";
 import { StateError, type UndersealError, VerificationError } from "../errors.ts";
 import { CEILING, UNIT } from "../generated/choice.ts";
 import type { Head } from "../generated/records.ts";
@@ -16,7 +23,18 @@ import { NodeDown, Silent } from "./relay-errors.ts";
 import { Candidates, tooFew } from "./roster.ts";
 import type { Trials } from "./trials.ts";
 
+/** The draw of a call that was excused, and what it took of the prompt's purse. */
+export interface Kept {
+  readonly name: string;
+  readonly spent: number;
+}
+
 export class Selection {
+  /**
+   * From an earlier call of this prompt, and after `end` for the next. A relay can have a call
+   * excused at no cost, so that must not give it another draw.
+   */
+  kept: Kept | undefined;
   /** The name being tried. */
   drawn: string | undefined;
   #turn: Turn | undefined;
@@ -27,14 +45,15 @@ export class Selection {
   readonly #leased: string | undefined;
   readonly #leases: Leases | undefined;
 
-  constructor(trials: Trials, leased: string | undefined, leases: Leases | undefined) {
+  constructor(trials: Trials, leased: string | undefined, leases: Leases | undefined, kept?: Kept) {
+    this.kept = kept;
     this.#trials = trials;
     this.#leased = leased;
     this.#leases = leases;
   }
 
-  /** Returns the first node to send to. `kept` is this prompt's draw from an earlier call. */
-  async first(kept: string | undefined): Promise<VerifiedNode> {
+  /** Returns the first node to send to. */
+  async first(): Promise<VerifiedNode> {
     const newest = await this.#newest();
     if (!newest?.manifest.nodes.length || newest.lacks_roster) {
       return (await this.next("first", await this.#start()))!;
@@ -42,7 +61,7 @@ export class Selection {
     await this.#findCandidates(newest);
     await this.#lookFirst();
     await this.#begin();
-    return (await this.next("first", this.#adopt(kept ?? this.#leased)))!;
+    return (await this.next("first", this.#adopt(this.kept?.name ?? this.#leased)))!;
   }
 
   /** Returns another node. Only a draw that the prompt can do without may give none. */
@@ -70,8 +89,16 @@ export class Selection {
     if (ending === "lost") roster.lastFailure = monotonic();
     if (!turn) return;
     const machine = candidates.machineOf.get(answeredBy);
-    if (machine !== undefined) candidates.fleet.answered(machine);
-    await this.#step((choice, now) => choice.end(turn, ending, now)).catch(ignoring(StateError));
+    if (machine !== undefined) candidates.answered(machine);
+    const name = this.drawn ?? "";
+    if (name) this.kept = ending === "excused" ? { name, spent: spentBy(turn) } : undefined;
+    const last = candidates.machineOf.get(name);
+    // Or a host that cuts its answers would keep its share, and use up the credit.
+    const cut = ending === "lost" && last !== undefined && !this.#trials.failedNames.has(name);
+    await Promise.all([
+      cut && roster.fail(candidates, last, false),
+      this.#step((choice, now) => choice.end(turn, ending, now)).catch(ignoring(StateError)),
+    ]);
   }
 
   #newest(): Promise<Head | undefined> {
@@ -86,7 +113,7 @@ export class Selection {
   async #begin(): Promise<Turn> {
     const leased = this.#leased !== undefined;
     return (this.#turn = await this.#step((choice, now, fleet) =>
-      choice.begin(fleet, now, leased, this.#leases?.count()),
+      choice.begin(fleet, now, leased, this.#leases?.count(), this.kept?.spent),
     ));
   }
 

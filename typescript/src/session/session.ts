@@ -8,6 +8,7 @@ import { Deadline, LONG_AGO, posixTime } from "../io/deadline.ts";
 import { ignoring } from "../io/tasks.ts";
 import type { Transport } from "../io/transport.ts";
 import * as minimal from "../minimal/index.ts";
+import type { Upload } from "../minimal/json.ts";
 import type { Options } from "../options.ts";
 import { storedAccount } from "../state/credit.ts";
 import { Records, type Store } from "../state/store.ts";
@@ -16,6 +17,7 @@ import type { TokenSource } from "../tokens/source.ts";
 import { relaysOf, trustOf } from "../verify/index.ts";
 import { Ahead } from "./ahead.ts";
 import type { NodeAnswer } from "./answer.ts";
+import type { Prompt } from "./courier.ts";
 import { Delivery } from "./delivery.ts";
 import { isKept, Leases } from "./leases.ts";
 import { modelsOf } from "./models.ts";
@@ -23,6 +25,7 @@ import { NodeCache } from "./node-cache.ts";
 import { Relay } from "./relay.ts";
 import type { Report } from "./report.ts";
 import { Roster } from "./roster.ts";
+import type { Kept } from "./selection.ts";
 import { Survey } from "./survey.ts";
 import { Trials } from "./trials.ts";
 import { Verifier } from "./verifier.ts";
@@ -64,7 +67,7 @@ export class Session {
   readonly #stop = new AbortController();
   readonly #tokens: (() => Promise<TokenSource>) | undefined;
   /** The draws of prompts that failed at no cost, for an app that sends the same again. */
-  readonly #kept = new Map<string, string>();
+  readonly #kept = new Map<string, Kept>();
   readonly service: Service;
   readonly #options: Options;
 
@@ -136,7 +139,8 @@ export class Session {
   async #deliver(call: minimal.Call, request: AppRequest, deadline: Deadline): Promise<Delivered> {
     const trials = new Trials(this.#roster, this.#verifier, call.model, deadline);
     const lease = this.#leases?.turn(call);
-    const delivery = new Delivery(trials, {
+    const key = this.#kept.size ? contentOf(call, request) : "";
+    const prompt: Prompt = {
       call,
       lease,
       leases: this.#leases,
@@ -144,19 +148,17 @@ export class Session {
       timeout: this.#timeout,
       token: (keys) => this.#token(keys),
       left: () => this.#ahead.used(),
-    });
-    const key = this.#kept.size ? contentOf(request) : "";
-    const kept = this.#kept.get(key);
+    };
+    const delivery = new Delivery(trials, prompt, this.#kept.get(key));
     this.#kept.delete(key);
     try {
-      const answer = await delivery.answer(kept);
+      const answer = await delivery.answer();
       const model = answer.node.models.get(trials.model)!;
       return { answer, call, model, cache: !!lease && isKept(model, call.path) };
-    } finally {
-      if (delivery.keep) {
-        if (this.#kept.size >= MAX_KEPT) this.#kept.clear();
-        this.#kept.set(key || contentOf(request), delivery.keep);
-      }
+    } catch (error) {
+      if (delivery.kept) this.#kept.set(key || contentOf(call, request), delivery.kept);
+      if (this.#kept.size > MAX_KEPT) this.#kept.delete(this.#kept.keys().next().value!);
+      throw error;
     }
   }
 
@@ -189,7 +191,6 @@ async function freshKeys(verifier: Verifier, deadline: Deadline): Promise<TokenK
 }
 
 /** Names a request's content. A form gets a new boundary each time that an SDK sends it. */
-function contentOf({ fields, body }: AppRequest): string {
-  const form = fields.some(([name, value]) => name === "content-type" && /^multipart/i.test(value));
-  return form ? `a form of ${body.length} bytes` : digest(body);
+function contentOf(call: minimal.Call, { body }: AppRequest): string {
+  return digest((call.asked("file") as Partial<Upload> | null)?.content ?? body);
 }

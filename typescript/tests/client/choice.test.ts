@@ -2,7 +2,8 @@ import { expect, test } from "vitest";
 
 import { FULL } from "../../src/choice/credit.ts";
 import { Fleet, machines } from "../../src/choice/fleet.ts";
-import { Choice, type Ending, type Need, type Turn } from "../../src/choice/rules.ts";
+import { Choice, type Ending, type Need, spentBy, type Turn } from "../../src/choice/rules.ts";
+import { Candidates, Roster } from "../../src/session/roster.ts";
 import { vector } from "./vectors.ts";
 
 interface Step {
@@ -25,7 +26,8 @@ test.each(vector<Case[]>("choice"))("$name", async ({ machines, min_nodes, steps
   for (const step of steps) {
     const { at, prompt, why } = step;
     found = { at, do: step.do, prompt, why };
-    if (step.do === "begin") turns[prompt] = await choice.begin(fleet, at);
+    const earlier = turns[prompt] ? spentBy(turns[prompt]) : 0;
+    if (step.do === "begin") turns[prompt] = await choice.begin(fleet, at, false, 0, earlier);
     if (step.do === "fail") fleet.fail(last[prompt]!, at);
     if (step.do === "end") await choice.end(turns[prompt]!, why as Ending, at);
     if (step.do === "draw") {
@@ -70,6 +72,19 @@ test("each number picks another of the machines that stand and were not tried", 
   for (const machine of [10, 0, 4]) fleet.fail(machine, 0);
   const picks = [...Array(fleet.count([4, 5])).keys()].map((n) => fleet.pick(() => n, [4, 5]));
   expect(picks).toEqual([1, 2, 3, 6, 7, 8, 9, 11]);
+});
+
+test("a challenge clears a machine only once until it answers", async () => {
+  const roster = new Roster(() => (change) => Promise.resolve(change(FULL)), 2, false);
+  const candidates = new Candidates([["a"], ["b"]], 2);
+  async function comesBack(): Promise<boolean> {
+    await roster.fail(candidates, 0, true);
+    await roster.passed(candidates, 0);
+    return !candidates.fleet.failed.has(0);
+  }
+  expect([await comesBack(), await comesBack()]).toEqual([true, false]);
+  candidates.answered(0);
+  expect(await comesBack()).toBe(true);
 });
 
 test("names that share a chip or a backend are one machine", () => {

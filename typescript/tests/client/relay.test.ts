@@ -5,7 +5,7 @@ import { beforeAll, describe, expect, test } from "vitest";
 
 import { HUNG } from "../../src/generated/session.ts";
 import { DecryptionError, failure, receipt, RelayError, type SealedFetch } from "../../src/node.ts";
-import { chat, memoryStore, post, type Post, refuse, Rig } from "../support/sandbox.ts";
+import { BASE, chat, memoryStore, post, type Post, refuse, Rig } from "../support/sandbox.ts";
 
 const rig = new Rig();
 const nodesOf = (posts: Post[]) => new Set(posts.map((post) => post.node));
@@ -157,6 +157,49 @@ describe("with six nodes", () => {
       await expect(post(fetch, chat(), controller.signal)).rejects.toThrow("aborted");
     }
     expect([rig.sealed.length, nodesOf(rig.sealed).size]).toEqual([8, 1]);
+  });
+
+  test("a prompt that is sent again earns no more", async () => {
+    const store = memoryStore();
+    const service = `min_nodes = 1\n${rig.service.replace(/^min_nodes.*/m, "")}`;
+    rig.meddle = (post) => post.sealed && refuse(post, 502);
+    await post(rig.client({ store }, service));
+    const [before, fetch] = [creditIn(store), rig.client({ store }, service)];
+    rig.once((post) => refuse(post, 415));
+    expect(failure(await post(fetch))).toMatchObject({ status: 415 });
+    await answered(fetch);
+    await expect.poll(() => creditIn(store)).toBe(before + 3000 - 1000);
+  });
+
+  test("another upload of the same size gets its own draw", async () => {
+    const fetch = rig.client();
+    rig.meddle = (post) => post.sealed && refuse(post, 415);
+    for (let n = 0; n < 24; n++) {
+      const body = new FormData();
+      body.set("model", "stand-in");
+      body.set("file", new Blob([Uint8Array.of(n >> 1)]), "a.wav");
+      await fetch(`${BASE}/v1/audio/transcriptions`, { method: "POST", body });
+    }
+    const [first, again] = [0, 1].map((odd) => rig.sealed.filter((_, n) => n % 2 === odd));
+    expect(again!.map(({ node }) => node)).toEqual(first!.map(({ node }) => node));
+    expect(nodesOf(first!).size).toBeGreaterThan(1);
+  });
+
+  test("a host that cuts its answers is set aside", async () => {
+    const fetch = rig.client();
+    let cut = "";
+    rig.once((post) => {
+      cut = post.node;
+      let held: Buffer = Buffer.alloc(0);
+      return post.forward((piece) => {
+        const all = Buffer.concat([held, piece]);
+        held = all.subarray(-17);
+        return all.subarray(0, -17);
+      });
+    });
+    await expect((await post(fetch, chat("Hello", { stream: true }))).text()).rejects.toThrow();
+    const nodes = await Promise.all(Array.from({ length: 40 }, () => answered(fetch)));
+    expect(nodes).not.toContain(cut);
   });
 
   test("a request that the table refuses is held against nobody", async () => {
