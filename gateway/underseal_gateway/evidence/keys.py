@@ -1,6 +1,5 @@
 """The gateway's HPKE keys, which exist only in memory, and what each has already opened."""
 
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -37,14 +36,13 @@ class Keys:
     # Age is monotonic time, because the host sets the wall clock.
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._last_id = secrets.randbelow(255)
         self.live: list[Generation] = []  # Newest first, and two at most.
         self.by_id: dict[int, GatewayKey] = {}
         self.replace()
 
     def replace(self) -> None:
         """Replaces the keys with no overlap, so that nothing sealed so far will be served."""
-        self._keep([self._generate()])
+        self._keep([self._generate([])])
 
     def age(self) -> None:
         live = [
@@ -53,7 +51,7 @@ class Keys:
             if self._clock() - old.born < LIFETIME and len(old.seen) < MAX_REMEMBERED
         ]
         if not live or self._clock() - live[0].born >= ROTATE_AFTER:
-            live = [self._generate(), *live[:1]]
+            live = [self._generate(live[:1]), *live[:1]]
         self._keep(live)
 
     def has(self, key: GatewayKey) -> bool:
@@ -75,11 +73,14 @@ class Keys:
         if not self.require(key).seen.add(enc):
             raise Refusal(400, Code.REPLAYED, "this sealed request was already received")
 
-    def _generate(self) -> Generation:
-        keys = {}
-        for kem_id in _KEMS:
-            self._last_id = self._last_id % 255 + 1  # Never the challenge key's 0.
-            keys[self._last_id] = GatewayKey.generate(self._last_id, kem_id)
+    def _generate(self, kept: list[Generation]) -> Generation:
+        """Makes keys under the lowest free identifiers.
+
+        An identifier travels in the clear. If each were new, a host could force new keys for every
+        client, and know each by the identifier that it came back with.
+        """
+        first = 1 + len(_KEMS) * any(1 in old.keys for old in kept)  # The challenge key has 0.
+        keys = {n: GatewayKey.generate(n, kem_id) for n, kem_id in enumerate(_KEMS, first)}
         configs = keyconfig.encode_list([key.config for key in keys.values()])
         return Generation(keys, configs, self._clock(), int(time.time()) + LIFETIME)
 

@@ -31,6 +31,17 @@ def test_no_key_ever_takes_the_id_of_the_challenge_key():
         assert len(store.by_id) == 4
 
 
+def test_a_key_id_tells_no_run_from_another_and_only_two_generations_apart():
+    now = [0.0]
+    store, ids = Keys(lambda: now[0]), []
+    for now[0] in range(0, 6 * 1800, 1800):
+        store.age()
+        ids.append(sorted(store.live[0].keys))
+    assert ids == [[1, 2, 3], [4, 5, 6]] * 3
+    store.replace()
+    assert sorted(store.by_id) == sorted(Keys().by_id) == [0, 1, 2, 3]
+
+
 def test_a_flood_neither_forces_a_key_out_nor_makes_it_forget():
     store, flood = Keys(), 110_000
     key = a_key(store)
