@@ -134,7 +134,7 @@ class TokenSource:
                 error = process.failure[1]  # Those who waited for one fetch share its end.
                 raise type(error)(*error.args)
             try:
-                self._fetch_batch(wallet)
+                self._fetch_batch(wallet, count)
             except TokenError as error:
                 process.failure = time.monotonic(), error
                 raise
@@ -162,7 +162,7 @@ class TokenSource:
         key = keys.current(_now())
         return self._issuer.issue(key, [type2.begin(key, keys.challenge)])[0]
 
-    def _fetch_batch(self, wallet: Wallet) -> None:
+    def _fetch_batch(self, wallet: Wallet, count: int) -> None:
         """Fetches a whole batch or a quota's last. The next answer tells which a short one was."""
         signed, asked = self._ask(wallet)
         if signed == BATCH:
@@ -170,6 +170,8 @@ class TokenSource:
         try:
             self._ask(wallet)  # Also after the smaller batch that an older wallet had pending.
         except QuotaExhausted:
+            if wallet.lasting() < count:  # Or an issuer could drag a fill out, token by token.
+                raise
             return
         except TokenError:
             pass

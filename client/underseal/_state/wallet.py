@@ -188,8 +188,10 @@ class Wallet:
     def finish(self, key: TokenKey, tokens: Sequence[bytes]) -> None:
         # In one write: a batch that stayed pending would yield the same tokens again.
         with self._changing() as contents:
-            purse = contents.purse(key)
-            purse.resting += (_Resting(b"".join(tokens), _new_rest(self._clock())),)
+            purse, now = contents.purse(key), self._clock()
+            # Of many small batches with a rest each, the first would end at a known time.
+            shared = (one.until for one in purse.resting if one.until >= now + REST[0])
+            purse.resting += (_Resting(b"".join(tokens), next(shared, _new_rest(now))),)
             contents.quota_ended = False
             purse.pending, purse.account = (), b""
 

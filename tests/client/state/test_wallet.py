@@ -19,7 +19,7 @@ from support.tokens import CHALLENGE, EPOCH, key, live, mint, sign, token_source
 from underseal._state import token_source as source_module
 from underseal._state.issuer import BadApiKey
 from underseal._state.token_source import BATCH, ShortBatch
-from underseal._state.wallet import REST
+from underseal._state.wallet import REST, Wallet
 from underseal_core.errors import ConfigError, QuotaExhausted, StateError, TokenError
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
 from underseal_core.schema import digest, to_json
@@ -153,6 +153,28 @@ def test_a_short_batch_that_is_not_the_last_names_the_issuer(issuer, new_source,
     with pytest.raises(ShortBatch, match=f"127.0.0.1:{issuer.server_port} signed only 1 of 128"):
         new_source().take(live(0))
     assert new_source().balance() == (1 if then else 2)
+
+
+def test_a_fill_ends_when_the_issuer_says_that_the_quota_has(issuer, new_source):
+    def dripping(requests):
+        issuer.quota = len(issuer.seen) % 2
+        return issuer.honestly(requests)
+
+    issuer.answer = dripping
+    with pytest.raises(QuotaExhausted):
+        new_source().fill(live(0), 5)
+    assert (len(issuer.seen), new_source().balance()) == (2, 1)
+
+
+def test_batches_share_a_rest_that_has_a_minute_to_run(tmp_path, monkeypatch):
+    rests, now = iter([200, 61, 62, 300]), 10**9
+    monkeypatch.setattr("underseal._state.wallet._new_rest", lambda at: at + next(rests))
+    wallet = Wallet(tmp_path, live(0), lambda: now)
+    for wait in (0, 1, 139, 1):
+        now += wait
+        wallet.finish(wallet.keys.keys[0], [bytes(type2.TOKEN_SIZE)])
+    ends = [one.until - 10**9 for one in wallet._read().resting(wallet.keys.keys)]
+    assert ends == [200, 200, 200, 141 + 300]
 
 
 def test_a_clock_that_is_set_back_does_not_stretch_a_rest(issuer, new_source, monkeypatch):

@@ -127,7 +127,10 @@ export class Purses {
     );
     if (place < 0) return;
     this.#purses.splice(place, 1);
-    purse.resting = [...purse.resting, { tokens: join(tokens), until: this.#newRest() }];
+    // Of many small batches with a rest each, the first would end at a known time.
+    const shared = purse.resting.find(({ until }) => until >= this.#now + REST[0]);
+    const until = shared?.until ?? this.#newRest();
+    purse.resting = [...purse.resting, { tokens: join(tokens), until }];
     this.#rest.quota_ended = false;
   }
 

@@ -87,7 +87,11 @@ export class TokenSource {
     try {
       await this.#ask(wallet, keys, Infinity);
     } catch (error) {
-      if (error instanceof QuotaExhausted) return;
+      if (error instanceof QuotaExhausted) {
+        // Or an issuer could drag a fill out, token by token.
+        if ((await wallet.read(keys)).lasting < count) throw error;
+        return;
+      }
       if (!(error instanceof TokenError)) throw error;
     }
     throw new ShortBatch(

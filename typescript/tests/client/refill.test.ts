@@ -64,6 +64,11 @@ test("a short batch is an error, unless it is the last of a quota", async () => 
   expect(await scripted(3, quotaExhausted()).source.take(KEYS)).toMatch(/^PrivateToken/);
 });
 
+test("a fill ends when the issuer says that the quota has", async () => {
+  const { source, wallet } = scripted(1, quotaExhausted());
+  await expect(source.fetch(wallet, KEYS, 5)).rejects.toThrow("quota");
+});
+
 test("a batch that was cut off is asked for again, so that it is charged once", async () => {
   const { asked, source } = scripted(new TokenError("cut off"), BATCH);
   await expect(source.take(KEYS)).rejects.toThrow("cut off");

@@ -117,3 +117,14 @@ test.each([
   if (error) check.toThrow(error);
   else check.not.toThrow();
 });
+
+test("batches share a rest that has a minute to run", () => {
+  const { add, at } = wallet();
+  const ends = () => at(0, ({ contents }) => contents.purses[0]!.resting.map(({ until }) => until));
+  for (let mark = 0; mark < 16; mark++) add(0, [mark]);
+  expect([ends().length, new Set(ends()).size]).toEqual([16, 1]);
+  const late = ends()[0]! - NOW - 59;
+  add(late, [16]);
+  const last = at(late, ({ contents }) => contents.purses[0]!.resting.at(-1)!.until);
+  expect(last).toBeGreaterThanOrEqual(NOW + late + 60);
+});
