@@ -93,6 +93,23 @@ def test_no_continued_turn_ends_it(server):
     assert passed > 30
 
 
+@pytest.mark.parametrize("server", ["vllm"], indirect=True)
+def test_no_length_of_a_list_ends_its_sampler(server):
+    passed = 0
+    for count in (64, 127, 128, 129, 256, 257, 1024):
+        numbers = list(range(100, 100 + count))
+        lists = dict.fromkeys(("stop_token_ids", "allowed_token_ids", "logprob_token_ids"), numbers)
+        lists["logit_bias"] = dict.fromkeys(map(str, numbers), 1)
+        lists["bad_words"] = [f"w{number}" for number in numbers]
+        for name, value in lists.items():
+            body = asking(CHAT, max_tokens=2, min_tokens=1, **{name: value})
+            with suppress(Refusal):
+                answer = send(server, CHAT, body)
+                assert answer.status_code in (200, 400), (name, count)
+                passed += answer.is_success
+    assert passed >= 16
+
+
 def holding(properties, **more):
     return {"type": "object", "properties": properties, **more}
 

@@ -4,18 +4,25 @@ It picks a random token that the grammar allows. Routes, parsers, grammars, the 
 prefix cache's bookkeeping are vLLM's own.
 """
 
+from unittest.mock import MagicMock
+
 import numpy as np
 import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.worker.gpu.sample import bad_words, logit_bias, logprob
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+# On a GPU each new request is added to these, and an error there ends the engine.
+SAMPLER = (logit_bias.LogitBiasState, bad_words.BadWordsState, logprob.LogprobTokenIdsState)
 
 
 class Worker(WorkerBase):
     def init_device(self):
         self._random = np.random.default_rng(0)
         self._prompts = {}
+        self._tensors = MagicMock(prompt_len_np=np.ones(1))
 
     def load_model(self, **_):
         pass
@@ -45,6 +52,9 @@ class Worker(WorkerBase):
         cached = step.scheduled_cached_reqs
         read = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for new in step.scheduled_new_reqs:
+            for part in SAMPLER:
+                part.add_request(self._tensors, 0, new.sampling_params)
+            self._tensors.reset_mock()
             self._prompts[new.req_id] = new
             read[new.req_id] = new.num_computed_tokens
         self._due = {

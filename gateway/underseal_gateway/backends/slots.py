@@ -31,18 +31,19 @@ class Slots:
             names = ", ".join(model.name for model in models)
             raise ConfigError(f"models {names} share a server, so they need the same parallel")
         self.parallel = stated.pop() if stated else DEFAULT_PARALLEL[models[0].server]
-        self.running: set[Turn] = set()
-        self.waiting: dict[Turn, None] = {}
+        self.running: dict[Turn, int] = {}  # Each with its number of answers.
+        self.waiting: dict[Turn, int] = {}
+        self._taken = 0  # It can exceed `parallel`, and the server then queues the rest itself.
         self.queued = 0  # How many have ever had to wait.
 
-    def join(self, *, queue: bool) -> Turn:
-        """Takes a slot or a place in the queue, until `leave`. Raises `Refusal` if it cannot."""
-        if len(self.running) >= self.parallel and not queue:
+    def join(self, *, queue: bool, answers: int = 1) -> Turn:
+        """Takes a slot for each answer, or a place in the queue, until `leave`. Or it refuses."""
+        if self._taken >= self.parallel and not queue:
             raise Busy(len(self.waiting))
         if len(self.waiting) >= MAX_QUEUE:
             raise Refusal(503, Code.OVERLOADED, "the model's queue is full; try later")
         turn: Turn = asyncio.get_running_loop().create_future()
-        self.waiting[turn] = None
+        self.waiting[turn] = answers
         self._advance()
         self.queued += not turn.done()
         return turn
@@ -50,13 +51,14 @@ class Slots:
     def leave(self, turn: Turn) -> None:
         """Gives up a slot or a place. A second call does nothing."""
         self.waiting.pop(turn, None)
-        self.running.discard(turn)
+        self._taken -= self.running.pop(turn, 0)
         self._advance()
 
     def _advance(self) -> None:
-        while self.waiting and len(self.running) < self.parallel:
+        while self.waiting and self._taken < self.parallel:
             turn = next(iter(self.waiting))
-            del self.waiting[turn]
+            answers = self.waiting.pop(turn)
             if not turn.cancelled():
-                self.running.add(turn)
+                self.running[turn] = answers
+                self._taken += answers
                 turn.set_result(None)

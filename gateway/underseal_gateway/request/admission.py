@@ -93,7 +93,7 @@ class Admission:
         node.keys.require(key)
         upstream = await self._ready(prompt.model, key)
         slots = node.backends.slots[prompt.model]
-        turn = slots.join(queue=queue)
+        turn = slots.join(queue=queue, answers=prompt.fitted.answers)
         posting: Posting | None = None
 
         def leave() -> None:

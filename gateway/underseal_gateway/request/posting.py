@@ -35,7 +35,7 @@ class Posting:
 
     async def post(self, server: Upstream) -> Response:
         assert self._fitted is not None
-        (fields, body, placeable, trial, _), self._fitted = self._fitted, None
+        (fields, body, _, placeable, trial, _), self._fitted = self._fitted, None
         if trial:
             await _require_fit(await server.post(trial.path, fields, trial.body))
         added: dict[str, object] = {}

@@ -115,6 +115,26 @@ def test_the_queue_is_served_in_order_and_is_bounded(fleet, threads, full, monke
     assert ask(fleet, token, NO_QUEUE).status == 200
 
 
+async def test_a_request_takes_a_slot_for_each_answer():
+    server = slots.Slots([ModelConfig("m", "http://m.test", "0" * 64, "llama.cpp")])
+    one, batch = server.join(queue=False), server.join(queue=False, answers=100)
+    with pytest.raises(slots.Busy):
+        server.join(queue=False)
+    queued = server.join(queue=True)
+    server.leave(one)
+    assert (batch.done(), queued.done()) == (True, False)
+    server.leave(batch)
+    assert queued.done()
+
+
+def test_the_answers_that_a_prompt_asks_for_reach_the_slots(fleet, full):
+    with begun(fleet, prompt(token_for(fleet.plan), HOLD, n=3)) as response:
+        pieces = response.iter_raw()
+        assert next(pieces)
+        wait_until(lambda: [*slots_of(fleet).waiting.values()] == [3])
+    wait_until(lambda: not slots_of(fleet).waiting)
+
+
 def begun(sandbox, inner):
     """A block in which the first sealed bytes have come. Leaving it hangs up."""
     standard = Standard(sandbox)

@@ -104,6 +104,12 @@ def test_more_answers_than_the_cap_has_tokens_are_refused(body):
             {"queries": ["x" * 99] * 50, "documents": ["a"] * 50},
             {"queries": "x" * 999},
         ),
+        (
+            "/v1/rerank",
+            {"query": "q", "instruction": "x" * 2000, "documents": ["a"] * 4},
+            {"documents": ["a"] * 5},
+        ),
+        ("/v1/completions", {"suffix": "x" * 2000, "prompt": ["a"] * 4}, {"prompt": ["a"] * 5}),
         ("/v1/embeddings", {"input": "x" * 9000}, {"input": "x" * 10_000}),
     ],
 )
@@ -125,6 +131,25 @@ def test_numbers_by_which_a_server_allocates_are_bounded(path, name, most):
     assert sent(path, {name: most})
     for value in (most + 1, -2):
         assert f"`{name}` must be from" in refusal(path, {name: value}).message
+
+
+def test_even_without_tokens_a_request_has_few_answers():
+    assert sent("/v1/completions", {"prompt": ["a"] * 16, "n": 128})
+    assert refusal("/v1/completions", {"prompt": ["a"] * 17, "n": 128}).code == "too_much_work"
+
+
+def test_stop_tokens_leave_room_for_the_models_own():
+    assert sent(CHAT, {"stop_token_ids": [*range(64)]})
+    assert "at most 64 token numbers" in refusal(CHAT, {"stop_token_ids": [*range(65)]}).message
+
+
+@pytest.mark.parametrize(("path", "more"), [(CHAT, {}), ("/v1/completions", {"logprobs": 0})])
+def test_echo_does_not_make_vllm_score_the_prompt(path, more):
+    vllm = Model("m", "0" * 64, "vllm")
+    assert for_server(parse("/v1/completions", {"echo": True}), vllm)
+    assert for_server(parse(path, {"echo": False, **more}), vllm)
+    with pytest.raises(Refusal, match="`echo` is refused"):
+        for_server(parse(path, {"echo": True, **more}), vllm)
 
 
 def test_the_cap_reaches_a_form():

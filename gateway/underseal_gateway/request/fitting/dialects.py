@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from underseal_core.minimal.table.rules import Unfit
 from underseal_gateway.request.fitting import choice
 
 _THOUGHTS = ("reasoning", "thinking")
@@ -13,12 +14,19 @@ def translate(path: str, checked: dict[str, Any], server: str) -> None:
         choice.narrow(path, checked)
     elif server == "ollama" and path in ("/api/chat", "/api/generate", "/api/embed"):
         checked.setdefault("truncate", False)
+    elif server == "vllm" and checked.get("echo") and _scores_prompt(path, checked):
+        reason = "is refused here: vLLM would compute `prompt_logprobs` for it"
+        raise Unfit(reason, "unsupported_field", "echo")
     if path == "/v1/chat/completions":
         for message in checked.get("messages", ()):
             if type(message.get("content")) is list:
                 _lift_reasoning(message, server)
     elif path == "/v1/responses" and "input" in checked:
         checked["input"] = [item for item in checked["input"] if _fit_reasoning(item, server)]
+
+
+def _scores_prompt(path: str, checked: dict[str, Any]) -> bool:
+    return path == "/v1/chat/completions" or checked.get("logprobs") is not None
 
 
 def _keep_format(path: str, checked: dict[str, Any]) -> None:

@@ -41,10 +41,13 @@ def _texts(count: int, length: int, names: str) -> Checks:
     return dict.fromkeys(names.split(), check)
 
 
-def _token_ids(value: Any) -> Any:
-    if len(value) > 1024 or not all(0 <= each <= INT32 for each in value):
-        raise Unfit("must be at most 1,024 token numbers")
-    return value
+def _token_ids(count: int, names: str) -> Checks:
+    def check(value: Any) -> Any:
+        if len(value) > count or not all(0 <= each <= INT32 for each in value):
+            raise Unfit(f"must be at most {count:,} token numbers")
+        return value
+
+    return dict.fromkeys(names.split(), check)
 
 
 def _bias(value: Any) -> Any:
@@ -106,7 +109,9 @@ _EVERY_SERVER = {
     **_texts(64, 1000, "stop stop_sequences"),
     **_texts(128, 100, "bad_words"),
     **_texts(16, 16, "dry_sequence_breakers"),  # For each, llama.cpp scans its vocabulary.
-    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "logprob_token_ids"), _token_ids),
+    **_token_ids(1024, "allowed_token_ids logprob_token_ids"),
+    # vLLM adds the model's own after it has counted them, and its sampler exits above 128.
+    **_token_ids(64, "stop_token_ids"),
     **dict.fromkeys(("prompt", "input", "content"), _prompts),
     **{name: _batch for route in ROUTES.values() for name in route.paired},
     "logit_bias": _bias,

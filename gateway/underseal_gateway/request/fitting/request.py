@@ -28,6 +28,7 @@ _PRESENTED_SIZE = 512  # About the bytes that each such tool takes.
 class Fitted(NamedTuple):
     fields: Fields
     body: bytes
+    answers: int  # Each takes one of the server's slots.
     placeable: bool  # llama.cpp would run it in the one slot that it names.
     trial: overflow.Trial | None  # What Ollama must accept first.
     presented: functions.Presented
@@ -65,6 +66,7 @@ def for_server(
             prefill.require_survivable(checked)
     except Unfit as unfit:
         raise refusal_of(unfit) from None
+    work.require_few(answers := work.sequences(checked))
     if route.form:  # It has only strings, and vLLM reads no salt there.
         if model.server == "vllm" and model.keeps_cache:
             raise Refusal(404, "unknown_route", "a model that keeps a cache takes no audio")
@@ -78,8 +80,8 @@ def for_server(
     trial = overflow.trial(call.path, checked, len(body)) if model.server == "ollama" else None
     if tokens and trial:
         _require_bought(len(trial.body), tokens)
-    placeable = call.path in _PLACEABLE and work.sequences(checked) == 1
-    return Fitted(fields, body, placeable, trial, presented)
+    placeable = call.path in _PLACEABLE and answers == 1
+    return Fitted(fields, body, answers, placeable, trial, presented)
 
 
 def _require_bought(size: int, tokens: TokenConfig) -> None:
@@ -88,5 +90,5 @@ def _require_bought(size: int, tokens: TokenConfig) -> None:
             413,
             Code.TOO_MUCH_WORK,
             f"one token buys a request of {tokens.max_request_bytes:,} bytes; a prompt counts "
-            "once for each answer, and a query once for each document",
+            "once for each answer, and a query or an instruction once for each document",
         )

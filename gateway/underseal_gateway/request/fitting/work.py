@@ -7,7 +7,14 @@ import msgspec
 from underseal_core.errors import Refusal
 from underseal_core.minimal.table.routes import Route
 from underseal_core.protocol.constants import Code
-from underseal_gateway.request.fitting.ranges import INT32
+from underseal_gateway.request.fitting.ranges import INT32, MAX_BATCH
+
+_BESIDE_EACH = ("instruction", "suffix")  # A server puts these with every item of a batch.
+
+
+def _prompt_count(checked: dict[str, Any]) -> int:
+    batch = checked.get("prompt")
+    return len(batch) if type(batch) is list and batch and type(batch[0]) is not int else 1
 
 
 def _answer_count(checked: dict[str, Any]) -> int:
@@ -17,8 +24,10 @@ def _answer_count(checked: dict[str, Any]) -> int:
 def bytes_read(checked: dict[str, Any], route: Route, size: int) -> int:
     """Counts the bytes that a server reads. With no cache, it rereads for each answer and pair."""
     sides = [v if type(v := checked.get(name, [])) is list else [v] for name in route.paired]
-    lone = sum(len(msgspec.json.encode(side)) for side in sides if len(side) == 1)
-    return size * _answer_count(checked) + lone * (max(map(len, sides), default=1) - 1)
+    beside = [[checked[name]] for name in _BESIDE_EACH if name in checked]
+    lone = sum(len(msgspec.json.encode(side)) for side in sides + beside if len(side) == 1)
+    batch = max([_prompt_count(checked), *map(len, sides)])
+    return (size + lone * (batch - 1)) * _answer_count(checked)
 
 
 def cap_output(checked: dict[str, Any], route: Route, cap: int | None) -> None:
@@ -37,13 +46,15 @@ def cap_output(checked: dict[str, Any], route: Route, cap: int | None) -> None:
 
 def sequences(checked: dict[str, Any]) -> int:
     """Counts the answers that the request would have the server generate."""
-    batch = checked.get("prompt")
-    several = type(batch) is list and batch and type(batch[0]) is not int
-    return _answer_count(checked) * (len(checked["prompt"]) if several else 1)
+    return _answer_count(checked) * _prompt_count(checked)
+
+
+def require_few(answers: int, most: int = MAX_BATCH) -> None:
+    if answers > most:
+        message = f"`n`, `best_of` and `prompt` ask for more than {most} answers"
+        raise Refusal(400, Code.TOO_MUCH_WORK, message)
 
 
 def _share(checked: dict[str, Any], cap: int) -> int:
-    if not (share := cap // sequences(checked)):
-        message = f"`n`, `best_of` and `prompt` ask for more than {cap} answers"
-        raise Refusal(400, Code.TOO_MUCH_WORK, message)
-    return share
+    require_few(answers := sequences(checked), cap)
+    return cap // answers
