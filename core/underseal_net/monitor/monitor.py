@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from underseal_core.dates import rfc3339
 from underseal_core.errors import (
     ConfigError,
     FormatError,
@@ -34,6 +35,7 @@ from underseal_net.storage.record_file import Stored
 _ADVICE = "Delete it to check the log from its first entry."
 # Seconds, once a check has passed. Or a log could put slow entries before one that it would hide.
 LONGEST_CHECK = 600
+RECENT = 600  # Seconds. A log's cosignatures are renewed every minute.
 _LAG = 86400  # Beyond max_age: far more than an entry waits for witnesses, or a clock is wrong.
 
 
@@ -157,6 +159,13 @@ class Monitor:
         if largest is not served:
             self._say(f"warning: {largest.source} has seen entries that are not in force")
         witnessed = quorum(served.note, self._trust, now)
+        # The publisher chose every address, so only these signed times limit what it can hold back.
+        if (vouched := witnessed.expires - self._trust.max_age) < now - RECENT:
+            found.doubt = (
+                f"the witnesses last vouched for this log at {rfc3339(vouched)}, so the publisher "
+                "is down, or shows later entries only to nodes"
+            )
+            self._say(f"warning: {found.doubt}")
         # Only a fresh quorum shows that the log, or its mirror, had nothing much newer.
         self._file.write(replace(state, clean_at=now))
         found.summary = f"{tree.size:,} entries on one history, {witnessed.summary}"

@@ -78,6 +78,7 @@ class Pass:
     settled: Audited = NOTHING  # The entries before those.
     earlier: dict[Release, None] = field(default_factory=dict)  # Those read in such entries.
     summary: str = ""
+    doubt: str = ""  # Why entries after the newest may be in force somewhere.
 
 
 class _ManifestReader:

@@ -150,6 +150,13 @@ def test_an_outage_is_no_pass_and_no_accusation(sandbox):
     assert set(properties(audit(sandbox)).values()) == {"unknown"}
 
 
+def test_a_log_that_could_be_holding_entries_back_is_no_pass(shared, monkeypatch):
+    monkeypatch.setattr("underseal_net.monitor.monitor.RECENT", -60)
+    report = audit(shared)
+    assert verdicts(report)["newest entries"] == properties(report)[VERIFIABLE] == "unknown"
+    assert not report["ok"]
+
+
 def test_an_expiry_is_told_two_weeks_ahead(sandbox):
     assert audit(sandbox)["warnings"] == []
     change_release(sandbox, expires=int(time.time()) + 13 * 86400)

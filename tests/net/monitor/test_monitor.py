@@ -361,6 +361,13 @@ async def test_only_a_witnesss_fresh_cosignature_shows_its_view(world, times):
     assert ("was not compared" in world.said[0]) == (times != {"a": NOW})
 
 
+@pytest.mark.parametrize(("age", "doubted"), [(600, False), (601, True)])
+async def test_a_quorum_of_ten_minutes_ago_may_hide_later_entries(world, age, doubted):
+    held_back = MemoryLog(filler(1)).note({"a": NOW - age, "b": NOW - age}).encode()
+    await world.check(filler(1), {"checkpoint": held_back, VIEW: held_back})
+    assert any("shows later entries only to nodes" in line for line in world.said) == doubted
+
+
 async def test_a_witness_cannot_frame_the_log(world):
     forged = MemoryLog([entry("forged")], Signer.generate(LOG.verifier.name, KeyType.ED25519))
     await world.check(filler(1), {VIEW: forged.note().encode()})

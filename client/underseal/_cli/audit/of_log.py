@@ -31,9 +31,11 @@ def of_history(found: Pass, error: Error | None) -> Iterator[Finding]:
         yield Finding("failed" if failed else "unknown", "whole log", detail, properties)
         return
     yield Finding("passed", "whole log", found.summary, OF_CHECK["consistency"])
+    if found.doubt:
+        yield Finding("unknown", "newest entries", found.doubt, OF_SOFTWARE)
     for name, missing in found.witnesses.items():
         verdict: Verdict = "assumed" if missing else "passed"
-        detail = f"its own view was not compared: {missing}" if missing else "it sees the same log"
+        detail = f"its view was not compared: {missing}" if missing else "it cosigned this history"
         yield Finding(verdict, f"witness {name}", detail, (VERIFIABLE,))
 
 
