@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 
 import underseal
+from support.generated import png
 from support.proxy import proxy_to
 from support.service import CHAT, chat, meddling, scripted_model, sealed_reply
 from underseal_sandbox import Sandbox
@@ -19,7 +20,7 @@ from underseal_sandbox.parties.model import GREETING
 
 ASK = chat("marmalade")
 ANSWER = GREETING + "marmalade"
-PICTURE = base64.b64encode(b"\x89PNG\r\n\x1a\n").decode()
+PICTURE = base64.b64encode(png(1, 1)).decode()
 
 
 def openai_stream(ai):

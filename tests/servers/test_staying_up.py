@@ -260,7 +260,7 @@ def test_the_sandbox_finds_out_which_server_it_has(server):
 
 
 def test_llama_cpp_reads_an_image_with_its_second_file():
-    pixel = b"P6 1 1 255\n\x80\x80\x80"
+    pixel = generated.png(1, 1)
     url = f"data:image/png;base64,{base64.b64encode(pixel).decode()}"
     image = [{"type": "image_url", "image_url": {"url": url}}]
     body = asking(CHAT, image, max_tokens=1, temperature=0)

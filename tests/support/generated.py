@@ -1,6 +1,9 @@
 """Seeded requests of the kinds that apps send: valid ones, odd ones and ones with typing errors."""
 
 import json
+import struct
+import zlib
+from base64 import b64encode
 
 PATTERNS = [
     r"^(?:yes|no)$",
@@ -186,13 +189,22 @@ def _format(random, server, path):
     return random.choice([usual, usual, *own])
 
 
+def png(width, height):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+    head = chunk(b"IHDR", struct.pack(">IIB4x", width, height, 1))
+    rows = zlib.compress(bytes((1 + (width + 7) // 8) * height))
+    return b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+
+
 def _turns(random, path, text):
     """Mostly one question. Else a history with a call, an image or an empty part, in any order."""
     question = {"role": "user", "content": text}
     if random.random() < 0.75:
         return [question]
     arguments = random.choice(["{}", '{"a": [1]}', "", "{", "[]", "null"])
-    image = random.choice(["", "AAAA", "A", "iVBORw0KGgo="])
+    image = random.choice(["", "A", *(b64encode(png(2, 2)[:end]).decode() for end in (24, 45, 99))])
     url = f"data:image/png;base64,{image}"
     if path == "/v1/responses":
         own = [

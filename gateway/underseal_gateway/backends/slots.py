@@ -36,17 +36,23 @@ class Slots:
         self._taken = 0  # It can exceed `parallel`, and the server then queues the rest itself.
         self.queued = 0  # How many have ever had to wait.
 
-    def join(self, *, queue: bool, answers: int = 1) -> Turn:
-        """Takes a slot for each answer, or a place in the queue, until `leave`. Or it refuses."""
+    def join(self, *, queue: bool) -> Turn:
+        """Takes a slot or a place in the queue, until `leave`. Raises `Refusal` if it cannot."""
         if self._taken >= self.parallel and not queue:
             raise Busy(len(self.waiting))
         if len(self.waiting) >= MAX_QUEUE:
             raise Refusal(503, Code.OVERLOADED, "the model's queue is full; try later")
         turn: Turn = asyncio.get_running_loop().create_future()
-        self.waiting[turn] = answers
+        self.waiting[turn] = 1
         self._advance()
         self.queued += not turn.done()
         return turn
+
+    def widen(self, turn: Turn, answers: int) -> None:
+        """Gives a turn one slot for each of its answers."""
+        if turn in self.running:
+            self._taken += answers - self.running[turn]
+        (self.running if turn in self.running else self.waiting)[turn] = answers
 
     def leave(self, turn: Turn) -> None:
         """Gives up a slot or a place. A second call does nothing."""

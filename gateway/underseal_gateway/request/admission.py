@@ -25,6 +25,7 @@ from underseal_net.upstream.pool import Response
 Held = list[Callable[[], None]]  # How to give back each thing that a prompt has taken.
 
 MAX_LAG = 30  # Seconds in all that an answer may wait for its reader, if others need its slot.
+MIN_LAG = 2  # A request's answers share those seconds, but it always has these.
 
 
 @dataclass
@@ -33,6 +34,7 @@ class _Lag:
 
     slots: Slots
     share: Share
+    most: float
     seconds: int = 0
 
 
@@ -64,7 +66,7 @@ class Admission:
         """Without this, one token could hold a slot for hours, by reading a few bytes at a time."""
         for lag in [lag for lag in self._lags.values() if lag.share.unfinished]:
             lag.seconds += 1
-            if lag.seconds > MAX_LAG and lag.slots.waiting:
+            if lag.seconds > lag.most and lag.slots.waiting:
                 lag.share.displace()
 
     async def drain(self, seconds: float) -> None:
@@ -93,7 +95,7 @@ class Admission:
         node.keys.require(key)
         upstream = await self._ready(prompt.model, key)
         slots = node.backends.slots[prompt.model]
-        turn = slots.join(queue=queue, answers=prompt.fitted.answers)
+        turn = slots.join(queue=queue)
         posting: Posting | None = None
 
         def leave() -> None:
@@ -102,11 +104,12 @@ class Admission:
             slots.leave(turn)
             self._lags.pop(turn, None)
 
-        self._lags[turn] = _Lag(slots, share)
+        self._lags[turn] = _Lag(slots, share, max(MAX_LAG / prompt.fitted.answers, MIN_LAG))
         held.append(leave)
         queued = not turn.done()
         if node.redeemer and token:
             await node.redeemer.spend(token)
+        slots.widen(turn, prompt.fitted.answers)  # Only now, or a spent token could fill the node.
 
         lease = None
         if prompt.handle:  # Only now, so that a lease costs a token where prompts do.

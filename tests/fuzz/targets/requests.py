@@ -1,16 +1,19 @@
-"""Request minimising: routes, JSON bodies and multipart forms."""
+"""Request minimising: routes, JSON bodies, multipart forms and images."""
 
 import json
+from base64 import b64decode, b64encode
+from contextlib import suppress
 
 from core.minimal.test_requests import RICH
 from fuzz.harness import Target, join, no_error, split
+from support.images import HEADS
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.minimal import multipart
 from underseal_core.minimal.table import content, options, routes
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
-from underseal_gateway.request.fitting import for_server
+from underseal_gateway.request.fitting import for_server, images
 
 target = Target(routes, content, options)
 
@@ -61,3 +64,11 @@ def forms():
 def form(data):
     content_type, body = split(data, 2)
     minimise("/v1/audio/transcriptions", [("content-type", content_type.decode("latin-1"))], body)
+
+
+@target.parser(lambda: [*map(b64decode, HEADS.values())])
+def image(data):
+    """As a file, and as what stands for one."""
+    with suppress(Refusal):
+        images.require_small([data.decode("latin-1")])
+    images.require_small([b64encode(data).decode()])

@@ -117,7 +117,8 @@ def test_the_queue_is_served_in_order_and_is_bounded(fleet, threads, full, monke
 
 async def test_a_request_takes_a_slot_for_each_answer():
     server = slots.Slots([ModelConfig("m", "http://m.test", "0" * 64, "llama.cpp")])
-    one, batch = server.join(queue=False), server.join(queue=False, answers=100)
+    one, batch = server.join(queue=False), server.join(queue=False)
+    server.widen(batch, 100)
     with pytest.raises(slots.Busy):
         server.join(queue=False)
     queued = server.join(queue=True)
@@ -125,6 +126,13 @@ async def test_a_request_takes_a_slot_for_each_answer():
     assert (batch.done(), queued.done()) == (True, False)
     server.leave(batch)
     assert queued.done()
+
+
+def test_a_spent_token_takes_no_further_slots(fleet, monkeypatch):
+    token, widened = token_for(fleet.plan), []
+    monkeypatch.setattr(slots_of(fleet), "widen", lambda _, answers: widened.append(answers))
+    assert [ask(fleet, token, n=3).status for _ in range(2)] == [200, 401]
+    assert widened == [3]
 
 
 def test_the_answers_that_a_prompt_asks_for_reach_the_slots(fleet, full):
@@ -351,10 +359,11 @@ def test_a_reader_that_holds_the_model_back_gives_way_to_the_queue(fleet, thread
 
     seen, real = [], memory.Share.unfinished
     monkeypatch.setattr(memory.Share, "unfinished", property(unfinished))
-    monkeypatch.setattr(admission, "MAX_LAG", 0)
+    monkeypatch.setattr(admission, "MAX_LAG", 100)  # So each answer has under a second.
+    monkeypatch.setattr(admission, "MIN_LAG", 0)
     with (
         scripted_model(fleet, model, "model-1"),
-        begun(fleet, prompt(token_for(fleet.plan), stream=True)) as response,
+        begun(fleet, prompt(token_for(fleet.plan), stream=True, n=128)) as response,
     ):
         wait_until(lambda: sum(seen) > 1)  # It may take its time while nobody waits.
         assert threads.submit(ask, fleet, token_for(fleet.plan)).result(60).status == 200

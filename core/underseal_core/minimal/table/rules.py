@@ -20,6 +20,8 @@ from underseal_core.schema import Record
 OMIT: Any = object()  # What a rule returns for a field that is not to be sent.
 # The place of each thing that the rules have dropped from one request, innermost name first.
 DROPPED: ContextVar[list[list[str]]] = ContextVar("dropped")
+# Each piece of media in the request, for a caller that sets a list here.
+MEDIA: ContextVar[list[str] | None] = ContextVar("media", default=None)
 
 
 class Unfit(Exception):
@@ -129,7 +131,12 @@ class Media(Rule, tag="media"):
     bare: bool = False  # Takes bare base64 too. Every address has a colon, and base64 has none.
 
     def apply(self, value: Any) -> str:
-        url: str = text.apply(value)
+        url = self._inline(text.apply(value))
+        if (media := MEDIA.get()) is not None:
+            media.append(url)
+        return url
+
+    def _inline(self, url: str) -> str:
         if self.bare and ":" not in url:
             return url
         if not (found := re.match(self.head, url)):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from underseal_core.errors import Refusal
 from underseal_core.minimal.request import Call, Fields, refusal_of
 from underseal_core.minimal.table.routes import ROUTES
-from underseal_core.minimal.table.rules import Unfit
+from underseal_core.minimal.table.rules import MEDIA, Unfit
 from underseal_core.protocol.constants import Code
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
@@ -14,6 +14,7 @@ from underseal_gateway.request.fitting import (
     constraints,
     dialects,
     functions,
+    images,
     overflow,
     prefill,
     ranges,
@@ -53,7 +54,14 @@ def for_server(
     Unless it is `leased`, the body keeps the server from its cache.
     """
     route = ROUTES[call.path]
-    checked = call.checked(model)
+    media: list[str] = []
+    noting = MEDIA.set(media)
+    try:
+        checked = call.checked(model)
+    finally:
+        MEDIA.reset(noting)
+    if media and model.server != "vllm":
+        images.require_small(media)
     caps = [cap for cap in (model.max_output_tokens, tokens and tokens.max_output_tokens) if cap]
     if route.limits:
         work.cap_output(checked, route, min(caps) if caps else None)

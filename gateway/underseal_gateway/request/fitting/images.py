@@ -1,0 +1,103 @@
+"""Bounds the pixels of a request's images. A few kilobytes can decode to gigabytes.
+
+llama.cpp and Ollama go by a file's first bytes, whatever its type is said to be, and take memory
+for the size that its header states. vLLM has a bound of its own.
+"""
+
+import binascii
+import re
+import struct
+from collections.abc import Iterable
+
+from underseal_core.errors import Refusal
+from underseal_core.protocol.constants import Code
+
+MAX_PIXELS = 1 << 27  # About 400 MB once decoded.
+MAX_SEGMENTS = 4096  # In all of a request's images, before their sizes are known.
+
+_FIRST = 1 << 17  # Characters, which hold all but the longest headers.
+_is_no_image = re.compile(rb"%PDF|RIFF....WAVE|ID3|fLaC|\xff[\xe0-\xfe]", re.DOTALL).match
+_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
+_JPEG_OTHERS = {0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE}  # All that may come before a frame.
+
+
+class _Sizes:
+    """Reads headers. One that is cut raises `struct.error`, and another format `ValueError`."""
+
+    def __init__(self) -> None:
+        self._segments = iter(range(MAX_SEGMENTS))
+
+    def pixels(self, data: bytes) -> int:
+        if data.startswith(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"):
+            return _area(">II", data, 16)
+        if data.startswith((b"GIF87a", b"GIF89a")):
+            return _area("<HH", data, 6)
+        if data.startswith(b"\xff\xd8"):
+            return self._jpeg(data)
+        if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
+            return self._webp(data)
+        if _is_no_image(data):
+            return 0
+        raise ValueError
+
+    def _jpeg(self, data: bytes) -> int:
+        at = 2
+        for _ in self._segments:
+            start, marker, length = struct.unpack_from(">BBH", data, at)
+            if start != 0xFF:
+                break
+            if marker in _JPEG_FRAMES:
+                return _area(">HH", data, at + 5)
+            if marker != 0xFF and marker not in _JPEG_OTHERS:
+                break
+            at += 1 if marker == 0xFF else 2 + length
+        raise ValueError
+
+    def _webp(self, data: bytes) -> int:
+        """A picture can be larger than the canvas that comes before it, so both count."""
+        at, canvas = 12, 0
+        for _ in self._segments:
+            name, length = struct.unpack_from("<4sI", data, at)
+            if name == b"VP8 ":
+                width, height = struct.unpack_from("<HH", data, at + 14)
+                return max(canvas, int((width & 0x3FFF) * (height & 0x3FFF)))
+            if name == b"VP8L":
+                (bits,) = struct.unpack_from("<I", data, at + 9)
+                return max(canvas, int(((bits & 0x3FFF) + 1) * ((bits >> 14 & 0x3FFF) + 1)))
+            if name == b"VP8X":
+                sides = struct.unpack_from("3s3s", data, at + 12)
+                width, height = (int.from_bytes(side, "little") + 1 for side in sides)
+                canvas = max(canvas, width * height)
+            at += 8 + length + length % 2
+        raise ValueError
+
+
+def _area(layout: str, data: bytes, at: int) -> int:
+    width, height = struct.unpack_from(layout, data, at)
+    return int(width * height)
+
+
+def _decoded(text: str) -> bytes:
+    """Skips line breaks and takes any padding, as the servers do."""
+    try:
+        return binascii.a2b_base64(text + "==")
+    except binascii.Error:  # One character was left over.
+        return binascii.a2b_base64(text + "A==")
+
+
+def require_small(media: Iterable[str]) -> None:
+    """Takes each data URL or bare base64 of a request."""
+    sizes, pixels = _Sizes(), 0
+    try:
+        for url in media:
+            start = url.find(",") + 1 if url.startswith("data:") else 0
+            try:
+                pixels += sizes.pixels(_decoded(url[start : start + _FIRST]))
+            except struct.error:
+                pixels += sizes.pixels(_decoded(url[start:]))
+    except (ValueError, struct.error):
+        message = "an image must be a whole PNG, JPEG, GIF or WebP file, in base64"
+        raise Refusal(400, "invalid_field", message) from None
+    if pixels > MAX_PIXELS:
+        message = f"the images have over {MAX_PIXELS:,} pixels in all; send fewer or smaller ones"
+        raise Refusal(413, Code.TOO_MUCH_WORK, message)

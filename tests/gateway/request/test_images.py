@@ -1,0 +1,103 @@
+"""A request's images are measured before a model server decodes them."""
+
+import json
+from base64 import b64decode, b64encode, encodebytes
+
+import pytest
+
+from support.images import HEADS
+from underseal_core import minimal
+from underseal_core.errors import Refusal
+from underseal_core.protocol.manifest import Model
+from underseal_gateway.request.fitting import for_server, images
+
+PIXELS = 300 * 7
+JPEG = b64decode(HEADS["jpeg"])
+
+
+def measures(text, pixels, monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXELS", 2 * pixels)
+    images.require_small([text, f"data:image/png;base64,{text}"])
+    monkeypatch.setattr(images, "MAX_PIXELS", 2 * pixels - 1)
+    with pytest.raises(Refusal, match="fewer or smaller"):
+        images.require_small([text, text])
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_each_format_is_measured_however_its_base64_is_written(name, monkeypatch):
+    for text in (
+        HEADS[name],
+        HEADS[name].rstrip("="),
+        encodebytes(b64decode(HEADS[name])).decode(),
+    ):
+        measures(text, PIXELS, monkeypatch)
+
+
+def test_a_jpeg_is_measured_past_long_notes_and_the_thumbnail_in_them(monkeypatch):
+    thumbnail = b"\xff\xd8\xff\xc0\0\x0b\x08\0\1\0\1".ljust(0xFFFD)
+    notes = (b"\xff\xff\xe1\xff\xff" + thumbnail) * 5
+    measures(b64encode(JPEG[:2] + notes + JPEG[2:]).decode(), PIXELS, monkeypatch)
+
+
+@pytest.mark.parametrize(("side", "pixels"), [(1, PIXELS), (100, 100 * 100)])
+def test_a_webp_counts_as_its_canvas_or_its_picture(side, pixels, monkeypatch):
+    data = b64decode(HEADS["alpha"])
+    changed = data[:24] + (side - 1).to_bytes(3, "little") * 2 + data[30:]
+    measures(b64encode(changed).decode(), pixels, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"BM" + bytes(60),
+        b"P6 16000 16000 255\n",
+        b"\0\0\x0a" + b"\x7f" * 20,  # TGA, which has no signature.
+        b"\x89PNG\r\n\x1a\n\0\0\0\4CgBI" + bytes(40),
+        b64decode(HEADS["png"])[:20],
+        JPEG[:60],
+        JPEG[:2] + b"\xff\0\0\2" + JPEG[2:],
+        JPEG[:2] + b"\0\xe0\0\2" + JPEG[2:],
+        JPEG[:2] + b"\xff\xe0\0\2" * images.MAX_SEGMENTS + JPEG[2:],
+    ],
+    ids=range(10),
+)
+def test_what_cannot_be_measured_is_refused(data):
+    with pytest.raises(Refusal, match="must be a whole PNG"):
+        images.require_small([b64encode(data).decode()])
+
+
+@pytest.mark.parametrize("data", [b"%PDF-1.7", b"RIFF\n\0\0\0WAVE", b"ID3", b"fLaC", b"\xff\xfb"])
+def test_documents_and_audio_have_no_pixels(data, monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXELS", PIXELS)
+    images.require_small([b64encode(data).decode(), HEADS["png"]])
+
+
+def turn(part):
+    return {"messages": [{"role": "user", "content": [part]}]}
+
+
+URL = f"data:image/png;base64,{HEADS['png']}"
+SOURCE = {"type": "base64", "media_type": "image/png", "data": HEADS["png"]}
+
+
+@pytest.mark.parametrize(
+    ("server", "path", "body"),
+    [
+        ("llama.cpp", "/v1/chat/completions", turn({"type": "image_url", "image_url": URL})),
+        (
+            "llama.cpp",
+            "/v1/chat/completions",
+            turn({"type": "input_audio", "input_audio": {"data": HEADS["png"], "format": "wav"}}),
+        ),
+        ("llama.cpp", "/v1/messages", turn({"type": "image", "source": SOURCE})),
+        ("ollama", "/api/generate", {"prompt": "a", "images": [HEADS["png"]]}),
+    ],
+)
+def test_a_request_is_refused_wherever_it_holds_the_image(server, path, body, monkeypatch):
+    call = minimal.parse("POST", path, [], json.dumps({"model": "m", **body}).encode())
+    assert for_server(call, Model("m", "0" * 64, server))
+    monkeypatch.setattr(images, "MAX_PIXELS", PIXELS - 1)
+    with pytest.raises(Refusal) as caught:
+        for_server(call, Model("m", "0" * 64, server))
+    assert (caught.value.status, caught.value.code) == (413, "too_much_work")
