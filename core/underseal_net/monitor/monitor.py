@@ -80,6 +80,8 @@ class Monitor:
         self._say = say
         self._since = since
         self._limit: int | None = None
+        # When the last quorum ends. A log that is away for longer could mislead a client unseen.
+        self.vouched_until: int | None = None
 
     async def check(
         self,
@@ -159,8 +161,9 @@ class Monitor:
         if largest is not served:
             self._say(f"warning: {largest.source} has seen entries that are not in force")
         witnessed = quorum(served.note, self._trust, now)
+        self.vouched_until = witnessed.expires
         # The publisher chose every address, so only these signed times limit what it can hold back.
-        if (vouched := witnessed.expires - self._trust.max_age) < now - RECENT:
+        if (vouched := witnessed.expires - self._trust.max_age) < clock() - RECENT:
             found.doubt = (
                 f"the witnesses last vouched for this log at {rfc3339(vouched)}, so the publisher "
                 "is down, or shows later entries only to nodes"

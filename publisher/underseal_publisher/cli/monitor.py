@@ -37,14 +37,11 @@ def monitor(
     trust = files.load_toml(service, Service).log
     watcher = Monitor(trust, log, read_registries(*registry), state, say, since)
     asyncio.run(watcher.check(time.time))
-    reached = time.monotonic()
     while follow:
         time.sleep(FOLLOW_INTERVAL)
         try:
             asyncio.run(watcher.check(time.time))
-            reached = time.monotonic()
         except NetworkError as error:
-            # A log that hides from its monitors for longer could mislead a client unseen.
-            if time.monotonic() - reached > trust.max_age:
+            if time.time() > (watcher.vouched_until or 0):
                 raise
             warn(str(error))

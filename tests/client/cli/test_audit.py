@@ -4,6 +4,7 @@ import subprocess
 import time
 from functools import partial
 from html.parser import HTMLParser
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from support.service import prompts, refresh_logs, serving
 from underseal._cli.audit import auditor, run
 from underseal._cli.audit.verdicts import ISOLATION, NO_ACCESS, SEALED, UNTARGETED, VERIFIABLE
 from underseal._cli.main import app
+from underseal_core.protocol.manifest import Node
 from underseal_core.schema import digest
 from underseal_publisher.log.publisher import Publisher
 from underseal_publisher.log.server import _serve_file
@@ -249,13 +251,29 @@ def test_following_tells_once_of_a_roster_that_lost_a_machine(monkeypatch):
     assert [len(each["nodes"]) for each in reports if each["ok"]] == [2, 1]
 
 
-def test_a_long_rebuild_is_not_taken_for_an_outage(shared, tmp_path, monkeypatch):
-    ended = []
-    monkeypatch.setattr(auditor, "rebuilt", lambda *_: ended.append(time.monotonic()))
-    following = auditor.Auditor(shared.service, {}, None, None, 0, tmp_path)
-    with following.client:
+def test_an_outage_may_last_only_until_the_last_checkpoint_is_stale(sandbox, monkeypatch):
+    following, overdue = auditor.Auditor(sandbox.service, {}, None, None, 0, None), []
+    stale = time.time() + following.service.log.max_age + 1
+
+    def audit_at(now):
+        monkeypatch.setattr(auditor, "time", Mock(time=lambda: now))
         following.audit()
-    assert following.log_seen >= ended[-1]
+        overdue.append(following.log_is_overdue)
+
+    with following.client:
+        audit_at(time.time())
+        sandbox.stop("log")
+        audit_at(stale - 600)
+        audit_at(stale + 60)
+    assert overdue == [False, False, True]
+
+
+def test_nodes_that_show_an_earlier_roster_do_not_hide_the_others(tmp_path):
+    with Sandbox(relay_rate=0) as sandbox:
+        other = Publisher(shutil.copytree(sandbox.publisher.directory, tmp_path / "copy")).claim()
+        other.update(lambda m: replace(m, nodes=(*m.nodes, Node("late", "ab" * 16))))
+        with serving(sandbox, partial(_serve_file, other.log_directory)) as log:
+            assert verdicts(audit(sandbox, "--log", log.url))["nodes not challenged"] == "unknown"
 
 
 def test_following_outlasts_an_outage_and_ends_at_a_failure(sandbox, monkeypatch):

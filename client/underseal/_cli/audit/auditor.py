@@ -10,7 +10,7 @@ from underseal import Client
 from underseal._cli.audit import of_log, of_nodes
 from underseal._cli.audit.verdicts import PROPERTIES, Audit, Finding, is_ok, judge, rank, worst
 from underseal._options import Options
-from underseal._report import NO_PROTECTION
+from underseal._report import NO_PROTECTION, Report
 from underseal._session.trust import trust_of
 from underseal._state.directory import state_directory
 from underseal._state.history import History
@@ -51,7 +51,8 @@ class Auditor:
         self._settled = NOTHING
         self._releases: dict[Release, None] = {}  # Every one that the log has listed.
         self.log_size = 0
-        self.log_seen = time.monotonic()
+        self._began = time.time()
+        self.log_is_overdue = False  # It is away, and what it last showed has gone stale.
         # It sends no prompt, so it may trust everyone and run every check. `of_trust` then judges.
         everyone = Options(trust_operator=True, trust_publisher=True, trust_issuer=True)
         self.client = Client(path, **options | everyone)
@@ -63,7 +64,7 @@ class Auditor:
         findings = [
             *of_nodes.of_checks(report),
             *of_nodes.of_trust(report, self.service, self._trust),
-            *self._of_log(),
+            *self._of_log(report),
         ]
         if report.simulated:
             findings.insert(0, Finding("assumed", "simulated hardware", NO_PROTECTION, PROPERTIES))
@@ -81,13 +82,15 @@ class Auditor:
             nodes=report.nodes,
         )
 
-    def _of_log(self) -> Iterator[Finding]:
+    def _of_log(self, report: Report) -> Iterator[Finding]:
         shown = History(self.service.log).newest()
         others = {"a node": shown.checkpoint} if shown else {}
         found = Pass()
         try:
             asyncio.run(self._monitor.check(time.time, found, others, start=self._settled))
         except (NetworkError, VerificationError) as error:
+            due = self._monitor.vouched_until or self._began + self.service.log.max_age
+            self.log_is_overdue = time.time() > due
             yield from of_log.of_history(found, error)
             return
         self._settled, self.log_size = found.settled, found.size
@@ -97,7 +100,7 @@ class Auditor:
         self._releases |= found.earlier | found.releases
         withdrawn = [release for release in self._releases if release not in found.releases]
         yield from of_log.of_withdrawn(withdrawn, found.releases, self._rebuild)
-        self.log_seen = time.monotonic()  # Only now, as a long rebuild is no outage.
+        yield from of_nodes.of_unasked(found.manifest, report)
         yield from of_nodes.of_fleet(found.manifest, self.service)
         self._warnings += found.manifest.expiry_warnings(int(time.time()))
 

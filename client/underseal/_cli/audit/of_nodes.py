@@ -14,7 +14,7 @@ from underseal._cli.audit.verdicts import (
 from underseal._report import NodeReport, Report
 from underseal_core.choice import machines
 from underseal_core.errors import Check, VerificationError
-from underseal_core.protocol.manifest import Manifest
+from underseal_core.protocol.manifest import Manifest, Node
 from underseal_core.protocol.service import Service
 from underseal_core.verify.trust import Trust
 
@@ -58,6 +58,14 @@ def of_trust(report: Report, service: Service, trust: Trust) -> Iterator[Finding
             yield Finding("assumed", subject, reliance.could, properties)
 
 
+def of_unasked(manifest: Manifest, report: Report) -> Iterator[Finding]:
+    """Nodes that show an earlier entry could keep an auditor from the rest of the roster."""
+    asked = {node.name for node in report.nodes}
+    if others := [node for node in manifest.nodes if node.name not in asked]:
+        detail = f"the log lists {_names(others)}, but other nodes show an earlier roster"
+        yield Finding("unknown", "nodes not challenged", detail, PROPERTIES)
+
+
 def of_fleet(manifest: Manifest, service: Service) -> Iterator[Finding]:
     """Says what a relay could do that no evidence shows."""
     detail = "no evidence can show that the relay and the nodes' operator are different parties"
@@ -69,6 +77,6 @@ def of_fleet(manifest: Manifest, service: Service) -> Iterator[Finding]:
     yield Finding("assumed", "trust in the relay", detail, (UNTARGETED,))
 
 
-def _names(nodes: Sequence[NodeReport]) -> str:
+def _names(nodes: Sequence[NodeReport | Node]) -> str:
     names = ", ".join(node.name for node in nodes[:_NAMED])
     return names if len(nodes) <= _NAMED else f"{names} and {len(nodes) - _NAMED:,} more"

@@ -31,9 +31,7 @@ def run(auditor: Auditor, *, as_json: bool, html: Path | None, follow: bool) -> 
                     render.show(audit)
             if html:
                 files.write_atomically(html, render.page(audit).encode(), 0o644)
-            # A log that hides from its auditors for longer could mislead a client unseen.
-            hidden = time.monotonic() - auditor.log_seen > auditor.service.log.max_age
-            if not follow or audit.verdict == "failed" or hidden:
+            if not follow or audit.verdict == "failed" or auditor.log_is_overdue:
                 return audit.ok
             _pause()
 
