@@ -451,6 +451,17 @@ def choice_vector():
             for ending in (whole, lost)
         ),
         case(
+            "what another prompt took of a purse stays spent",
+            12,
+            [
+                *prompt(0, 0, first),
+                *prompt(1, 0, first, *["draw:failed"] * 4),
+                *prompt(0, 0, "end:excused")[1:],
+                *prompt(0, 0, whole),
+                *prompt(1, 0, whole)[1:],
+            ],
+        ),
+        case(
             "a machine comes back",
             3,
             [

@@ -104,6 +104,24 @@ def test_excused_calls_add_nothing_to_a_prompts_purse(ending, gain, excuses):
     assert device.credit.balance == (10 + gain) * UNIT
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_prompts_side_by_side_never_pay_more_than_their_purses_and_the_credit(seed):
+    """The relay has a few calls excused over and over, while the others' draws drain the pool."""
+    device, dice = Device(100), random.Random(seed)
+    choice, fleet, paid = device.choice, device.fleet, 0
+    held = [choice.begin(fleet, 0) for _ in range(3)]
+    for count in range(len(held) + 1, 40):
+        turn = choice.begin(fleet, 0)
+        for _ in range(dice.randrange(12)):
+            choice.draw(fleet, turn, Need.DECLINED if seed % 2 else Need.FAILED, 0)
+            place = dice.randrange(len(held))
+            choice.end(held[place], Ending.EXCUSED, 0)
+            held[place] = choice.begin(fleet, 0, earlier=held[place].spent)
+        choice.end(turn, dice.choice([*Ending]), 0)
+        paid += turn.paid
+        assert paid + device.credit.balance <= 3 * UNIT * count + CEILING
+
+
 @pytest.mark.parametrize("size", SIZES[2:])
 def test_the_bound_is_tight_and_a_relay_that_passes_it_is_named(size):
     device, play = Device(size), spending(UNIT)

@@ -7,6 +7,7 @@ from underseal._session import (
     ahead,
     challenge,
     delivery,
+    kept,
     lag,
     relay,
     response,
@@ -61,7 +62,8 @@ FILES = {
     "session": {
         "NO_PROTECTION": NO_PROTECTION,
         **pick(_options, "DEFAULT_TIMEOUT"),
-        **pick(session, "_MAX_KEPT _KEYS_WAIT"),
+        **pick(kept, "MAX_KEPT"),
+        **pick(session, "_KEYS_WAIT"),
         **pick(relay, "CONNECT_TIMEOUT SILENCE_TIMEOUT HUNG HUNG_AT_MOST OUTAGE SLOW_UPLINK"),
         **pick(verification, "CHALLENGE_TIMEOUT MARGIN AT_ONCE"),
         **pick(challenge, "_MAX_TILE_ROUNDS"),

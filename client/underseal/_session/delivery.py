@@ -128,6 +128,8 @@ class Delivery:
             if lease:
                 lease.end(whole=False)
             selection.end(self._ending(error, began))
+            if self._flowing:  # The node was slow, so a retry should be free to go elsewhere.
+                selection.kept = None
             if self._refused:
                 await self._refused.close()
             if isinstance(error, TokenError) and self._doubt:  # It would say that no prompt ran.
@@ -372,4 +374,8 @@ class Delivery:
                 raise _MayHaveRun(f"{error}; the prompt may have run") from None
             blamed = await relay.blame(error, deadline)
             raise blamed if blamed is error or self._reseal() else error from None
+        except BaseException as error:
+            left = not isinstance(error, Exception)
+            self._flowing = left and answer.accepted and not lag.stalled
+            raise
         return answer

@@ -2,8 +2,8 @@
 
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
+from underseal._session.kept import Kept
 from underseal._session.leases import Leases
 from underseal._session.relay import NodeDown, Silent
 from underseal._session.roster import Candidates, Roster, listed, shuffled, too_few
@@ -19,13 +19,6 @@ from underseal_core.verify.node import VerifiedNode
 # A model is called unknown only on evidence this recent, as it may have just been published.
 RECENT = 30.0
 RESTART_WAIT = 5.0  # How long a service's only machine gets to come back.
-
-
-class Kept(NamedTuple):
-    """The draw of a call that was excused, and what it took of the prompt's purse."""
-
-    name: str
-    spent: int
 
 
 class Selection:
@@ -132,10 +125,9 @@ class Selection:
                 if machine is not None and self.drawn not in self._failed:
                     self._roster.fail(candidates, machine, absent=False)
             if self._turn:
-                if self.drawn:
-                    excused = ending is Ending.EXCUSED
-                    self.kept = Kept(self.drawn, self._turn.spent) if excused else None
                 self._choice.end(self._turn, ending, _now())
+        if self._turn and self.drawn:
+            self.kept = Kept(self.drawn, self._turn.spent) if ending is Ending.EXCUSED else None
 
     def _begin(self) -> Turn:
         live = self._leases.count() if self._leases else 0

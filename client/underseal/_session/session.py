@@ -5,13 +5,10 @@
 
 import time
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from hashlib import sha256
 from typing import NamedTuple
 
-from msgspec import json
 from msgspec.structs import replace
 
 from underseal._io.blocking import complete
@@ -23,13 +20,14 @@ from underseal._session import survey
 from underseal._session.ahead import Ahead
 from underseal._session.aliases import Aliases
 from underseal._session.delivery import Delivery
+from underseal._session.kept import KeptDraws
 from underseal._session.leases import Leases
 from underseal._session.memory import Memory
 from underseal._session.relay import Relay, Route
 from underseal._session.response import NodeAnswer
 from underseal._session.rewritten import RewrittenAnswer
 from underseal._session.roster import Roster, listed
-from underseal._session.selection import Kept, Selection
+from underseal._session.selection import Selection
 from underseal._session.trust import trust_of
 from underseal._session.verification import LONG_AGO, NodeCache, Verifier
 from underseal._state.credit import StoredAccount
@@ -42,7 +40,6 @@ from underseal_core.protocol.manifest import Manifest, Model
 from underseal_core.protocol.service import Service
 from underseal_core.protocol.token_keys import TokenKeys
 
-_MAX_KEPT = 16384
 _KEYS_WAIT = 15.0
 _NO_ISSUER = "this service asks for tokens, but its file names no issuer"
 
@@ -71,8 +68,7 @@ class Session:
             self._refill = RefillThread(
                 Refill(self._tokens, partial(_token_keys, service, options))
             )
-        # The draws of prompts that failed at no cost, for an app that sends the same again.
-        self._kept: OrderedDict[bytes, Kept] = OrderedDict()
+        self._kept = KeptDraws()
         self._memory = Memory()
         self._leases = Leases() if options.get("cache") else None
         self._ahead = Ahead(self._roster, cache, relays)
@@ -160,7 +156,7 @@ class Session:
         token = partial(self._token, deadline)
         lease = self._leases.turn(call) if self._leases else None
         held = lease.node if lease else None
-        kept = self._kept.pop(_identity(call), None) if self._kept else None
+        kept = self._kept.take(call)
         selection = Selection(
             self._roster, self._verifier, call.model, deadline, held, self._leases, kept
         )
@@ -169,9 +165,7 @@ class Session:
             return await delivery.answer(self._ahead.used)
         except BaseException:
             if selection.kept:
-                self._kept[_identity(call)] = selection.kept
-                if len(self._kept) > _MAX_KEPT:
-                    self._kept.popitem(last=False)
+                self._kept.put(call, selection.kept)
             raise
 
     async def _token(self, deadline: float, keys: TokenKeys) -> str:
@@ -181,10 +175,6 @@ class Session:
             return await self._relay.runtime.call(partial(self._tokens.take, keys), deadline)
         except TimeoutError:
             raise Timeout("no token could be had in time") from None
-
-
-def _identity(call: minimal.Call) -> bytes:
-    return sha256(json.encode([call.path, call.document])).digest()
 
 
 def _token_keys(service: Service, options: Options) -> TokenKeys | None:

@@ -55,15 +55,10 @@ class Turn:
     purse: int
     last_chance: bool  # It began with no credit, so losing it starts a pause.
     leased: bool = False
-    earlier: int = 0  # What the same prompt spent of its purse in calls that were excused.
+    spent: int = 0  # What left its purse in calls that were excused, even for others' draws.
     tried: set[int] = field(default_factory=set)
     paid: int = 0
     ended: bool = False
-
-    @property
-    def spent(self) -> int:
-        """What the prompt's purse has paid for, over all its calls."""
-        return self.earlier + min(self.paid, self.purse)
 
 
 def earning(fleet: Fleet) -> int:
@@ -102,7 +97,7 @@ class Choice:
             return Turn(0, 0, last_chance=False, leased=leased)
         credit, earns = self.credit(now), earning(fleet)
         purse = 0 if credit.paused else max(earns - earlier, 0)
-        turn = Turn(earns, purse, credit.balance < UNIT, earlier=earlier)
+        turn = Turn(earns, purse, credit.balance < UNIT, spent=earlier)
         self._pool += turn.purse
         self._purses += turn.purse
         return turn
@@ -154,11 +149,13 @@ class Choice:
         turn.ended = True
         self._purses -= turn.purse
         if ending is Ending.ANSWERED:
-            self._pool += turn.earns - turn.earlier - turn.purse
+            self._pool += turn.earns - turn.spent - turn.purse
         elif ending is Ending.EXCUSED:
-            self._pool -= min(max(turn.purse - turn.paid, 0), self._pool)
+            unspent = min(max(turn.purse - turn.paid, 0), self._pool)
+            self._pool -= unspent
+            turn.spent += turn.purse - unspent
         else:
-            self._pool -= turn.earlier + turn.purse
+            self._pool -= turn.spent + turn.purse
         kept = min(max(self._pool, 0), self._purses)
         moved, self._pool = self._pool - kept, kept
         over = 0

@@ -74,7 +74,7 @@ def init(
     ] = DEFAULT_MAX_AGE,
     min_nodes: Annotated[
         int | None,
-        Option(help="The fewest machines that a client accepts.  [default: 2 from three nodes up]"),
+        Option(help="The fewest machines that a client accepts.  [default: 2 from four nodes up]"),
     ] = None,
     hardware: Annotated[
         Path | None, Option(metavar="FILE", help="TOML with tdx_statuses and snp_floor.")
@@ -85,7 +85,8 @@ def init(
     nodes = [_start_node(text) for text in node]
     machines = len({each if isinstance(each, str) else each.hardware_id for each in nodes})
     if min_nodes is None:
-        min_nodes = 2 if machines > 2 else 1  # One is to spare, for failures and upgrades.
+        # With only one to spare, clients earn nothing while it fails, and can run out of credit.
+        min_nodes = 2 if machines > 3 else 1
     publisher = Publisher.create(
         directory,
         origin=origin,

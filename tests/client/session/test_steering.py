@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 from collections import Counter
 from types import SimpleNamespace
@@ -14,10 +15,10 @@ from msgspec.structs import replace
 
 import underseal
 from support import wire
-from support.service import CHAT, chat, key_problem, meddling, prompts, sealed_reply
-from underseal._session import delivery, lag, roster, session, verification
+from support.service import CHAT, chat, key_problem, meddling, prompts, scripted_model, sealed_reply
+from underseal._session import delivery, kept, lag, roster, verification
 from underseal._state.credit import StoredAccount
-from underseal_core import cover
+from underseal_core import cover, minimal
 from underseal_core.choice import Credit
 from underseal_core.errors import Refusal
 from underseal_core.ohttp import media
@@ -200,14 +201,45 @@ def test_an_app_that_gives_up_during_a_429_and_tries_again_keeps_its_draw(twelve
     assert len({post.node for post in relay.sealed}) == 1
 
 
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_call_that_ends_while_frames_flow_keeps_no_draw(fleet, monkeypatch, cancelled):
+    async def hang(request):
+        asked.append(request)
+        await asyncio.Future()
+
+    async def give_up():
+        async with underseal.AsyncClient(fleet.service, timeout=30) as client:
+            await client.verify()
+            call = asyncio.create_task(client.post(CHAT, json=chat(), timeout=1.5))
+            while cancelled and not asked:
+                await asyncio.sleep(0.01)
+            await asyncio.wait([call], timeout=0.3 if cancelled else None)
+            call.cancel()
+            await asyncio.gather(call, return_exceptions=True)
+
+    asked, put = [], []
+    monkeypatch.setattr(kept.KeptDraws, "put", lambda *given: put.append(given))
+    with scripted_model(fleet, hang):
+        asyncio.run(give_up())
+    assert (len(asked), put, credit(fleet)) == (1, [], FULL)
+
+
 def test_a_full_table_forgets_only_its_oldest_draw(twelve, monkeypatch):
-    monkeypatch.setattr(session, "_MAX_KEPT", 8)
+    monkeypatch.setattr(kept, "MAX_KEPT", 8)
     with meddling(twelve, refuse_prompts) as relay, underseal.Client(relay.service) as client:
         for number in [*range(9), *range(1, 9)]:
             with pytest.raises(underseal.RelayError):
                 client.post(CHAT, json=chat(str(number)))
     drawn = [post.node for post in relay.sealed]
     assert drawn[1:9] == drawn[9:]
+
+
+def test_equal_prompts_side_by_side_each_keep_a_draw():
+    draws = kept.KeptDraws()
+    call = minimal.parse("POST", CHAT, [], json.dumps(chat()).encode())
+    for name in "ab":
+        draws.put(call, kept.Kept(name, 0))
+    assert [draws.take(call) for _ in range(3)] == [("b", 0), ("a", 0), None]
 
 
 def test_a_prompt_that_is_sent_again_earns_no_more(twelve):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -91,9 +91,10 @@ def write_compose(run, options):
 
 
 @pytest.mark.parametrize(
-    ("more", "least"), [("", 1), ("--node c", 2), ("--node c --min-nodes 1", 1)]
+    ("more", "least"),
+    [("--node c", 1), ("--node c --node d", 2), ("--node c --node d --min-nodes 1", 1)],
 )
-def test_init_keeps_the_choice_of_node_from_the_relay_when_one_is_to_spare(run, more, least):
+def test_init_keeps_the_choice_of_node_from_the_relay_when_two_are_to_spare(run, more, least):
     assert ("the relay can choose" in run(f"{INIT} {more}")) == (least == 1)
     assert f"min_nodes = {least}\n" in Path("service.toml").read_text()
 
@@ -353,15 +354,19 @@ def test_sev_snp_needs_a_floor(run):
 
 def test_following_outlasts_a_short_outage_but_not_a_finding_or_a_long_one(run, monkeypatch):
     def follow(*passes):
-        monkeypatch.setattr(monitor_cli.Monitor, "check", AsyncMock(side_effect=passes))
+        async def check(self, clock):
+            if error := next(results):
+                raise error
+            self.vouched_until = 5000
+
+        results = iter(passes)
+        monkeypatch.setattr(monitor_cli.Monitor, "check", check)
         return run(f"monitor --service service.toml {REGISTRIES} --follow", 1).splitlines()
 
     run(f"{INIT} --log-url https://log.test")
-    monkeypatch.setattr(monitor_cli, "FOLLOW_INTERVAL", 0)
+    monkeypatch.setattr(monitor_cli, "time", Mock(time=Mock(side_effect=[0, 5000, 5001])))
     down, finding = NetworkError("down"), VerificationError("log", "finding")
     assert follow(None, down, None, finding) == ["warning: down", f"error: {finding}"]
-    clock = Mock(monotonic=Mock(side_effect=[0, 3600, 3601]))
-    monkeypatch.setattr(monitor_cli, "time", clock)
     assert follow(None, down, down) == ["warning: down", "error: down"]
 
 

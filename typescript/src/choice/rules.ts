@@ -23,21 +23,16 @@ export interface Turn {
   /** It began with no credit, so losing it starts a pause. */
   readonly lastChance: boolean;
   readonly leased: boolean;
-  /** What the same prompt spent of its purse in calls that were excused. */
-  readonly earlier: number;
+  /** What left its purse in calls that were excused, even for others' draws. */
+  spent: number;
   readonly tried: Set<number>;
   paid: number;
   ended: boolean;
 }
 
-function newTurn(earns: number, purse: number, lastChance: boolean, earlier: number): Turn {
+function newTurn(earns: number, purse: number, lastChance: boolean, spent: number): Turn {
   const fresh = { leased: false, tried: new Set<number>(), paid: 0, ended: false };
-  return { earns, purse, lastChance, earlier, ...fresh };
-}
-
-/** Returns what a prompt's purse has paid for, over all its calls. */
-export function spentBy(turn: Turn): number {
-  return turn.earlier + Math.min(turn.paid, turn.purse);
+  return { earns, purse, lastChance, spent, ...fresh };
 }
 
 /** Returns what a whole answer earns: 3 at most, and within the bound of `min_nodes`. */
@@ -129,9 +124,13 @@ export class Choice {
     if (turn.ended || !turn.earns) return;
     turn.ended = true;
     this.#purses -= turn.purse;
-    if (ending === "answered") this.#pool += turn.earns - turn.earlier - turn.purse;
-    else if (ending === "lost") this.#pool -= turn.earlier + turn.purse;
-    else this.#pool -= Math.min(Math.max(turn.purse - turn.paid, 0), this.#pool);
+    if (ending === "answered") this.#pool += turn.earns - turn.spent - turn.purse;
+    else if (ending === "lost") this.#pool -= turn.spent + turn.purse;
+    else {
+      const unspent = Math.min(Math.max(turn.purse - turn.paid, 0), this.#pool);
+      this.#pool -= unspent;
+      turn.spent += turn.purse - unspent;
+    }
     const kept = Math.min(Math.max(this.#pool, 0), this.#purses);
     const moved = this.#pool - kept;
     this.#pool = kept;

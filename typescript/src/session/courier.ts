@@ -192,7 +192,10 @@ export class Courier {
       await answer.start(deadline, patience, uploadTime(sealed), mode === "hold");
       return answer;
     } catch (error) {
-      if (!isBroken(error)) throw error;
+      if (!isBroken(error)) {
+        this.flowing = !!deadline.caller.signal?.aborted && answer.accepted && !lag.stalled;
+        throw error;
+      }
       this.doubt = error;
       this.flowing = answer.ending !== "lost" && !(error instanceof Silent);
       if (this.flowing) throw error;

@@ -39,7 +39,8 @@ export class Delivery {
 
   /** After a failure that cost nothing: the draw that the same content must get again. */
   get kept(): Kept | undefined {
-    return this.#selection.kept;
+    // If frames were flowing, the node was slow, so a retry should be free to go elsewhere.
+    return this.#courier.flowing ? undefined : this.#selection.kept;
   }
 
   /** Returns the answer for the app, and sees to it that the draws are settled. */

@@ -1,14 +1,7 @@
 /** One prompt's draws: the state machine chooses, and challenges find out whether it chose well. */
 
 import type { Fleet } from "../choice/fleet.ts";
-import {
-  type Choice,
-  type Ending,
-  type Need,
-  spentBy,
-  type Stop,
-  type Turn,
-} from "../choice/rules.ts";
+import type { Choice, Ending, Need, Stop, Turn } from "../choice/rules.ts";
 import { StateError, type UndersealError, VerificationError } from "../errors.ts";
 import { CEILING, UNIT } from "../generated/choice.ts";
 import type { Head } from "../generated/records.ts";
@@ -91,7 +84,6 @@ export class Selection {
     const machine = candidates.machineOf.get(answeredBy);
     if (machine !== undefined) candidates.answered(machine);
     const name = this.drawn ?? "";
-    if (name) this.kept = ending === "excused" ? { name, spent: spentBy(turn) } : undefined;
     const last = candidates.machineOf.get(name);
     // Or a host that cuts its answers would keep its share, and use up the credit.
     const cut = ending === "lost" && last !== undefined && !this.#trials.failedNames.has(name);
@@ -99,6 +91,7 @@ export class Selection {
       cut && roster.fail(candidates, last, false),
       this.#step((choice, now) => choice.end(turn, ending, now)).catch(ignoring(StateError)),
     ]);
+    if (name) this.kept = ending === "excused" ? { name, spent: turn.spent } : undefined;
   }
 
   #newest(): Promise<Head | undefined> {

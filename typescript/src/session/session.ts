@@ -1,7 +1,7 @@
 /** One request from start to end: minimise it, and deliver it to a verified node. */
 
 import { ConfigError, TokenError, type UndersealError } from "../errors.ts";
-import { digest, reason } from "../formats/bytes.ts";
+import { digest, reason, utf8 } from "../formats/bytes.ts";
 import type { Model, Service, TokenKeys } from "../generated/records.ts";
 import { DEFAULT_TIMEOUT, KEYS_WAIT, MAX_KEPT, SURVEY_OUTAGE } from "../generated/session.ts";
 import { Deadline, LONG_AGO, posixTime } from "../io/deadline.ts";
@@ -67,7 +67,7 @@ export class Session {
   readonly #stop = new AbortController();
   readonly #tokens: (() => Promise<TokenSource>) | undefined;
   /** The draws of prompts that failed at no cost, for an app that sends the same again. */
-  readonly #kept = new Map<string, Kept>();
+  readonly #kept = new Map<string, Kept[]>();
   readonly service: Service;
   readonly #options: Options;
 
@@ -149,17 +149,21 @@ export class Session {
       token: (keys) => this.#token(keys),
       left: () => this.#ahead.used(),
     };
-    const delivery = new Delivery(trials, prompt, this.#kept.get(key));
-    this.#kept.delete(key);
+    const delivery = new Delivery(trials, prompt, this.#kept.get(key)?.pop());
+    if (!this.#kept.get(key)?.length) this.#kept.delete(key);
     try {
       const answer = await delivery.answer();
       const model = answer.node.models.get(trials.model)!;
       return { answer, call, model, cache: !!lease && isKept(model, call.path) };
     } catch (error) {
-      if (delivery.kept) this.#kept.set(key || contentOf(call, request), delivery.kept);
-      if (this.#kept.size > MAX_KEPT) this.#kept.delete(this.#kept.keys().next().value!);
+      if (delivery.kept) this.#keep(key || contentOf(call, request), delivery.kept);
       throw error;
     }
+  }
+
+  #keep(content: string, kept: Kept): void {
+    this.#kept.set(content, [...(this.#kept.get(content) ?? []), kept]);
+    if (this.#kept.size > MAX_KEPT) this.#kept.delete(this.#kept.keys().next().value!);
   }
 
   async #token(keys: TokenKeys) {
@@ -192,5 +196,6 @@ async function freshKeys(verifier: Verifier, deadline: Deadline): Promise<TokenK
 
 /** Names a request's content. A form gets a new boundary each time that an SDK sends it. */
 function contentOf(call: minimal.Call, { body }: AppRequest): string {
-  return digest((call.asked("file") as Partial<Upload> | null)?.content ?? body);
+  const upload = call.asked("file") as Partial<Upload> | null;
+  return `${call.path} ${digest(utf8(call.model))} ${digest(upload?.content ?? body)}`;
 }

@@ -2,7 +2,7 @@ import { expect, test } from "vitest";
 
 import { FULL } from "../../src/choice/credit.ts";
 import { Fleet, machines } from "../../src/choice/fleet.ts";
-import { Choice, type Ending, type Need, spentBy, type Turn } from "../../src/choice/rules.ts";
+import { Choice, type Ending, type Need, type Turn } from "../../src/choice/rules.ts";
 import { Candidates, Roster } from "../../src/session/roster.ts";
 import { vector } from "./vectors.ts";
 
@@ -26,7 +26,7 @@ test.each(vector<Case[]>("choice"))("$name", async ({ machines, min_nodes, steps
   for (const step of steps) {
     const { at, prompt, why } = step;
     found = { at, do: step.do, prompt, why };
-    const earlier = turns[prompt] ? spentBy(turns[prompt]) : 0;
+    const earlier = turns[prompt]?.spent;
     if (step.do === "begin") turns[prompt] = await choice.begin(fleet, at, false, 0, earlier);
     if (step.do === "fail") fleet.fail(last[prompt]!, at);
     if (step.do === "end") await choice.end(turns[prompt]!, why as Ending, at);

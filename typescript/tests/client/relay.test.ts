@@ -148,6 +148,15 @@ describe("with six nodes", () => {
     expect([rig.sealed.length, nodesOf(rig.sealed).size]).toEqual([8, 1]);
   });
 
+  test("so do equal prompts side by side", async () => {
+    const fetch = rig.client();
+    await fetch.verify();
+    rig.posts = [];
+    rig.meddle = (post) => post.sealed && refuse(post, 415);
+    for (let n = 0; n < 12; n++) await Promise.all([post(fetch), post(fetch)]);
+    expect(nodesOf(rig.sealed).size).toBeLessThanOrEqual(2);
+  });
+
   test("so does an SDK that gives up early and tries again", async () => {
     const fetch = rig.client();
     await fetch.verify();
@@ -157,6 +166,24 @@ describe("with six nodes", () => {
       await expect(post(fetch, chat(), controller.signal)).rejects.toThrow("aborted");
     }
     expect([rig.sealed.length, nodesOf(rig.sealed).size]).toEqual([8, 1]);
+  });
+
+  test("a call that ends while frames flow keeps no draw", async () => {
+    const fetch = rig.client();
+    await fetch.verify();
+    rig.posts = [];
+    const slow = async (delay: number) => {
+      for (let n = 1; n <= 6; n++) await rig.call("set", `model-${n}`, { delay });
+    };
+    await slow(5);
+    for (let n = 0; n < 8; n++) {
+      const controller = new AbortController();
+      const leave = () => setTimeout(() => controller.abort(), 100);
+      rig.once((post) => post.forward((piece) => (leave(), piece)));
+      await expect(post(fetch, chat(), controller.signal)).rejects.toThrow("aborted");
+    }
+    await slow(0);
+    expect(nodesOf(rig.sealed).size).toBeGreaterThan(1);
   });
 
   test("a prompt that is sent again earns no more", async () => {
