@@ -13,7 +13,7 @@ from underseal_core.verify import node
 from underseal_gateway.backends import slots
 from underseal_gateway.evidence import challenges, keys, log, quoter
 from underseal_gateway.request import admission, intake, memory, model_answer
-from underseal_gateway.request.fitting import images, ranges
+from underseal_gateway.request.fitting import images, ranges, work
 
 UNITS = {"": 1, "s": 1, "min": 60, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
@@ -37,6 +37,7 @@ def test_the_gateways_limits():
         "challenges waiting for a quote": challenges.MAX_WAITING,
         "answers that one request asks for": ranges.MAX_BATCH,
         "pixels in a request's images, except on vLLM": images.MAX_PIXELS,
+        "prompts in a batch with DRY or a format, on llama.cpp": work.MAX_SET_UPS,
         "entries in the log, whose hashes it keeps": log.MAX_SIZE_FOLLOWED,
         "taking a quote": quoter.QUOTE_TIMEOUT,
         "prompts in one server's queue": slots.MAX_QUEUE,

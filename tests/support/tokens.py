@@ -126,6 +126,7 @@ class StoreContract:
         await redeem(ahead, header(2), live(2, 1))
         assert await outcome(lagging, spent, live(1, 0)) == "token_invalid"
         assert await outcome(lagging, header(1), live(1, 0)) == "honoured"
+        assert [await lagging.works(keys) for keys in (live(1, 0), live(0))] == [True, False]
 
     async def test_a_lagging_gateway_drops_nothing_newer(self, gateway):
         ahead, spent = await gateway(), header(1)

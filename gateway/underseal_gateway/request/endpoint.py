@@ -92,11 +92,12 @@ class Endpoint:
             self.metrics.count(Code.STALE_KEY)
             return _clear(400, media.PROBLEM, _KEY_PROBLEM)
         except (TooLarge, Refusal) as error:
-            self.metrics.count(_as_refusal(error).code)
+            refusal = intake.unwelcome or _as_refusal(error)
+            self.metrics.count(refusal.code)
             if not opened.authenticated:
-                return server.problem(_as_refusal(error))
+                return server.problem(refusal)
             reply = SealedReply(request, opened.response(), chunked, self._ticker)
-            return reply.refuse("", _as_refusal(error))
+            return reply.refuse("", refusal)
         except FormatError as error:
             self.metrics.count("bad_encapsulation")
             # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.

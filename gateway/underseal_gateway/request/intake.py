@@ -27,6 +27,7 @@ class Intake:
         self._share = share
         self._keys = node.keys.by_id
         self._admitted = False
+        self.unwelcome: Refusal | None = None  # A replay, whatever else is wrong with this copy.
         self._inner = InnerRequest()
         self._token: AsyncExitStack | None = None
         self.opened = ServerRequest(self._keys, chunked=chunked, limit=MAX_SEALED_REQUEST)
@@ -96,4 +97,5 @@ class Intake:
         try:
             self._node.keys.admit_once(self.key, self.opened.enc)
         except Refusal as refusal:
+            self.unwelcome = refusal
             self._inner.fail(refusal)

@@ -55,10 +55,10 @@ class Redeemer:
         if keys is None:
             return False
         try:
-            await self._store.spend(self._scope(keys), keys.keys[0], bytes(32))
+            outcome = await self._store.spend(self._scope(keys), keys.keys[0], bytes(32))
         except StateError:
             return False
-        return True
+        return outcome is not TokenState.RETIRED
 
     def _scope(self, keys: TokenKeys) -> bytes:
         # Serials count within one log, and the challenge names only the issuer's host.

@@ -3,6 +3,7 @@
 import json
 from base64 import b64decode, b64encode
 from contextlib import suppress
+from unittest.mock import patch
 
 from core.minimal.test_requests import RICH
 from fuzz.harness import Target, join, no_error, split
@@ -71,4 +72,5 @@ def image(data):
     """As a file, and as what stands for one."""
     with suppress(Refusal):
         images.require_small([data.decode("latin-1")])
-    images.require_small([b64encode(data).decode()])
+    with patch.object(images, "MAX_INFLATED", 1 << 14):  # So that short inputs are inflated.
+        images.require_small([b64encode(data).decode()])

@@ -119,6 +119,13 @@ def test_a_replayed_request_never_reaches_the_model(standard, shared):
     assert len(prompts(shared)) == 1
 
 
+def test_a_replay_is_called_one_even_if_a_relay_makes_it_too_large(standard):
+    sealed, opener = standard.seal(message(chat("x" * 20_000)), chunked=True)
+    assert standard.post(sealed, True).status_code == 200
+    again = standard.open(standard.post(sealed + bytes(20_000), True), opener)
+    assert again.code == "replayed"
+
+
 def test_simultaneous_replays_run_once(standard, shared):
     sealed, _ = standard.seal(message(chat()))
     with ThreadPoolExecutor(20) as pool:

@@ -138,6 +138,25 @@ def test_even_without_tokens_a_request_has_few_answers():
     assert refusal("/v1/completions", {"prompt": ["a"] * 17, "n": 128}).code == "too_much_work"
 
 
+@pytest.mark.parametrize(
+    "costly",
+    [
+        {"dry_multiplier": 1},
+        {"grammar": 'root ::= "a"'},
+        {"json_schema": {"type": "null"}},
+    ],
+)
+def test_llama_cpp_sets_up_a_costly_sampler_for_few_prompts(costly):
+    def fit(count, more):
+        call = parse("/v1/completions", {"prompt": ["a"] * count, **more})
+        return for_server(call, Model("m", "0" * 64, "llama.cpp"))
+
+    assert fit(8, costly)
+    assert fit(2048, {"dry_multiplier": 0})
+    with pytest.raises(Refusal, match=f"with `{next(iter(costly))}`, a batch may have 8"):
+        fit(9, costly)
+
+
 def test_stop_tokens_leave_room_for_the_models_own():
     assert sent(CHAT, {"stop_token_ids": [*range(64)]})
     assert "at most 64 token numbers" in refusal(CHAT, {"stop_token_ids": [*range(65)]}).message

@@ -1,6 +1,7 @@
 """A request's images are measured before a model server decodes them."""
 
 import json
+import zlib
 from base64 import b64decode, b64encode, encodebytes
 
 import pytest
@@ -13,6 +14,11 @@ from underseal_gateway.request.fitting import for_server, images
 
 PIXELS = 300 * 7
 JPEG = b64decode(HEADS["jpeg"])
+
+
+@pytest.fixture(autouse=True)
+def no_floor(monkeypatch):
+    monkeypatch.setattr(images, "LEAST_PIXELS", 0)
 
 
 def measures(text, pixels, monkeypatch):
@@ -67,10 +73,45 @@ def test_what_cannot_be_measured_is_refused(data):
         images.require_small([b64encode(data).decode()])
 
 
-@pytest.mark.parametrize("data", [b"%PDF-1.7", b"RIFF\n\0\0\0WAVE", b"ID3", b"fLaC", b"\xff\xfb"])
-def test_documents_and_audio_have_no_pixels(data, monkeypatch):
+@pytest.mark.parametrize("data", [b"RIFF\n\0\0\0WAVE", b"ID3", b"fLaC", b"\xff\xfb"])
+def test_audio_has_no_pixels(data, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", PIXELS)
     images.require_small([b64encode(data).decode(), HEADS["png"]])
+
+
+@pytest.mark.parametrize("text", [HEADS["png"], b64encode(b"ID3").decode()])
+def test_a_request_has_at_most_64_however_small(text, monkeypatch):
+    monkeypatch.undo()
+    images.require_small([text] * 64)
+    with pytest.raises(Refusal, match="fewer or smaller"):
+        images.require_small([text] * 65)
+
+
+def png_holding(data, piece):
+    parts = [data[at : at + piece] for at in range(0, len(data), piece)]
+    chunks = [len(part).to_bytes(4) + b"IDAT" + part + bytes(4) for part in parts]
+    return b64encode(b64decode(HEADS["png"])[:33] + b"".join(chunks) + b"\0\0\0\0IEND").decode()
+
+
+@pytest.mark.parametrize("piece", [100, 1 << 20])
+def test_what_a_png_inflates_to_counts_whatever_its_header_says(piece, monkeypatch):
+    monkeypatch.setattr(images, "MAX_INFLATED", 1 << 20)
+    half = png_holding(zlib.compress(bytes(1 << 19), 0), piece)
+    images.require_small([half, half])
+    with pytest.raises(Refusal, match="1 MiB of data"):
+        images.require_small([half, png_holding(zlib.compress(bytes((1 << 19) + 1), 1), piece)])
+    with pytest.raises(Refusal, match="must be a whole PNG"):
+        images.require_small([png_holding(zlib.compress(bytes(1 << 21), wbits=-15), piece)])
+
+
+def test_a_document_is_not_taken_for_an_image():
+    source = {"type": "base64", "media_type": "text/plain", "data": "aGk="}
+    for path, part in {
+        "/v1/messages": {"type": "document", "source": source},
+        "/v1/chat/completions": {"type": "file", "file": {"file_data": "aGk="}},
+    }.items():
+        call = minimal.parse("POST", path, [], json.dumps({"model": "m", **turn(part)}).encode())
+        assert b"aGk=" in for_server(call, Model("m", "0" * 64, "llama.cpp")).body
 
 
 def turn(part):

@@ -15,12 +15,13 @@ FETCHED = Refuse("nothing is fetched", "send the media inline")
 _DATA_URL = rules.Media(
     r"data:([A-Za-z0-9_.+-]{1,80}/[A-Za-z0-9_.+-]{1,80})(?:;[^;,]{0,300}){0,8};base64,"
 )
+_ATTACHMENT = rules.Attachment(_DATA_URL.head, bare=True)
 INLINE = rules.Media(_DATA_URL.head, bare=True)
 _EXTENSIONS = "pdf txt md csv tsv json xml html rtf odt doc docx ppt pptx xls xlsx"
 _MEDIA = TextOr(Shape({"url": _DATA_URL, "detail": Usual(text, ("auto",))}), string=_DATA_URL)
 _INPUT_AUDIO = Shape({"data": INLINE, "format": text})
 _FILE: Rules = {
-    "file_data": INLINE,
+    "file_data": _ATTACHMENT,
     "filename": rules.FileName(tuple(_EXTENSIONS.split())),
     "file_id": STORED,
     "file_url": FETCHED,
@@ -187,7 +188,7 @@ def _blocks(kinds: dict[str, Rules]) -> Rule:
 TEXT_BLOCKS = _blocks({"text": _TEXT_BLOCK})
 _DOCUMENT_SOURCE = ByType(
     {
-        "base64": _BASE64_SOURCE,
+        "base64": {**_BASE64_SOURCE, "data": _ATTACHMENT},
         "text": {"media_type": text, "data": text},
         "content": {"content": _blocks({"text": _TEXT_BLOCK, "image": _IMAGE_BLOCK})},
     },

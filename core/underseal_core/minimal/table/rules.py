@@ -20,7 +20,7 @@ from underseal_core.schema import Record
 OMIT: Any = object()  # What a rule returns for a field that is not to be sent.
 # The place of each thing that the rules have dropped from one request, innermost name first.
 DROPPED: ContextVar[list[list[str]]] = ContextVar("dropped")
-# Each piece of media in the request, for a caller that sets a list here.
+# Each image, sound and video in the request, for a caller that sets a list here.
 MEDIA: ContextVar[list[str] | None] = ContextVar("media", default=None)
 
 
@@ -144,6 +144,13 @@ class Media(Rule, tag="media"):
             raise Unfit(reason, "media_not_inline")
         head = f"data:{found[1]};base64,"
         return url if found[0] == head else head + url[found.end() :]
+
+
+class Attachment(Media, tag="media"):
+    """A document. No server reads one as an image, so it is left out of `MEDIA`."""
+
+    def apply(self, value: Any) -> str:
+        return self._inline(text.apply(value))
 
 
 class FileName(Rule, tag="file_name"):

@@ -7,16 +7,22 @@ for the size that its header states. vLLM has a bound of its own.
 import binascii
 import re
 import struct
+import zlib
 from collections.abc import Iterable
 
 from underseal_core.errors import Refusal
 from underseal_core.protocol.constants import Code
 
 MAX_PIXELS = 1 << 27  # About 400 MB once decoded.
-MAX_SEGMENTS = 4096  # In all of a request's images, before their sizes are known.
+LEAST_PIXELS = 1 << 21  # What each counts as: a server scales every image up to its model's size.
+MAX_SEGMENTS = 1 << 14  # Those read in all of a request's images.
+MAX_INFLATED = 1 << 29  # Bytes. llama.cpp inflates all of a PNG's data, whatever its header says.
 
 _FIRST = 1 << 17  # Characters, which hold all but the longest headers.
-_is_no_image = re.compile(rb"%PDF|RIFF....WAVE|ID3|fLaC|\xff[\xe0-\xfe]", re.DOTALL).match
+_PIECE = 1 << 13
+_MOST_INFLATION = 1032  # Of DEFLATE.
+_PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_is_audio = re.compile(rb"RIFF....WAVE|ID3|fLaC|\xff[\xe0-\xfe]", re.DOTALL).match
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 _JPEG_OTHERS = {0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE}  # All that may come before a frame.
 
@@ -26,9 +32,36 @@ class _Sizes:
 
     def __init__(self) -> None:
         self._segments = iter(range(MAX_SEGMENTS))
+        self._room = MAX_INFLATED
 
-    def pixels(self, data: bytes) -> int:
-        if data.startswith(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"):
+    def measure(self, text: str) -> int:
+        first = _decoded(text[:_FIRST])
+        if first.startswith(_PNG) and len(text) * _MOST_INFLATION > MAX_INFLATED:
+            self._inflate(_decoded(text))
+        try:
+            return self._pixels(first)
+        except struct.error:
+            return self._pixels(_decoded(text))
+
+    def _inflate(self, png: bytes) -> None:
+        """Counts what the data inflates to, and keeps none of it."""
+        at, stream = 8, zlib.decompressobj()
+        for _ in self._segments:
+            length, name = struct.unpack_from(">I4s", png, at)
+            if name == b"IEND":
+                return
+            for start in range(0, length if name == b"IDAT" else 0, _PIECE):
+                piece = png[at + 8 + start : at + 8 + min(start + _PIECE, length)]
+                self._room -= len(stream.decompress(piece))
+                if self._room < 0:
+                    raise _too_much(f"{MAX_INFLATED >> 20} MiB of data")
+                if stream.eof or not piece:
+                    return
+            at += 12 + length
+        raise ValueError
+
+    def _pixels(self, data: bytes) -> int:
+        if data.startswith(_PNG):
             return _area(">II", data, 16)
         if data.startswith((b"GIF87a", b"GIF89a")):
             return _area("<HH", data, 6)
@@ -36,7 +69,7 @@ class _Sizes:
             return self._jpeg(data)
         if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
             return self._webp(data)
-        if _is_no_image(data):
+        if _is_audio(data):
             return 0
         raise ValueError
 
@@ -85,19 +118,20 @@ def _decoded(text: str) -> bytes:
         return binascii.a2b_base64(text + "A==")
 
 
+def _too_much(what: str) -> Refusal:
+    message = f"the images have over {what}; send fewer or smaller ones"
+    return Refusal(413, Code.TOO_MUCH_WORK, message)
+
+
 def require_small(media: Iterable[str]) -> None:
     """Takes each data URL or bare base64 of a request."""
     sizes, pixels = _Sizes(), 0
-    try:
-        for url in media:
-            start = url.find(",") + 1 if url.startswith("data:") else 0
-            try:
-                pixels += sizes.pixels(_decoded(url[start : start + _FIRST]))
-            except struct.error:
-                pixels += sizes.pixels(_decoded(url[start:]))
-    except (ValueError, struct.error):
-        message = "an image must be a whole PNG, JPEG, GIF or WebP file, in base64"
-        raise Refusal(400, "invalid_field", message) from None
-    if pixels > MAX_PIXELS:
-        message = f"the images have over {MAX_PIXELS:,} pixels in all; send fewer or smaller ones"
-        raise Refusal(413, Code.TOO_MUCH_WORK, message)
+    for url in media:
+        try:
+            text = url.partition(",")[2] if url.startswith("data:") else url
+            pixels += max(sizes.measure(text), LEAST_PIXELS)
+        except (ValueError, struct.error, zlib.error):
+            message = "an image must be a whole PNG, JPEG, GIF or WebP file, in base64"
+            raise Refusal(400, "invalid_field", message) from None
+        if pixels > MAX_PIXELS:
+            raise _too_much(f"{MAX_PIXELS:,} pixels, counting at least {LEAST_PIXELS:,} for each")

@@ -72,6 +72,7 @@ def for_server(
         constraints.apply(checked, COMPILERS[model.server])
         if model.server == "llama.cpp":
             prefill.require_survivable(checked)
+            work.require_few_set_ups(checked)
     except Unfit as unfit:
         raise refusal_of(unfit) from None
     work.require_few(answers := work.sequences(checked))

@@ -9,6 +9,9 @@ from underseal_core.minimal.table.routes import Route
 from underseal_core.protocol.constants import Code
 from underseal_gateway.request.fitting.ranges import INT32, MAX_BATCH
 
+MAX_SET_UPS = 8
+# llama.cpp prepares these anew for each prompt of a batch, which can take over half a second.
+_SET_UP = ("dry_multiplier", "grammar", "json_schema")
 _BESIDE_EACH = ("instruction", "suffix")  # A server puts these with every item of a batch.
 
 
@@ -52,6 +55,12 @@ def sequences(checked: dict[str, Any]) -> int:
 def require_few(answers: int, most: int = MAX_BATCH) -> None:
     if answers > most:
         message = f"`n`, `best_of` and `prompt` ask for more than {most} answers"
+        raise Refusal(400, Code.TOO_MUCH_WORK, message)
+
+
+def require_few_set_ups(checked: dict[str, Any]) -> None:
+    if _prompt_count(checked) > MAX_SET_UPS and (name := next(filter(checked.get, _SET_UP), None)):
+        message = f"with `{name}`, a batch may have {MAX_SET_UPS} prompts; split it"
         raise Refusal(400, Code.TOO_MUCH_WORK, message)
 
 
