@@ -99,8 +99,11 @@ class Monitor:
         try:
             views = [self._view(who, note.parse(text.encode())) for who, text in others.items()]
             with self._file.locked():
+                state = self._file.read()
+                if self._limit is None and start is None and state and state.clean_at:
+                    self._limit = self._trust.max_age  # It only goes on from an earlier run.
                 async with asyncio.timeout(self._limit):
-                    await self._check(self._file.read(), clock, found or Pass(), views, start)
+                    await self._check(state, clock, found or Pass(), views, start)
         except FormatError as error:
             raise VerificationError("log", str(error)) from None
         except TimeoutError:
@@ -155,12 +158,17 @@ class Monitor:
                 lambda entry: earliest if entry >= known else 0,
                 found,
             )
+            vouching = served
+            if clock() - now > RECENT / 2:  # A long read must neither raise doubt nor hide it.
+                later = self._view("the log", await remote.checkpoint())
+                if later.checkpoint == served.checkpoint:
+                    vouching, now = later, int(clock())
         self._try_to_keep(state := replace(state, audited=audited))
         if count := len(found.problems):
             raise FormatError(f"findings: {count:,}, the first in entry {audited.size:,}")
         if largest is not served:
             self._say(f"warning: {largest.source} has seen entries that are not in force")
-        witnessed = quorum(served.note, self._trust, now)
+        witnessed = quorum(vouching.note, self._trust, now)
         self.vouched_until = witnessed.expires
         # The publisher chose every address, so only these signed times limit what it can hold back.
         if (vouched := witnessed.expires - self._trust.max_age) < clock() - RECENT:

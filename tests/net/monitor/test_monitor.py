@@ -3,6 +3,7 @@ import errno
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -138,6 +139,29 @@ async def test_a_log_cannot_keep_a_following_monitor_busy_for_ever(tmp_path, mon
         monkeypatch.setattr(EntryReader, "read", endless)
         with pytest.raises(NetworkError, match="took over 0 seconds"):
             await monitor.check(lambda: NOW)
+
+
+async def test_nor_one_that_goes_on_from_an_earlier_run(world, monkeypatch):
+    await world.check([manifest()], max_age=1)
+    monkeypatch.setattr(EntryReader, "read", lambda *_: asyncio.Event().wait())
+    with pytest.raises(NetworkError, match="took over 1 seconds"):
+        await world.check([manifest()], max_age=1)
+
+
+@pytest.mark.parametrize("renewed", [True, False])
+async def test_after_a_long_read_the_quorum_is_judged_afresh(tmp_path, monkeypatch, renewed):
+    async def slowly(*given):
+        now[0] += TRUST.max_age + 1
+        if renewed:
+            host.files["checkpoint"] = log.note(dict.fromkeys(WITNESSES, now[0])).encode()
+        return await read(*given)
+
+    log, now, said, read = MemoryLog([manifest()]), [NOW], [], EntryReader.read
+    monkeypatch.setattr(EntryReader, "read", slowly)
+    async with hosting(log.files()) as host:
+        with nullcontext() if renewed else pytest.raises(VerificationError, match="went stale"):
+            await Monitor(TRUST, host.url, REGISTRY, tmp_path, said.append).check(lambda: now[0])
+    assert [line[:3] for line in said] == ["ok:"] * renewed
 
 
 async def test_it_warns_of_a_spent_store_on_each_of_several_nodes(world):
