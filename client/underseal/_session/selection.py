@@ -287,11 +287,20 @@ class Selection:
         if self._passing(since):
             return True
         likely = [self._candidates.groups[machine][0] for machine in self._passing()][:1]
+        if since == LONG_AGO:
+            likely = self._as_for_a_draw()
         for names in (likely, self._unasked(set(), AT_ONCE)):
             await self._ask([name for name in names if name not in self._failed], since)
             if self._passing(since):
                 return True
         return not self._errors  # With no failure to report, the draw will find out.
+
+    def _as_for_a_draw(self) -> list[str]:
+        """Returns what the next draw will challenge. To ask more would show a low credit."""
+        with self._roster.lock:
+            drawn = self._choice.draw_ahead(self._candidates.fleet)[:1]
+        names = [name for each in drawn for name in shuffled(self._candidates.groups[each], 1)]
+        return [*names, *self._unasked(set(drawn), self._needed - 1)]
 
     async def _follow_roster(self) -> bool:
         """Moves to a newer roster, if nodes failed for being gone from it. Nothing is refunded."""

@@ -242,6 +242,18 @@ def test_equal_prompts_side_by_side_each_keep_a_draw():
     assert [draws.take(call) for _ in range(3)] == [("b", 0), ("a", 0), None]
 
 
+@pytest.mark.parametrize("min_nodes", [1, 2])
+def test_a_new_process_does_not_show_that_its_credit_is_low(twelve, min_nodes):
+    with meddling(twelve, min_nodes=min_nodes) as relay:
+        for _ in range(2):
+            relay.posts.clear()
+            with underseal.Client(relay.service) as client:
+                client.post(CHAT, json=chat())
+            account = StoredAccount(twelve.publisher.service().log, "stand-in")
+            account.change(lambda known: replace(known, balance=5000))
+    assert [post.is_challenge for post in relay.posts].index(False) == min_nodes
+
+
 def test_a_prompt_that_is_sent_again_earns_no_more(twelve):
     async def refuse_once(post, request):
         return await refuse_prompts(post, request) if len(relay.sealed) == 1 else None

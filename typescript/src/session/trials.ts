@@ -148,7 +148,9 @@ export class Trials {
     const since = this.roster.lastFailure;
     if ((await this.passing(since)).size) return true;
     const [likely = -1] = await this.passing();
-    for (const names of [this.candidates.namesOf(likely).slice(0, 1), this.unasked()]) {
+    const first =
+      since === LONG_AGO ? await this.#asForADraw() : this.candidates.namesOf(likely).slice(0, 1);
+    for (const names of [first, this.unasked()]) {
       await this.ask(
         names.filter((name) => !this.failedNames.has(name)),
         since,
@@ -156,5 +158,13 @@ export class Trials {
       if ((await this.passing(since)).size) return true;
     }
     return !this.errors.length; // With no failure to report, the draw will find out.
+  }
+
+  /** Returns what the next draw will challenge. To ask more would show a low credit. */
+  async #asForADraw(): Promise<string[]> {
+    const { candidates, roster, model } = this;
+    const [drawn = -1] = await roster.step(model, (choice) => choice.drawAhead(candidates.fleet));
+    const others = this.unasked(new Set([drawn]), this.needed - 1);
+    return [...shuffled(candidates.namesOf(drawn), 1), ...others];
   }
 }

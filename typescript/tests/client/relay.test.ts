@@ -193,7 +193,11 @@ describe("with six nodes", () => {
     await post(rig.client({ store }, service));
     const [before, fetch] = [creditIn(store), rig.client({ store }, service)];
     rig.once((post) => refuse(post, 415));
+    const from = rig.posts.length;
     expect(failure(await post(fetch))).toMatchObject({ status: 415 });
+    // Nor does a new client show, by challenging more nodes, that its credit is low.
+    const posts = rig.posts.slice(from);
+    expect([before < 9000, posts.findIndex(({ sealed }) => sealed)]).toEqual([true, 1]);
     await answered(fetch);
     await expect.poll(() => creditIn(store)).toBe(before + 3000 - 1000);
   });
