@@ -37,7 +37,7 @@ def test_the_gateways_limits():
         "challenges waiting for a quote": challenges.MAX_WAITING,
         "answers that one request asks for": ranges.MAX_BATCH,
         "pixels in a request's images, except on vLLM": images.MAX_PIXELS,
-        "prompts in a batch with DRY or a format, on llama.cpp": work.MAX_SET_UPS,
+        "answers with DRY, `grammar` or `json_schema`, on llama.cpp": work.MAX_SET_UPS,
         "entries in the log, whose hashes it keeps": log.MAX_SIZE_FOLLOWED,
         "taking a quote": quoter.QUOTE_TIMEOUT,
         "prompts in one server's queue": slots.MAX_QUEUE,

@@ -153,8 +153,22 @@ def test_llama_cpp_sets_up_a_costly_sampler_for_few_prompts(costly):
 
     assert fit(8, costly)
     assert fit(2048, {"dry_multiplier": 0})
-    with pytest.raises(Refusal, match=f"with `{next(iter(costly))}`, a batch may have 8"):
+    with pytest.raises(Refusal, match=f"with `{next(iter(costly))}`, a request may ask for 8"):
         fit(9, costly)
+    with pytest.raises(Refusal, match="may ask for 8"):
+        fit(3, costly | {"n": 3})
+
+
+def test_dry_is_set_up_once_for_each_answer_with_few_breakers():
+    def fit(**more):
+        dry = {"dry_multiplier": 1, "dry_sequence_breakers": ["é" * 8] * 8}
+        return for_server(parse(CHAT, dry | more), Model("m", "0" * 64, "llama.cpp"))
+
+    assert fit(n=2, samplers=["dry", "top_k"])
+    with pytest.raises(Refusal, match="256 bytes"):
+        fit(n=3)
+    with pytest.raises(Refusal, match="without repeats"):
+        fit(samplers=["dry", "dry"])
 
 
 def test_stop_tokens_leave_room_for_the_models_own():

@@ -104,6 +104,22 @@ def test_what_a_png_inflates_to_counts_whatever_its_header_says(piece, monkeypat
         images.require_small([png_holding(zlib.compress(bytes(1 << 21), wbits=-15), piece)])
 
 
+def test_small_pngs_count_towards_that_together(monkeypatch):
+    monkeypatch.setattr(images, "MAX_INFLATED", 1 << 21)
+    small = png_holding(zlib.compress(bytes(1 << 20)), 1 << 20)
+    images.require_small([small])
+    with pytest.raises(Refusal, match="2 MiB of data"):
+        images.require_small([small] * 3)
+
+
+def test_each_scan_of_a_jpeg_counts(monkeypatch):
+    monkeypatch.setattr(images, "MAX_SCANNED", 20 * PIXELS)
+    ten, one = (b64encode(JPEG + b"\xff\xda\0\2" * count).decode() for count in (10, 1))
+    images.require_small([ten, ten])
+    with pytest.raises(Refusal, match="JPEG scans"):
+        images.require_small([ten, ten, one])
+
+
 def test_a_document_is_not_taken_for_an_image():
     source = {"type": "base64", "media_type": "text/plain", "data": "aGk="}
     for path, part in {

@@ -8,7 +8,7 @@ import binascii
 import re
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from underseal_core.errors import Refusal
 from underseal_core.protocol.constants import Code
@@ -17,8 +17,8 @@ MAX_PIXELS = 1 << 27  # About 400 MB once decoded.
 LEAST_PIXELS = 1 << 21  # What each counts as: a server scales every image up to its model's size.
 MAX_SEGMENTS = 1 << 14  # Those read in all of a request's images.
 MAX_INFLATED = 1 << 29  # Bytes. llama.cpp inflates all of a PNG's data, whatever its header says.
+MAX_SCANNED = 32 * MAX_PIXELS  # Each scan of a JPEG, however short, goes over all its pixels.
 
-_FIRST = 1 << 17  # Characters, which hold all but the longest headers.
 _PIECE = 1 << 13
 _MOST_INFLATION = 1032  # Of DEFLATE.
 _PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
@@ -30,18 +30,11 @@ _JPEG_OTHERS = {0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE}  # All that may come
 class _Sizes:
     """Reads headers. One that is cut raises `struct.error`, and another format `ValueError`."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_overflow: bool) -> None:
         self._segments = iter(range(MAX_SEGMENTS))
+        self._may_overflow = may_overflow
         self._room = MAX_INFLATED
-
-    def measure(self, text: str) -> int:
-        first = _decoded(text[:_FIRST])
-        if first.startswith(_PNG) and len(text) * _MOST_INFLATION > MAX_INFLATED:
-            self._inflate(_decoded(text))
-        try:
-            return self._pixels(first)
-        except struct.error:
-            return self._pixels(_decoded(text))
+        self._scanned = 0
 
     def _inflate(self, png: bytes) -> None:
         """Counts what the data inflates to, and keeps none of it."""
@@ -60,13 +53,19 @@ class _Sizes:
             at += 12 + length
         raise ValueError
 
-    def _pixels(self, data: bytes) -> int:
+    def pixels(self, data: bytes) -> int:
         if data.startswith(_PNG):
+            if self._may_overflow:
+                self._inflate(data)
             return _area(">II", data, 16)
         if data.startswith((b"GIF87a", b"GIF89a")):
             return _area("<HH", data, 6)
         if data.startswith(b"\xff\xd8"):
-            return self._jpeg(data)
+            pixels = self._jpeg(data)
+            self._scanned += pixels * data.count(b"\xff\xda")
+            if self._scanned > MAX_SCANNED:
+                raise _too_much(f"{MAX_SCANNED:,} pixels in their JPEG scans")
+            return pixels
         if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
             return self._webp(data)
         if _is_audio(data):
@@ -123,13 +122,13 @@ def _too_much(what: str) -> Refusal:
     return Refusal(413, Code.TOO_MUCH_WORK, message)
 
 
-def require_small(media: Iterable[str]) -> None:
+def require_small(media: Sequence[str]) -> None:
     """Takes each data URL or bare base64 of a request."""
-    sizes, pixels = _Sizes(), 0
+    sizes, pixels = _Sizes(sum(map(len, media)) * _MOST_INFLATION > MAX_INFLATED), 0
     for url in media:
         try:
             text = url.partition(",")[2] if url.startswith("data:") else url
-            pixels += max(sizes.measure(text), LEAST_PIXELS)
+            pixels += max(sizes.pixels(_decoded(text)), LEAST_PIXELS)
         except (ValueError, struct.error, zlib.error):
             message = "an image must be a whole PNG, JPEG, GIF or WebP file, in base64"
             raise Refusal(400, "invalid_field", message) from None

@@ -60,8 +60,8 @@ def _bias(value: Any) -> Any:
 
 def _samplers(value: Any) -> Any:
     known = _SAMPLERS.split()
-    if type(value) is not list or len(value) > len(known) or not set(value) <= set(known):
-        raise Unfit(f"must be a list of: {', '.join(known)}")
+    if type(value) is not list or len(value) > len(set(value)) or not set(value) <= set(known):
+        raise Unfit(f"must be a list of these, without repeats: {', '.join(known)}")
     return value
 
 

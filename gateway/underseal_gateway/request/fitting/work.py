@@ -9,8 +9,9 @@ from underseal_core.minimal.table.routes import Route
 from underseal_core.protocol.constants import Code
 from underseal_gateway.request.fitting.ranges import INT32, MAX_BATCH
 
-MAX_SET_UPS = 8
-# llama.cpp prepares these anew for each prompt of a batch, which can take over half a second.
+# llama.cpp prepares a grammar anew for each answer. For DRY, it then also scans its vocabulary
+# for each byte of the sequence breakers, in about 8 ms.
+MAX_SET_UPS, MAX_BREAKER_BYTES = 8, 256
 _SET_UP = ("dry_multiplier", "grammar", "json_schema")
 _BESIDE_EACH = ("instruction", "suffix")  # A server puts these with every item of a batch.
 
@@ -59,9 +60,14 @@ def require_few(answers: int, most: int = MAX_BATCH) -> None:
 
 
 def require_few_set_ups(checked: dict[str, Any]) -> None:
-    if _prompt_count(checked) > MAX_SET_UPS and (name := next(filter(checked.get, _SET_UP), None)):
-        message = f"with `{name}`, a batch may have {MAX_SET_UPS} prompts; split it"
-        raise Refusal(400, Code.TOO_MUCH_WORK, message)
+    if name := next(filter(checked.get, _SET_UP), None):
+        breakers = len("".join(checked.get("dry_sequence_breakers", ())).encode())
+        if sequences(checked) > MAX_SET_UPS:
+            message = f"with `{name}`, a request may ask for {MAX_SET_UPS} answers; split it"
+            raise Refusal(400, Code.TOO_MUCH_WORK, message)
+        if sequences(checked) * breakers > MAX_BREAKER_BYTES:
+            message = f"`dry_sequence_breakers` may have {MAX_BREAKER_BYTES} bytes over all answers"
+            raise Refusal(400, Code.TOO_MUCH_WORK, message)
 
 
 def _share(checked: dict[str, Any], cap: int) -> int:
