@@ -161,13 +161,14 @@ class Monitor:
             vouching = served
             if clock() - now > RECENT / 2:  # A long read must neither raise doubt nor hide it.
                 later = self._view("the log", await remote.checkpoint())
-                if later.checkpoint == served.checkpoint:
-                    vouching, now = later, int(clock())
+                vouching = later if later.checkpoint == served.checkpoint else served
+                now = int(clock())
         self._try_to_keep(state := replace(state, audited=audited))
         if count := len(found.problems):
             raise FormatError(f"findings: {count:,}, the first in entry {audited.size:,}")
         if largest is not served:
-            self._say(f"warning: {largest.source} has seen entries that are not in force")
+            unseen = f"entries that are not in force, from entry {served.checkpoint.size:,}"
+            self._say(f"warning: {largest.source} has seen {unseen}")
         witnessed = quorum(vouching.note, self._trust, now)
         self.vouched_until = witnessed.expires
         # The publisher chose every address, so only these signed times limit what it can hold back.

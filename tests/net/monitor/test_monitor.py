@@ -148,14 +148,17 @@ async def test_nor_one_that_goes_on_from_an_earlier_run(world, monkeypatch):
         await world.check([manifest()], max_age=1)
 
 
-@pytest.mark.parametrize("renewed", [True, False])
-async def test_after_a_long_read_the_quorum_is_judged_afresh(tmp_path, monkeypatch, renewed):
+@pytest.mark.parametrize("later", ["renewed", "the same", "another"])
+async def test_after_a_long_read_the_quorum_is_judged_afresh(tmp_path, monkeypatch, later):
     async def slowly(*given):
         now[0] += TRUST.max_age + 1
         if renewed:
             host.files["checkpoint"] = log.note(dict.fromkeys(WITNESSES, now[0])).encode()
+        elif later == "another":
+            host.files["checkpoint"] = MemoryLog(filler(2)).note({}).encode()
         return await read(*given)
 
+    renewed = later == "renewed"
     log, now, said, read = MemoryLog([manifest()]), [NOW], [], EntryReader.read
     monkeypatch.setattr(EntryReader, "read", slowly)
     async with hosting(log.files()) as host:
