@@ -166,11 +166,29 @@ def test_a_fleet_that_declines_everything_leaves_credit(size):
     assert device.credit.balance > 3 * UNIT
 
 
+@pytest.mark.parametrize(("size", "minimum"), [(2, 1), (3, 1), (4, 2), (5, 2), (6, 2), (12, 2)])
+@pytest.mark.parametrize("batch", [64, 200, 2000])
+def test_a_batch_that_meets_full_nodes_can_still_leave_one_that_fails(size, minimum, batch):
+    device = Device(size, minimum)
+    choice, fleet = device.choice, device.fleet
+    turns = [choice.begin(fleet, 0) for _ in range(batch)]
+    at = {turn: choice.draw(fleet, turn, Need.FIRST, 0) for turn in turns}
+    for turn in 2 * turns:  # Machine 0 holds its prompts, and the others are busy.
+        if at[turn] and not isinstance(drawn := choice.draw(fleet, turn, Need.BUSY, 0), Stop):
+            at[turn] = drawn
+    fleet.fail(0, 0)
+    again = [choice.draw(fleet, turn, Need.FAILED, 0) for turn in turns if not at[turn]]
+    assert again
+    assert Stop.UNPAID not in again
+
+
 def test_passing_over_empty_queues_leaves_credit_for_longer_ones():
     device = Device(3)
     choice, fleet = device.choice, device.fleet
     for _ in range(50):
         device.prompt(lambda *_: Need.NEXT)
+        assert device.credit.balance > CEILING // 2
+    device.account.change(lambda credit: credit.plus(CEILING * 3 // 4 - credit.balance))
     turn = choice.begin(fleet, 0)
     choice.draw(fleet, turn, Need.FIRST, 0)
     assert choice.draw(fleet, turn, Need.NEXT, 0) is Stop.SPARED

@@ -102,6 +102,7 @@ class Delivery:
         self._sent = False  # To this node.
         self._resent = False  # The last copy's bytes went out more than once.
         self._lag: Lag | None = None
+        self._posted = 0.0  # When the last copy left.
         self._doubt: Error | None = None  # A failure after which the prompt may have run.
         self._refused: NodeAnswer | None = None  # For the app, unless another node answers.
         self._queues: dict[str, int] = {}
@@ -120,6 +121,7 @@ class Delivery:
         self._left = left
         selection, lease, began = self._selection, self._lease, Lag(0, self._mode)
         began.wait()
+        start = time.monotonic()
         try:
             first = await selection.first()
             self._queueing = first.name == selection.leased  # Its cache is worth the wait.
@@ -128,7 +130,8 @@ class Delivery:
             if lease:
                 lease.end(whole=False)
             selection.end(self._ending(error, began))
-            if self._flowing:  # The node was slow, so a retry should be free to go elsewhere.
+            # If the node took most of the time, and not the relay, a retry may go elsewhere.
+            if self._flowing and time.monotonic() - self._posted > self._posted - start:
                 selection.kept = None
             if self._refused:
                 await self._refused.close()
@@ -344,7 +347,7 @@ class Delivery:
         alone, lag = self._selection.alone, Lag(len(sealed), self._mode)
         patience = SILENCE_TIMEOUT if alone else relay.patience(chunked=True)
         upload = len(sealed) // SLOW_UPLINK
-        self._lag = lag
+        self._lag, self._posted = lag, time.monotonic()
         lag.wait()
         try:
             reply = await relay.post(node.name, sealed, deadline, chunked=True, only=alone)

@@ -120,7 +120,9 @@ class Choice:
                 return machine
         among = self._among(fleet, turn, now)
         if need in _RESERVES:
-            if not self._pay(turn, _cost(fleet, among), _RESERVES[need], now):
+            # The pool keeps what the prompts under way would need if one machine failed them all.
+            held = self._purses // (fleet.size - 1)
+            if not self._pay(turn, _cost(fleet, among), now, _RESERVES[need], held):
                 return Stop.SPARED
         elif not self.charge(fleet, turn, among, now):
             return Stop.UNPAID
@@ -130,7 +132,7 @@ class Choice:
 
     def charge(self, fleet: Fleet, turn: Turn, among: int, now: int) -> bool:
         """Pays for a draw among so many machines, or else starts a pause."""
-        if fleet.size <= 1 or self._pay(turn, _cost(fleet, among), 0, now):
+        if fleet.size <= 1 or self._pay(turn, _cost(fleet, among), now):
             return True
         self._account.change(lambda credit: credit.at(now).pausing(now))
         return False
@@ -183,10 +185,10 @@ class Choice:
             fleet.restore_all(but=turn.tried)
         return fleet.count(turn.tried)
 
-    def _pay(self, turn: Turn, cost: int, reserve: int, now: int) -> bool:
+    def _pay(self, turn: Turn, cost: int, now: int, reserve: int = 0, held: int = 0) -> bool:
         # One draw a turn, or a relay could spend all the savings on steering one conversation.
         saved = min(self._savings, cost) if turn.leased and not turn.paid else 0
-        short, paid = max(cost - saved - self._pool, 0), False
+        short, paid = max(cost - saved - max(self._pool - held, 0), 0), False
 
         def withdraw(credit: Credit) -> Credit:
             nonlocal paid

@@ -213,7 +213,7 @@ def test_a_call_that_ends_while_frames_flow_keeps_no_draw(fleet, monkeypatch, ca
             call = asyncio.create_task(client.post(CHAT, json=chat(), timeout=1.5))
             while cancelled and not asked:
                 await asyncio.sleep(0.01)
-            await asyncio.wait([call], timeout=0.3 if cancelled else None)
+            await asyncio.wait([call], timeout=0.6 if cancelled else None)
             call.cancel()
             await asyncio.gather(call, return_exceptions=True)
 
@@ -222,6 +222,27 @@ def test_a_call_that_ends_while_frames_flow_keeps_no_draw(fleet, monkeypatch, ca
     with scripted_model(fleet, hang):
         asyncio.run(give_up())
     assert (len(asked), put, credit(fleet)) == (1, [], FULL)
+
+
+def test_a_relay_that_lets_frames_flow_only_at_the_end_wins_no_new_draw(fleet, monkeypatch):
+    async def hang(request):
+        await asyncio.Future()
+
+    async def late(post, request):
+        if not post.is_challenge and len(relay.sealed) == 1:
+            return web.Response(status=429, headers={"retry-after": "1"})
+        return None
+
+    put = []
+    monkeypatch.setattr(kept.KeptDraws, "put", lambda *given: put.append(given))
+    with (
+        scripted_model(fleet, hang),
+        meddling(fleet, late) as relay,
+        underseal.Client(relay.service) as client,
+        pytest.raises(underseal.Error),
+    ):
+        client.post(CHAT, json=chat(), timeout=1.8)
+    assert len(put) == 1
 
 
 def test_a_full_table_forgets_only_its_oldest_draw(twelve, monkeypatch):

@@ -98,14 +98,16 @@ export class Choice {
       (RESERVES as Partial<Record<Need, number>>)[need],
     ];
     if (reserve) {
-      if (!(await this.#pay(turn, costOf(fleet, among), reserve, now))) return "spared";
+      // The pool keeps what the prompts under way would need if one machine failed them all.
+      const held = Math.floor(this.#purses / (fleet.size - 1));
+      if (!(await this.#pay(turn, costOf(fleet, among), now, reserve, held))) return "spared";
     } else if (!(await this.charge(fleet, turn, among, now))) return "unpaid";
     return take(fleet.pick(this.#below, turn.tried));
   }
 
   /** Pays for a draw among so many machines, or else starts a pause. */
   async charge(fleet: Fleet, turn: Turn, among: number, now: number): Promise<boolean> {
-    if (fleet.size <= 1 || (await this.#pay(turn, costOf(fleet, among), 0, now))) return true;
+    if (fleet.size <= 1 || (await this.#pay(turn, costOf(fleet, among), now))) return true;
     await this.#account((credit) => pausing(at(credit, now), now));
     return false;
   }
@@ -156,10 +158,10 @@ export class Choice {
     return fleet.count(turn.tried);
   }
 
-  async #pay(turn: Turn, cost: number, reserve: number, now: number): Promise<boolean> {
+  async #pay(turn: Turn, cost: number, now: number, reserve = 0, held = 0): Promise<boolean> {
     // One draw a turn, or a relay could spend all the savings on steering one conversation.
     const saved = turn.leased && !turn.paid ? Math.min(this.#savings, cost) : 0;
-    const short = Math.max(cost - saved - this.#pool, 0);
+    const short = Math.max(cost - saved - Math.max(this.#pool - held, 0), 0);
     let paid = true as boolean;
     if (short || reserve) {
       await this.#account((stored) => {

@@ -69,6 +69,8 @@ export class Courier {
   hurried = false;
   /** Frames came on time until the end, so the relay held nothing back. */
   flowing = false;
+  /** When the last copy left. */
+  posted = 0;
   /** No token came in time, for which no node is to blame. */
   tokenless = false;
   #copy: Copy | undefined; // Sent again as it is, until a reply to it begins.
@@ -175,6 +177,7 @@ export class Courier {
       throw new Timeout("the time ran out in verifying the node or fetching a token");
     }
     const patience = alone ? SILENCE_TIMEOUT : verifier.relay.patience();
+    this.posted = monotonic();
     const lag = (this.lag = new Lag(sealed.bytes.length, mode).wait());
     const reply = await verifier.relay.post(node.name, sealed, deadline, alone).catch((error) => {
       if (error instanceof UndersealError) this.doubt = error;

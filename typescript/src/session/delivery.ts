@@ -10,6 +10,7 @@ import type { Ending, Need } from "../choice/rules.ts";
 import { ConfigError, Refusal, StateError, TokenError, UndersealError } from "../errors.ts";
 import { Code } from "../generated/protocol.ts";
 import { NOT_HERE, PROVOKED, REDRAWS, UNABLE } from "../generated/session.ts";
+import { monotonic } from "../io/deadline.ts";
 import type { VerifiedNode } from "../verify/index.ts";
 import { NodeAnswer } from "./answer.ts";
 import { Courier, MayHaveRun, type Prompt } from "./courier.ts";
@@ -21,6 +22,7 @@ import type { Trials } from "./trials.ts";
 const isAmong = (codes: readonly string[], code = "") => codes.includes(code);
 
 export class Delivery {
+  readonly #start = monotonic();
   readonly #selection: Selection;
   readonly #courier: Courier;
   #refused: NodeAnswer | undefined; // For the app, unless another node answers.
@@ -39,8 +41,11 @@ export class Delivery {
 
   /** After a failure that cost nothing: the draw that the same content must get again. */
   get kept(): Kept | undefined {
-    // If frames were flowing, the node was slow, so a retry should be free to go elsewhere.
-    return this.#courier.flowing ? undefined : this.#selection.kept;
+    // If the node took most of the time, and not the relay, a retry may go elsewhere.
+    const { flowing, posted } = this.#courier;
+    return flowing && monotonic() - posted > posted - this.#start
+      ? undefined
+      : this.#selection.kept;
   }
 
   /** Returns the answer for the app, and sees to it that the draws are settled. */

@@ -86,7 +86,7 @@ export class Selection {
     const name = this.drawn ?? "";
     const last = candidates.machineOf.get(name);
     // Or a host that cuts its answers would keep its share, and use up the credit.
-    const cut = ending === "lost" && last !== undefined && !this.#trials.failedNames.has(name);
+    const cut = ending === "lost" && last !== undefined && !this.#trials.failedNames.size;
     await Promise.all([
       cut && roster.fail(candidates, last, false),
       this.#step((choice, now) => choice.end(turn, ending, now)).catch(ignoring(StateError)),
