@@ -122,7 +122,8 @@ class Selection:
                 self._roster.last_failure = time.monotonic()
                 # Or a host that cuts its answers would keep its share, and use up the credit.
                 machine = candidates.machine_of.get(self.drawn or "")
-                if machine is not None and not self._failed:
+                # After another machine's failure, the loss may not be this one's doing.
+                if machine is not None and self._failed < set(candidates.groups[machine]):
                     self._roster.fail(candidates, machine, absent=False)
             if self._turn:
                 self._choice.end(self._turn, ending, _now())

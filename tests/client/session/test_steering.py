@@ -16,10 +16,10 @@ from msgspec.structs import replace
 import underseal
 from support import wire
 from support.service import CHAT, chat, key_problem, meddling, prompts, scripted_model, sealed_reply
-from underseal._session import delivery, kept, lag, roster, verification
+from underseal._session import delivery, kept, lag, roster, selection, verification
 from underseal._state.credit import StoredAccount
 from underseal_core import cover, minimal
-from underseal_core.choice import Credit
+from underseal_core.choice import Credit, Ending
 from underseal_core.errors import Refusal
 from underseal_core.ohttp import media
 from underseal_core.protocol.manifest import Node
@@ -303,6 +303,17 @@ def test_a_host_that_cuts_its_answers_is_set_aside(fleet, monkeypatch):
             with contextlib.suppress(underseal.Truncated):
                 client.post(CHAT, json=chat())
     assert [post.node for post in relay.sealed].count("node-1") == 1
+
+
+@pytest.mark.parametrize(("failed", "aside"), [("a2", {0}), ("b", {1})])
+def test_a_loss_sets_a_machine_aside_unless_another_failed_first(failed, aside):
+    verifier = SimpleNamespace(cache=SimpleNamespace(service=SimpleNamespace(min_nodes=1)))
+    chosen = selection.Selection(roster.Roster(None, 1, False), verifier, "m", 0)
+    chosen._candidates = candidates = roster.Candidates([("a1", "a2"), ("b",), ("c",)], 1)
+    chosen.failed(failed, None)
+    chosen.drawn = "a1"
+    chosen.end(Ending.LOST)
+    assert set(candidates.fleet.failed) == aside
 
 
 def test_a_challenge_clears_a_machine_only_once_until_it_answers():

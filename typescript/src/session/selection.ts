@@ -86,7 +86,10 @@ export class Selection {
     const name = this.drawn ?? "";
     const last = candidates.machineOf.get(name);
     // Or a host that cuts its answers would keep its share, and use up the credit.
-    const cut = ending === "lost" && last !== undefined && !this.#trials.failedNames.size;
+    // After another machine's failure, the loss may not be this one's doing.
+    const [own, failed] = [candidates.namesOf(last ?? -1), [...this.#trials.failedNames]];
+    const alone = failed.length < own.length && failed.every((each) => own.includes(each));
+    const cut = ending === "lost" && last !== undefined && alone;
     await Promise.all([
       cut && roster.fail(candidates, last, false),
       this.#step((choice, now) => choice.end(turn, ending, now)).catch(ignoring(StateError)),
