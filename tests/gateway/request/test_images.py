@@ -12,7 +12,7 @@ from underseal_core.errors import Refusal
 from underseal_core.protocol.manifest import Model
 from underseal_gateway.request.fitting import for_server, images
 
-PIXELS = 300 * 7
+PIXELS, IN_BLOCKS = 300 * 7, 320 * 32
 JPEG = b64decode(HEADS["jpeg"])
 
 
@@ -36,13 +36,13 @@ def test_each_format_is_measured_however_its_base64_is_written(name, monkeypatch
         HEADS[name].rstrip("="),
         encodebytes(b64decode(HEADS[name])).decode(),
     ):
-        measures(text, PIXELS, monkeypatch)
+        measures(text, IN_BLOCKS if name == "jpeg" else PIXELS, monkeypatch)
 
 
 def test_a_jpeg_is_measured_past_long_notes_and_the_thumbnail_in_them(monkeypatch):
     thumbnail = b"\xff\xd8\xff\xc0\0\x0b\x08\0\1\0\1".ljust(0xFFFD)
     notes = (b"\xff\xff\xe1\xff\xff" + thumbnail) * 5
-    measures(b64encode(JPEG[:2] + notes + JPEG[2:]).decode(), PIXELS, monkeypatch)
+    measures(b64encode(JPEG[:2] + notes + JPEG[2:]).decode(), IN_BLOCKS, monkeypatch)
 
 
 @pytest.mark.parametrize(("side", "pixels"), [(1, PIXELS), (100, 100 * 100)])
@@ -104,6 +104,30 @@ def test_what_a_png_inflates_to_counts_whatever_its_header_says(piece, monkeypat
         images.require_small([png_holding(zlib.compress(bytes(1 << 21), wbits=-15), piece)])
 
 
+def test_a_png_that_would_be_inflated_in_another_way_is_refused(monkeypatch):
+    monkeypatch.setattr(images, "MAX_INFLATED", 1 << 14)
+    usual = b64decode(HEADS["png"])
+    images.require_small([HEADS["png"]])
+    apples = usual[:-12] + b"\0\0\0\0CgBI\0\0\0\0" + usual[-12:]
+    with pytest.raises(Refusal, match="must be a whole PNG"):
+        images.require_small([b64encode(apples).decode()])
+
+
+@pytest.mark.parametrize("parts", [["[img-0]"], ["[", "img-0]"], ["a [im", "g-0]"]])
+def test_each_tag_counts_as_another_image_on_ollama(parts, monkeypatch):
+    def fit(tags):
+        texts = [{"type": "text", "text": text} for text in parts * tags]
+        content = [{"type": "image_url", "image_url": URL}, *texts]
+        body = {"model": "m", "messages": [{"role": "user", "content": content}]}
+        call = minimal.parse("POST", "/v1/chat/completions", [], json.dumps(body).encode())
+        return for_server(call, Model("m", "0" * 64, "ollama"))
+
+    monkeypatch.undo()
+    assert fit(63)
+    with pytest.raises(Refusal, match="fewer or smaller"):
+        fit(64)
+
+
 def test_small_pngs_count_towards_that_together(monkeypatch):
     monkeypatch.setattr(images, "MAX_INFLATED", 1 << 21)
     small = png_holding(zlib.compress(bytes(1 << 20)), 1 << 20)
@@ -113,7 +137,7 @@ def test_small_pngs_count_towards_that_together(monkeypatch):
 
 
 def test_each_scan_of_a_jpeg_counts(monkeypatch):
-    monkeypatch.setattr(images, "MAX_SCANNED", 20 * PIXELS)
+    monkeypatch.setattr(images, "MAX_SCANNED", 20 * IN_BLOCKS)
     ten, one = (b64encode(JPEG + b"\xff\xda\0\2" * count).decode() for count in (10, 1))
     images.require_small([ten, ten])
     with pytest.raises(Refusal, match="JPEG scans"):

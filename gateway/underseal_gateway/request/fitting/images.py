@@ -17,12 +17,15 @@ MAX_PIXELS = 1 << 27  # About 400 MB once decoded.
 LEAST_PIXELS = 1 << 21  # What each counts as: a server scales every image up to its model's size.
 MAX_SEGMENTS = 1 << 14  # Those read in all of a request's images.
 MAX_INFLATED = 1 << 29  # Bytes. llama.cpp inflates all of a PNG's data, whatever its header says.
-MAX_SCANNED = 32 * MAX_PIXELS  # Each scan of a JPEG, however short, goes over all its pixels.
+MAX_SCANNED = 8 * MAX_PIXELS  # Each scan of a JPEG, however short, goes over all its pixels.
 
 _PIECE = 1 << 13
 _MOST_INFLATION = 1032  # Of DEFLATE.
 _PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _is_audio = re.compile(rb"RIFF....WAVE|ID3|fLaC|\xff[\xe0-\xfe]", re.DOTALL).match
+_BLOCK = 32  # A JPEG is decoded in whole blocks, of up to this many pixels a side.
+# Ollama reads an image again for each such tag, which can also be split between two texts.
+_ollama_tags = re.compile(rb'\[(?:img-|(?:i|im|img)?"[,}\]])').findall
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 _JPEG_OTHERS = {0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE}  # All that may come before a frame.
 
@@ -43,13 +46,15 @@ class _Sizes:
             length, name = struct.unpack_from(">I4s", png, at)
             if name == b"IEND":
                 return
+            if name == b"CgBI":  # Apple's variant, whose data llama.cpp inflates in another way.
+                break
             for start in range(0, length if name == b"IDAT" else 0, _PIECE):
                 piece = png[at + 8 + start : at + 8 + min(start + _PIECE, length)]
+                if stream.eof or not piece:
+                    break
                 self._room -= len(stream.decompress(piece))
                 if self._room < 0:
                     raise _too_much(f"{MAX_INFLATED >> 20} MiB of data")
-                if stream.eof or not piece:
-                    return
             at += 12 + length
         raise ValueError
 
@@ -79,7 +84,8 @@ class _Sizes:
             if start != 0xFF:
                 break
             if marker in _JPEG_FRAMES:
-                return _area(">HH", data, at + 5)
+                height, width = struct.unpack_from(">HH", data, at + 5)
+                return int((height + -height % _BLOCK) * (width + -width % _BLOCK))
             if marker != 0xFF and marker not in _JPEG_OTHERS:
                 break
             at += 1 if marker == 0xFF else 2 + length
@@ -122,15 +128,19 @@ def _too_much(what: str) -> Refusal:
     return Refusal(413, Code.TOO_MUCH_WORK, message)
 
 
-def require_small(media: Sequence[str]) -> None:
-    """Takes each data URL or bare base64 of a request."""
-    sizes, pixels = _Sizes(sum(map(len, media)) * _MOST_INFLATION > MAX_INFLATED), 0
+def repeats_on_ollama(body: bytes) -> int:
+    return len(_ollama_tags(body))
+
+
+def require_small(media: Sequence[str], repeats: int = 0) -> None:
+    """Takes each data URL or bare base64 of a request. Each repeat counts as the largest."""
+    sizes, pixels = _Sizes(sum(map(len, media)) * _MOST_INFLATION > MAX_INFLATED), []
     for url in media:
         try:
             text = url.partition(",")[2] if url.startswith("data:") else url
-            pixels += max(sizes.pixels(_decoded(text)), LEAST_PIXELS)
+            pixels.append(max(sizes.pixels(_decoded(text)), LEAST_PIXELS))
         except (ValueError, struct.error, zlib.error):
             message = "an image must be a whole PNG, JPEG, GIF or WebP file, in base64"
             raise Refusal(400, "invalid_field", message) from None
-        if pixels > MAX_PIXELS:
+        if sum(pixels) + repeats * max(pixels) > MAX_PIXELS:
             raise _too_much(f"{MAX_PIXELS:,} pixels, counting at least {LEAST_PIXELS:,} for each")

@@ -60,8 +60,6 @@ def for_server(
         checked = call.checked(model)
     finally:
         MEDIA.reset(noting)
-    if media and model.server != "vllm":
-        images.require_small(media)
     caps = [cap for cap in (model.max_output_tokens, tokens and tokens.max_output_tokens) if cap]
     if route.limits:
         work.cap_output(checked, route, min(caps) if caps else None)
@@ -84,6 +82,10 @@ def for_server(
     elif model.server == "vllm" and not leased:
         checked["cache_salt"] = secrets.token_hex(32)
     fields, body = call.write(checked)
+    if media and model.server != "vllm":
+        images.require_small(
+            media, images.repeats_on_ollama(body) if model.server == "ollama" else 0
+        )
     if tokens:
         _require_bought(work.bytes_read(checked, route, len(body)), tokens)
     trial = overflow.trial(call.path, checked, len(body)) if model.server == "ollama" else None
