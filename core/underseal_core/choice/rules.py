@@ -120,8 +120,9 @@ class Choice:
                 return machine
         among = self._among(fleet, turn, now)
         if need in _RESERVES:
-            # The pool keeps what the prompts under way would need if one machine failed them all.
-            held = self._purses // (fleet.size - 1)
+            # The pool keeps what the prompts under way would need if one machine failed them
+            # all. The credit's reserve covers a few.
+            held = max(self._purses // (fleet.size - 1) - CEILING // 3, 0)
             if not self._pay(turn, _cost(fleet, among), now, _RESERVES[need], held):
                 return Stop.SPARED
         elif not self.charge(fleet, turn, among, now):

@@ -98,8 +98,9 @@ export class Choice {
       (RESERVES as Partial<Record<Need, number>>)[need],
     ];
     if (reserve) {
-      // The pool keeps what the prompts under way would need if one machine failed them all.
-      const held = Math.floor(this.#purses / (fleet.size - 1));
+      // The pool keeps what the prompts under way would need if one machine failed them all. The
+      // credit's reserve covers a few.
+      const held = Math.max(Math.floor(this.#purses / (fleet.size - 1)) - CEILING / 3, 0);
       if (!(await this.#pay(turn, costOf(fleet, among), now, reserve, held))) return "spared";
     } else if (!(await this.charge(fleet, turn, among, now))) return "unpaid";
     return take(fleet.pick(this.#below, turn.tried));
