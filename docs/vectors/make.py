@@ -486,8 +486,8 @@ def choice_vector():
             "busy leaves the pool enough for many prompts to fail",
             3,
             [
-                *(step for n in range(9) for step in prompt(n, 0, first)),
-                *(step for n in range(9) for step in prompt(n, 0, "draw:busy")[1:]),
+                *(step for n in range(10) for step in prompt(n, 0, first)),
+                *(step for n in range(10) for step in prompt(n, 0, "draw:busy")[1:]),
             ],
         ),
         case("a refusal keeps a third", 3000, prompt(0, 0, first, *["draw:declined"] * 14, whole)),

@@ -167,7 +167,7 @@ def test_a_fleet_that_declines_everything_leaves_credit(size):
 
 
 @pytest.mark.parametrize(("size", "minimum"), [(2, 1), (3, 1), (4, 2), (5, 2), (6, 2), (12, 2)])
-@pytest.mark.parametrize("batch", [64, 200, 2000])
+@pytest.mark.parametrize("batch", [9, 64, 200, 2000])
 def test_a_batch_that_meets_full_nodes_can_still_leave_one_that_fails(size, minimum, batch):
     device = Device(size, minimum)
     choice, fleet = device.choice, device.fleet
@@ -178,7 +178,7 @@ def test_a_batch_that_meets_full_nodes_can_still_leave_one_that_fails(size, mini
             at[turn] = drawn
     fleet.fail(0, 0)
     again = [choice.draw(fleet, turn, Need.FAILED, 0) for turn in turns if not at[turn]]
-    assert again
+    assert again or batch < 64
     assert Stop.UNPAID not in again
 
 

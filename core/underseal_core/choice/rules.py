@@ -122,7 +122,7 @@ class Choice:
         if need in _RESERVES:
             # The pool keeps what the prompts under way would need if one machine failed them
             # all. The credit's reserve covers a few.
-            held = max(self._purses // (fleet.size - 1) - CEILING // 3, 0)
+            held = 2 * self._purses // fleet.size if self._purses > CEILING // 2 else 0
             if not self._pay(turn, _cost(fleet, among), now, _RESERVES[need], held):
                 return Stop.SPARED
         elif not self.charge(fleet, turn, among, now):

@@ -100,7 +100,7 @@ export class Choice {
     if (reserve) {
       // The pool keeps what the prompts under way would need if one machine failed them all. The
       // credit's reserve covers a few.
-      const held = Math.max(Math.floor(this.#purses / (fleet.size - 1)) - CEILING / 3, 0);
+      const held = this.#purses > CEILING / 2 ? Math.floor((2 * this.#purses) / fleet.size) : 0;
       if (!(await this.#pay(turn, costOf(fleet, among), now, reserve, held))) return "spared";
     } else if (!(await this.charge(fleet, turn, among, now))) return "unpaid";
     return take(fleet.pick(this.#below, turn.tried));
