@@ -41,7 +41,7 @@ NAMES = "node-1", "node-2", "node-3"
 AT_ONCE = 6
 # The guides show two nodes.
 THIRD = {
-    "--node node-2": "--node node-2 --node node-3",
+    "--node node-2": "--node node-2 --node node-3 --min-nodes 2",
     "underseal-publisher show": (
         'underseal-publisher node add node-3 "$HARDWARE_ID_3"\nunderseal-publisher show'
     ),
