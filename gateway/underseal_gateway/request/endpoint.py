@@ -92,12 +92,13 @@ class Endpoint:
             self.metrics.count(Code.STALE_KEY)
             return _clear(400, media.PROBLEM, _KEY_PROBLEM)
         except (TooLarge, Refusal) as error:
-            refusal = intake.unwelcome or _as_refusal(error)
-            self.metrics.count(refusal.code)
+            # Under another name it would outlive this block, and keep the request in a cycle.
+            error = intake.unwelcome or _as_refusal(error)
+            self.metrics.count(error.code)
             if not opened.authenticated:
-                return server.problem(refusal)
+                return server.problem(error)
             reply = SealedReply(request, opened.response(), chunked, self._ticker)
-            return reply.refuse("", refusal)
+            return reply.refuse("", error)
         except FormatError as error:
             self.metrics.count("bad_encapsulation")
             # RFC 9458, section 5.2: what fails to decrypt is answered in the clear.
