@@ -55,7 +55,7 @@ class Budget:
         """Frees room, and collects now and then: a failed request's buffers can hang in a cycle."""
         self.used -= size
         self._uncollected += size
-        if self._uncollected > MAX_BUFFERED:  # The collector counts objects, not their bytes.
+        if self._uncollected > MAX_BUFFERED // 4:  # The collector counts objects, not their bytes.
             self._uncollected = 0
             gc.collect()
 
