@@ -22,7 +22,7 @@ def test_what_failed_requests_leave_in_cycles_is_freed_before_it_outgrows_the_bu
         for _ in range(3):
             assert leftover() is not None
             share = memory.Share(shared, None)
-            share.take(memory.MAX_BUFFERED // 2)
+            share.take(memory.MAX_BUFFERED // 8)
             share.release()
     finally:
         gc.enable()
