@@ -11,6 +11,7 @@ import atheris
 
 from fuzz import mutate
 
+INPUT_SECONDS = 10
 # Not the simulator, which only makes inputs. The last two are parsers in Python beneath ours.
 _WATCHED = [
     "underseal",
@@ -32,6 +33,20 @@ def stop_after(seconds):
     os.kill(os.getpid(), signal.SIGUSR1)  # libFuzzer then ends as it does when its time is up.
 
 
+def timed(run, parser):
+    """Fails an input that takes too much CPU time, since libFuzzer's limit is by the wall clock."""
+
+    def too_slow(*_):
+        raise AssertionError(f"one input took {INPUT_SECONDS} s")
+
+    def once(data):
+        signal.setitimer(signal.ITIMER_VIRTUAL, INPUT_SECONDS)
+        run(parser, data)
+
+    signal.signal(signal.SIGVTALRM, too_slow)
+    return once
+
+
 def main(name, *options):
     with atheris.instrument_imports(include=_WATCHED, enable_loader_override=False):
         from fuzz import harness
@@ -46,7 +61,7 @@ def main(name, *options):
     longest = max(8192, 2 * max(map(len, seeds)))
     atheris.Setup(
         [name, f"-max_len={longest}", *options],
-        lambda data: harness.run(parser, data),
+        timed(harness.run, parser),
         # `Fuzz` replaces `Mutate`, so it must be looked up late.
         custom_mutator=lambda *given: mutate.mutate(*given, atheris.Mutate, target.words),
     )

@@ -19,7 +19,7 @@ def fuzz(name, seconds):
     (directory / "corpus").mkdir(parents=True, exist_ok=True)
     options = [
         "-rss_limit_mb=1024",
-        "-timeout=60",  # By the wall clock, and fuzzers run at the lowest priority.
+        "-timeout=3000",  # For a hang inside a library, where the engine's own limit cannot act.
         "-print_final_stats=1",
         f"-artifact_prefix={directory}/",
     ]
