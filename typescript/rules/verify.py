@@ -3,8 +3,6 @@
 import re
 from typing import Any, get_args
 
-import msgspec
-
 from rules._values import pick
 from underseal._state import history
 from underseal_core import errors
@@ -16,22 +14,6 @@ from underseal_core.verify import node, twins, witnesses
 from underseal_core.workload import KINDS
 from underseal_core.workload.dstack import events, images
 from underseal_core.workload.secretvm import measure
-
-
-class Collateral(msgspec.Struct):
-    """dcap-qvl's JSON form. Its Python binding checks these types, but its JavaScript does not."""
-
-    pck_crl_issuer_chain: str
-    root_ca_crl: str
-    pck_crl: str
-    tcb_info_issuer_chain: str
-    tcb_info: str
-    tcb_info_signature: str
-    qe_identity_issuer_chain: str
-    qe_identity: str
-    qe_identity_signature: str
-    pck_certificate_chain: str | None = None
-
 
 RECORDS = {
     "Service": service.Service,
@@ -50,7 +32,7 @@ RECORDS = {
     "NrasOverall": nvidia._Overall,
     "NrasHeader": nvidia._Header,
     "NrasClaims": dict[str, Any],
-    "Collateral": Collateral,
+    "Collateral": tdx.Collateral,
 }
 
 _COMPOSE = bytes(range(32))  # Stands for a release's digest, of which some events are a prefix.

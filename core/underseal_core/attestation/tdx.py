@@ -55,9 +55,18 @@ class UnverifiedQuote:
     ca: str  # "platform" or "processor".
 
 
-class _Chains(msgspec.Struct):
+class Collateral(msgspec.Struct):
+    """dcap-qvl's JSON form. Its Python binding checks these types, but its JavaScript does not."""
+
+    pck_crl_issuer_chain: str
+    root_ca_crl: str
+    pck_crl: str
     tcb_info_issuer_chain: str
+    tcb_info: str
+    tcb_info_signature: str
     qe_identity_issuer_chain: str
+    qe_identity: str
+    qe_identity_signature: str
     pck_certificate_chain: str | None = None
 
 
@@ -106,8 +115,9 @@ def verify(quote: TdxQuote, policy: Policy, roots: SimulatedRoots | None, now: i
     limit(quote.collateral, MAX_COLLATERAL, "Intel's collateral")
     with parsing("Intel's collateral"):
         collateral = dcap_qvl.QuoteCollateralV3.from_json(quote.collateral)
-        chains = msgspec.json.decode(quote.collateral, type=_Chains)
-    for chain in filter(None, msgspec.structs.astuple(chains)):
+        given = msgspec.json.decode(quote.collateral, type=Collateral)
+    used = given.tcb_info_issuer_chain, given.qe_identity_issuer_chain, given.pck_certificate_chain
+    for chain in filter(None, used):
         limit(chain, pki.MAX_CERTIFICATE, "a chain of Intel's")
 
     def refused(reason: str) -> VerificationError:

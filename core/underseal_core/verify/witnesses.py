@@ -23,6 +23,7 @@ PUBLIC = (
 
 
 class Quorum(NamedTuple):
+    since: int  # When it was last met.
     expires: int  # The last second at which it holds.
     summary: str
 
@@ -61,7 +62,7 @@ def quorum(note: Note, trust: LogTrust, now: int) -> Quorum:
     summary = f"cosigned by {', '.join(names)}"
     if rules.quorum_time(dict.fromkeys(trust.own_witnesses, now)) is not None:
         summary += "; the publisher alone can make a quorum"
-    return Quorum(since + trust.max_age, summary)
+    return Quorum(since, since + trust.max_age, summary)
 
 
 def ever_met(note: Note, trust: LogTrust) -> bool:

@@ -172,10 +172,10 @@ class Monitor:
         witnessed = quorum(vouching.note, self._trust, now)
         self.vouched_until = witnessed.expires
         # The publisher chose every address, so only these signed times limit what it can hold back.
-        if (vouched := witnessed.expires - self._trust.max_age) < clock() - RECENT:
+        if witnessed.since < clock() - RECENT:
             found.doubt = (
-                f"the witnesses last vouched for this log at {rfc3339(vouched)}, so the publisher "
-                "is down, or shows later entries only to nodes"
+                f"the witnesses last vouched for this log at {rfc3339(witnessed.since)}, so the "
+                "publisher is down, or shows later entries only to nodes"
             )
             self._say(f"warning: {found.doubt}")
         # Only a fresh quorum shows that the log, or its mirror, had nothing much newer.
