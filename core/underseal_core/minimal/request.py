@@ -41,7 +41,9 @@ class Call:
     model: str
     stream: bool
     document: dict[str, Any] = field(repr=False)
-    large: bool = False
+    size: int = 0  # Of the body as it came.
+    # Each image, sound and video that the table kept when it was last applied.
+    media: list[str] = field(repr=False, init=False, default_factory=list)
     _dropped: list[list[str]] = field(repr=False, init=False, default_factory=list)
 
     @property
@@ -75,7 +77,7 @@ class Call:
         checked = self.checked(model)
         if self.wants_floats:
             checked["encoding_format"] = "base64"
-        if not self.large or ROUTES[self.path].form:
+        if self.size < long_texts.LARGE_BODY or ROUTES[self.path].form:
             fields, body = self.write(checked)
             return fields, [body]
         return [("content-type", _JSON)], long_texts.pieces(_ordered(checked))
@@ -84,7 +86,8 @@ class Call:
         """Returns the fields that the table keeps. They may share values with this call."""
         route = ROUTES[self.path]
         self._dropped.clear()
-        noting = rules.DROPPED.set(self._dropped)
+        self.media.clear()
+        noting, collecting = rules.DROPPED.set(self._dropped), rules.MEDIA.set(self.media)
         try:
             fields = _shape(self.path, model.server, model.extra_fields).apply(self.document)
             _require_chosen_tool(self.document, fields, self._dropped)
@@ -92,6 +95,7 @@ class Call:
             raise refusal_of(unfit) from None
         finally:
             rules.DROPPED.reset(noting)
+            rules.MEDIA.reset(collecting)
         for old, new in route.renamed.items():
             if old in fields:
                 fields[new] = fields.pop(old)
@@ -143,7 +147,7 @@ def parse(
     stream = content.get("stream")
     if type(stream) is not bool or route.streams is None:
         stream = bool(route.streams)
-    return Call(path, model, stream, content, len(body) >= long_texts.LARGE_BODY)
+    return Call(path, model, stream, content, len(body))
 
 
 def _ordered(fields: dict[str, Any]) -> dict[str, Any]:

@@ -35,9 +35,11 @@ class Posting:
 
     async def post(self, server: Upstream) -> Response:
         assert self._fitted is not None
-        (fields, body, _, placeable, trial, _), self._fitted = self._fitted, None
-        if trial:
-            await _require_fit(await server.post(trial.path, fields, trial.body))
+        fitted, self._fitted = self._fitted, None
+        fields, body, placeable = fitted.fields, fitted.body, fitted.placeable
+        if fitted.trial:
+            await _require_fit(await server.post(fitted.trial.path, fields, fitted.trial.body))
+        del fitted  # So that a body with more added is not held twice.
         added: dict[str, object] = {}
         if self._seats:
             seat = self._seat = self._seats.take(self._lease, placeable=placeable)

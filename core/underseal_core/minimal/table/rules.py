@@ -20,8 +20,7 @@ from underseal_core.schema import Record
 OMIT: Any = object()  # What a rule returns for a field that is not to be sent.
 # The place of each thing that the rules have dropped from one request, innermost name first.
 DROPPED: ContextVar[list[list[str]]] = ContextVar("dropped")
-# Each image, sound and video in the request, for a caller that sets a list here.
-MEDIA: ContextVar[list[str] | None] = ContextVar("media", default=None)
+MEDIA: ContextVar[list[str]] = ContextVar("media")  # Each image, sound and video that they kept.
 
 
 class Unfit(Exception):
@@ -132,8 +131,7 @@ class Media(Rule, tag="media"):
 
     def apply(self, value: Any) -> str:
         url = self._inline(text.apply(value))
-        if (media := MEDIA.get()) is not None:
-            media.append(url)
+        MEDIA.get().append(url)
         return url
 
     def _inline(self, url: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from underseal_core.errors import Refusal
 from underseal_core.minimal.request import Call, Fields, refusal_of
 from underseal_core.minimal.table.routes import ROUTES
-from underseal_core.minimal.table.rules import MEDIA, Unfit
+from underseal_core.minimal.table.rules import Unfit
 from underseal_core.protocol.constants import Code
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
@@ -54,12 +54,7 @@ def for_server(
     Unless it is `leased`, the body keeps the server from its cache.
     """
     route = ROUTES[call.path]
-    media: list[str] = []
-    noting = MEDIA.set(media)
-    try:
-        checked = call.checked(model)
-    finally:
-        MEDIA.reset(noting)
+    checked = call.checked(model)
     caps = [cap for cap in (model.max_output_tokens, tokens and tokens.max_output_tokens) if cap]
     if route.limits:
         work.cap_output(checked, route, min(caps) if caps else None)
@@ -82,12 +77,11 @@ def for_server(
     elif model.server == "vllm" and not leased:
         checked["cache_salt"] = secrets.token_hex(32)
     fields, body = call.write(checked)
-    if media and model.server != "vllm":
-        images.require_small(
-            media, images.repeats_on_ollama(body) if model.server == "ollama" else 0
-        )
     if tokens:
         _require_bought(work.bytes_read(checked, route, len(body)), tokens)
+    if call.media and model.server != "vllm":
+        repeats = images.repeats_on_ollama(body) if model.server == "ollama" else 0
+        images.require_small(call.media, repeats)
     trial = overflow.trial(call.path, checked, len(body)) if model.server == "ollama" else None
     if tokens and trial:
         _require_bought(len(trial.body), tokens)
