@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
+from underseal._session.kept import Kept
 from underseal._session.lag import Lag
 from underseal._session.leases import LeaseTurn
 from underseal._session.relay import (
@@ -87,6 +88,7 @@ class Delivery:
         deadline: float,
         lease: LeaseTurn | None = None,
     ) -> None:
+        self.kept: Kept | None = None  # After a failure: the draw that the same content must get.
         self._lease = lease
         self._selection = selection
         self._relay = verifier.relay
@@ -131,8 +133,8 @@ class Delivery:
                 lease.end(whole=False)
             selection.end(self._ending(error, began))
             # If the node took most of the time, and not the relay, a retry may go elsewhere.
-            if self._flowing and time.monotonic() - self._posted > self._posted - start:
-                selection.kept = None
+            if not (self._flowing and time.monotonic() - self._posted > self._posted - start):
+                self.kept = selection.kept
             if self._refused:
                 await self._refused.close()
             if isinstance(error, TokenError) and self._doubt:  # It would say that no prompt ran.

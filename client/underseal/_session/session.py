@@ -164,8 +164,8 @@ class Session:
         try:
             return await delivery.answer(self._ahead.used)
         except BaseException:
-            if selection.kept:
-                self._kept.put(call, selection.kept)
+            if delivery.kept:
+                self._kept.put(call, delivery.kept)
             raise
 
     async def _token(self, deadline: float, keys: TokenKeys) -> str:

@@ -263,6 +263,18 @@ def test_equal_prompts_side_by_side_each_keep_a_draw():
     assert [draws.take(call) for _ in range(3)] == [("b", 0), ("a", 0), None]
 
 
+def test_a_call_is_hashed_only_while_a_draw_of_its_size_is_kept(monkeypatch):
+    draws, hashed, identity = kept.KeptDraws(), [], kept._identity
+    a, b, longer = (
+        minimal.parse("POST", CHAT, [], json.dumps(chat(text)).encode())
+        for text in ("a", "b", "cc")
+    )
+    draws.put(a, kept.Kept("n", 0))
+    monkeypatch.setattr(kept, "_identity", lambda call: hashed.append(call) or identity(call))
+    assert [draws.take(call) for call in (longer, b, a, b)] == [None, None, ("n", 0), None]
+    assert hashed == [b, a]
+
+
 @pytest.mark.parametrize("min_nodes", [1, 2])
 def test_a_new_process_does_not_show_that_its_credit_is_low(twelve, min_nodes):
     with meddling(twelve, min_nodes=min_nodes) as relay:

@@ -16,7 +16,8 @@ import { NodeAnswer } from "./answer.ts";
 import { Courier, MayHaveRun, type Prompt } from "./courier.ts";
 import { Lag } from "./lag.ts";
 import { RelayDown } from "./relay-errors.ts";
-import { type Kept, Selection } from "./selection.ts";
+import type { Kept } from "./kept.ts";
+import { Selection } from "./selection.ts";
 import type { Trials } from "./trials.ts";
 
 const isAmong = (codes: readonly string[], code = "") => codes.includes(code);

@@ -10,17 +10,12 @@ import { LONG_AGO, monotonic, posixTime } from "../io/deadline.ts";
 import { shuffled } from "../io/random.ts";
 import { ignoring } from "../io/tasks.ts";
 import type { VerifiedNode } from "../verify/index.ts";
+import type { Kept } from "./kept.ts";
 import type { Leases } from "./leases.ts";
 import { clearest } from "./node-cache.ts";
 import { NodeDown, Silent } from "./relay-errors.ts";
 import { Candidates, tooFew } from "./roster.ts";
 import type { Trials } from "./trials.ts";
-
-/** The draw of a call that was excused, and what it took of the prompt's purse. */
-export interface Kept {
-  readonly name: string;
-  readonly spent: number;
-}
 
 export class Selection {
   /**

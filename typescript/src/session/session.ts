@@ -1,14 +1,13 @@
 /** One request from start to end: minimise it, and deliver it to a verified node. */
 
 import { ConfigError, TokenError, type UndersealError } from "../errors.ts";
-import { digest, reason, utf8 } from "../formats/bytes.ts";
+import { reason } from "../formats/bytes.ts";
 import type { Model, Service, TokenKeys } from "../generated/records.ts";
-import { DEFAULT_TIMEOUT, KEYS_WAIT, MAX_KEPT, SURVEY_OUTAGE } from "../generated/session.ts";
+import { DEFAULT_TIMEOUT, KEYS_WAIT, SURVEY_OUTAGE } from "../generated/session.ts";
 import { Deadline, LONG_AGO, posixTime } from "../io/deadline.ts";
 import { ignoring } from "../io/tasks.ts";
 import type { Transport } from "../io/transport.ts";
 import * as minimal from "../minimal/index.ts";
-import type { Upload } from "../minimal/json.ts";
 import type { Options } from "../options.ts";
 import { storedAccount } from "../state/credit.ts";
 import { Records, type Store } from "../state/store.ts";
@@ -19,13 +18,13 @@ import { Ahead } from "./ahead.ts";
 import type { NodeAnswer } from "./answer.ts";
 import type { Prompt } from "./courier.ts";
 import { Delivery } from "./delivery.ts";
+import { KeptDraws } from "./kept.ts";
 import { isKept, Leases } from "./leases.ts";
 import { modelsOf } from "./models.ts";
 import { NodeCache } from "./node-cache.ts";
 import { Relay } from "./relay.ts";
 import type { Report } from "./report.ts";
 import { Roster } from "./roster.ts";
-import type { Kept } from "./selection.ts";
 import { Survey } from "./survey.ts";
 import { Trials } from "./trials.ts";
 import { Verifier } from "./verifier.ts";
@@ -66,8 +65,7 @@ export class Session {
   readonly #leases: Leases | undefined;
   readonly #stop = new AbortController();
   readonly #tokens: (() => Promise<TokenSource>) | undefined;
-  /** The draws of prompts that failed at no cost, for an app that sends the same again. */
-  readonly #kept = new Map<string, Kept[]>();
+  readonly #kept = new KeptDraws();
   readonly service: Service;
   readonly #options: Options;
 
@@ -139,7 +137,6 @@ export class Session {
   async #deliver(call: minimal.Call, request: AppRequest, deadline: Deadline): Promise<Delivered> {
     const trials = new Trials(this.#roster, this.#verifier, call.model, deadline);
     const lease = this.#leases?.turn(call);
-    const key = this.#kept.size ? contentOf(call, request) : "";
     const prompt: Prompt = {
       call,
       lease,
@@ -149,21 +146,15 @@ export class Session {
       token: (keys) => this.#token(keys),
       left: () => this.#ahead.used(),
     };
-    const delivery = new Delivery(trials, prompt, this.#kept.get(key)?.pop());
-    if (!this.#kept.get(key)?.length) this.#kept.delete(key);
+    const delivery = new Delivery(trials, prompt, this.#kept.take(call, request.body));
     try {
       const answer = await delivery.answer();
       const model = answer.node.models.get(trials.model)!;
       return { answer, call, model, cache: !!lease && isKept(model, call.path) };
     } catch (error) {
-      if (delivery.kept) this.#keep(key || contentOf(call, request), delivery.kept);
+      if (delivery.kept) this.#kept.put(call, request.body, delivery.kept);
       throw error;
     }
-  }
-
-  #keep(content: string, kept: Kept): void {
-    this.#kept.set(content, [...(this.#kept.get(content) ?? []), kept]);
-    if (this.#kept.size > MAX_KEPT) this.#kept.delete(this.#kept.keys().next().value!);
   }
 
   async #token(keys: TokenKeys) {
@@ -192,10 +183,4 @@ async function freshKeys(verifier: Verifier, deadline: Deadline): Promise<TokenK
   const stored = await verifier.cache.history.newest();
   const fresh = stored && posixTime() <= stored.expires;
   return (fresh ? stored : (await verifier.anyNode(LONG_AGO, deadline)).head).manifest.tokens;
-}
-
-/** Names a request's content. A form gets a new boundary each time that an SDK sends it. */
-function contentOf(call: minimal.Call, { body }: AppRequest): string {
-  const upload = call.asked("file") as Partial<Upload> | null;
-  return `${call.path} ${digest(utf8(call.model))} ${digest(upload?.content ?? body)}`;
 }
