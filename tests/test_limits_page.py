@@ -36,6 +36,7 @@ def test_the_gateways_limits():
         "memory for all requests and answers": memory.MAX_BUFFERED,
         "challenges waiting for a quote": challenges.MAX_WAITING,
         "answers that one request asks for": ranges.MAX_BATCH,
+        "a conversation's messages, parts and calls": work.MAX_TURNS,
         "pixels in a request's images, except on vLLM": images.MAX_PIXELS,
         "answers with DRY, `grammar` or `json_schema`, on llama.cpp": work.MAX_SET_UPS,
         "entries in the log, whose hashes it keeps": log.MAX_SIZE_FOLLOWED,

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from underseal_core.errors import Refusal
+from underseal_core.protocol.constants import Code
 from underseal_core.schema import to_json
 from underseal_gateway.backends.leases import Lease
 from underseal_gateway.backends.routing import Upstream
@@ -12,6 +13,7 @@ from underseal_net.upstream.pool import Response
 
 _POOLED = ("/v1/embeddings", "/v1/rerank")
 _SLOTLESS = ("/v1/messages/count_tokens",)
+_REASON = 1000  # The bytes of a failed trial's answer that the app gets.
 
 
 class Prompt(NamedTuple):
@@ -62,8 +64,13 @@ class Posting:
 
 
 async def _require_fit(trial: Response) -> None:
-    """Raises if Ollama found the prompt too long. The real request will meet any other fault."""
+    """Raises unless Ollama ran the whole prompt. After any other end it might still cut it."""
     with trial:
-        if trial.status >= 400 and b"context" in await trial.read():
-            message = "the prompt is too long: it exceeds the model's maximum context length"
-            raise Refusal(400, "context_length_exceeded", message)
+        if trial.status == 200:
+            return
+        said = (await trial.read())[:_REASON].decode(errors="replace")
+    if "context" in said:
+        message = "the prompt is too long: it exceeds the model's maximum context length"
+        raise Refusal(400, "context_length_exceeded", message)
+    status, code = (400, "invalid_field") if trial.status == 400 else (502, Code.BACKEND_FAILED)
+    raise Refusal(status, code, f"the model server could not read the prompt: {said}")

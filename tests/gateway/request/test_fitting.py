@@ -5,9 +5,12 @@ from contextlib import suppress
 from random import Random
 
 import pytest
+from aiohttp import web
 
+import underseal
 from support import generated
 from support.request_table import reading_all
+from support.service import chat, scripted_model
 from underseal_core import minimal
 from underseal_core.errors import Refusal
 from underseal_core.minimal import long_texts, multipart
@@ -16,6 +19,7 @@ from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.protocol.gateway_config import TokenConfig
 from underseal_core.protocol.manifest import Model
 from underseal_gateway.request.fitting import constraints, for_server, overflow, ranges
+from underseal_sandbox import Sandbox
 
 CHAT = "/v1/chat/completions"
 MODEL = Model("m", "0" * 64, "ollama")
@@ -275,20 +279,60 @@ def test_ollamas_trial_is_no_larger_than_what_a_token_buys():
         for_server(parse(CHAT, {"messages": [{}] * 1000}), MODEL, tokens)
 
 
-def test_a_long_thought_is_not_copied_again_for_each_short_one():
-    copied = []
+def test_ollama_may_cut_only_a_chat_that_it_cuts_quickly():
+    def fit(count, **fields):
+        messages = [{"role": "user", "content": "a b c d"}] * count
+        return for_server(parse("/api/chat", {"messages": messages, **fields}), MODEL)
 
-    class Counted(str):
-        def __radd__(self, earlier):
-            copied.append(len(earlier))
-            return "".join((earlier, self))
+    assert fit(900, truncate=True)
+    assert fit(2000)
+    with pytest.raises(Refusal, match="too long for `truncate`"):
+        fit(1000, truncate=True)
 
-    thoughts = ["a" * 2000, *"bc" * 50]
-    parts = [{"type": "thinking", "thinking": Counted(each)} for each in thoughts]
-    checked = {"model": "m", "messages": [{"role": "assistant", "content": parts}]}
-    trial = overflow.trial("/v1/messages", checked, 9000)
-    assert json.loads(trial.body)["messages"][0]["thinking"] == "".join(thoughts)
-    assert sum(copied) <= 9000
+
+@pytest.mark.parametrize("server", ["llama.cpp", "ollama", "vllm"])
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda count: [{"role": "user", "content": "a"}] * count,
+        lambda count: [{"role": "user", "content": [{"type": "text", "text": "a"}] * count}],
+        lambda count: [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * count}],
+    ],
+)
+def test_a_conversation_has_a_limited_number_of_turns(server, made):
+    model = Model("m", "0" * 64, server)
+    assert for_server(parse(CHAT, {"messages": made(4096)}), model)
+    with pytest.raises(Refusal, match="over 4,096 messages"):
+        for_server(parse(CHAT, {"messages": made(4097)}), model)
+
+
+@pytest.mark.parametrize("message", [{"role": "a" * 257}, {"role": "tool", "name": "a" * 257}])
+def test_what_ollama_repeats_must_be_short(message):
+    with pytest.raises(Refusal, match="over 256 characters"):
+        for_server(parse(CHAT, {"messages": [{"content": "a", **message}]}), MODEL)
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "code"),
+    [
+        (400, "the input length exceeds the context length", "context_length_exceeded"),
+        (400, "illegal base64 data", "invalid_field"),
+        (500, "the runner has stopped", "backend_failed"),
+    ],
+)
+def test_a_prompt_goes_to_ollama_only_after_a_whole_trial(status, said, code):
+    async def failing(request):
+        paths.append(request.path)
+        return web.json_response({"error": said}, status=status)
+
+    paths = []
+    with (
+        Sandbox(server="ollama") as sandbox,
+        scripted_model(sandbox, failing),
+        underseal.Client(sandbox.service, allow_shared_cache=True) as client,
+    ):
+        answer = client.post(CHAT, json=chat("a" * 2000))
+    assert (answer.json()["error"]["code"], paths) == (code, ["/api/chat"])
 
 
 @pytest.mark.parametrize("server", ["llama.cpp", "ollama", "vllm"])

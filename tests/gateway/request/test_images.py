@@ -1,6 +1,7 @@
 """A request's images are measured before a model server decodes them."""
 
 import json
+import random
 import zlib
 from base64 import b64decode, b64encode, encodebytes
 
@@ -138,10 +139,29 @@ def test_small_pngs_count_towards_that_together(monkeypatch):
 
 def test_each_scan_of_a_jpeg_counts(monkeypatch):
     monkeypatch.setattr(images, "MAX_SCANNED", 20 * IN_BLOCKS)
-    ten, one = (b64encode(JPEG + b"\xff\xda\0\2" * count).decode() for count in (10, 1))
+    ten, one = (b64encode(JPEG + b"\xff\xda\0\x08\1" * count).decode() for count in (10, 1))
     images.require_small([ten, ten])
     with pytest.raises(Refusal, match="JPEG scans"):
         images.require_small([ten, ten, one])
+
+
+def test_a_video_after_a_jpeg_has_no_scans(monkeypatch):
+    monkeypatch.setattr(images, "MAX_SCANNED", IN_BLOCKS)
+    video = random.Random(1).randbytes(1 << 20)
+    assert video.count(b"\xff\xda") > 1
+    images.require_small([b64encode(JPEG + video).decode()])
+
+
+@pytest.mark.parametrize("between", [",", "=", " ", "-"])
+def test_nothing_can_follow_an_image_unmeasured(between):
+    with pytest.raises(Refusal, match="in base64"):
+        images.require_small([f"data:image/png;base64,{HEADS['png']}{between}{HEADS['png']}"])
+
+
+@pytest.mark.parametrize("tag", [r'"\u005bimg-0]"', r'"[i\u006Dg-0]"', '["img-0"]'])
+def test_a_tag_counts_however_a_calls_arguments_write_it(tag):
+    call = {"function": {"name": "f", "arguments": f'{{"a":{tag}}}'}}
+    assert images.repeats_on_ollama(json.dumps(call).encode()) == 1
 
 
 def test_a_document_is_not_taken_for_an_image():
@@ -152,6 +172,8 @@ def test_a_document_is_not_taken_for_an_image():
     }.items():
         call = minimal.parse("POST", path, [], json.dumps({"model": "m", **turn(part)}).encode())
         assert b"aGk=" in for_server(call, Model("m", "0" * 64, "llama.cpp")).body
+        padded = call.changed(messages=[*call.document["messages"], {"content": "a" * 2000}])
+        assert b"aGk=" not in for_server(padded, Model("m", "0" * 64, "ollama")).trial.body
 
 
 def turn(part):

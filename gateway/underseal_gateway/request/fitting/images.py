@@ -24,8 +24,13 @@ _MOST_INFLATION = 1032  # Of DEFLATE.
 _PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _is_audio = re.compile(rb"RIFF....WAVE|ID3|fLaC|\xff[\xe0-\xfe]", re.DOTALL).match
 _BLOCK = 32  # A JPEG is decoded in whole blocks, of up to this many pixels a side.
-# Ollama reads an image again for each such tag, which can also be split between two texts.
-_ollama_tags = re.compile(rb'\[(?:img-|(?:i|im|img)?"[,}\]])').findall
+# Ollama reads an image again for each tag such as `[img-0]`. One can be split between two texts,
+# or lie in a call's arguments: with escapes, or as a string in a list, which a template may print.
+_ollama_tags = re.compile(
+    rb'\[(?:(?:\\?")?img-|(?:i|im|img)?"[,}\]])|\\\\u00(?:5[bB]|69|6[dD]|67|2[dD])'
+).finditer
+# A scan's header, whose length fits its 1 to 4 components. Other data seldom has this by chance.
+_scans = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)").finditer
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 _JPEG_OTHERS = {0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE}  # All that may come before a frame.
 
@@ -67,7 +72,7 @@ class _Sizes:
             return _area("<HH", data, 6)
         if data.startswith(b"\xff\xd8"):
             pixels = self._jpeg(data)
-            self._scanned += pixels * data.count(b"\xff\xda")
+            self._scanned += pixels * sum(1 for _ in _scans(data))
             if self._scanned > MAX_SCANNED:
                 raise _too_much(f"{MAX_SCANNED:,} pixels in their JPEG scans")
             return pixels
@@ -116,11 +121,9 @@ def _area(layout: str, data: bytes, at: int) -> int:
 
 
 def _decoded(text: str) -> bytes:
-    """Skips line breaks and takes any padding, as the servers do."""
-    try:
-        return binascii.a2b_base64(text + "==")
-    except binascii.Error:  # One character was left over.
-        return binascii.a2b_base64(text + "A==")
+    """Takes line breaks and any padding, but nothing on which two decoders could differ."""
+    digits = text.replace("\n", "").replace("\r", "").rstrip("=")
+    return binascii.a2b_base64(digits + "=" * (-len(digits) % 4), strict_mode=True)
 
 
 def _too_much(what: str) -> Refusal:
@@ -129,7 +132,7 @@ def _too_much(what: str) -> Refusal:
 
 
 def repeats_on_ollama(body: bytes) -> int:
-    return len(_ollama_tags(body))
+    return sum(1 for _ in _ollama_tags(body))
 
 
 def require_small(media: Sequence[str], repeats: int = 0) -> None:

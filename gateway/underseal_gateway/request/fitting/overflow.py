@@ -4,17 +4,24 @@ Only its own routes can be told to refuse. So the prompt first goes to one of th
 and the real request then finds it in Ollama's cache.
 """
 
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
-from underseal_core.minimal import long_texts
+from underseal_core.errors import Refusal
+from underseal_core.protocol.constants import Code
+from underseal_gateway.request.fitting import ollama_turns
 
 SHORT_PROMPT = 1024  # Bytes. A token has at least one, and Ollama's context is at least 2,048.
 SHORT_INPUT = 120  # The same for an embedding model, whose context can be 128.
 _MARGIN = " x" * 16  # For what this conversion and Ollama's differ in.
+# Messages times bytes. To cut a chat, Ollama reads all that is left for each message that it drops.
+MAX_REREAD = 1 << 25
+_TURNS = {
+    "/v1/chat/completions": ollama_turns.of_chat,
+    "/v1/messages": ollama_turns.of_messages,
+    "/v1/responses": ollama_turns.of_responses,
+}
 
 
 class Trial(NamedTuple):
@@ -33,57 +40,20 @@ def trial(path: str, checked: dict[str, Any], size: int) -> Trial | None:
     if path == "/v1/completions" and size > SHORT_PROMPT and type(checked.get("prompt")) is str:
         asked |= {"prompt": checked["prompt"], "suffix": checked.get("suffix", "")}
         return Trial("/api/generate", msgspec.json.encode(asked))
-    if path not in ("/v1/chat/completions", "/v1/responses", "/v1/messages"):
+    messages = list(_TURNS[path](checked)) if path in _TURNS else []
+    if not messages or (size <= SHORT_PROMPT and not any(each.images for each in messages)):
         return None
-    system = checked.get("system", checked.get("instructions"))
-    items = [{"role": "system", "content": system}] if system else []
-    messages = list(map(_message, items + checked.get("messages", checked.get("input", []))))
-    if not messages or (size <= SHORT_PROMPT and not any(each["images"] for each in messages)):
-        return None
-    messages[-1]["content"] += _MARGIN
+    if last := next((each for each in reversed(messages) if each.content), None):
+        last.content += _MARGIN
     asked |= {"messages": messages, "tools": list(map(_tool, checked.get("tools", ())))}
     return Trial("/api/chat", msgspec.json.encode(asked))
 
 
-def _message(item: dict[str, Any]) -> dict[str, Any]:
-    """Converts a message or an item of any of the three APIs."""
-    role = item.get("role", "tool" if "output" in item else "assistant")
-    message = {"role": role, "content": "", "images": [], "tool_calls": []}
-    texts, thoughts = [], [item.get("reasoning", item.get("encrypted_content", ""))]
-    for part in _parts(item):
-        image = part.get("image_url", part.get("source"))
-        if type(image) is dict:
-            image = image.get("url", image.get("data"))
-        if image:
-            message["images"].append(image.rpartition(",")[2])
-        elif "name" in part and ("arguments" in part or "input" in part):
-            call = {"name": part["name"], "arguments": _arguments(part)}
-            message["tool_calls"].append({"function": call})
-        texts.append(part.get("text", ""))
-        thoughts.append(part.get("thinking", ""))
-    message["content"], message["thinking"] = "".join(texts), "".join(thoughts)
-    return message
-
-
-def _parts(value: Any) -> Iterator[dict[str, Any]]:
-    if type(value) is str:
-        yield {"text": value}
-    elif type(value) is list:
-        for each in value:
-            yield from _parts(each)
-    elif type(value) is dict:
-        yield value
-        for key in ("content", "output", "tool_calls", "function"):
-            yield from _parts(long_texts.decoded(value.get(key)))
-
-
-def _arguments(call: dict[str, Any]) -> Any:
-    given = call.get("arguments", call.get("input"))
-    if type(given) is str:
-        with suppress(msgspec.DecodeError, RecursionError):
-            if given.startswith("{"):
-                return msgspec.json.decode(given, type=msgspec.Raw)
-    return given if type(given) is dict else {"input": given}
+def require_quick_cut(checked: dict[str, Any], size: int) -> None:
+    """Bounds a chat that the app lets Ollama cut. `size` leaves out its images."""
+    if checked.get("truncate") and len(checked.get("messages", ())) * size > MAX_REREAD:
+        message = "this chat is too long for `truncate`; leave out its earliest messages"
+        raise Refusal(413, Code.TOO_MUCH_WORK, message)
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:

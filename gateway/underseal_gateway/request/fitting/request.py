@@ -58,6 +58,7 @@ def for_server(
     caps = [cap for cap in (model.max_output_tokens, tokens and tokens.max_output_tokens) if cap]
     if route.limits:
         work.cap_output(checked, route, min(caps) if caps else None)
+    work.require_few_turns(checked)
     try:
         presented = functions.present(call.path, checked, model.server)
         dialects.translate(call.path, checked, model.server)
@@ -82,7 +83,10 @@ def for_server(
     if call.media and model.server != "vllm":
         repeats = images.repeats_on_ollama(body) if model.server == "ollama" else 0
         images.require_small(call.media, repeats)
-    trial = overflow.trial(call.path, checked, len(body)) if model.server == "ollama" else None
+    trial = None
+    if model.server == "ollama":
+        overflow.require_quick_cut(checked, len(body) - sum(map(len, call.media)))
+        trial = overflow.trial(call.path, checked, len(body))
     if tokens and trial:
         _require_bought(len(trial.body), tokens)
     placeable = call.path in _PLACEABLE and answers == 1

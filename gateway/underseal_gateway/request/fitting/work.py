@@ -12,6 +12,7 @@ from underseal_gateway.request.fitting.ranges import INT32, MAX_BATCH
 # llama.cpp prepares a grammar anew for each answer. For DRY, it then also scans its vocabulary
 # for each byte of the sequence breakers, in about 8 ms.
 MAX_SET_UPS, MAX_BREAKER_BYTES = 8, 256
+MAX_TURNS = 4096  # A chat template can go over all the messages for each one.
 _SET_UP = ("dry_multiplier", "grammar", "json_schema")
 _BESIDE_EACH = ("instruction", "suffix")  # A server puts these with every item of a batch.
 
@@ -57,6 +58,17 @@ def require_few(answers: int, most: int = MAX_BATCH) -> None:
     if answers > most:
         message = f"`n`, `best_of` and `prompt` ask for more than {most} answers"
         raise Refusal(400, Code.TOO_MUCH_WORK, message)
+
+
+def require_few_turns(checked: dict[str, Any]) -> None:
+    """Counts a message once for each part and each call, since a server may split it up."""
+    count, items = 0, checked.get("messages", checked.get("input"))
+    for item in items if type(items) is list and items and type(items[0]) is dict else ():
+        listed = map(item.get, ("content", "tool_calls")) if type(item) is dict else ()
+        count += max(sum(len(each) for each in listed if type(each) is list), 1)
+        if count > MAX_TURNS:
+            message = f"the conversation has over {MAX_TURNS:,} messages, parts and calls"
+            raise Refusal(413, Code.TOO_MUCH_WORK, f"{message}; shorten it")
 
 
 def require_few_set_ups(checked: dict[str, Any]) -> None:
