@@ -182,6 +182,18 @@ def test_a_batch_that_meets_full_nodes_can_still_leave_one_that_fails(size, mini
     assert Stop.UNPAID not in again
 
 
+@pytest.mark.parametrize("size", [2, 3, 4, 12])
+def test_a_batch_can_leave_a_machine_whose_model_is_down(size):
+    device = Device(size)
+    choice, fleet = device.choice, device.fleet
+    turns = [choice.begin(fleet, 0) for _ in range(60)]
+    declined = [turn for turn in turns if choice.draw(fleet, turn, Need.FIRST, 0) == 0]
+    fleet.fail(0, 0)
+    again = {choice.draw(fleet, turn, Need.DECLINED, 0) for turn in declined}
+    assert again
+    assert again <= set(range(1, size))
+
+
 def test_passing_over_empty_queues_leaves_credit_for_longer_ones():
     device = Device(3)
     choice, fleet = device.choice, device.fleet

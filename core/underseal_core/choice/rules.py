@@ -120,9 +120,10 @@ class Choice:
                 return machine
         among = self._among(fleet, turn, now)
         if need in _RESERVES:
-            # The pool keeps what the prompts under way would need if one machine failed them
-            # all. The credit's reserve covers a few.
-            held = 2 * self._purses // fleet.size if self._purses > CEILING // 2 else 0
+            # Against queues, the pool keeps what the prompts under way would need if one machine
+            # failed or declined them all. The credit's reserve covers a few.
+            holding = need is not Need.DECLINED and self._purses > CEILING // 2
+            held = 2 * self._purses // fleet.size if holding else 0
             if not self._pay(turn, _cost(fleet, among), now, _RESERVES[need], held):
                 return Stop.SPARED
         elif not self.charge(fleet, turn, among, now):

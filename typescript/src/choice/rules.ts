@@ -98,9 +98,10 @@ export class Choice {
       (RESERVES as Partial<Record<Need, number>>)[need],
     ];
     if (reserve) {
-      // The pool keeps what the prompts under way would need if one machine failed them all. The
-      // credit's reserve covers a few.
-      const held = this.#purses > CEILING / 2 ? Math.floor((2 * this.#purses) / fleet.size) : 0;
+      // Against queues, the pool keeps what the prompts under way would need if one machine failed
+      // or declined them all. The credit's reserve covers a few.
+      const holding = need !== "declined" && this.#purses > CEILING / 2;
+      const held = holding ? Math.floor((2 * this.#purses) / fleet.size) : 0;
       if (!(await this.#pay(turn, costOf(fleet, among), now, reserve, held))) return "spared";
     } else if (!(await this.charge(fleet, turn, among, now))) return "unpaid";
     return take(fleet.pick(this.#below, turn.tried));
