@@ -176,4 +176,7 @@ def roster_path(sha256: str) -> str:
 def read_roster(roster: bytes, sha256: str) -> tuple[Node, ...]:
     if digest(roster) != sha256:
         raise FormatError("the roster is not the one that the manifest names")
-    return from_json(roster, Roster, "the roster").nodes
+    nodes = from_json(roster, Roster, "the roster").nodes
+    if len({node.name for node in nodes}) < len(nodes):  # One machine could then count as two.
+        raise FormatError("a node is listed twice in the roster")
+    return nodes

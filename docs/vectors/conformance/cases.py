@@ -655,6 +655,7 @@ def log():
     yield case("an empty line", no, checkpoint=lambda text: text + b"\nmore\n")
     yield case("an earlier entry", no, index=0)
     yield case("a manifest that is not in the log", no, manifest=lambda entry: entry + b" ")
+    yield case("a name that the roster repeats", no, listings=lambda nodes: nodes * 2)
     yield case("a roster that is not the named one", no, entry=put("roster", "0" * 64))
     yield case(
         "a tile too long", no, evidence=put("log tiles tile/0/000.p/3", lambda tile: tile + "AAAA")

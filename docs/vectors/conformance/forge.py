@@ -207,7 +207,7 @@ def forge(kind, **changes):
     workload = "dstack" if platform == "dstack" else "secretvm"
     release = Release("r", digest(COMPOSE), (vm.image,), (), "", models, gpu, NOW + 10**6, workload)
     nodes = [change("listing", Node("n", vm.hardware_id, (), (far.hardware_id,)))]
-    roster = to_json({"version": 1, "nodes": nodes})
+    roster = to_json({"version": 1, "nodes": change("listings", nodes)})
     releases = change("releases", [plain(change("release", release))])
     entry = {"version": 2, "releases": releases, "roster": digest(roster), "tokens": None}
     entry = to_json(change("entry", entry))

@@ -32,5 +32,10 @@ export function readRoster(roster: Uint8Array, sha256: string): readonly Node[] 
   if (digest(roster) !== sha256) {
     throw new FormatError("the roster is not the one that the manifest names");
   }
-  return fromJson(roster, Roster, "the roster").nodes;
+  const { nodes } = fromJson(roster, Roster, "the roster");
+  // One machine could then count as two.
+  if (new Set(nodes.map(({ name }) => name)).size < nodes.length) {
+    throw new FormatError("a node is listed twice in the roster");
+  }
+  return nodes;
 }
