@@ -79,7 +79,7 @@ class Monitor:
         self._file = Stored(directory / f"{name}.state", _MonitorState, _ADVICE)
         self._say = say
         self._since = since
-        self._limit: int | None = None
+        self._limit = trust.max_age  # For the first check, which may have a whole log to read.
         # When the last quorum ends. A log that is away for longer could mislead a client unseen.
         self.vouched_until: int | None = None
 
@@ -100,8 +100,6 @@ class Monitor:
             views = [self._view(who, note.parse(text.encode())) for who, text in others.items()]
             with self._file.locked():
                 state = self._file.read()
-                if self._limit is None and start is None and state and state.clean_at:
-                    self._limit = self._trust.max_age  # It only goes on from an earlier run.
                 async with asyncio.timeout(self._limit):
                     await self._check(state, clock, found or Pass(), views, start)
         except FormatError as error:

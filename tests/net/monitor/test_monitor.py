@@ -135,14 +135,13 @@ async def test_a_log_cannot_keep_a_following_monitor_busy_for_ever(tmp_path, mon
     monkeypatch.setattr("underseal_net.monitor.monitor.LONGEST_CHECK", 0)
     async with hosting(log.files() | {"checkpoint": log.note().encode()}) as host:
         monitor = Monitor(TRUST, host.url, REGISTRY, tmp_path, print)
-        await monitor.check(lambda: NOW)  # The first has a whole log to read, and no limit.
+        await monitor.check(lambda: NOW)
         monkeypatch.setattr(EntryReader, "read", endless)
         with pytest.raises(NetworkError, match="took over 0 seconds"):
             await monitor.check(lambda: NOW)
 
 
-async def test_nor_one_that_goes_on_from_an_earlier_run(world, monkeypatch):
-    await world.check([manifest()], max_age=1)
+async def test_nor_its_first_check(world, monkeypatch):
     monkeypatch.setattr(EntryReader, "read", lambda *_: asyncio.Event().wait())
     with pytest.raises(NetworkError, match="took over 1 seconds"):
         await world.check([manifest()], max_age=1)
