@@ -39,7 +39,8 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
         descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
         try:
             with os.fdopen(descriptor, "wb") as file:
-                Path(name).chmod(mode)
+                # Not by name, which another writer of the folder could turn into a link.
+                os.chmod(descriptor if os.chmod in os.supports_fd else name, mode)  # noqa: PTH101
                 file.write(data)
                 file.flush()
                 os.fsync(descriptor)
