@@ -7,11 +7,12 @@ Every wait has a deadline in monotonic time, and raises `TimeoutError` past it. 
 read would not do: a relay could send a byte, or a 1xx head, just often enough.
 """
 
-import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -24,6 +25,8 @@ from underseal._io.sockets import AsyncSocket, BlockingSocket
 
 T = TypeVar("T")
 
+_WAITING_THREADS = 16
+
 
 class Lock(Protocol):
     async def acquire(self, deadline: float) -> None: ...
@@ -32,7 +35,10 @@ class Lock(Protocol):
 
 class Runtime(Protocol):
     async def send(self, request: Request, deadline: float) -> HttpReply: ...
-    async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T: ...
+    async def call(self, blocking: Callable[[], T]) -> T: ...
+    async def wait_for(self, blocking: Callable[[], T], deadline: float) -> T:
+        """Calls what waits for another party. Past the deadline, that goes on unheeded."""
+
     async def sleep(self, seconds: float) -> None: ...
     def lock(self) -> Lock: ...
     def background(self) -> Background: ...
@@ -70,8 +76,19 @@ async def side_by_side(
 class Blocking(Connections):
     _socket = BlockingSocket
 
-    async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
-        return blocking()  # A thread cannot be interrupted; each such call has its own limit.
+    async def call(self, blocking: Callable[[], T]) -> T:
+        return blocking()
+
+    async def wait_for(self, blocking: Callable[[], T], deadline: float) -> T:
+        def run() -> None:
+            try:
+                outcome.set_result(blocking())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        outcome = Future[T]()
+        threading.Thread(target=run, name="underseal-wait", daemon=True).start()
+        return outcome.result(_seconds_until(deadline))
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -97,9 +114,19 @@ class Blocking(Connections):
 class Suspending(Connections):
     _socket = AsyncSocket
 
-    async def call(self, blocking: Callable[[], T], deadline: float = math.inf) -> T:
+    async def call(self, blocking: Callable[[], T]) -> T:
+        return await anyio.to_thread.run_sync(blocking, abandon_on_cancel=True)
+
+    async def wait_for(self, blocking: Callable[[], T], deadline: float) -> T:
         with anyio.fail_after(deadline - time.monotonic()):
-            return await anyio.to_thread.run_sync(blocking, abandon_on_cancel=True)
+            return await anyio.to_thread.run_sync(
+                blocking, abandon_on_cancel=True, limiter=self._waiting
+            )
+
+    @cached_property
+    def _waiting(self) -> anyio.CapacityLimiter:
+        """Not the app's own threads, which a silent party could then take up."""
+        return anyio.CapacityLimiter(_WAITING_THREADS)
 
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
@@ -121,8 +148,7 @@ class _ThreadLock:
         self._lock = threading.Lock()
 
     async def acquire(self, deadline: float) -> None:
-        seconds = min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
-        if not self._lock.acquire(timeout=seconds):
+        if not self._lock.acquire(timeout=_seconds_until(deadline)):
             raise TimeoutError
 
     def release(self) -> None:
@@ -139,3 +165,7 @@ class _TaskLock:
 
     def release(self) -> None:
         self._lock.release()
+
+
+def _seconds_until(deadline: float) -> float:
+    return min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)

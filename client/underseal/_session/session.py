@@ -172,7 +172,7 @@ class Session:
         if self._tokens is None:
             raise TokenError(_NO_ISSUER)
         try:
-            return await self._relay.runtime.call(partial(self._tokens.take, keys), deadline)
+            return await self._relay.runtime.wait_for(partial(self._tokens.take, keys), deadline)
         except TimeoutError:
             raise Timeout("no token could be had in time") from None
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
+import anyio
 import pytest
 from typer.testing import CliRunner
 
@@ -283,19 +284,44 @@ def test_a_standard_client_learns_the_challenge_from_the_refusal(paid):
     assert challenges_in(offer) == [(keys.challenge, keys.keys[0].spki)]
 
 
-async def test_the_apps_timeout_covers_fetching_a_token():
+@pytest.fixture
+def silent_issuer(paid):
     async def silent(request):
+        asked.set()
         await asyncio.Future()
 
-    with Sandbox(tokens=True) as sandbox:
-        sandbox.stop("issuer")
-        async with underseal.AsyncClient(sandbox.service, api_key=sandbox.api_key) as client:
-            await client.verify()
-            with (
-                serving(sandbox, silent, sandbox.plan.listen("issuer")),
-                pytest.raises(underseal.Timeout, match="no token"),
-            ):
-                await client.post(CHAT, json=chat(), timeout=0.3)
+    asked = threading.Event()
+    paid.stop("issuer")
+    try:
+        with serving(paid, silent, paid.plan.listen("issuer")):
+            yield asked
+    finally:
+        paid.start("issuer")
+
+
+async def test_the_apps_timeout_covers_fetching_a_token(paid, silent_issuer):
+    async with underseal.AsyncClient(paid.service, api_key=paid.api_key) as client:
+        await client.verify()
+        with pytest.raises(underseal.Timeout, match="no token"):
+            await client.post(CHAT, json=chat(), timeout=0.3)
+
+
+def test_so_does_the_blocking_clients(paid, silent_issuer):
+    with underseal.Client(paid.service, api_key=paid.api_key) as client:
+        client.verify()
+        with pytest.raises(underseal.Timeout, match="no token"):
+            client.post(CHAT, json=chat(), timeout=0.3)
+
+
+async def test_waiting_for_tokens_takes_none_of_the_apps_threads(paid, silent_issuer):
+    async with underseal.AsyncClient(paid.service, api_key=paid.api_key) as client:
+        await client.verify()
+        call = asyncio.ensure_future(client.post(CHAT, json=chat()))
+        assert await asyncio.to_thread(silent_issuer.wait, 30)
+        borrowed = anyio.to_thread.current_default_thread_limiter().borrowed_tokens
+        call.cancel()
+        await asyncio.gather(call, return_exceptions=True)
+    assert borrowed == 0
 
 
 def test_a_prompt_that_meets_a_rest_waits_if_it_has_the_time(paid, monkeypatch):
