@@ -25,13 +25,11 @@ def marks(call: minimal.Call) -> list[bytes]:
     if (turns := TURNS.get(call.path)) is None:
         return []
     asked = call.document
-    noting = rules.DROPPED.set([])
+    said = {name: asked.get(name) for name in (turns, *PREAMBLE)}
     try:
-        kept = ROUTES[call.path].shape.apply({name: asked.get(name) for name in (turns, *PREAMBLE)})
+        kept = rules.applied(ROUTES[call.path].shape, said, [], [])
     except rules.Unfit:  # The table will say what is wrong.
         return []
-    finally:
-        rules.DROPPED.reset(noting)
     messages, callers = kept.pop(turns, ()), [_at(asked, place) for place in CALLERS]
     digest, found = sha256(_encode([call.path, call.model, callers, kept])), []
     for message in messages:

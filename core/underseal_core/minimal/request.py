@@ -41,7 +41,7 @@ class Call:
     model: str
     stream: bool
     document: dict[str, Any] = field(repr=False)
-    size: int = 0  # Of the body as it came.
+    size: int = 0  # Of a JSON body as it came. A form's would vary with its boundary.
     # Each image, sound and video that the table kept when it was last applied.
     media: list[str] = field(repr=False, init=False, default_factory=list)
     _dropped: list[list[str]] = field(repr=False, init=False, default_factory=list)
@@ -77,7 +77,7 @@ class Call:
         checked = self.checked(model)
         if self.wants_floats:
             checked["encoding_format"] = "base64"
-        if self.size < long_texts.LARGE_BODY or ROUTES[self.path].form:
+        if self.size < long_texts.LARGE_BODY:
             fields, body = self.write(checked)
             return fields, [body]
         return [("content-type", _JSON)], long_texts.pieces(_ordered(checked))
@@ -87,15 +87,12 @@ class Call:
         route = ROUTES[self.path]
         self._dropped.clear()
         self.media.clear()
-        noting, collecting = rules.DROPPED.set(self._dropped), rules.MEDIA.set(self.media)
+        shape = _shape(self.path, model.server, model.extra_fields)
         try:
-            fields = _shape(self.path, model.server, model.extra_fields).apply(self.document)
+            fields = rules.applied(shape, self.document, self._dropped, self.media)
             _require_chosen_tool(self.document, fields, self._dropped)
         except rules.Unfit as unfit:
             raise refusal_of(unfit) from None
-        finally:
-            rules.DROPPED.reset(noting)
-            rules.MEDIA.reset(collecting)
         for old, new in route.renamed.items():
             if old in fields:
                 fields[new] = fields.pop(old)
@@ -147,7 +144,7 @@ def parse(
     stream = content.get("stream")
     if type(stream) is not bool or route.streams is None:
         stream = bool(route.streams)
-    return Call(path, model, stream, content, len(body))
+    return Call(path, model, stream, content, 0 if route.form else len(body))
 
 
 def _ordered(fields: dict[str, Any]) -> dict[str, Any]:

@@ -341,3 +341,8 @@ def test_the_commands_take_the_flag(fleet):
     assert (ran.exit_code, caches(fleet), held(fleet)) == (0, [0, 0], 0)
     for command in ("chat", "proxy"):
         assert "--cache" in CliRunner().invoke(app, [command, "--help"]).output
+
+
+def test_a_conversation_with_an_image_keeps_its_node(client):
+    picture = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    assert len({node_of(client, turn(number, picture)) for number in range(1, 6)}) == 1

@@ -263,6 +263,18 @@ def test_equal_prompts_side_by_side_each_keep_a_draw():
     assert [draws.take(call) for _ in range(3)] == [("b", 0), ("a", 0), None]
 
 
+def test_a_form_keeps_its_draw_whatever_its_boundary():
+    def form(boundary):
+        part = 'Content-Disposition: form-data; name="model"\r\n\r\nm'
+        body = f"--{boundary}\r\n{part}\r\n--{boundary}--"
+        fields = [("content-type", f"multipart/form-data; boundary={boundary}")]
+        return minimal.parse("POST", "/v1/audio/transcriptions", fields, body.encode())
+
+    draws = kept.KeptDraws()
+    draws.put(form("a"), kept.Kept("n", 0))
+    assert draws.take(form("bb")) == ("n", 0)
+
+
 def test_a_call_is_hashed_only_while_a_draw_of_its_size_is_kept(monkeypatch):
     draws, hashed, identity = kept.KeptDraws(), [], kept._identity
     a, b, longer = (

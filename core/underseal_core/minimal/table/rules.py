@@ -38,6 +38,16 @@ class Rule(Record, tag_field="rule"):
         raise NotImplementedError
 
 
+def applied(rule: Rule, value: Any, dropped: list[list[str]], media: list[str]) -> Any:
+    """Applies a request's outermost rule, and notes what it drops and the media that it keeps."""
+    noting, collecting = DROPPED.set(dropped), MEDIA.set(media)
+    try:
+        return rule.apply(value)
+    finally:
+        DROPPED.reset(noting)
+        MEDIA.reset(collecting)
+
+
 Rules = Mapping[str, Rule]  # By the name of the field.
 
 
