@@ -174,6 +174,8 @@ class Log:
 
     async def file(self, path: str) -> bytes:
         """Returns what a client asks for: a tile, or compressed, a roster or the last entries."""
+        if path.startswith(roster_path("")) and path not in self._rosters:
+            await self._catch_up()
         if roster := self._rosters.get(path):
             return roster.compressed
         return self._current().bundle.get(path) or await self.tile(path)
@@ -186,12 +188,15 @@ class Log:
         if tile.level == ENTRIES:
             raise _no_such_tile()
         if self._ours(tile).width < tile.width:
-            self._behind.set()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._next_refresh.wait(), CATCH_UP_WAIT)
+            await self._catch_up()
         if (ours := self._ours(tile)).width < tile.width:
             raise _no_such_tile()
         return self._known()[ours.path][: tile.width * HASH_SIZE]
+
+    async def _catch_up(self) -> None:
+        self._behind.set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._next_refresh.wait(), CATCH_UP_WAIT)
 
     def _ours(self, tile: Tile) -> Tile:
         return Tile.at(tile.level, tile.number, self._current().checkpoint.size)

@@ -1,5 +1,6 @@
 import asyncio
 import gzip
+import zlib
 
 import pytest
 from aiohttp import web
@@ -197,6 +198,16 @@ async def test_a_node_that_lags_catches_up_once_for_all_who_ask(host, log, monke
     assert (found, missing) == ([host.files["tile/0/000"]] * 50, 404)
     assert host.asked.count("checkpoint") == 1
     assert "tile/0/007" not in host.asked
+
+
+async def test_it_catches_up_for_a_roster_too(host, log, monkeypatch):
+    monkeypatch.setattr(gateway_log, "SHORTEST_INTERVAL", 0.001)
+    monkeypatch.setattr(gateway_log, "CATCH_UP_WAIT", 100)
+    host.files = log_of(4).files()
+    (path,) = (p for p in host.files.keys() - log_of(3).files() if p.startswith("roster/"))
+    maintaining = asyncio.create_task(log.maintain(interval=1000))
+    assert zlib.decompress(await log.file(path)) == host.files[path]
+    maintaining.cancel()
 
 
 async def test_a_client_can_hurry_neither_the_log_much_nor_wait_long(host, log, monkeypatch):
