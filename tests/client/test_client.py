@@ -158,6 +158,21 @@ async def test_tasks_share_one_verification_and_survive_its_first_waiter_leaving
     assert len(relay.challenges) <= 2
 
 
+async def test_evidence_that_is_about_to_expire_serves_all_who_waited(shared, monkeypatch):
+    async def expiring(challenger, relay, *given):
+        node = await verify(challenger, relay, *given)
+        node.expires = int(time.time()) + 5
+        await relay.runtime.sleep(0.05)
+        return node
+
+    verify = verification.Challenger.verify
+    monkeypatch.setattr(verification.Challenger, "verify", expiring)
+    with meddling(shared) as relay:
+        async with underseal.AsyncClient(relay.service) as client:
+            await asyncio.gather(*(client.post(CHAT, json=chat(str(n))) for n in range(20)))
+    assert len(relay.challenges) < 10
+
+
 FORKS = """
 import os, sys, underseal
 from underseal._session import ahead

@@ -98,9 +98,12 @@ class Verifier:
             latest = self.cache.latest
             attempt = latest.get(name)
             if attempt and attempt.began >= since:
-                failed_meanwhile = isinstance(attempt.result, Error) and attempt.ended >= asked
-                shared = failed_meanwhile and not attempt.hurried
-                if shared or _valid(attempt, self.cache.history.newest()):
+                # What came during the wait counts as this caller's own, however soon it expires.
+                # Or a host could have its waiters challenge it one by one, and hold them all.
+                meanwhile = attempt.ended >= asked and not attempt.hurried
+                margin = -2 * CHALLENGE_TIMEOUT if meanwhile else MARGIN
+                failed = meanwhile and isinstance(attempt.result, Error)
+                if failed or _valid(attempt, self.cache.history.newest(), margin):
                     return attempt
             attempt = latest[name] = await self._challenge(name, deadline)
             if isinstance(attempt.result, Timeout) and attempt.ended >= deadline:

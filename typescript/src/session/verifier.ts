@@ -63,9 +63,9 @@ export class Verifier {
     throw clearest(errors.values());
   }
 
-  async #valid(name: string, since: number): Promise<Attempt | undefined> {
+  async #valid(name: string, since: number, margin?: number): Promise<Attempt | undefined> {
     const newest = await this.cache.history.newest();
-    return this.cache.valid(name, newest, since) && this.cache.latest.get(name);
+    return this.cache.valid(name, newest, since, margin) && this.cache.latest.get(name);
   }
 
   #checkInTurn(name: string, since: number, deadline: Deadline): Promise<Attempt> {
@@ -73,9 +73,11 @@ export class Verifier {
     this.#locks.set(name, lock);
     const check = async () => {
       const last = this.cache.latest.get(name);
-      const failedMeanwhile = last?.result instanceof Error && last.ended >= asked;
-      if (failedMeanwhile && last.began >= since && !last.hurried) return last;
-      const valid = await this.#valid(name, since);
+      // What came during the wait counts as this caller's own, however soon it expires. Or a host
+      // could have its waiters challenge it one by one, and hold them all.
+      const meanwhile = last && last.began >= since && last.ended >= asked && !last.hurried;
+      if (meanwhile && last.result instanceof Error) return last;
+      const valid = await this.#valid(name, since, meanwhile ? -2 * CHALLENGE_TIMEOUT : undefined);
       if (valid) return valid;
       const attempt = await this.#challenge(name, deadline);
       const hurried = attempt.result instanceof Timeout && attempt.ended >= deadline.at;

@@ -8,6 +8,7 @@ import { beforeAll, describe, expect, test, vi } from "vitest";
 
 import type { Release } from "../../src/generated/records.ts";
 import { failure, type Options, receipt, type SealedFetch, Timeout } from "../../src/node.ts";
+import { Challenger } from "../../src/session/challenge.ts";
 import { warningsOf } from "../../src/session/report.ts";
 import { BASE, chat, post, refuse, Rig } from "../support/sandbox.ts";
 
@@ -41,6 +42,21 @@ test("OpenAI's SDK chats, streams, lists, embeds and uploads", async () => {
     "text",
   );
   expect(JSON.stringify(await rig.prompts())).not.toMatch(/sk-secret|stainless|private name/i);
+});
+
+test("evidence that is about to expire serves all who waited", async () => {
+  const verify = Reflect.get(Challenger.prototype, "verify");
+  const spy = vi.spyOn(Challenger.prototype, "verify");
+  spy.mockImplementation(async function (this: Challenger, ...given) {
+    return Object.assign(await verify.apply(this, given), { expires: Date.now() / 1000 + 5 });
+  });
+  try {
+    const client = openai();
+    await Promise.all(Array.from({ length: 20 }, () => client.chat.completions.create(chat())));
+    expect(spy.mock.calls.length).toBeLessThan(10);
+  } finally {
+    spy.mockRestore();
+  }
 });
 
 test("a response goes on from the one before it", async () => {
