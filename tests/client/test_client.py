@@ -26,7 +26,7 @@ from support.service import (
     refresh_logs,
     serving,
 )
-from underseal._session import verification
+from underseal._session import challenge, verification
 from underseal_core.ohttp import media
 from underseal_relay import relay as real_relay
 from underseal_relay.config import RelayConfig, TlsFiles
@@ -171,6 +171,21 @@ async def test_evidence_that_is_about_to_expire_serves_all_who_waited(shared, mo
         async with underseal.AsyncClient(relay.service) as client:
             await asyncio.gather(*(client.post(CHAT, json=chat(str(n))) for n in range(20)))
     assert len(relay.challenges) < 10
+
+
+def test_evidence_that_expires_during_its_challenge_fails(shared, monkeypatch):
+    def late(*given):
+        node = admit(*given)
+        node.expires = int(time.time()) - 1
+        return node
+
+    admit = challenge.admit
+    monkeypatch.setattr(challenge, "admit", late)
+    with (
+        underseal.Client(shared.service) as client,
+        pytest.raises(underseal.VerificationError, match="the evidence expired"),
+    ):
+        client.post(CHAT, json=chat())
 
 
 FORKS = """

@@ -65,7 +65,7 @@ FILES = {
         **pick(kept, "MAX_KEPT"),
         **pick(session, "_KEYS_WAIT"),
         **pick(relay, "CONNECT_TIMEOUT SILENCE_TIMEOUT HUNG HUNG_AT_MOST OUTAGE SLOW_UPLINK"),
-        **pick(verification, "CHALLENGE_TIMEOUT MARGIN AT_ONCE"),
+        **pick(verification, "CHALLENGE_TIMEOUT MARGIN _WAKING AT_ONCE"),
         **pick(challenge, "_MAX_TILE_ROUNDS"),
         **pick(selection, "RECENT RESTART_WAIT"),
         **pick(delivery, "REDRAWS _RESEALS _PROVOKED _NOT_HERE _UNABLE"),

@@ -12,6 +12,7 @@ from underseal._session.relay import Relay, RelayDown, SealedResponse
 from underseal._state.history import History, MissingTiles
 from underseal._state.twins import TwinWatch, moment
 from underseal_core.attestation.types import Quote
+from underseal_core.dates import require_current
 from underseal_core.errors import Check, FormatError, NetworkError, RelayError, VerificationError
 from underseal_core.ohttp.exchange import ClientResponse
 from underseal_core.protocol import challenge, parcel
@@ -102,6 +103,8 @@ class Challenger:
         # Only now: a relay could show a run of other software on the same chip.
         sighting = _sighting(answer, appraisal, newest)
         await call(lambda: self.twins.observe(node.hardware_id, sighting))
+        # The host can draw out the log's files until the evidence has expired.
+        require_current("the evidence", 0, node.expires + 1, "freshness", int(time.time()))
         self._met.add(name)
         if held is None:
             self._held = _Held(answer.parts, answer.evidence.quote)

@@ -237,7 +237,9 @@ class Selection:
             results = await self._ask([*asked, *others], LONG_AGO)
             if isinstance(result := results.get(name), Error):
                 return result
-            asked, passing = [], self._passing()
+            # One that is about to expire has passed too, or it would be asked again without end.
+            passed = {self._candidates.machine_of[each] for each in results.keys() - self._failed}
+            asked, passing = [], passing | passed | self._passing()
         return await self.again(name)
 
     def _passing(self, since: float = LONG_AGO) -> set[int]:

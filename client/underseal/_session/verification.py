@@ -26,6 +26,7 @@ from underseal_core.verify.trust import Trust
 CHALLENGE_TIMEOUT = 15.0
 # Evidence is renewed this long before it expires, so that it outlasts the request's journey.
 MARGIN = 10
+_WAKING = 3  # Seconds in which those who waited for a challenge take its result.
 AT_ONCE = 16  # Nodes that are asked side by side.
 LONG_AGO = float("-inf")
 
@@ -101,7 +102,7 @@ class Verifier:
                 # What came during the wait counts as this caller's own, however soon it expires.
                 # Or a host could have its waiters challenge it one by one, and hold them all.
                 meanwhile = attempt.ended >= asked and not attempt.hurried
-                margin = -2 * CHALLENGE_TIMEOUT if meanwhile else MARGIN
+                margin = -_WAKING if meanwhile else MARGIN
                 failed = meanwhile and isinstance(attempt.result, Error)
                 if failed or _valid(attempt, self.cache.history.newest(), margin):
                     return attempt

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 import underseal
 from support import wire
 from support.service import CHAT, chat, key_problem, meddling, prompts, scripted_model, sealed_reply
-from underseal._session import delivery, kept, lag, roster, selection, verification
+from underseal._session import challenge, delivery, kept, lag, roster, selection, verification
 from underseal._state.credit import StoredAccount
 from underseal_core import cover, minimal
 from underseal_core.choice import Credit, Ending
@@ -624,3 +625,15 @@ def test_one_models_answers_do_not_pay_for_steering_anothers_prompts(monkeypatch
             steer_one_in_five()
         relay.meddle = None
         assert client.post(CHAT, json=chat()).status_code == 200
+
+
+def test_evidence_that_is_about_to_expire_counts_towards_min_nodes(fleet, monkeypatch):
+    def expiring(*given):
+        node = admit(*given)
+        node.expires = int(time.time()) + 5
+        return node
+
+    admit = challenge.admit
+    monkeypatch.setattr(challenge, "admit", expiring)
+    with meddling(fleet, min_nodes=2) as relay, underseal.Client(relay.service) as client:
+        assert client.post(CHAT, json=chat(), timeout=20).status_code == 200

@@ -11,6 +11,7 @@ export const OUTAGE = 20.0;
 export const SLOW_UPLINK = 16384;
 export const CHALLENGE_TIMEOUT = 15.0;
 export const MARGIN = 10;
+export const WAKING = 3;
 export const AT_ONCE = 16;
 export const MAX_TILE_ROUNDS = 8;
 export const RECENT = 30.0;

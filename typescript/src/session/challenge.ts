@@ -21,6 +21,7 @@ import {
   MissingTiles,
   type Parts,
   type Passed,
+  requireCurrent,
   sightingOf,
   type Trust,
   unpack,
@@ -92,6 +93,8 @@ export class Challenger {
     const node = await admit(asking.name, appraisal, newest, this.#service, now, passed);
     // Only now: a relay could show a run of other software on the same chip.
     await this.#twins.observe(node.hardwareId, sightingOf(appraisal, newest, sent, received));
+    // The host can draw out the log's files until the evidence has expired.
+    requireCurrent("the evidence", [0, node.expires + 1], "freshness", posixTime());
     this.#met.add(asking.name);
     if (!held) this.#held = { parts, quote: evidence.quote };
     return node;

@@ -76,14 +76,20 @@ export class Trials {
   /** Verifies a node, and beside it as many other machines as `min_nodes` asks for. */
   async verified(name: string): Promise<Outcome> {
     const own = this.candidates.machineOf.get(name);
+    const passing = new Set<number | undefined>();
     for (let asked = [name]; this.needed > 1; asked = []) {
-      const passing = await this.passing();
+      for (const machine of await this.passing()) passing.add(machine);
       const have = new Set([...passing, own]);
       if (have.size >= this.needed) break;
       const others = this.unasked(have, this.needed - have.size);
       if (!others.length) throw tooFew(this.needed, passing.size, this.cause);
-      const result = (await this.ask([...asked, ...others], LONG_AGO)).get(name);
+      const results = await this.ask([...asked, ...others], LONG_AGO);
+      const result = results.get(name);
       if (result instanceof Error) return result;
+      // One that is about to expire has passed too, or it would be asked again without end.
+      for (const each of results.keys()) {
+        if (!this.failedNames.has(each)) passing.add(this.candidates.machineOf.get(each));
+      }
     }
     return this.again(name);
   }

@@ -2,7 +2,7 @@
 
 import { type Check, Timeout, VerificationError } from "../errors.ts";
 import { CHECKS } from "../generated/protocol.ts";
-import { AT_ONCE, CHALLENGE_TIMEOUT, NO_PROTECTION } from "../generated/session.ts";
+import { AT_ONCE, CHALLENGE_TIMEOUT, NO_PROTECTION, WAKING } from "../generated/session.ts";
 import { type Deadline, monotonic, posixTime } from "../io/deadline.ts";
 import { shuffled } from "../io/random.ts";
 import { Mutex, sideBySide } from "../io/tasks.ts";
@@ -77,7 +77,7 @@ export class Verifier {
       // could have its waiters challenge it one by one, and hold them all.
       const meanwhile = last && last.began >= since && last.ended >= asked && !last.hurried;
       if (meanwhile && last.result instanceof Error) return last;
-      const valid = await this.#valid(name, since, meanwhile ? -2 * CHALLENGE_TIMEOUT : undefined);
+      const valid = await this.#valid(name, since, meanwhile ? -WAKING : undefined);
       if (valid) return valid;
       const attempt = await this.#challenge(name, deadline);
       const hurried = attempt.result instanceof Timeout && attempt.ended >= deadline.at;

@@ -3,6 +3,7 @@
 export { inflate } from "../formats/inflate.ts";
 export { CHALLENGE_KEY, type KeyConfig } from "../formats/keyconfig.ts";
 export { MissingPart, type Parts, unpack } from "../formats/parcel.ts";
+export { requireCurrent } from "./dates.ts";
 export { Forked, keepRoster, MissingTiles, observe } from "./history.ts";
 export { helpedBy, verifyLog, withRoster } from "./log.ts";
 export {
