@@ -91,6 +91,7 @@ services:
       - no-new-privileges:true
     ulimits:
       core: 0
+      stack: 536870912
     restart: always
     command:
       - --model
@@ -110,6 +111,7 @@ services:
       - --slot-prompt-similarity
       - "0"
       - --offline
+      - --no-mmap
       - --parallel
       - "4"
     attach: false

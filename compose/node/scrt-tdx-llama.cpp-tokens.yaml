@@ -99,6 +99,7 @@ services:
       - no-new-privileges:true
     ulimits:
       core: 0
+      stack: 536870912
     restart: always
     command:
       - --model
@@ -118,6 +119,7 @@ services:
       - --slot-prompt-similarity
       - "0"
       - --offline
+      - --no-mmap
       - --parallel
       - "4"
     attach: false

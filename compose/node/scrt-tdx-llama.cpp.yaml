@@ -92,6 +92,7 @@ services:
       - no-new-privileges:true
     ulimits:
       core: 0
+      stack: 536870912
     restart: always
     command:
       - --model
@@ -111,6 +112,7 @@ services:
       - --slot-prompt-similarity
       - "0"
       - --offline
+      - --no-mmap
       - --parallel
       - "4"
     attach: false

@@ -12,6 +12,7 @@ import httpx
 
 from support import llama
 from support.data import ROOT
+from underseal_core.node_file.common.layout import LLAMA_STACK
 from underseal_core.node_file.common.servers import PROFILES, is_flag
 from underseal_sandbox.ports import reserved
 
@@ -86,6 +87,8 @@ class Server:
         self.log = Path(home, "log")
         self._read = 0
         self._command = [*_PROGRAMS[server], *[weights] * (server == "vllm")]
+        if server == "llama.cpp":
+            self._command[:0] = ["prlimit", f"--stack={LLAMA_STACK}"]
         self._weights = weights
         self._environment = {"HOME": home, "TMPDIR": home, "PATH": "/usr/bin:/bin"}
         given = {

@@ -3,11 +3,13 @@
 import base64
 import json
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
+from pathlib import Path
 from random import Random
 
 import httpx
@@ -291,3 +293,20 @@ def test_llama_cpp_embeds_odd_inputs_and_keeps_none():
         assert "secret" not in server.http.get("/slots").text
         server.http.post("/v1/embeddings", json={"input": "a secret"})
         assert "secret" in server.http.get("/slots").text
+
+
+def test_no_prompt_reads_weights_from_the_hosts_disk(server):
+    mapped = "".join(Path(f"/proc/{each}/maps").read_text() for each in server.processes())
+    assert "libc.so" in mapped
+    assert not re.search(r"\.gguf|/blobs/|\.safetensors", mapped)
+
+
+@pytest.mark.parametrize("server", ["llama.cpp"], indirect=True)
+def test_llama_cpp_has_the_stack_for_all_that_a_context_can_nest(server):
+    """The gateway refuses these, but a model can write as much itself."""
+    function = {"name": "f", "parameters": {"type": "object"}}
+    begun = '<tool_call>\n{"name": "f", "arguments": {"a":' + "[" * 8 * real.CONTEXT
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": begun}]
+    tools = [{"type": "function", "function": function}]
+    server.http.post(CHAT, json={"max_tokens": 1, "tools": tools, "messages": messages})
+    assert server.http.get("/health").status_code == 200

@@ -24,7 +24,7 @@ WEIGHTS = ROOT / ".cache/llm/smollm2.gguf"
 # What a release must give the server: no shared cache, no logs, no other routes, no network.
 PRIVATE = (
     *("--no-cache-prompt", "--cache-ram", "0", "--slot-prompt-similarity", "0"),
-    *("--log-disable", "--no-slots", "--no-ui", "--offline"),
+    *("--log-disable", "--no-slots", "--no-ui", "--offline", "--no-mmap"),
 )
 # It can call home, so it gets a network of its own. That needs no root where Linux allows it.
 UNSHARE = ("unshare", "--map-root-user", "--net")

@@ -66,6 +66,7 @@ def test_each_platform_and_server_passes(server, provider):
             [
                 "--log-disable",
                 "--no-slots",
+                "--no-mmap",
                 "--no-ui",
                 "--no-cache-prompt",
                 "--cache-ram 0",

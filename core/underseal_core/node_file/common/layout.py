@@ -18,6 +18,9 @@ LISTEN = f"0.0.0.0:{GATEWAY_PORT}"
 SPENT_STORE = "/var/lib/underseal/spent.sqlite"
 MAX_LOCAL_MODELS = 16
 MAX_GPUS = 8
+# Bytes for each thread, taken only as they are used. llama.cpp parses an answer by recursion, and a
+# user can have the model nest one deep enough to end a server with the usual 8 MiB.
+LLAMA_STACK = 1 << 29
 NOBODY = "65532:65532"
 # `docker compose up` copies a container's output to its own, whatever the logging driver.
 SILENT: Tree = {"attach": False, "logging": {"driver": "none"}}
@@ -152,6 +155,8 @@ def _server(plan: NodePlan, model: ModelConfig, server: LocalServer, number: int
         "dns": ["127.0.0.1"],
         "tmpfs": ["/tmp:exec"],  # Memory only. GPU kernels are compiled and loaded there.
     }
+    if model.server == "llama.cpp":
+        service["ulimits"]["stack"] = LLAMA_STACK
     if model.server == "vllm":
         service["shm_size"] = "8g"  # Its workers talk through shared memory.
     if plan.config.hardware.gpu:

@@ -85,6 +85,8 @@ PROFILES: dict[Server, Profile] = {
             # Or a request goes to the slot that holds the most alike prompt, which tests a guess.
             "--slot-prompt-similarity": "0",
             "--offline": None,
+            # Or each token can read its own part of the weights from disk, which the host sees.
+            "--no-mmap": None,
         },
         tuning={
             "--ctx-size": _COUNT,

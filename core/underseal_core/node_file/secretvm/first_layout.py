@@ -26,6 +26,8 @@ def build(plan: NodePlan) -> Tree:
         if model.server == "llama.cpp":
             at = server["command"].index("--slot-prompt-similarity")
             del server["command"][at : at + 2]
+            server["command"].remove("--no-mmap")
+            del server["ulimits"]["stack"]
         del root["networks"][f"model-{number}"]["driver_opts"]
         root["services"][f"weights-{number}"]["command"].remove("--mark-boot")
     return root
