@@ -69,7 +69,7 @@ async def _require_fit(trial: Response) -> None:
         if trial.status == 200:
             return
         said = (await trial.read())[:_REASON].decode(errors="replace")
-    if "context" in said:
+    if "context length" in said or "context size" in said:
         message = "the prompt is too long: it exceeds the model's maximum context length"
         raise Refusal(400, "context_length_exceeded", message)
     status, code = (400, "invalid_field") if trial.status == 400 else (502, Code.BACKEND_FAILED)

@@ -9,6 +9,7 @@ from aiohttp import web
 
 import underseal
 from support import generated
+from support.images import HEADS
 from support.request_table import reading_all
 from support.service import chat, scripted_model
 from underseal_core import minimal
@@ -296,7 +297,10 @@ def test_ollama_may_cut_only_a_chat_that_it_cuts_quickly():
     [
         lambda count: [{"role": "user", "content": "a"}] * count,
         lambda count: [{"role": "user", "content": [{"type": "text", "text": "a"}] * count}],
-        lambda count: [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * count}],
+        lambda count: [
+            {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * (count - 1)},
+            {"role": "tool", "content": "a"},
+        ],
     ],
 )
 def test_a_conversation_has_a_limited_number_of_turns(server, made):
@@ -306,18 +310,61 @@ def test_a_conversation_has_a_limited_number_of_turns(server, made):
         for_server(parse(CHAT, {"messages": made(4097)}), model)
 
 
-@pytest.mark.parametrize("message", [{"role": "a" * 257}, {"role": "tool", "name": "a" * 257}])
-def test_what_ollama_repeats_must_be_short(message):
+def test_what_ollama_repeats_must_be_short():
     with pytest.raises(Refusal, match="over 256 characters"):
-        for_server(parse(CHAT, {"messages": [{"content": "a", **message}]}), MODEL)
+        for_server(parse(CHAT, {"messages": [{"role": "tool", "name": "a" * 257}]}), MODEL)
+
+
+@pytest.mark.parametrize("path", [CHAT, "/api/chat", "/v1/messages", "/v1/responses"])
+@pytest.mark.parametrize("role", ["[IMG-0]", "\u0130mg", "a" * 65])
+def test_a_role_on_ollama_is_a_plain_word(path, role):
+    name = "input" if path == "/v1/responses" else "messages"
+    with pytest.raises(Refusal, match="must be a word"):
+        for_server(parse(path, {name: [{"role": role, "content": "a"}]}), MODEL)
+
+
+def test_a_trial_leaves_the_room_that_ollama_counts_for_each_image():
+    image = {"type": "image_url", "image_url": f"data:image/png;base64,{HEADS['png']}"}
+    for parts in ([image] * 3, [image, {"type": "text", "text": "a"}, image, image]):
+        body = {"messages": [{"role": "user", "content": parts}]}
+        assert for_server(parse(CHAT, body), MODEL).trial.body.count(b" x") == 16 + 3 * 768
+
+
+@pytest.mark.parametrize(
+    ("role", "piece", "fits", "too_many"),
+    [
+        ("tool", "[", 32_700, 32_768),
+        ("tool", '"a" \n:1,', 65_500, 65_536),
+        ("assistant", "[", 1000, 1024),
+    ],
+)
+def test_llama_cpp_gets_only_so_much_json_inside_texts(role, piece, fits, too_many):
+    def fit(count):
+        messages = [{"role": "user", "content": "a"}, {"role": role, "content": piece * count}]
+        return for_server(parse(CHAT, {"messages": messages}), Model("m", "0" * 64, "llama.cpp"))
+
+    assert fit(fits)
+    with pytest.raises(Refusal, match="brackets"):
+        fit(too_many)
+
+
+@pytest.mark.parametrize("server", ["llama.cpp", "vllm"])
+def test_a_query_counts_for_each_document_even_without_tokens(server):
+    def fit(count):
+        body = {"query": "a" * 100_000, "documents": ["a"] * count}
+        return for_server(parse("/v1/rerank", body), Model("m", "0" * 64, server))
+
+    assert fit(1300)
+    with pytest.raises(Refusal, match="a model reads a request of 134,217,728 bytes"):
+        fit(1400)
 
 
 @pytest.mark.parametrize(
     ("status", "said", "code"),
     [
         (400, "the input length exceeds the context length", "context_length_exceeded"),
+        (500, "context canceled", "backend_failed"),
         (400, "illegal base64 data", "invalid_field"),
-        (500, "the runner has stopped", "backend_failed"),
     ],
 )
 def test_a_prompt_goes_to_ollama_only_after_a_whole_trial(status, said, code):

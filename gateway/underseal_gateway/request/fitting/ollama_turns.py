@@ -3,6 +3,7 @@
 To add more would be no safer: some templates print a message's calls only if it has no text.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,7 +15,9 @@ from underseal_core.minimal import long_texts
 
 Item = dict[str, Any]
 
-MAX_NAME = 256  # Ollama repeats a role for each part, and a tool's name for each of its results.
+MAX_NAME = 256  # Ollama repeats a tool's name for each of its results.
+# It repeats a role for each part, and changes its case, which could make an image's tag.
+_is_role = re.compile("[A-Za-z0-9_ ]{0,64}").fullmatch
 _TEXTS = ("text", "input_text", "output_text")
 
 
@@ -28,13 +31,20 @@ class Message(msgspec.Struct, omit_defaults=True):
     tool_name: str = ""
 
 
+def require_plain_roles(checked: Item) -> None:
+    items = checked.get("messages", checked.get("input"))
+    for item in items if type(items) is list else ():
+        if type(item) is dict and not _is_role(str(item.get("role", ""))):
+            raise Refusal(400, "invalid_field", "a message's `role` must be a word, such as `user`")
+
+
 def of_chat(checked: Item) -> Iterator[Message]:
     items = checked.get("messages", ())
     # Of calls with one id, Ollama takes the first in the last message that has any.
     every = (call for item in items for call in reversed(item.get("tool_calls", ())))
     names = {call.get("id"): call.get("function", {}).get("name", "") for call in every}
     for item in items:
-        role, content = _short(item.get("role", "")), item.get("content")
+        role, content = item.get("role", ""), item.get("content")
         *earlier, last = content if type(content) is list and content else [content]
         yield from (_message(role, [part]) for part in earlier)
         message = _message(role, [last])
@@ -120,6 +130,6 @@ def _call(identifier: str | None, call: Item) -> Item:
 
 def _short(name: str) -> str:
     if len(name) > MAX_NAME:
-        message = f"a role or a tool's name has over {MAX_NAME} characters"
+        message = f"a tool's name has over {MAX_NAME} characters"
         raise Refusal(400, "invalid_field", message)
     return name

@@ -15,6 +15,7 @@ from underseal_gateway.request.fitting import ollama_turns
 SHORT_PROMPT = 1024  # Bytes. A token has at least one, and Ollama's context is at least 2,048.
 SHORT_INPUT = 120  # The same for an embedding model, whose context can be 128.
 _MARGIN = " x" * 16  # For what this conversion and Ollama's differ in.
+_IMAGE = " x" * 768  # The tokens that Ollama may count for an image when it decides what to cut.
 # Messages times bytes. To cut a chat, Ollama reads all that is left for each message that it drops.
 MAX_REREAD = 1 << 25
 _TURNS = {
@@ -43,8 +44,8 @@ def trial(path: str, checked: dict[str, Any], size: int) -> Trial | None:
     messages = list(_TURNS[path](checked)) if path in _TURNS else []
     if not messages or (size <= SHORT_PROMPT and not any(each.images for each in messages)):
         return None
-    if last := next((each for each in reversed(messages) if each.content), None):
-        last.content += _MARGIN
+    if last := next((each for each in reversed(messages) if each.content or each.images), None):
+        last.content += _MARGIN + _IMAGE * sum(len(each.images) for each in messages)
     asked |= {"messages": messages, "tools": list(map(_tool, checked.get("tools", ())))}
     return Trial("/api/chat", msgspec.json.encode(asked))
 

@@ -15,6 +15,7 @@ from underseal_gateway.request.fitting import (
     dialects,
     functions,
     images,
+    ollama_turns,
     overflow,
     prefill,
     ranges,
@@ -78,26 +79,30 @@ def for_server(
     elif model.server == "vllm" and not leased:
         checked["cache_salt"] = secrets.token_hex(32)
     fields, body = call.write(checked)
-    if tokens:
-        _require_bought(work.bytes_read(checked, route, len(body)), tokens)
+    _require_allowed(work.bytes_read(checked, route, len(body)), tokens)
+    if model.server == "llama.cpp" and not route.form:
+        work.require_little_json(body)
     if call.media and model.server != "vllm":
         repeats = images.repeats_on_ollama(body) if model.server == "ollama" else 0
         images.require_small(call.media, repeats)
     trial = None
     if model.server == "ollama":
+        ollama_turns.require_plain_roles(checked)
         overflow.require_quick_cut(checked, len(body) - sum(map(len, call.media)))
         trial = overflow.trial(call.path, checked, len(body))
-    if tokens and trial:
-        _require_bought(len(trial.body), tokens)
+    if trial:
+        _require_allowed(len(trial.body), tokens)
     placeable = call.path in _PLACEABLE and answers == 1
     return Fitted(fields, body, answers, placeable, trial, presented)
 
 
-def _require_bought(size: int, tokens: TokenConfig) -> None:
-    if size > tokens.max_request_bytes:
+def _require_allowed(size: int, tokens: TokenConfig | None) -> None:
+    most = tokens.max_request_bytes if tokens else work.MAX_READ
+    if size > most:
         raise Refusal(
             413,
             Code.TOO_MUCH_WORK,
-            f"one token buys a request of {tokens.max_request_bytes:,} bytes; a prompt counts "
-            "once for each answer, and a query or an instruction once for each document",
+            f"{'one token buys' if tokens else 'a model reads'} a request of {most:,} bytes; a "
+            "prompt counts once for each answer, and a query or an instruction once for each "
+            "document",
         )
