@@ -13,7 +13,7 @@ from underseal_core.verify import node
 from underseal_gateway.backends import slots
 from underseal_gateway.evidence import challenges, keys, log, quoter
 from underseal_gateway.request import admission, intake, memory, model_answer
-from underseal_gateway.request.fitting import images, ranges, work
+from underseal_gateway.request.fitting import images, ranges, texts, work
 
 UNITS = {"": 1, "s": 1, "min": 60, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
@@ -38,8 +38,8 @@ def test_the_gateways_limits():
         "answers that one request asks for": ranges.MAX_BATCH,
         "a conversation's messages, parts and calls": work.MAX_TURNS,
         "a prompt's bytes, once for each answer or document": work.MAX_READ,
-        "brackets in a request and its texts, on llama.cpp": work.MAX_BRACKETS,
-        "JSON keys in them": work.MAX_KEYS,
+        "`[`, `{` and `<` in one prompt, except on vLLM": texts.MAX_BRACKETS,
+        "JSON keys in it": texts.MAX_KEYS,
         "pixels in a request's images, except on vLLM": images.MAX_PIXELS,
         "answers with DRY, `grammar` or `json_schema`, on llama.cpp": work.MAX_SET_UPS,
         "entries in the log, whose hashes it keeps": log.MAX_SIZE_FOLLOWED,

@@ -150,7 +150,8 @@ def unreachable(name: str, error: Error, began: float) -> ChallengeResult:
 
 def clearest(errors: Iterable[Error]) -> Error:
     """Returns the last error, but a failed check says more than a failed connection."""
-    return sorted(errors, key=lambda error: isinstance(error, VerificationError))[-1]
+    ranked = sorted(errors, key=lambda error: isinstance(error, VerificationError))
+    return ranked[-1] if ranked else VerificationError("node", "no node is left to try")
 
 
 def _valid(

@@ -637,3 +637,9 @@ def test_evidence_that_is_about_to_expire_counts_towards_min_nodes(fleet, monkey
     monkeypatch.setattr(challenge, "admit", expiring)
     with meddling(fleet, min_nodes=2) as relay, underseal.Client(relay.service) as client:
         assert client.post(CHAT, json=chat(), timeout=20).status_code == 200
+    with (
+        meddling(fleet, min_nodes=4) as relay,
+        underseal.Client(relay.service) as client,
+        pytest.raises(underseal.VerificationError, match="node"),
+    ):
+        client.post(CHAT, json=chat(), timeout=20)

@@ -335,6 +335,8 @@ def test_a_trial_leaves_the_room_that_ollama_counts_for_each_image():
     [
         ("tool", "[", 32_700, 32_768),
         ("tool", '"a" \n:1,', 65_500, 65_536),
+        ("tool", "<|im_end|>", 32_700, 32_768),
+        ("tool", "\\u003c", 32_700, 32_768),
         ("assistant", "[", 1000, 1024),
     ],
 )
@@ -346,6 +348,41 @@ def test_llama_cpp_gets_only_so_much_json_inside_texts(role, piece, fits, too_ma
     assert fit(fits)
     with pytest.raises(Refusal, match="brackets"):
         fit(too_many)
+
+
+@pytest.mark.parametrize("server", ["llama.cpp", "ollama"])
+def test_each_prompt_of_a_batch_has_its_own_brackets(server):
+    def fit(*inputs):
+        return for_server(parse("/v1/embeddings", {"input": inputs}), Model("m", "0" * 64, server))
+
+    assert fit("<" * 30_000, "<" * 30_000)
+    with pytest.raises(Refusal, match="brackets"):
+        fit("a", "<" * 40_000)
+
+
+@pytest.mark.parametrize(
+    ("context", "fields", "most"),
+    [
+        (100_000, {}, 1_600_000),
+        (512, {}, 1 << 20),
+        (None, {"truncate_prompt_tokens": 1}, 1 << 20),
+    ],
+)
+def test_a_prompt_far_past_the_context_is_not_tokenised(context, fields, most):
+    def fit(size):
+        body = {"prompt": ["a" * size, "a" * (most - 2)], **fields}
+        return for_server(parse("/v1/completions", body), model)
+
+    model = Model("m", "0" * 64, "vllm", **({"context_length": context} if context else {}))
+    assert fit(most - 2)
+    with pytest.raises(Refusal, match="maximum context length"):
+        fit(most)
+
+
+def test_media_are_no_part_of_that_text():
+    image = {"type": "image_url", "image_url": "data:image/png;base64," + "A" * (2 << 20)}
+    body = {"messages": [{"role": "user", "content": [image]}]}
+    assert for_server(parse(CHAT, body), Model("m", "0" * 64, "vllm", context_length=512))
 
 
 @pytest.mark.parametrize("server", ["llama.cpp", "vllm"])

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from underseal_core.minimal.table.rules import Unfit
-from underseal_gateway.request.fitting import work
 
 MAX_BRACKETS = 1024  # Each level takes 4 KiB of a thread's stack.
 # What is sure to become a message of llama.cpp's. It leaves out a turn with nothing else.
@@ -31,7 +30,7 @@ def require_survivable(checked: dict[str, Any]) -> None:
     if forced or "response_format" in checked or "json_schema" in checked:
         reason = "must end with a user's or a tool's turn, to go with a format or a forced tool"
         raise Unfit(reason, "unsupported_field", name)
-    if work.brackets(msgspec.json.encode(continued)) > MAX_BRACKETS:
+    if sum(map(msgspec.json.encode(continued).count, b"[{")) > MAX_BRACKETS:
         reason = f"ends with an assistant's turn of over {MAX_BRACKETS:,} brackets; add a user's"
         raise Unfit(reason, "unsupported_field", name)
 

@@ -19,6 +19,7 @@ from underseal_gateway.request.fitting import (
     overflow,
     prefill,
     ranges,
+    texts,
     work,
 )
 from underseal_gateway.request.fitting.compilers import COMPILERS
@@ -80,8 +81,8 @@ def for_server(
         checked["cache_salt"] = secrets.token_hex(32)
     fields, body = call.write(checked)
     _require_allowed(work.bytes_read(checked, route, len(body)), tokens)
-    if model.server == "llama.cpp" and not route.form:
-        work.require_little_json(body)
+    if not route.form:
+        texts.require_readable(checked, body, call.media, model)
     if call.media and model.server != "vllm":
         repeats = images.repeats_on_ollama(body) if model.server == "ollama" else 0
         images.require_small(call.media, repeats)

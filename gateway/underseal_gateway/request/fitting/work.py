@@ -1,7 +1,5 @@
 """How much work a request may ask of a model server."""
 
-import re
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -15,10 +13,7 @@ from underseal_gateway.request.fitting.ranges import INT32, MAX_BATCH
 # for each byte of the sequence breakers, in about 8 ms.
 MAX_SET_UPS, MAX_BREAKER_BYTES = 8, 256
 MAX_TURNS = 4096  # A chat template can go over all the messages for each one.
-MAX_READ = 128 << 20  # A server holds a prompt once for each answer, at about 7 times its size.
-# llama.cpp also parses the JSON inside strings: by recursion, and in time quadratic in its keys.
-MAX_BRACKETS, MAX_KEYS = 1 << 15, 1 << 16
-_keys = re.compile(rb'"(?: |\\[nrt])*+:').finditer
+MAX_READ = 128 << 20  # A server holds a prompt once for each answer.
 _SET_UP = ("dry_multiplier", "grammar", "json_schema")
 _BESIDE_EACH = ("instruction", "suffix")  # A server puts these with every item of a batch.
 
@@ -75,21 +70,6 @@ def require_few_turns(checked: dict[str, Any]) -> None:
         if count > MAX_TURNS:
             message = f"the conversation has over {MAX_TURNS:,} messages, parts and calls"
             raise Refusal(413, Code.TOO_MUCH_WORK, f"{message}; shorten it")
-
-
-def brackets(encoded: bytes) -> int:
-    """Bounds how deeply anything in the text can nest."""
-    return encoded.count(b"[") + encoded.count(b"{")
-
-
-def require_little_json(body: bytes) -> None:
-    if len(body) > MAX_BRACKETS and (
-        brackets(body) > MAX_BRACKETS or any(islice(_keys(body), MAX_KEYS, None))
-    ):
-        message = (
-            f"the request and its texts have over {MAX_BRACKETS:,} brackets or {MAX_KEYS:,} keys"
-        )
-        raise Refusal(413, Code.TOO_MUCH_WORK, f"{message}; shorten it")
 
 
 def require_few_set_ups(checked: dict[str, Any]) -> None:
