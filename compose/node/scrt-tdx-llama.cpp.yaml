@@ -92,7 +92,7 @@ services:
       - no-new-privileges:true
     ulimits:
       core: 0
-      stack: 536870912
+      stack: 943718400
     restart: always
     command:
       - --model

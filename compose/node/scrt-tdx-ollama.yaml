@@ -91,6 +91,7 @@ services:
       - no-new-privileges:true
     ulimits:
       core: 0
+      stack: 943718400
     restart: always
     command:
       - serve

@@ -35,6 +35,7 @@ class GatewayNode:
         backend_api_key = self.environment.get(ENV_BACKEND_API_KEY)
         spent_store = self.environment.get(ENV_SPENT_STORE)
         self.models = {model.name: model.published() for model in config.models}
+        self.prompt_bytes = {model.name: model.prompt_bytes for model in config.models}
         self.keys = Keys()
         self.leases = Leases()
         # A key stands for the backends that its clients verified, so it goes when one changes.

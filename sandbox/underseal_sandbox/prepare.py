@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from underseal_core.minimal.request import MAX_REQUEST_BYTES
 from underseal_core.node_file.check import releasable
 from underseal_core.node_file.common.layout import NodePlan
 from underseal_core.protocol.gateway_config import (
@@ -177,6 +178,8 @@ def _models(plan: Plan) -> tuple[ModelConfig, ...]:
             model,
             parallel=options.slots,
             context_length=options.context_length,
+            # The stand-in has no context, and reads a request of any size.
+            max_prompt_bytes=None if options.context_length else MAX_REQUEST_BYTES,
             max_output_tokens=TokenConfig().max_output_tokens if options.tokens else None,
             abilities=("chat", "tools", "cache") if cached else ("chat", "tools"),
         ),

@@ -194,7 +194,7 @@ async def test_ollama_streams_unless_told_not_to(http):
 
 
 async def test_a_long_prompt_comes_back_whole_in_few_pieces(http):
-    prompt = "word " * 400_000
+    prompt = "word " * 200_000
     streamed = await http.post("/api/generate", json={"model": NAME, "prompt": prompt})
     pieces = [json.loads(line)["response"] for line in streamed.iter_lines()]
     assert "".join(pieces) == GREETING + prompt

@@ -12,7 +12,7 @@ import httpx
 
 from support import llama
 from support.data import ROOT
-from underseal_core.node_file.common.layout import LLAMA_STACK
+from underseal_core.node_file.common.layout import STACK
 from underseal_core.node_file.common.servers import PROFILES, is_flag
 from underseal_sandbox.ports import reserved
 
@@ -87,8 +87,8 @@ class Server:
         self.log = Path(home, "log")
         self._read = 0
         self._command = [*_PROGRAMS[server], *[weights] * (server == "vllm")]
-        if server == "llama.cpp":
-            self._command[:0] = ["prlimit", f"--stack={LLAMA_STACK}"]
+        if server != "vllm":
+            self._command[:0] = ["prlimit", f"--stack={STACK}"]
         self._weights = weights
         self._environment = {"HOME": home, "TMPDIR": home, "PATH": "/usr/bin:/bin"}
         given = {
@@ -154,7 +154,7 @@ class Server:
     def _create(self):
         file = self.log.with_name("Modelfile")
         file.write_text(_MODELFILE.format(self._weights / "model.gguf"))
-        command = [self._command[0], "create", MODEL, "--file", file]
+        command = [_PROGRAMS["ollama"][0], "create", MODEL, "--file", file]
         subprocess.run(command, env=self._environment, check=True, capture_output=True)
         self.http.post("/api/generate", json={"model": MODEL}).raise_for_status()  # Loads it.
 

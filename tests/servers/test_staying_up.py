@@ -21,6 +21,7 @@ from servers.survival import send
 from support import generated
 from underseal_core.errors import Refusal
 from underseal_core.minimal.table.rules import Unfit
+from underseal_core.protocol.gateway_config import PROMPT_BYTES
 from underseal_gateway.request.fitting import room, schemas
 from underseal_gateway.request.fitting.compilers import COMPILERS, Budget
 from underseal_sandbox import Sandbox
@@ -310,3 +311,19 @@ def test_llama_cpp_has_the_stack_for_all_that_a_context_can_nest(server):
     tools = [{"type": "function", "function": function}]
     server.http.post(CHAT, json={"max_tokens": 1, "tools": tools, "messages": messages})
     assert server.http.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("name", ["llama.cpp", "ollama"])
+def test_the_longest_word_ends_no_tokeniser(name, tmp_path):
+    """The tokenisers of GPT-4o and its kin match a word by recursion."""
+    weights = (real.TINY / "model.gguf").read_bytes()
+    (tmp_path / "model.gguf").write_bytes(weights.replace(b"smollm", b"gpt-4o", 1))
+    body = {
+        "model": real.MODEL,
+        "messages": [{"role": "user", "content": "a" * (PROMPT_BYTES - 200)}],
+    }
+    with real.serve(name, weights=tmp_path) as server:
+        before = server.processes()
+        path = "/api/chat" if name == "ollama" else CHAT
+        answer = server.http.post(path, json=body | {"truncate": False, "stream": False})
+        assert ("context" in answer.text, server.processes()) == (True, before)

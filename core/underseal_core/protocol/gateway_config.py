@@ -32,6 +32,7 @@ ENV_SPENT_STORE = "UNDERSEAL_SPENT_STORE"
 UNMEASURED = frozenset(
     {ENV_TLS_CERTIFICATE, ENV_TLS_KEY, ENV_RELAY_CREDENTIAL, ENV_BACKEND_API_KEY, ENV_SPENT_STORE}
 )
+PROMPT_BYTES = 1 << 20  # What any model may be sent, since a server may cut or drop some of it.
 
 
 class HardwareConfig(Record):
@@ -85,6 +86,7 @@ class ModelConfig(Record):
     max_output_tokens: TokenCount | None = None
     abilities: tuple[Ability, ...] | None = None
     projector_sha256: Sha256 | None = None  # Of the second file that llama.cpp needs for images.
+    max_prompt_bytes: Annotated[int, Meta(ge=1)] | None = None
 
     def __post_init__(self) -> None:
         host_of(self.api_url, "api_url")
@@ -105,6 +107,11 @@ class ModelConfig(Record):
     @property
     def remote(self) -> bool:
         return any(tag.lower() == "tee" for tag in self.tags)
+
+    @property
+    def prompt_bytes(self) -> int:
+        """The most text in one prompt. Ordinary text has about 4 bytes for each token."""
+        return self.max_prompt_bytes or max(8 * (self.context_length or 0), PROMPT_BYTES)
 
     def published(self) -> Model:
         return Model(

@@ -144,7 +144,8 @@ class InnerExchange:
             raise Refusal(404, "model_not_found", message)
         model, asked = models[call.model], dict(head.fields).get(cache.FIELD)
         handle = cache.read(asked) if asked and cache.is_kept(model, call.path) else None
-        fitted = for_server(call, model, tokens, leased=handle is not None)
+        most = self._node.prompt_bytes[call.model]
+        fitted = for_server(call, model, tokens, leased=handle is not None, prompt_bytes=most)
         return Prompt(call.path, call.model, call.stream, fitted, handle)
 
 

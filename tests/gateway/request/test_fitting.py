@@ -241,7 +241,8 @@ def test_a_batch_is_bounded_under_each_name_and_in_each_form(path, name, item):
 def test_llama_cpp_continues_no_turn_under_a_grammar(more):
     def fit(*turns, **fields):
         messages = [{"role": role, "content": content} for role, content in turns]
-        for_server(parse(CHAT, {"messages": messages, **fields}), Model("m", "0" * 64, "llama.cpp"))
+        call = parse(CHAT, {"messages": messages, **fields})
+        for_server(call, Model("m", "0" * 64, "llama.cpp"), prompt_bytes=2 * long_texts.LARGE_BODY)
 
     question, answer = ("user", "a"), ("assistant", "b")
     fit(question, answer)
@@ -360,29 +361,26 @@ def test_each_prompt_of_a_batch_has_its_own_brackets(server):
         fit("a", "<" * 40_000)
 
 
-@pytest.mark.parametrize(
-    ("context", "fields", "most"),
-    [
-        (100_000, {}, 1_600_000),
-        (512, {}, 1 << 20),
-        (None, {"truncate_prompt_tokens": 1}, 1 << 20),
-    ],
-)
-def test_a_prompt_far_past_the_context_is_not_tokenised(context, fields, most):
-    def fit(size):
-        body = {"prompt": ["a" * size, "a" * (most - 2)], **fields}
-        return for_server(parse("/v1/completions", body), model)
+@pytest.mark.parametrize(("context", "most"), [(512, 1 << 20), (200_000, 1_600_000)])
+def test_a_prompt_far_past_the_context_is_not_tokenised(context, most):
+    def status(size):
+        body = {"model": "stand-in", "input": ["a" * size, "a" * (most - 2)]}
+        return client.post("/v1/embeddings", json=body).status_code
 
-    model = Model("m", "0" * 64, "vllm", **({"context_length": context} if context else {}))
-    assert fit(most - 2)
-    with pytest.raises(Refusal, match="maximum context length"):
-        fit(most)
+    with Sandbox(context_length=context) as sandbox, underseal.Client(sandbox.service) as client:
+        assert (status(most - 2), status(most)) == (200, 400)
 
 
-def test_media_are_no_part_of_that_text():
-    image = {"type": "image_url", "image_url": "data:image/png;base64," + "A" * (2 << 20)}
-    body = {"messages": [{"role": "user", "content": [image]}]}
-    assert for_server(parse(CHAT, body), Model("m", "0" * 64, "vllm", context_length=512))
+def test_media_are_no_part_of_that_text_and_buy_none():
+    def fit(*items):
+        return for_server(parse("/v1/responses", {"input": items}), model)
+
+    model = Model("m", "0" * 64, "vllm")
+    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * (2 << 20)}
+    assert fit({"role": "user", "content": [image]})
+    model = Model("m", "0" * 64, "llama.cpp")  # It is not sent reasoning that has no content.
+    with pytest.raises(Refusal, match="1,048,576 bytes of text"):
+        fit({"type": "reasoning", "summary": [image]}, {"role": "user", "content": "a" * (1 << 20)})
 
 
 @pytest.mark.parametrize("server", ["llama.cpp", "vllm"])

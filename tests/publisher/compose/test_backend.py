@@ -27,7 +27,7 @@ services:
       --no-cache-prompt, --cache-ram, '0', --slot-prompt-similarity=0, --offline,
       --no-mmap, --parallel=2]
     ports: ['443:8443']
-    ulimits: {{stack: 536870912}}
+    ulimits: {{stack: 943718400}}
     attach: false
     logging: {{driver: none}}
     devices: [/dev/nvidiactl, /dev/nvidia-uvm, /dev/nvidia-uvm-tools, /dev/nvidia1]
@@ -147,7 +147,7 @@ def test_each_unsafe_flag_is_named():
     ("old", "new", "reason"),
     [
         ("--log-disable, ", "", "command: lacks `--log-disable`"),
-        ("536870912", "8388608", "ulimits.stack"),
+        ("943718400", "8388608", "ulimits.stack"),
         ("--offline", "--offline, -v", "`-v` is not allowed"),
         ("--offline", "--offline=false", "`--offline` must have no value"),
         ("--offline", "--offline, --cache-ram=8192", "`--cache-ram` must have the value 0"),

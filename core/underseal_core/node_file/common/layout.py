@@ -18,9 +18,9 @@ LISTEN = f"0.0.0.0:{GATEWAY_PORT}"
 SPENT_STORE = "/var/lib/underseal/spent.sqlite"
 MAX_LOCAL_MODELS = 16
 MAX_GPUS = 8
-# Bytes for each thread, taken only as they are used. llama.cpp parses an answer by recursion, and a
-# user can have the model nest one deep enough to end a server with the usual 8 MiB.
-LLAMA_STACK = 1 << 29
+# llama.cpp and Ollama tokenise a word, and parse an answer, by recursion. With the usual stack of
+# 8 MiB, one user could end them. A thread takes this memory only as it uses it.
+STACK = 900 << 20  # A letter takes about 400 bytes, and a level of an answer 4 KiB.
 NOBODY = "65532:65532"
 # `docker compose up` copies a container's output to its own, whatever the logging driver.
 SILENT: Tree = {"attach": False, "logging": {"driver": "none"}}
@@ -155,10 +155,10 @@ def _server(plan: NodePlan, model: ModelConfig, server: LocalServer, number: int
         "dns": ["127.0.0.1"],
         "tmpfs": ["/tmp:exec"],  # Memory only. GPU kernels are compiled and loaded there.
     }
-    if model.server == "llama.cpp":
-        service["ulimits"]["stack"] = LLAMA_STACK
     if model.server == "vllm":
         service["shm_size"] = "8g"  # Its workers talk through shared memory.
+    else:
+        service["ulimits"]["stack"] = STACK
     if plan.config.hardware.gpu:
         gpus = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
         service["deploy"] = {"resources": {"reservations": {"devices": [gpus]}}}

@@ -45,7 +45,7 @@ FIXED = {
     "logging": "a model server's logs can hold prompts, and the platform can publish logs",
     "read_only": "a container must not keep what it sees",
     "tmpfs": "a container must not keep what it sees",
-    "ulimits": "a core dump would hold prompts, and a small stack lets one user end llama.cpp",
+    "ulimits": "a core dump would hold prompts, and a small stack lets one user end a server",
     "command": "other arguments could log prompts, share a cache or load unchecked weights",
     "environment": "other variables could log prompts, load code or come from the host",
     "depends_on": "a model server starts only after its weights are checked",

@@ -64,9 +64,10 @@ def _unsafe(document: Document, servers: list[Server], gpu: bool) -> Problems:
             server = min(servers, key=lambda each: len(found[each]))
             unseen.discard(server)
             yield from found[server]
-            if server == "llama.cpp":
-                stack = {"stack": layout.LLAMA_STACK}
-                yield from _has(service.get("ulimits"), stack, (*place, "ulimits"))
+            if server != "vllm":
+                yield from _has(
+                    service.get("ulimits"), {"stack": layout.STACK}, (*place, "ulimits")
+                )
         if name == IDLE:
             yield from _has(service, {"network_mode": "none"}, place)
             for key in sorted(service.keys() & {"attach", "volumes"}):

@@ -23,11 +23,11 @@ def build(plan: NodePlan) -> Tree:
         server["restart"] = "on-failure"
         del server["attach"], server["entrypoint"]
         server["environment"].pop("VLLM_XGRAMMAR_CACHE_MB", None)
+        server["ulimits"].pop("stack", None)
         if model.server == "llama.cpp":
             at = server["command"].index("--slot-prompt-similarity")
             del server["command"][at : at + 2]
             server["command"].remove("--no-mmap")
-            del server["ulimits"]["stack"]
         del root["networks"][f"model-{number}"]["driver_opts"]
         root["services"][f"weights-{number}"]["command"].remove("--mark-boot")
     return root

@@ -8,7 +8,7 @@ from underseal_core.minimal.request import Call, Fields, refusal_of
 from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.minimal.table.rules import Unfit
 from underseal_core.protocol.constants import Code
-from underseal_core.protocol.gateway_config import TokenConfig
+from underseal_core.protocol.gateway_config import PROMPT_BYTES, TokenConfig
 from underseal_core.protocol.manifest import Model
 from underseal_gateway.request.fitting import (
     constraints,
@@ -49,7 +49,12 @@ class Fitted(NamedTuple):
 
 
 def for_server(
-    call: Call, model: Model, tokens: TokenConfig | None = None, *, leased: bool = False
+    call: Call,
+    model: Model,
+    tokens: TokenConfig | None = None,
+    *,
+    leased: bool = False,
+    prompt_bytes: int = PROMPT_BYTES,
 ) -> Fitted:
     """Returns what the model's server gets, or raises `Refusal`.
 
@@ -82,7 +87,7 @@ def for_server(
     fields, body = call.write(checked)
     _require_allowed(work.bytes_read(checked, route, len(body)), tokens)
     if not route.form:
-        texts.require_readable(checked, body, call.media, model)
+        texts.require_readable(checked, body, call.media, model.server, prompt_bytes)
     if call.media and model.server != "vllm":
         repeats = images.repeats_on_ollama(body) if model.server == "ollama" else 0
         images.require_small(call.media, repeats)

@@ -13,10 +13,7 @@ import msgspec
 
 from underseal_core.errors import Refusal
 from underseal_core.protocol.constants import Code
-from underseal_core.protocol.manifest import Model
 
-BYTES_PER_TOKEN = 16  # Ordinary text has about 4.
-ALWAYS_READ = 1 << 20  # Bytes, whatever the context, since a server may cut or drop some of them.
 # Each `<` or `[` may begin a special token, and each `[` or `{` a level of JSON inside a text.
 MAX_BRACKETS, MAX_KEYS = 1 << 15, 1 << 16
 
@@ -26,16 +23,16 @@ _keys = re.compile(rb'"(?: |\\[nrt])*+:').finditer
 
 
 def require_readable(
-    checked: dict[str, Any], body: bytes, media: Sequence[str], model: Model
+    checked: dict[str, Any], body: bytes, media: Sequence[str], server: str, most: int
 ) -> None:
-    if len(body) <= MAX_BRACKETS:
+    if len(body) <= min(most, MAX_BRACKETS):
         return
-    most, unread = _most_bytes(checked, model), sum(map(len, media))
+    unread = _size_of(set(map(id, media)), checked) if media and len(body) > most else 0
     for prompt in (body,) if media or _is_conversation(checked) else _batch(checked):
-        if most and len(prompt) - unread > most:
-            message = "the prompt is too long: it exceeds the model's maximum context length"
+        if len(prompt) - unread > most:
+            message = f"the prompt is too long: the model's context takes {most:,} bytes of text"
             raise Refusal(400, "context_length_exceeded", message)
-        if model.server != "vllm" and (
+        if server != "vllm" and (
             any(islice(_openers(prompt), MAX_BRACKETS, None))
             or any(islice(_keys(prompt), MAX_KEYS, None))
         ):
@@ -52,12 +49,12 @@ def _openers(prompt: bytes) -> Iterator[object]:
         yield from _escaped(prompt)
 
 
-def _most_bytes(checked: dict[str, Any], model: Model) -> int | None:
-    if model.context_length:
-        return max(BYTES_PER_TOKEN * model.context_length, ALWAYS_READ)
-    # vLLM has such a bound of its own, but not for a prompt that it is to cut.
-    cut = "truncate_prompt_tokens" in checked or "truncation" in checked
-    return ALWAYS_READ if cut and model.server == "vllm" else None
+def _size_of(media: set[int], value: Any) -> int:
+    """Counts the media that are still in the request, since fitting may have dropped some."""
+    if type(value) is str:
+        return len(value) if id(value) in media else 0
+    inner = value.values() if type(value) is dict else value if type(value) is list else ()
+    return sum(_size_of(media, each) for each in inner)
 
 
 def _is_conversation(checked: dict[str, Any]) -> bool:
