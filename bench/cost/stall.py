@@ -10,7 +10,7 @@ from itertools import pairwise
 import uvloop
 
 from cost.load import Request, Server
-from cost.measure import Row
+from cost.measure import Row, require
 from cost.model import MIB, Job
 from cost.rig import Rig, gateway_of
 from underseal_core.cover import TICK, Mode
@@ -32,12 +32,20 @@ class Repeating(Job):
         return Job().body.replace(b'"messages":[', messages)
 
 
+@dataclass(frozen=True)
+class Refused(Repeating):
+    """One that the gateway must parse to find it too long."""
+
+    def check(self, status: int, content: bytes) -> None:
+        require(status == 413, f"the answer has status {status}, not 413")
+
+
 def stall(rig: Rig) -> Iterator[Row]:
     text = b'{"role":"user","content":"%b"}'
     requests = {
         "30 MiB of prose": Job(up=rig.scaled(30 * MIB)),
         "30 MiB of escapes": Repeating(message=text % (b"\\u00eb" * rig.scaled(5 * MIB))),
-        "160,000 messages": Repeating(message=text % b"a", copies=rig.scaled(160_000)),
+        "160,000 messages": Refused(message=text % b"a", copies=rig.scaled(160_000)),
     }
     for name, job in requests.items():
         samples = (partial(_delay, gateway_of(each), job) for each in rig.services.values())
