@@ -1,9 +1,10 @@
 import json
 import re
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from random import Random
 
+import httpx
 import pytest
 from aiohttp import web
 
@@ -290,6 +291,8 @@ def test_ollama_may_cut_only_a_chat_that_it_cuts_quickly():
     assert fit(2000)
     with pytest.raises(Refusal, match="too long for `truncate`"):
         fit(1000, truncate=True)
+    with pytest.raises(Refusal, match="too long for `truncate`"):
+        fit(30, truncate=True, tools=[{"function": {"name": "f", "description": "a" * 200_000}}])
 
 
 @pytest.mark.parametrize("server", ["llama.cpp", "ollama", "vllm"])
@@ -369,6 +372,25 @@ def test_a_prompt_far_past_the_context_is_not_tokenised(context, most):
 
     with Sandbox(context_length=context) as sandbox, underseal.Client(sandbox.service) as client:
         assert (status(most - 2), status(most)) == (200, 400)
+
+
+def test_all_of_a_request_is_one_prompt_unless_its_route_takes_batches():
+    tools = [{"type": "function", "name": name, "description": "a" * 600_000} for name in "ab"]
+    with pytest.raises(Refusal, match="bytes of text"):
+        for_server(parse("/v1/responses", {"input": [], "tools": tools}), MODEL)
+
+
+@pytest.mark.parametrize(
+    ("server", "large", "refusal"),
+    [("vllm", "file", None), ("vllm", "prompt", "bytes of text"), ("ollama", "file", "a chat")],
+)
+def test_a_forms_text_is_bounded_too(server, large, refusal):
+    parts = {"model": "m", "file": "a", "prompt": "a", large: "a" * (2 << 20)}
+    file = parts.pop("file").encode()
+    form = httpx.Request("POST", "https://a.test", data=parts, files={"file": ("a.wav", file)})
+    call = minimal.parse("POST", "/v1/audio/transcriptions", form.headers.items(), form.read())
+    with pytest.raises(Refusal, match=refusal) if refusal else nullcontext():
+        for_server(call, Model("m", "0" * 64, server))
 
 
 def test_media_are_no_part_of_that_text_and_buy_none():

@@ -16,8 +16,9 @@ SHORT_PROMPT = 1024  # Bytes. A token has at least one, and Ollama's context is 
 SHORT_INPUT = 120  # The same for an embedding model, whose context can be 128.
 _MARGIN = " x" * 16  # For what this conversion and Ollama's differ in.
 _IMAGE = " x" * 768  # The tokens that Ollama may count for an image when it decides what to cut.
-# Messages times bytes. To cut a chat, Ollama reads all that is left for each message that it drops.
-MAX_REREAD = 1 << 25
+# To cut a chat, Ollama tokenises all that is left for each message that it drops. That may cost as
+# much as one text of 1 MiB, whose time can grow with the square of its size.
+MAX_REREAD, _LINEAR_BELOW = 1 << 40, 1 << 15
 _TURNS = {
     "/v1/chat/completions": ollama_turns.of_chat,
     "/v1/messages": ollama_turns.of_messages,
@@ -52,7 +53,8 @@ def trial(path: str, checked: dict[str, Any], size: int) -> Trial | None:
 
 def require_quick_cut(checked: dict[str, Any], size: int) -> None:
     """Bounds a chat that the app lets Ollama cut. `size` leaves out its images."""
-    if checked.get("truncate") and len(checked.get("messages", ())) * size > MAX_REREAD:
+    cost = len(checked.get("messages", ())) * size * max(size, _LINEAR_BELOW)
+    if checked.get("truncate") and cost > MAX_REREAD:
         message = "this chat is too long for `truncate`; leave out its earliest messages"
         raise Refusal(413, Code.TOO_MUCH_WORK, message)
 

@@ -80,14 +80,15 @@ def for_server(
     if route.form:  # It has only strings, and vLLM reads no salt there.
         if model.server == "vllm" and model.keeps_cache:
             raise Refusal(404, "unknown_route", "a model that keeps a cache takes no audio")
+        if model.server == "ollama":  # It makes a chat of the form, and takes no limit for that.
+            raise Refusal(404, "unknown_route", "send Ollama audio as a part of a chat")
     elif model.server == "llama.cpp" and not leased:
         checked["cache_prompt"] = False
     elif model.server == "vllm" and not leased:
         checked["cache_salt"] = secrets.token_hex(32)
     fields, body = call.write(checked)
     _require_allowed(work.bytes_read(checked, route, len(body)), tokens)
-    if not route.form:
-        texts.require_readable(checked, body, call.media, model.server, prompt_bytes)
+    texts.require_readable(call, checked, body, model.server, prompt_bytes)
     if call.media and model.server != "vllm":
         repeats = images.repeats_on_ollama(body) if model.server == "ollama" else 0
         images.require_small(call.media, repeats)

@@ -5,30 +5,33 @@ special tokens or JSON keys. The server does not stop when its caller hangs up.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import msgspec
 
 from underseal_core.errors import Refusal
+from underseal_core.minimal.request import Call
+from underseal_core.minimal.table.routes import ROUTES
 from underseal_core.protocol.constants import Code
 
 # Each `<` or `[` may begin a special token, and each `[` or `{` a level of JSON inside a text.
 MAX_BRACKETS, MAX_KEYS = 1 << 15, 1 << 16
 
+_BATCHES = ("/v1/completions", "/v1/embeddings", "/api/embed", "/v1/rerank", "/v1/score")
 _OPENERS = b"[", b"{", b"<"
 _escaped = re.compile(rb"\\u00(?:3[cC]|5[bB])").finditer  # The same, in a call's arguments.
 _keys = re.compile(rb'"(?: |\\[nrt])*+:').finditer
 
 
 def require_readable(
-    checked: dict[str, Any], body: bytes, media: Sequence[str], server: str, most: int
+    call: Call, checked: dict[str, Any], body: bytes, server: str, most: int
 ) -> None:
     if len(body) <= min(most, MAX_BRACKETS):
         return
-    unread = _size_of(set(map(id, media)), checked) if media and len(body) > most else 0
-    for prompt in (body,) if media or _is_conversation(checked) else _batch(checked):
+    unread = _size_of(set(map(id, call.media)), checked) if call.media and len(body) > most else 0
+    for prompt in _prompts(call, checked, body):
         if len(prompt) - unread > most:
             message = f"the prompt is too long: the model's context takes {most:,} bytes of text"
             raise Refusal(400, "context_length_exceeded", message)
@@ -57,12 +60,12 @@ def _size_of(media: set[int], value: Any) -> int:
     return sum(_size_of(media, each) for each in inner)
 
 
-def _is_conversation(checked: dict[str, Any]) -> bool:
-    items = checked.get("input")
-    return "messages" in checked or (type(items) is list and dict in map(type, items))
-
-
-def _batch(checked: dict[str, Any]) -> Iterator[bytes]:
-    for value in checked.values():
-        several = type(value) is list and value and type(value[0]) in (str, list, dict)
-        yield from map(msgspec.json.encode, value if several else (value,))
+def _prompts(call: Call, checked: dict[str, Any], body: bytes) -> Iterator[bytes]:
+    if ROUTES[call.path].form:
+        yield msgspec.json.encode({name: checked[name] for name in checked.keys() - {"file"}})
+    elif call.media or call.path not in _BATCHES:
+        yield body
+    else:
+        for value in checked.values():
+            several = type(value) is list and value and type(value[0]) in (str, list, dict)
+            yield from map(msgspec.json.encode, value if several else (value,))
