@@ -135,6 +135,7 @@ class AnswerFilter:
             if self._separator is None:
                 answer = of_answer(rest)
                 for members in answer if isinstance(answer, list) else [answer]:
+                    _require_unbroken(members, rest)
                     _clean(members, self._wrapper)
                 return _encode(answer)
             if self._separator == b"\n":  # The last line needs no line feed.
@@ -242,6 +243,7 @@ class AnswerFilter:
 
     def _payload(self, payload: bytes, name: bytes = b"") -> bytes:
         members = of_object(payload)
+        _require_unbroken(members, payload)
         kind, ends = b"", False
         if "type" in members:
             kind = bytes(members["type"])
@@ -281,6 +283,12 @@ class AnswerFilter:
         if not self._reported and (self._whole or not seen):
             self.fault = FormatError("the model server reported an error")
         self._reported = True
+
+
+def _require_unbroken(members: Members, payload: bytes) -> None:
+    """vLLM ends its answers like whole ones when it is stopped, but for this reason."""
+    if "choices" in members and payload.find(b'"finish_reason":"abort"') >= 0:
+        raise Truncated("the model server broke off the answer")
 
 
 def _as_utf8(events: bytes) -> bytes:

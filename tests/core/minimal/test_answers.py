@@ -258,3 +258,15 @@ def test_a_messages_event_under_a_name_that_is_not_its_type_fails_the_answer(nam
 def test_pings_hold_no_text_and_may_come_anywhere():
     ping, stop = b'data: {"type":"ping"}\n\n', event({"type": "message_stop"})
     assert run("/v1/messages", SSE, ping + stop + ping) == ([ping], stop + ping)
+
+
+@pytest.mark.parametrize("kind", [JSON, SSE])
+def test_an_answer_that_vllm_aborts_is_not_whole(kind):
+    def read(choice):
+        answer, said = AnswerFilter(CHAT, 200, kind), {"choices": [choice]}
+        answer.feed(compact(said) if kind == JSON else event(said) + b"data: [DONE]\n\n")
+        return answer.finish()
+
+    assert read({"text": '"finish_reason":"abort"', "finish_reason": "stop"})
+    with pytest.raises(Truncated, match="broke off"):
+        read({"text": "Half", "finish_reason": "abort"})
