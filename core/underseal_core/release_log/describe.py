@@ -118,10 +118,12 @@ def _node(node: Node) -> str:
 
 
 def _model(model: Model) -> str:
+    # One could name a user, and the client would then send it.
+    extra = f", extra fields {' '.join(model.extra_fields)}" if model.extra_fields else ""
     if model.backend is None:
-        return f"{model.name} (weights {model.weights_sha256})"
+        return f"{model.name} (weights {model.weights_sha256}{extra})"
     return (
-        f"{model.name} (claimed weights {model.weights_sha256}) "
+        f"{model.name} (claimed weights {model.weights_sha256}{extra}) "
         f"on a backend with compose {model.backend.compose_sha256}"
     )
 

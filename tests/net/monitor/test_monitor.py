@@ -38,6 +38,7 @@ from underseal_core.node_file.release import release_of
 from underseal_core.protocol.gateway_config import ModelConfig, TokenConfig
 from underseal_core.protocol.manifest import Backend, Entry, Manifest, Node
 from underseal_core.protocol.token_keys import MIN_LIFETIME, TokenKey, TokenKeys
+from underseal_core.release_log import describe
 from underseal_core.schema import digest, from_json, to_json
 from underseal_core.tlog import note
 from underseal_core.tlog.keys import KeyType, Signer
@@ -469,3 +470,8 @@ async def test_an_entry_of_version_1_has_none_of_the_later_fields(world, fields)
     with pytest.raises(VerificationError, match="findings: 1, the first in entry 1"):
         await world.check([to_json(plain), to_json(plain | fields)])
     assert "unknown field" in world.said[-1]
+
+
+def test_a_releases_own_fields_are_told():
+    model = RELEASE.models[0]
+    assert "extra fields user_id" in describe._model(replace(model, extra_fields=("user_id",)))
