@@ -25,7 +25,7 @@ from underseal._io.sockets import AsyncSocket, BlockingSocket
 
 T = TypeVar("T")
 
-_WAITING_THREADS = 16
+_WAITING_THREADS = 64
 
 
 class Lock(Protocol):
@@ -87,7 +87,10 @@ class Blocking(Connections):
                 outcome.set_exception(error)
 
         outcome = Future[T]()
-        threading.Thread(target=run, name="underseal-wait", daemon=True).start()
+        try:
+            threading.Thread(target=run, name="underseal-wait", daemon=True).start()
+        except RuntimeError:  # The program is ending, or has too many threads.
+            run()
         return outcome.result(_seconds_until(deadline))
 
     async def sleep(self, seconds: float) -> None:

@@ -171,8 +171,9 @@ class Session:
     async def _token(self, deadline: float, keys: TokenKeys) -> str:
         if self._tokens is None:
             raise TokenError(_NO_ISSUER)
+        take = partial(self._tokens.take, keys, deadline)
         try:
-            return await self._relay.runtime.wait_for(partial(self._tokens.take, keys), deadline)
+            return await self._relay.runtime.wait_for(take, deadline)
         except TimeoutError:
             raise Timeout("no token could be had in time") from None
 

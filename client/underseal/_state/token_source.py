@@ -1,5 +1,6 @@
 """Hands out tokens from the wallet, and fetches them into it."""
 
+import math
 import os
 import threading
 import time
@@ -72,10 +73,10 @@ class TokenSource:
     def can_fill(self) -> bool:
         return self._directory is not None and self._issuer.has_api_key
 
-    def take(self, keys: TokenKeys) -> str:
+    def take(self, keys: TokenKeys, deadline: float = math.inf) -> str:
         """Returns an Authorization value that no thread or process has had before."""
         try:
-            token = self._take(keys) if self._directory else self._fetch_one(keys)
+            token = self._take(keys, deadline) if self._directory else self._fetch_one(keys)
         except MustRest as rest:
             self._on_wait(
                 f"the wallet rests for up to {rest.seconds} s, to keep prompts unlinkable"
@@ -141,9 +142,9 @@ class TokenSource:
             process.failure = None
             return True
 
-    def _take(self, keys: TokenKeys) -> bytes:
+    def _take(self, keys: TokenKeys, deadline: float) -> bytes:
         wallet, process = self._wallet(keys), self._process()
-        while True:
+        while time.monotonic() < deadline:  # After that, nobody would spend the token.
             with process.taking:
                 complaint, self.complaint = self.complaint, None
                 if complaint:
@@ -154,6 +155,7 @@ class TokenSource:
             if self._issuer.has_api_key:
                 self._on_wait(f"fetching tokens from {self._issuer.name}")
             self.fetch(keys, 1)
+        raise TimeoutError
 
     def _fetch_one(self, keys: TokenKeys) -> bytes:
         _check(keys)

@@ -136,7 +136,7 @@ def test_a_node_that_outlasts_a_short_timeout_is_challenged_again(twelve):
 
 @pytest.mark.parametrize("blocking", [True, False])
 async def test_an_issuer_that_outlasts_the_timeout_costs_no_credit(monkeypatch, blocking):
-    def late(source, keys):
+    def late(*_):
         time.sleep(0.6)
         return "a token"
 

@@ -441,6 +441,15 @@ def test_a_damaged_wallet_is_named_and_kept(new_source, tmp_path):
     assert path.read_bytes() == damaged
 
 
+def test_no_token_is_taken_for_a_call_whose_time_has_run_out(new_source):
+    source = new_source()
+    source.fill(live(0), 1)
+    before = source.balance()
+    with pytest.raises(TimeoutError):
+        source.take(live(0), deadline=0)
+    assert source.balance() == before
+
+
 def test_a_wallet_has_a_limit(new_source):
     with pytest.raises(ConfigError, match="at most 1,024"):
         new_source().fill(live(0), 1025)
