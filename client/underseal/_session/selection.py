@@ -208,7 +208,11 @@ class Selection:
             name = self.drawn = name or self._siblings.pop()
             result = await self._verified(name)
             if isinstance(result, VerifiedNode):
-                return result
+                if not self._take_newest_roster():
+                    return result
+                # The draw was made from a stored roster, which may have been small and long ago.
+                name = self._adopt(name) if name == self.leased else None
+                continue
             self.failed(name, result)
             if self._siblings and len(self._errors) > AT_ONCE:
                 self._siblings = []  # One machine of very many names must not hold a prompt up.
@@ -306,10 +310,14 @@ class Selection:
         return [*names, *self._unasked(set(drawn), self._needed - 1)]
 
     async def _follow_roster(self) -> bool:
-        """Moves to a newer roster, if nodes failed for being gone from it. Nothing is refunded."""
+        """Moves to a newer roster, if nodes failed for being gone from it."""
         known = self._candidates.machine_of
         if not self._passing() and (others := set(self._cache.service.nodes) - known.keys()):
             await self._verifier.check_all(shuffled([*others], AT_ONCE), LONG_AGO, self._deadline)
+        return self._take_newest_roster()
+
+    def _take_newest_roster(self) -> bool:
+        """Says whether the model's machines have changed. Nothing is refunded."""
         newest = self._cache.history.newest()
         try:
             candidates = self._roster.candidates(newest, self.model) if newest else None
@@ -317,7 +325,7 @@ class Selection:
             return False
         if candidates is None or candidates is self._candidates:
             return False
-        self._candidates, self._failed = candidates, set()
+        self._candidates, self._failed, self._siblings = candidates, set(), []
         if self._turn and self._turn.earns:
             self._turn.tried.clear()
         elif self._turn:

@@ -106,13 +106,21 @@ class Verifier:
                 failed = meanwhile and isinstance(attempt.result, Error)
                 if failed or _valid(attempt, self.cache.history.newest(), margin):
                     return attempt
-            attempt = latest[name] = await self._challenge(name, deadline)
+            attempt = await self._challenge(name, deadline)
+            # A manifest that was stored meanwhile may have revoked it.
+            while isinstance(attempt.result, VerifiedNode) and self._outdated(attempt.result):
+                attempt = await self._challenge(name, deadline)
+            latest[name] = attempt
             if isinstance(attempt.result, Timeout) and attempt.ended >= deadline:
                 latest[name] = replace(attempt, hurried=True)
                 raise attempt.result
             return attempt
         finally:
             lock.release()
+
+    def _outdated(self, node: VerifiedNode) -> bool:
+        newest = self.cache.history.newest()
+        return newest is not None and newest.size > node.head.size
 
     async def _challenge(self, name: str, deadline: float) -> ChallengeResult:
         began = time.monotonic()

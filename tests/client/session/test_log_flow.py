@@ -13,6 +13,7 @@ from msgspec.structs import replace
 import underseal
 from support import wire
 from support.service import CHAT, chat, meddling, prompts, refresh_logs, wait_until
+from underseal._session import challenge
 from underseal._state import directory
 from underseal._state.token_source import TokenSource
 from underseal_core.schema import digest
@@ -187,12 +188,12 @@ def test_nodes_upgrade_one_by_one_with_no_failed_request(pair):
 
 
 def test_a_revocation_seen_while_a_token_is_fetched_stops_the_prompt(monkeypatch):
-    def revoke_first(source, keys):
+    def revoke_first(*given):
         sandbox.publisher.update(lambda manifest: replace(manifest, releases=()))
         refresh_logs(sandbox)
         with underseal.Client(sandbox.service) as other:
             assert not other.report().ok
-        return take(source, keys)
+        return take(*given)
 
     take = TokenSource.take
     monkeypatch.setattr(TokenSource, "take", revoke_first)
@@ -200,6 +201,27 @@ def test_a_revocation_seen_while_a_token_is_fetched_stops_the_prompt(monkeypatch
         Sandbox(tokens=True) as sandbox,
         meddling(sandbox) as relay,
         underseal.Client(relay.service, api_key=sandbox.api_key) as client,
+        pytest.raises(underseal.VerificationError, match="release"),
+    ):
+        client.post(CHAT, json=chat())
+    assert not relay.sealed
+
+
+def test_a_revocation_that_is_stored_during_a_challenge_stops_its_prompt(monkeypatch):
+    def revoke_first(*given):
+        monkeypatch.setattr(challenge, "admit", admit)
+        sandbox.publisher.update(lambda manifest: replace(manifest, releases=()))
+        refresh_logs(sandbox)
+        with underseal.Client(sandbox.service) as other:
+            assert not other.report().ok
+        return admit(*given)
+
+    admit = challenge.admit
+    monkeypatch.setattr(challenge, "admit", revoke_first)
+    with (
+        Sandbox() as sandbox,
+        meddling(sandbox) as relay,
+        underseal.Client(relay.service) as client,
         pytest.raises(underseal.VerificationError, match="release"),
     ):
         client.post(CHAT, json=chat())

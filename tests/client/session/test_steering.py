@@ -16,7 +16,16 @@ from msgspec.structs import replace
 
 import underseal
 from support import wire
-from support.service import CHAT, chat, key_problem, meddling, prompts, scripted_model, sealed_reply
+from support.service import (
+    CHAT,
+    chat,
+    key_problem,
+    meddling,
+    prompts,
+    refresh_logs,
+    scripted_model,
+    sealed_reply,
+)
 from underseal._session import challenge, delivery, kept, lag, roster, selection, verification
 from underseal._state.credit import StoredAccount
 from underseal_core import cover, minimal
@@ -643,3 +652,41 @@ def test_evidence_that_is_about_to_expire_counts_towards_min_nodes(fleet, monkey
         pytest.raises(underseal.VerificationError, match="node"),
     ):
         client.post(CHAT, json=chat(), timeout=20)
+
+
+def publish(sandbox, nodes):
+    sandbox.publisher.append(lambda manifest: replace(manifest, nodes=tuple(nodes)))
+    sandbox.publisher.cosign()
+    refresh_logs(sandbox)
+
+
+def test_a_stored_roster_does_not_decide_the_draws_once_a_newer_is_seen(fleet):
+    async def batch():
+        async with underseal.AsyncClient(fleet.service) as client:
+            return await asyncio.gather(*(client.post(CHAT, json=chat()) for _ in range(30)))
+
+    every = fleet.publisher.manifest().nodes
+    publish(fleet, every[:1])
+    try:
+        with underseal.Client(fleet.service) as client:
+            client.post(CHAT, json=chat()).raise_for_status()
+    finally:
+        publish(fleet, every)
+    assert len({answer.headers["underseal-node"] for answer in asyncio.run(batch())}) > 1
+    assert credit(fleet) == FULL
+
+
+def test_nor_does_it_count_one_machine_as_two():
+    async def route(post, request):
+        return "node-1"
+
+    with Sandbox(relay_rate=0) as sandbox, meddling(sandbox, route, min_nodes=2) as relay:
+        (real,) = sandbox.publisher.manifest().nodes
+        for second in ("ab" * 16, real.hardware_id):
+            publish(sandbox, (real, Node("b", second)))
+            with (
+                underseal.Client(relay.service) as client,
+                pytest.raises(underseal.VerificationError),
+            ):
+                client.post(CHAT, json=chat())
+    assert not relay.sealed

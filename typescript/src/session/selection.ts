@@ -55,7 +55,7 @@ export class Selection {
   /** Returns another node. Only a draw that the prompt can do without may give none. */
   async next(need: Need, name?: string): Promise<VerifiedNode | undefined> {
     const trials = this.#trials;
-    for (; ; name = undefined, need = need === "first" ? "failed" : need) {
+    for (;;) {
       while (!name && !this.#siblings.length) {
         if (need === "failed") await this.#lookFirst();
         const stop = await this.#draw(need);
@@ -64,10 +64,16 @@ export class Selection {
       }
       this.drawn = name ??= this.#siblings.pop()!;
       const result = await trials.verified(name);
-      if (!(result instanceof Error)) return result;
+      if (!(result instanceof Error)) {
+        if (!(await this.#takeNewestRoster())) return result;
+        // The draw was made from a stored roster, which may have been small and long ago.
+        name = name === this.#leased ? this.#adopt(name) : undefined;
+        continue;
+      }
       await trials.failed(name, result);
       // One machine of very many names must not hold a prompt up.
       if (trials.errors.length > AT_ONCE) this.#siblings = [];
+      [name, need] = [undefined, need === "first" ? "failed" : need];
     }
   }
 
@@ -181,7 +187,7 @@ export class Selection {
     }
   }
 
-  /** Moves to a newer roster, if nodes failed for being gone from it. Nothing is refunded. */
+  /** Moves to a newer roster, if nodes failed for being gone from it. */
   async #followRoster(): Promise<boolean> {
     const trials = this.#trials;
     const { verifier, candidates: known } = trials;
@@ -189,8 +195,15 @@ export class Selection {
       const others = verifier.cache.service.nodes.filter((name) => !known.machineOf.has(name));
       await verifier.checkAll(shuffled(others, AT_ONCE), LONG_AGO, trials.deadline);
     }
+    return this.#takeNewestRoster();
+  }
+
+  /** Says whether the model's machines have changed. Nothing is refunded. */
+  async #takeNewestRoster(): Promise<boolean> {
+    const trials = this.#trials;
     const candidates = trials.roster.candidatesIfAny(await this.#newest(), trials.model);
-    if (!candidates || candidates === known) return false;
+    if (!candidates || candidates === trials.candidates) return false;
+    this.#siblings = [];
     trials.candidates = candidates;
     trials.failedNames.clear();
     if (this.#turn?.earns) this.#turn.tried.clear();

@@ -68,6 +68,11 @@ export class Verifier {
     return this.cache.valid(name, newest, since, margin) && this.cache.latest.get(name);
   }
 
+  async #outdated(result: Outcome): Promise<boolean> {
+    const newest = await this.cache.history.newest();
+    return !(result instanceof Error) && (newest?.size ?? 0) > result.head.size;
+  }
+
   #checkInTurn(name: string, since: number, deadline: Deadline): Promise<Attempt> {
     const [asked, lock] = [monotonic(), this.#locks.get(name) ?? new Mutex()];
     this.#locks.set(name, lock);
@@ -79,7 +84,9 @@ export class Verifier {
       if (meanwhile && last.result instanceof Error) return last;
       const valid = await this.#valid(name, since, meanwhile ? -WAKING : undefined);
       if (valid) return valid;
-      const attempt = await this.#challenge(name, deadline);
+      let attempt = await this.#challenge(name, deadline);
+      // A manifest that was stored meanwhile may have revoked it.
+      while (await this.#outdated(attempt.result)) attempt = await this.#challenge(name, deadline);
       const hurried = attempt.result instanceof Timeout && attempt.ended >= deadline.at;
       this.cache.latest.set(name, { ...attempt, hurried });
       if (hurried) throw attempt.result;

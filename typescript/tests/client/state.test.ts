@@ -3,6 +3,7 @@
 import { describe, expect, test, vi } from "vitest";
 
 import { failure, type SealedFetch, TokenError } from "../../src/node.ts";
+import { Challenger } from "../../src/session/challenge.ts";
 import { chat, memoryStore, post, refuse, Rig } from "../support/sandbox.ts";
 
 const rig = new Rig();
@@ -45,6 +46,36 @@ test("a client far behind fetches a tile and a large roster, under the attested 
   const { nodes } = await fetch.report();
   expect([nodes.length, nodes.filter((node) => node.ok).length]).toEqual([201, 1]);
   expect(rig.sealed).toHaveLength(2);
+});
+
+test("a stored roster does not decide the draws once a newer one is seen", async () => {
+  await rig.up({ ...SNP, nodes: 3 });
+  const store = memoryStore();
+  await rig.call("list_only", ["node-1"]);
+  await post(rig.client({ store }));
+  await rig.call("list_only", ["node-1", "node-2", "node-3"]);
+  const fetch = rig.client({ store });
+  await Promise.all(Array.from({ length: 30 }, () => post(fetch)));
+  expect(new Set(rig.sealed.map(({ node }) => node)).size).toBeGreaterThan(1);
+});
+
+test("a revocation that is stored during a challenge stops its prompt", async () => {
+  await rig.up(SNP);
+  const store = memoryStore();
+  const verify = Reflect.get(Challenger.prototype, "verify");
+  const spy = vi.spyOn(Challenger.prototype, "verify");
+  spy.mockImplementationOnce(async function (this: Challenger, ...given) {
+    const node = await verify.apply(this, given);
+    await rig.call("revoke", "node-1");
+    expect((await rig.client({ store }).report()).ok).toBe(false);
+    return node;
+  });
+  try {
+    expect(await failedCheck(rig.client({ store }))).toMatch(/release check/);
+    expect(rig.sealed).toHaveLength(0);
+  } finally {
+    spy.mockRestore();
+  }
 });
 
 test("twins stay refused after a restart", async () => {

@@ -117,6 +117,19 @@ class Calls:
         publisher.update(lambda manifest: replace(manifest, nodes=(*manifest.nodes, *more)))
         refresh_logs(self._sandbox)
 
+    def list_only(self, names):
+        """Lets only these nodes serve the model. The others stay in the roster."""
+
+        def change(manifest):
+            nodes = (
+                replace(n, models=() if n.name in names else ("other",)) for n in manifest.nodes
+            )
+            return replace(manifest, nodes=tuple(nodes))
+
+        self._sandbox.publisher.append(change)
+        self._sandbox.publisher.cosign()
+        refresh_logs(self._sandbox)
+
     def fork(self, step):
         """The first step adds an entry, and the second puts another in its place."""
         sandbox, twin = self._sandbox, self._sandbox.plan.path("twin")
