@@ -194,8 +194,9 @@ def test_echo_does_not_make_vllm_score_the_prompt(path, more):
 def test_the_cap_reaches_a_form():
     content_type, body = multipart.write({"model": "m", "file": multipart.File(b"RIFF", "wav")})
     call = minimal.parse("POST", "/v1/audio/transcriptions", [("content-type", content_type)], body)
+    written = for_server(call, Model("m", "0" * 64, "vllm"), CAP).body
     for name in (b"max_tokens", b"max_completion_tokens"):
-        assert b'name="%b"\r\n\r\n100\r\n' % name in for_server(call, MODEL, CAP)[1]
+        assert b'name="%b"\r\n\r\n100\r\n' % name in written
 
 
 @pytest.mark.parametrize(
