@@ -6,6 +6,7 @@ from underseal._cli.audit.verdicts import (
     NO_RETENTION,
     OF_CHECK,
     OF_SOFTWARE,
+    SEALED,
     VERIFIABLE,
     Finding,
     Verdict,
@@ -58,6 +59,10 @@ def of_release(
     if others := _servers(release):
         detail = f"pinned by digest, but not rebuilt: {', '.join(others)}"
         yield Finding("assumed", f"{name}: model servers", detail, (NO_RETENTION, VERIFIABLE))
+
+    if extra := sorted({field for model in release.models for field in model.extra_fields}):
+        detail = f"clients also send these fields, if an app sets them: {', '.join(extra)}"
+        yield Finding("assumed", f"{name}: extra fields", detail, (SEALED,))
 
     if sharing := [model.name for model in release.models if model.shared_cache]:
         detail = f"users of {', '.join(sharing)} share a prompt cache"
