@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import json
 
+from underseal._session.roster import Candidates
 from underseal_core import minimal
 
 MAX_KEPT = 16384  # Different contents.
@@ -15,6 +16,7 @@ MAX_KEPT = 16384  # Different contents.
 class Kept(NamedTuple):
     name: str
     spent: int  # Of the prompt's purse.
+    among: Candidates
 
 
 class _Content(NamedTuple):

@@ -30,6 +30,13 @@ class Candidates:
         self.absent: set[int] = set()  # Those that failed in a way that a challenge can clear.
         self.cleared: set[int] = set()  # By a challenge, and have answered no prompt since.
 
+    def upholds(self, name: str, earlier: "Candidates") -> bool:
+        """Whether a draw of `name` among earlier machines has paid for as much among these."""
+        if name not in self.machine_of or name not in earlier.machine_of:
+            return False
+        now, then = self.groups[self.machine_of[name]], earlier.groups[earlier.machine_of[name]]
+        return len(self.groups) <= len(earlier.groups) and set(now) <= set(then)
+
     def answered(self, machine: int) -> None:
         self.fleet.answered(machine)
         self.cleared.discard(machine)

@@ -72,8 +72,10 @@ class Selection:
             self._candidates = await self._candidates_now(newest)
             await self._look_first()
             self._begin()
-            known = self.kept.name if self.kept else self.leased
-            drawn = self._adopt(known) if known else None
+            if self.kept:
+                drawn = self._upheld(self.kept.name, self.kept.among)
+            else:
+                drawn = self._adopt(self.leased) if self.leased else None
         else:
             drawn = await self._start()
         node = await self._next(Need.FIRST, drawn)
@@ -128,7 +130,8 @@ class Selection:
             if self._turn:
                 self._choice.end(self._turn, ending, _now())
         if self._turn and self.drawn:
-            self.kept = Kept(self.drawn, self._turn.spent) if ending is Ending.EXCUSED else None
+            kept = Kept(self.drawn, self._turn.spent, self._candidates)
+            self.kept = kept if ending is Ending.EXCUSED else None
 
     def _begin(self) -> Turn:
         live = self._leases.count() if self._leases else 0
@@ -193,6 +196,11 @@ class Selection:
         self._siblings = [other for other in self._candidates.groups[machine] if other != name]
         return name
 
+    def _upheld(self, name: str, among: Candidates) -> str | None:
+        """Takes up an earlier draw, unless it was from a roster that gave its machine more."""
+        stands = name == self.leased or self._candidates.upholds(name, among)
+        return self._adopt(name) if stands else None
+
     async def _next(self, need: Need, name: str | None) -> VerifiedNode | None:
         while True:
             if name is None and not self._siblings:
@@ -208,12 +216,13 @@ class Selection:
             name = self.drawn = name or self._siblings.pop()
             result = await self._verified(name)
             if isinstance(result, VerifiedNode):
+                earlier = self._candidates
                 if not self._take_newest_roster():
                     return result
-                # The draw was made from a stored roster, which may have been small and long ago.
-                name = self._adopt(name) if name == self.leased else None
+                name = self._upheld(name, earlier)
                 continue
             self.failed(name, result)
+            self._take_newest_roster()
             if self._siblings and len(self._errors) > AT_ONCE:
                 self._siblings = []  # One machine of very many names must not hold a prompt up.
             name, need = None, Need.FAILED if need is Need.FIRST else need
@@ -326,6 +335,7 @@ class Selection:
         if candidates is None or candidates is self._candidates:
             return False
         self._candidates, self._failed, self._siblings = candidates, set(), []
+        self.drawn = None
         if self._turn and self._turn.earns:
             self._turn.tried.clear()
         elif self._turn:

@@ -269,8 +269,8 @@ def test_equal_prompts_side_by_side_each_keep_a_draw():
     draws = kept.KeptDraws()
     call = minimal.parse("POST", CHAT, [], json.dumps(chat()).encode())
     for name in "ab":
-        draws.put(call, kept.Kept(name, 0))
-    assert [draws.take(call) for _ in range(3)] == [("b", 0), ("a", 0), None]
+        draws.put(call, kept.Kept(name, 0, None))
+    assert [draws.take(call) for _ in range(3)] == [("b", 0, None), ("a", 0, None), None]
 
 
 def test_a_form_keeps_its_draw_whatever_its_boundary():
@@ -281,8 +281,8 @@ def test_a_form_keeps_its_draw_whatever_its_boundary():
         return minimal.parse("POST", "/v1/audio/transcriptions", fields, body.encode())
 
     draws = kept.KeptDraws()
-    draws.put(form("a"), kept.Kept("n", 0))
-    assert draws.take(form("bb")) == ("n", 0)
+    draws.put(form("a"), kept.Kept("n", 0, None))
+    assert draws.take(form("bb")) == ("n", 0, None)
 
 
 def test_a_call_is_hashed_only_while_a_draw_of_its_size_is_kept(monkeypatch):
@@ -291,9 +291,9 @@ def test_a_call_is_hashed_only_while_a_draw_of_its_size_is_kept(monkeypatch):
         minimal.parse("POST", CHAT, [], json.dumps(chat(text)).encode())
         for text in ("a", "b", "cc")
     )
-    draws.put(a, kept.Kept("n", 0))
+    draws.put(a, kept.Kept("n", 0, None))
     monkeypatch.setattr(kept, "_identity", lambda call: hashed.append(call) or identity(call))
-    assert [draws.take(call) for call in (longer, b, a, b)] == [None, None, ("n", 0), None]
+    assert [draws.take(call) for call in (longer, b, a, b)] == [None, None, ("n", 0, None), None]
     assert hashed == [b, a]
 
 
@@ -676,7 +676,45 @@ def test_a_stored_roster_does_not_decide_the_draws_once_a_newer_is_seen(fleet):
     assert credit(fleet) == FULL
 
 
-def test_nor_does_it_count_one_machine_as_two():
+def test_nor_do_the_draws_that_were_kept_from_it(fleet):
+    async def overloaded(post, request):
+        return web.Response(status=429, headers={"retry-after": "9999"})
+
+    every = fleet.publisher.manifest().nodes
+    publish(fleet, every[:1])
+    try:
+        with underseal.Client(fleet.service) as client:
+            client.verify()
+    finally:
+        publish(fleet, every)
+    with meddling(fleet, overloaded) as relay, underseal.Client(relay.service) as client:
+        for number in range(30):
+            with pytest.raises(underseal.RelayError):
+                client.post(CHAT, json=chat(str(number)))
+        relay.meddle = None
+        for number in range(30):
+            client.post(CHAT, json=chat(str(number))).raise_for_status()
+    assert Counter(post.node for post in relay.sealed)[every[0].name] < 25
+
+
+def test_a_batch_loses_nothing_to_a_machine_that_was_replaced(twelve):
+    async def batch():
+        async with underseal.AsyncClient(twelve.service) as client:
+            await asyncio.gather(*(client.post(CHAT, json=chat()) for _ in range(100)))
+
+    every = twelve.publisher.manifest().nodes
+    try:
+        publish(twelve, every[:3])
+        with underseal.Client(twelve.service) as client:
+            client.verify()
+        publish(twelve, every[1:4])
+        asyncio.run(batch())
+    finally:
+        publish(twelve, every)
+    assert credit(twelve) == FULL
+
+
+def test_a_stored_roster_does_not_count_one_machine_as_two():
     async def route(post, request):
         return "node-1"
 

@@ -4,11 +4,13 @@ import { digest, utf8 } from "../formats/bytes.ts";
 import { MAX_KEPT } from "../generated/session.ts";
 import type { Call } from "../minimal/index.ts";
 import type { Upload } from "../minimal/json.ts";
+import type { Candidates } from "./roster.ts";
 
 /** The draw of a call that was excused, and what it took of the prompt's purse. */
 export interface Kept {
   readonly name: string;
   readonly spent: number;
+  readonly among: Candidates;
 }
 
 export class KeptDraws {

@@ -31,6 +31,14 @@ export class Candidates {
     this.fleet = new Fleet(groups.length, minimum);
   }
 
+  /** Whether a draw of `name` among earlier machines has paid for as much among these. */
+  upholds(name: string, earlier: Candidates): boolean {
+    const now = this.namesOf(this.machineOf.get(name) ?? -1);
+    const then = earlier.namesOf(earlier.machineOf.get(name) ?? -1);
+    const within = now.length > 0 && now.every((each) => then.includes(each));
+    return within && this.groups.length <= earlier.groups.length;
+  }
+
   answered(machine: number): void {
     this.fleet.answered(machine);
     this.cleared.delete(machine);

@@ -49,7 +49,9 @@ export class Selection {
     await this.#findCandidates(newest);
     await this.#lookFirst();
     await this.#begin();
-    return (await this.next("first", this.#adopt(this.kept?.name ?? this.#leased)))!;
+    const { kept } = this;
+    const known = kept ? this.#upheld(kept.name, kept.among) : this.#adopt(this.#leased);
+    return (await this.next("first", known))!;
   }
 
   /** Returns another node. Only a draw that the prompt can do without may give none. */
@@ -65,12 +67,13 @@ export class Selection {
       this.drawn = name ??= this.#siblings.pop()!;
       const result = await trials.verified(name);
       if (!(result instanceof Error)) {
+        const earlier = trials.candidates;
         if (!(await this.#takeNewestRoster())) return result;
-        // The draw was made from a stored roster, which may have been small and long ago.
-        name = name === this.#leased ? this.#adopt(name) : undefined;
+        name = this.#upheld(name, earlier);
         continue;
       }
       await trials.failed(name, result);
+      await this.#takeNewestRoster();
       // One machine of very many names must not hold a prompt up.
       if (trials.errors.length > AT_ONCE) this.#siblings = [];
       [name, need] = [undefined, need === "first" ? "failed" : need];
@@ -95,7 +98,8 @@ export class Selection {
       cut && roster.fail(candidates, last, false),
       this.#step((choice, now) => choice.end(turn, ending, now)).catch(ignoring(StateError)),
     ]);
-    if (name) this.kept = ending === "excused" ? { name, spent: turn.spent } : undefined;
+    const kept = { name, spent: turn.spent, among: candidates };
+    if (name) this.kept = ending === "excused" ? kept : undefined;
   }
 
   #newest(): Promise<Head | undefined> {
@@ -167,6 +171,12 @@ export class Selection {
     return name;
   }
 
+  /** Takes up an earlier draw, unless it was from a roster that gave its machine more. */
+  #upheld(name: string, among: Candidates): string | undefined {
+    const stands = name === this.#leased || this.#trials.candidates.upholds(name, among);
+    return stands ? this.#adopt(name) : undefined;
+  }
+
   async #draw(need: Need): Promise<Stop | undefined> {
     const drawn = await this.#step((choice, now, fleet) =>
       choice.draw(fleet, this.#turn!, need, now),
@@ -203,7 +213,7 @@ export class Selection {
     const trials = this.#trials;
     const candidates = trials.roster.candidatesIfAny(await this.#newest(), trials.model);
     if (!candidates || candidates === trials.candidates) return false;
-    this.#siblings = [];
+    [this.#siblings, this.drawn] = [[], undefined];
     trials.candidates = candidates;
     trials.failedNames.clear();
     if (this.#turn?.earns) this.#turn.tried.clear();
