@@ -106,6 +106,8 @@ services:
       - "0"
       - --allowed-media-domains
       - none.invalid
+      - --shutdown-timeout
+      - "86400"
     attach: false
     logging:
       driver: none

@@ -394,6 +394,26 @@ def test_a_forms_text_is_bounded_too(server, large, refusal):
         for_server(call, Model("m", "0" * 64, server))
 
 
+def test_a_conversation_to_embed_is_one_prompt():
+    body = {"messages": [{"role": "user", "content": "a" * 600_000}] * 2}
+    with pytest.raises(Refusal, match="bytes of text"):
+        for_server(parse("/v1/embeddings", body), Model("m", "0" * 64, "vllm"))
+
+
+def test_a_reranker_on_llama_cpp_only_reranks_and_only_plain_queries():
+    def fit(path, **body):
+        return for_server(
+            parse(path, body), Model("m", "0" * 64, "llama.cpp", abilities=("rerank",))
+        )
+
+    assert fit("/v1/rerank", query="a", documents=["", "{query}"])
+    with pytest.raises(Refusal, match="takes only /v1/rerank"):
+        fit("/v1/embeddings", input="a")
+    for query in ("", " ", "a {document}"):
+        with pytest.raises(Refusal, match="`query` must be a text"):
+            fit("/v1/rerank", query=query, documents=[""])
+
+
 def test_media_are_no_part_of_that_text_and_buy_none():
     def fit(*items):
         return for_server(parse("/v1/responses", {"input": items}), model)

@@ -15,6 +15,7 @@ from support.compose import (
 )
 from support.data import ROOT
 from underseal_core.errors import ConfigError
+from underseal_core.node_file.check import plan_of
 from underseal_core.node_file.common.servers import PROFILES
 from underseal_core.node_file.secretvm.backend import check_backend
 from underseal_core.node_file.secretvm.stable_yaml import dump
@@ -204,3 +205,10 @@ def test_the_backend_of_an_outdated_file_is_judged_as_it_was():
     check_backend(old, "backend.yaml", plan)
     with pytest.raises(ConfigError, match="env_file: not allowed"):
         check_backend(old + b"    env_file: [usr/.env]\n", "backend.yaml", plan)
+
+
+def test_a_reranker_must_say_so_in_a_backend_and_in_a_node():
+    assert "needs the ability rerank" in refusal(BACKEND, "--offline", "--offline, --reranking")
+    flag = b"      - --no-mmap\n"
+    with pytest.raises(ConfigError, match="needs the ability rerank"):
+        plan_of(node_compose().replace(flag, flag + b"      - --reranking\n"), "node")

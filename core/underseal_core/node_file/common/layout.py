@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from underseal_core.errors import ConfigError
 from underseal_core.node_file.common.servers import PORT, PROFILES, WEIGHTS, Options, is_flag
 from underseal_core.protocol.gateway_config import ENV_CONFIG, GatewayConfig, ModelConfig
 
@@ -124,6 +125,14 @@ def options_for(model: ModelConfig) -> Options:
     return options
 
 
+def require_reranker(model: ModelConfig) -> None:
+    """The gateway goes by this ability to refuse the routes on which a reranker leaks memory."""
+    if "rerank" not in (model.abilities or ()):
+        raise ConfigError(
+            f"model {model.name} runs with --reranking, so it needs the ability rerank"
+        )
+
+
 def _gateway(plan: NodePlan) -> Tree:
     # The quote devices and sockets belong to root. It keeps no capability.
     return confined(plan.gateway_image, "0:0", "on-failure") | {
@@ -137,6 +146,8 @@ def _gateway(plan: NodePlan) -> Tree:
 
 def _server(plan: NodePlan, model: ModelConfig, server: LocalServer, number: int) -> Tree:
     profile = PROFILES[model.server]
+    if "--reranking" in server.tuning and not plan.outdated:
+        require_reranker(model)
     command = [profile.operand[0]] if profile.operand else []
     environment = {"HOME": "/tmp"}
     for option, value in {**profile.node, **options_for(model), **server.tuning}.items():

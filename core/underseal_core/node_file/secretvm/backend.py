@@ -42,12 +42,17 @@ def check_backend(compose: bytes, source: str, plan: NodePlan) -> None:
     refuse(document, _unmeasured(document.root, (), set() if plan.outdated else _RULED))
     if not plan.outdated:
         uses = [
-            (model.server, model.backend.gpu)
+            (model, model.backend.gpu)
             for model in plan.config.models
             if model.backend and model.backend.compose_sha256 == digest(compose)
         ]
-        servers = sorted({server for server, _ in uses})
+        servers = sorted({model.server for model, _ in uses})
         refuse(document, _unsafe(document, servers, all(gpu for _, gpu in uses)))
+        services = (("services", name) for name, _ in entries(document.root.get("services")))
+        if any("--reranking" in document.words((*place, "command")) for place in services):
+            for model, _ in uses:
+                if model.server == "llama.cpp":
+                    layout.require_reranker(model)
 
 
 def _unsafe(document: Document, servers: list[Server], gpu: bool) -> Problems:

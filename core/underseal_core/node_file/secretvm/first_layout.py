@@ -24,6 +24,9 @@ def build(plan: NodePlan) -> Tree:
         del server["attach"], server["entrypoint"]
         server["environment"].pop("VLLM_XGRAMMAR_CACHE_MB", None)
         server["ulimits"].pop("stack", None)
+        if model.server == "vllm":
+            at = server["command"].index("--shutdown-timeout")
+            del server["command"][at : at + 2]
         if model.server == "llama.cpp":
             at = server["command"].index("--slot-prompt-similarity")
             del server["command"][at : at + 2]

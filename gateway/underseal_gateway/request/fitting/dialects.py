@@ -10,6 +10,8 @@ _THOUGHTS = ("reasoning", "thinking")
 
 def translate(path: str, checked: dict[str, Any], server: str) -> None:
     if server == "llama.cpp":
+        if path == "/v1/rerank":
+            _require_plain_query(checked.get("query"))
         _keep_format(path, checked)
         choice.narrow(path, checked)
     elif server == "ollama" and path in ("/api/chat", "/api/generate", "/api/embed"):
@@ -27,6 +29,14 @@ def translate(path: str, checked: dict[str, Any], server: str) -> None:
 
 def _scores_prompt(path: str, checked: dict[str, Any]) -> bool:
     return path == "/v1/chat/completions" or checked.get("logprobs") is not None
+
+
+def _require_plain_query(query: Any) -> None:
+    """llama.cpp aborts on a pair with no tokens, and puts the document in for each `{document}`."""
+    if type(query) is not str or not query.strip() or "{document}" in query:
+        raise Unfit(
+            "must be a text that is not empty and has no `{document}`", "invalid_field", "query"
+        )
 
 
 def _keep_format(path: str, checked: dict[str, Any]) -> None:

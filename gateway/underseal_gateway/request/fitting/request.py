@@ -25,6 +25,7 @@ from underseal_gateway.request.fitting import (
 from underseal_gateway.request.fitting.compilers import COMPILERS
 
 _PLACEABLE = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_RERANK = "/v1/rerank"
 _PRESENTED_SIZE = 512  # About the bytes that each such tool takes.
 
 
@@ -61,6 +62,9 @@ def for_server(
     Unless it is `leased`, the body keeps the server from its cache.
     """
     route = ROUTES[call.path]
+    # Asked for embeddings, a llama.cpp reranker answers with its memory, and others' prompts in it.
+    if model.server == "llama.cpp" and "rerank" in (model.abilities or ()) and call.path != _RERANK:
+        raise Refusal(404, "unknown_route", f"this model takes only {_RERANK}")
     checked = call.checked(model)
     caps = [cap for cap in (model.max_output_tokens, tokens and tokens.max_output_tokens) if cap]
     if route.limits:

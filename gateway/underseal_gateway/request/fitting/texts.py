@@ -63,7 +63,7 @@ def _size_of(media: set[int], value: Any) -> int:
 def _prompts(call: Call, checked: dict[str, Any], body: bytes) -> Iterator[bytes]:
     if ROUTES[call.path].form:
         yield msgspec.json.encode({name: checked[name] for name in checked.keys() - {"file"}})
-    elif call.media or call.path not in _BATCHES:
+    elif call.media or "messages" in checked or call.path not in _BATCHES:
         yield body
     else:
         for value in checked.values():
