@@ -30,12 +30,18 @@ class Candidates:
         self.absent: set[int] = set()  # Those that failed in a way that a challenge can clear.
         self.cleared: set[int] = set()  # By a challenge, and have answered no prompt since.
 
-    def upholds(self, name: str, earlier: "Candidates") -> bool:
-        """Whether a draw of `name` among earlier machines has paid for as much among these."""
+    def carried(self, name: str, earlier: "Candidates") -> str | None:
+        """Turns a draw among earlier machines into one among these, if that costs no more."""
         if name not in self.machine_of or name not in earlier.machine_of:
-            return False
+            return None
         now, then = self.groups[self.machine_of[name]], earlier.groups[earlier.machine_of[name]]
-        return len(self.groups) <= len(earlier.groups) and set(now) <= set(then)
+        # A draw from one machine was never paid for.
+        if not set(now) <= set(then) or len(earlier.groups) == 1 < len(self.groups):
+            return None
+        if (at := secrets.randbelow(len(self.groups)) - len(earlier.groups)) < 0:
+            return name
+        new = [names for names in self.groups if earlier.machine_of.keys().isdisjoint(names)]
+        return secrets.choice(new[at]) if at < len(new) else None
 
     def answered(self, machine: int) -> None:
         self.fleet.answered(machine)

@@ -197,9 +197,9 @@ class Selection:
         return name
 
     def _upheld(self, name: str, among: Candidates) -> str | None:
-        """Takes up an earlier draw, unless it was from a roster that gave its machine more."""
-        stands = name == self.leased or self._candidates.upholds(name, among)
-        return self._adopt(name) if stands else None
+        """Takes up a draw that was made from these or earlier machines."""
+        carried = name if name == self.leased else self._candidates.carried(name, among)
+        return self._adopt(carried) if carried else None
 
     async def _next(self, need: Need, name: str | None) -> VerifiedNode | None:
         while True:

@@ -697,9 +697,13 @@ def test_nor_do_the_draws_that_were_kept_from_it(fleet):
     assert Counter(post.node for post in relay.sealed)[every[0].name] < 25
 
 
-def test_a_batch_loses_nothing_to_a_machine_that_was_replaced(twelve):
+@pytest.mark.parametrize("last", [4, 6])
+def test_a_batch_loses_nothing_to_a_machine_that_was_replaced(twelve, last):
+    async def gone(post, request):
+        return web.Response(status=404) if post.node == every[0].name else None
+
     async def batch():
-        async with underseal.AsyncClient(twelve.service) as client:
+        async with underseal.AsyncClient(relay.service) as client:
             await asyncio.gather(*(client.post(CHAT, json=chat()) for _ in range(100)))
 
     every = twelve.publisher.manifest().nodes
@@ -707,11 +711,25 @@ def test_a_batch_loses_nothing_to_a_machine_that_was_replaced(twelve):
         publish(twelve, every[:3])
         with underseal.Client(twelve.service) as client:
             client.verify()
-        publish(twelve, every[1:4])
-        asyncio.run(batch())
+        publish(twelve, every[1:last])
+        with meddling(twelve, gone) as relay:
+            asyncio.run(batch())
     finally:
         publish(twelve, every)
     assert credit(twelve) == FULL
+
+
+def test_a_draw_that_is_carried_to_a_larger_roster_is_uniform_there(monkeypatch):
+    def among(*groups):
+        return roster.Candidates([tuple(names) for names in groups], 1)
+
+    old, new, found = among(*"abc"), among(*"abcde"), Counter()
+    for name, at in itertools.product("abc", range(5)):
+        monkeypatch.setattr(roster.secrets, "randbelow", lambda _, at=at: at)
+        found[new.carried(name, old)] += 1
+    assert found == dict.fromkeys("abcde", 3)
+    monkeypatch.setattr(roster.secrets, "randbelow", lambda _: 0)
+    assert [among("ab", "c").carried("a", old), new.carried("a", among("a"))] == [None, None]
 
 
 def test_a_stored_roster_does_not_count_one_machine_as_two():

@@ -285,11 +285,12 @@ def test_a_standard_client_learns_the_challenge_from_the_refusal(paid):
 
 
 @pytest.fixture
-def silent_issuer(paid):
+def silent_issuer(paid, monkeypatch):
     async def silent(request):
         asked.set()
         await asyncio.Future()
 
+    monkeypatch.setattr("underseal._state.issuer._TIMEOUT", 1.5)  # Closing waits for a fetch.
     asked = threading.Event()
     paid.stop("issuer")
     try:

@@ -7,7 +7,7 @@ import { VerificationError } from "../errors.ts";
 import { excerpt } from "../formats/bytes.ts";
 import type { Head } from "../generated/records.ts";
 import { LONG_AGO, posixTime } from "../io/deadline.ts";
-import { below } from "../io/random.ts";
+import { below, shuffled } from "../io/random.ts";
 import { ignoring, Mutex } from "../io/tasks.ts";
 import type { VerifiedNode } from "../verify/index.ts";
 
@@ -31,12 +31,17 @@ export class Candidates {
     this.fleet = new Fleet(groups.length, minimum);
   }
 
-  /** Whether a draw of `name` among earlier machines has paid for as much among these. */
-  upholds(name: string, earlier: Candidates): boolean {
+  /** Turns a draw among earlier machines into one among these that costs no more, if it can. */
+  carried(name: string, earlier: Candidates): string | undefined {
     const now = this.namesOf(this.machineOf.get(name) ?? -1);
     const then = earlier.namesOf(earlier.machineOf.get(name) ?? -1);
-    const within = now.length > 0 && now.every((each) => then.includes(each));
-    return within && this.groups.length <= earlier.groups.length;
+    if (!now.length || !now.every((each) => then.includes(each))) return undefined;
+    // A draw from one machine was never paid for.
+    if (earlier.groups.length === 1 && this.groups.length > 1) return undefined;
+    const at = below(this.groups.length) - earlier.groups.length;
+    if (at < 0) return name;
+    const added = this.groups.filter((names) => !names.some((each) => earlier.machineOf.has(each)));
+    return shuffled(added[at] ?? [], 1)[0];
   }
 
   answered(machine: number): void {

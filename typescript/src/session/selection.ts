@@ -171,10 +171,9 @@ export class Selection {
     return name;
   }
 
-  /** Takes up an earlier draw, unless it was from a roster that gave its machine more. */
+  /** Takes up a draw that was made from these or earlier machines. */
   #upheld(name: string, among: Candidates): string | undefined {
-    const stands = name === this.#leased || this.#trials.candidates.upholds(name, among);
-    return stands ? this.#adopt(name) : undefined;
+    return this.#adopt(name === this.#leased ? name : this.#trials.candidates.carried(name, among));
   }
 
   async #draw(need: Need): Promise<Stop | undefined> {
