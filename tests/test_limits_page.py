@@ -41,7 +41,7 @@ def test_the_gateways_limits():
         "`[`, `{` and `<` in one prompt, except on vLLM": texts.MAX_BRACKETS,
         "JSON keys in it": texts.MAX_KEYS,
         "pixels in a request's images, except on vLLM": images.MAX_PIXELS,
-        "answers with DRY, `grammar` or `json_schema`, on llama.cpp": work.MAX_SET_UPS,
+        "answers with DRY or a grammar (on vLLM, prompts with a format)": work.MAX_SET_UPS,
         "entries in the log, whose hashes it keeps": log.MAX_SIZE_FOLLOWED,
         "taking a quote": quoter.QUOTE_TIMEOUT,
         "prompts in one server's queue": slots.MAX_QUEUE,

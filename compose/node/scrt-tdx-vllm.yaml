@@ -109,7 +109,7 @@ services:
       - --allowed-media-domains
       - none.invalid
       - --shutdown-timeout
-      - "86400"
+      - "30"
     attach: false
     logging:
       driver: none

@@ -107,7 +107,7 @@ services:
       - --allowed-media-domains
       - none.invalid
       - --shutdown-timeout
-      - "86400"
+      - "30"
     attach: false
     logging:
       driver: none

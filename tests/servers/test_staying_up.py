@@ -22,6 +22,7 @@ from support import generated
 from underseal_core.errors import Refusal
 from underseal_core.minimal.table.rules import Unfit
 from underseal_core.protocol.gateway_config import PROMPT_BYTES
+from underseal_gateway.backends.local import LocalBackend
 from underseal_gateway.request.fitting import room, schemas
 from underseal_gateway.request.fitting.compilers import COMPILERS, Budget
 from underseal_sandbox import Sandbox
@@ -327,3 +328,23 @@ def test_the_longest_word_ends_no_tokeniser(name, tmp_path):
         path = "/api/chat" if name == "ollama" else CHAT
         answer = server.http.post(path, json=body | {"truncate": False, "stream": False})
         assert ("context" in answer.text, server.processes()) == (True, before)
+
+
+def test_llama_cpp_holds_no_input_when_the_next_comes(monkeypatch):
+    async def post(self, path, *given):
+        held.append("secret" in server.http.get("/slots").text)
+        return await original(self, path, *given)
+
+    held, original = [], LocalBackend.post
+    options = {"--embeddings": None, "--pooling": "last", "--no-slots": False}
+    monkeypatch.setattr(LocalBackend, "post", post)
+    with (
+        real.serve("llama.cpp", options | {"LLAMA_SERVER_SLOTS_DEBUG": 1}) as server,
+        Sandbox(backend=server.origin, slots=real.SLOTS, relay_rate=0) as sandbox,
+        client(sandbox) as http,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        body = {"model": real.MODEL, "input": ["a secret"] * 3}
+        answers = pool.map(lambda _: http.post("/v1/embeddings", json=body), range(12))
+        assert {answer.status_code for answer in answers} == {200}
+    assert held == [False] * 12

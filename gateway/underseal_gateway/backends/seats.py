@@ -17,6 +17,7 @@ import msgspec
 
 from underseal_core.errors import NetworkError, TooLarge
 from underseal_core.schema import to_json
+from underseal_gateway.backends.failure import model_down
 from underseal_gateway.backends.health import PROBE_TIME
 from underseal_gateway.backends.leases import Lease
 from underseal_net.upstream.pool import Pool
@@ -44,6 +45,7 @@ class Seat:
     lease: Lease | None = None
     warm: bool = False  # It may reuse what the slot holds.
     alone: bool = False  # Nothing else can have reached the slot since it was taken.
+    embedding: bool = False  # It has the whole server.
     begun: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -59,6 +61,7 @@ class Seats:
         self._taken: set[Seat] = set()
         self._counted = False
         self._pooled = False  # The server embeds or ranks, so it may not be able to write.
+        self._embedding = asyncio.Lock()
 
     async def count(self) -> None:
         """Asks the server how many slots it has, since it takes a slot's number modulo that."""
@@ -93,12 +96,26 @@ class Seats:
         elif seat.lease and seat.alone and not seat.warm:
             seat.warm = await self._erase(seat.slot) and seat.alone
 
+    async def clear(self, seat: Seat) -> None:
+        """Gives a request for embeddings the whole server, with every slot erased.
+
+        A model that pools its last token reuses what a slot holds, whatever it is told, and both
+        the time and the vector's last bits show that.
+        """
+        await self._embedding.acquire()
+        seat.embedding = True
+        await self.count()
+        if self.slots and not await self._overwrite() and self._pooled:
+            raise model_down()
+
     def leave(self, seat: Seat, status: int, *, pooled: bool) -> None:
         """Frees a seat. `status` is 0 if no answer began. A second call does nothing."""
         if seat not in self._taken:
             return
         self._taken.remove(seat)
         seat.begun.set()
+        if seat.embedding:
+            self._embedding.release()
         self._pooled |= pooled and status == 200
         if seat.slot is None or not status:
             for slot in [seat.slot] if seat.slot else self.slots:
@@ -136,13 +153,18 @@ class Seats:
         return bool(await self._ask("POST", "/completion", to_json(asked)))
 
     async def _erase_all(self) -> None:
-        """Sends an idle server as many inputs as it has slots, which it gives one to each."""
         if self._taken or not any(slot.dirty for slot in self.slots):
             return
         for slot in self.slots:
             slot.owner, slot.dirty = None, self._clock() < slot.unsure_until
-        if not await self._ask("POST", "/embedding", to_json({"input": ["a"] * len(self.slots)})):
-            self.slots[0].dirty = True
+        async with self._embedding:
+            if not await self._overwrite():
+                self.slots[0].dirty = True
+
+    async def _overwrite(self) -> bool:
+        """Sends an idle server as many inputs as it has slots, which it gives one to each."""
+        inputs = to_json({"input": ["a"] * len(self.slots)})
+        return bool(await self._ask("POST", "/embedding", inputs))
 
     def _straying(self) -> bool:
         return any(seat.slot is None for seat in self._taken)

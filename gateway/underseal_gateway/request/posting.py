@@ -46,6 +46,8 @@ class Posting:
         if self._seats:
             seat = self._seat = self._seats.take(self._lease, placeable=placeable)
             await self._seats.wait(seat)
+            if self._path == "/v1/embeddings":
+                await self._seats.clear(seat)
             added |= {"id_slot": seat.slot.number} if seat.slot else {}
             added |= {"cache_prompt": seat.warm} if self._lease else {}
         elif self._lease:

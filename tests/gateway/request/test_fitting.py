@@ -394,6 +394,16 @@ def test_a_forms_text_is_bounded_too(server, large, refusal):
         for_server(call, Model("m", "0" * 64, server))
 
 
+def test_vllm_converts_a_format_for_only_a_few_prompts():
+    def fit(count):
+        body = {"prompt": ["a"] * count, "n": 4, "response_format": {"type": "json_object"}}
+        return for_server(parse("/v1/completions", body), Model("m", "0" * 64, "vllm"))
+
+    assert fit(8)
+    with pytest.raises(Refusal, match="split it"):
+        fit(9)
+
+
 def test_a_conversation_to_embed_is_one_prompt():
     body = {"messages": [{"role": "user", "content": "a" * 600_000}] * 2}
     with pytest.raises(Refusal, match="bytes of text"):

@@ -82,7 +82,7 @@ def test_each_platform_and_server_passes(server, provider):
                 "--no-enable-prefix-caching",
                 "--mm-processor-cache-gb 0",
                 "--allowed-media-domains none.invalid",
-                "--shutdown-timeout 86400",
+                "--shutdown-timeout 30",
             ],
             {"VLLM_XGRAMMAR_CACHE_MB": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"},
         ),

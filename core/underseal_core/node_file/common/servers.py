@@ -132,7 +132,7 @@ PROFILES: dict[Server, Profile] = {
             "--mm-processor-cache-gb": "0",
             "--allowed-media-domains": "none.invalid",
             # Or it ends its answers when it is stopped, and on some routes they look whole.
-            "--shutdown-timeout": "86400",
+            "--shutdown-timeout": "30",
             # Or it keeps everyone's schemas, and how fast it compiles one tests a guess.
             "VLLM_XGRAMMAR_CACHE_MB": "0",
             "VLLM_NO_USAGE_STATS": "1",

@@ -77,7 +77,7 @@ def for_server(
         constraints.apply(checked, COMPILERS[model.server])
         if model.server == "llama.cpp":
             prefill.require_survivable(checked)
-            work.require_few_set_ups(checked)
+        work.require_few_set_ups(checked, model.server)
     except Unfit as unfit:
         raise refusal_of(unfit) from None
     work.require_few(answers := work.sequences(checked))

@@ -9,12 +9,15 @@ from underseal_core.minimal.table.routes import Route
 from underseal_core.protocol.constants import Code
 from underseal_gateway.request.fitting.ranges import INT32, MAX_BATCH
 
-# llama.cpp prepares a grammar anew for each answer. For DRY, it then also scans its vocabulary
-# for each byte of the sequence breakers, in about 8 ms.
+# llama.cpp prepares a grammar anew for each answer, and vLLM for each prompt. For DRY, llama.cpp
+# also scans its vocabulary for each byte of the sequence breakers, in about 8 ms.
 MAX_SET_UPS, MAX_BREAKER_BYTES = 8, 256
 MAX_TURNS = 4096  # A chat template can go over all the messages for each one.
 MAX_READ = 128 << 20  # A server holds a prompt once for each answer.
-_SET_UP = ("dry_multiplier", "grammar", "json_schema")
+_SET_UP = {
+    "llama.cpp": ("dry_multiplier", "grammar", "json_schema"),
+    "vllm": ("structured_outputs", "response_format"),
+}
 _BESIDE_EACH = ("instruction", "suffix")  # A server puts these with every item of a batch.
 
 
@@ -72,13 +75,14 @@ def require_few_turns(checked: dict[str, Any]) -> None:
             raise Refusal(413, Code.TOO_MUCH_WORK, f"{message}; shorten it")
 
 
-def require_few_set_ups(checked: dict[str, Any]) -> None:
-    if name := next(filter(checked.get, _SET_UP), None):
+def require_few_set_ups(checked: dict[str, Any], server: str) -> None:
+    if name := next(filter(checked.get, _SET_UP.get(server, ())), None):
+        count = _prompt_count(checked) if server == "vllm" else sequences(checked)
         breakers = len("".join(checked.get("dry_sequence_breakers", ())).encode())
-        if sequences(checked) > MAX_SET_UPS:
+        if count > MAX_SET_UPS:
             message = f"with `{name}`, a request may ask for {MAX_SET_UPS} answers; split it"
             raise Refusal(400, Code.TOO_MUCH_WORK, message)
-        if sequences(checked) * breakers > MAX_BREAKER_BYTES:
+        if count * breakers > MAX_BREAKER_BYTES:
             message = f"`dry_sequence_breakers` may have {MAX_BREAKER_BYTES} bytes over all answers"
             raise Refusal(400, Code.TOO_MUCH_WORK, message)
 
