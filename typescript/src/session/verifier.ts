@@ -87,9 +87,10 @@ export class Verifier {
       let attempt = await this.#challenge(name, deadline);
       // A manifest that was stored meanwhile may have revoked it.
       while (await this.#outdated(attempt.result)) attempt = await this.#challenge(name, deadline);
-      const hurried = attempt.result instanceof Timeout && attempt.ended >= deadline.at;
+      const { result, ended } = attempt;
+      const hurried = result instanceof Timeout && ended >= deadline.at;
       this.cache.latest.set(name, { ...attempt, hurried });
-      if (hurried) throw attempt.result;
+      if (hurried) throw result;
       return attempt;
     };
     return lock.run(check, (turn) => deadline.race(turn, `node ${name} was not verified in time`));
